@@ -1,0 +1,10 @@
+"""The commands, and the only code that knows Hydra."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+# `python -m` looks in the working directory first, where many users have a train.py of their own.
+for _name in ("train", "pipelines", "conf"):
+    _origin = getattr(find_spec(_name), "origin", None)
+    if _origin and Path(_origin).parent != Path(__file__).parent.parent / _name:
+        raise SystemExit(f"error: {_origin} hides Headrace's `{_name}` package. Rename it, or start Python with -P.")

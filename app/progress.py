@@ -1,0 +1,72 @@
+"""The one progress bar of a run."""
+
+import logging
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from train.events import Progress, Validated
+from train.job import Started
+
+log = logging.getLogger("headrace")
+
+_LOG_FILE_SECONDS = 15
+
+
+def bar(total: int, *, initial: int = 0, unit: str = "step") -> tqdm:
+    """Redrawn rarely where the output is not a terminal."""
+    return tqdm(
+        total=total,
+        initial=initial,
+        bar_format=unit + " {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}",
+        mininterval=0.2 if sys.stderr.isatty() else _LOG_FILE_SECONDS,
+        maxinterval=_LOG_FILE_SECONDS,
+        miniters=0,
+        smoothing=0.1,
+        dynamic_ncols=True,
+    )
+
+
+def pace(progress: Progress) -> str:
+    if not progress.seconds:
+        return f"loss {progress.loss:.3f}"
+    rate, waiting = progress.samples / progress.seconds, progress.wait_seconds / progress.seconds
+    return f"loss {progress.loss:.3f}, {rate:,.0f} samples/s, data wait {waiting:.0%}"
+
+
+def scores(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+
+
+class Display:
+    """Shows the events of `train.job.train`."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+        self._steps_per_epoch = 1
+        self.last: Progress | None = None
+
+    def __call__(self, event: Any) -> None:
+        if isinstance(event, Started):
+            pipe, self._steps_per_epoch = event.pipe, event.pipe.steps_per_epoch
+            classes = f", {len(pipe.classes):,} classes" if pipe.classes else ""
+            validation = f", {pipe.validation.num_rows:,} validation rows" if pipe.validation else ""
+            where = f"{event.ranks} {'GPU' if event.on_gpu else 'CPU'} rank{'s' * (event.ranks > 1)}"
+            log.info(f"Training on {pipe.num_rows:,} rows{classes}{validation}, with {where}.")
+            self._bar = bar(event.course.stop_step, initial=event.course.start_step)
+            self._bar.set_postfix_str("starting")
+        elif isinstance(event, Progress) and self._bar is not None:
+            if self.last is None:  # the clock starts with the first step, not with Ray
+                self._bar.n = self._bar.initial = self._bar.last_print_n = event.step
+                self._bar.start_t = self._bar.last_print_t = time.time()
+            self.last = event
+            self._bar.set_postfix_str(pace(event), refresh=False)
+            self._bar.update(event.step - self._bar.n)
+        elif isinstance(event, Validated):
+            log.info(f"Epoch {event.step / self._steps_per_epoch:.4g}: validation {scores(event.metrics)}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

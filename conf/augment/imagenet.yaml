@@ -1,0 +1,3 @@
+- _target_: albumentations.RandomResizedCrop
+  size: ["${image_size}", "${image_size}"]
+- _target_: albumentations.HorizontalFlip

@@ -1,0 +1,5 @@
+name: classify
+samples:
+  _target_: pipelines.tasks.classify.Classify
+objective:
+  _target_: train.tasks.classify.Classifier

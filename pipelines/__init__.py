@@ -1,0 +1,1 @@
+"""From parquet to batches. Knows neither Torch nor Hydra."""

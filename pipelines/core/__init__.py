@@ -1,0 +1,1 @@
+"""Arithmetic on plain values: which sample reaches which rank at which step."""

@@ -1,0 +1,99 @@
+"""A byte-limited cache of row groups that knows the future."""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+from pipelines.core.tour import GroupKey, Tour
+
+Value = TypeVar("Value")
+
+
+class GroupCache(Generic[Value]):
+    """Loads row groups on threads, reads the next window ahead, and evicts what is needed last.
+
+    LRU would evict each group just before its next use whenever an epoch exceeds the cache.
+    `load` returns a group and its bytes. `owns` picks this cache's share of the groups.
+    """
+
+    def __init__(
+        self,
+        tour: Tour,
+        load: Callable[[GroupKey], tuple[Value, int]],
+        *,
+        limit_bytes: int,
+        threads: int,
+        read_ahead: int,
+        clients: int = 1,
+        owns: Callable[[GroupKey], bool] = lambda key: True,
+    ) -> None:
+        self._tour, self._load, self._owns = tour, load, owns
+        self._limit_bytes, self._read_ahead = limit_bytes, read_ahead
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="read")
+        self._lock = threading.Lock()
+        self._groups: dict[GroupKey, Future[Value]] = {}  # held or on their way
+        self._sizes: dict[GroupKey, int] = {}
+        self._due: dict[GroupKey, int] = {}  # the next stop of each held group
+        self._requests: deque[tuple[Hashable, int]] = deque(maxlen=2 * clients)
+        self._span = (0, -1)
+        self._counts: Counter[str] = Counter()
+
+    def get(self, keys: Sequence[GroupKey], *, stop: int, client: Hashable = None) -> list[Value]:
+        """The groups that a client needs at this stop of the tour."""
+        with self._lock:
+            futures = [self._groups.get(key) or self._start(key) for key in keys]
+            self._move(client, stop)
+        return [future.result() for future in futures]
+
+    def counts(self) -> dict[str, int]:
+        """Bytes loaded so far, held now and held at the most."""
+        with self._lock:
+            return {name: self._counts[name] for name in ("loaded_bytes", "held_bytes", "peak_bytes")}
+
+    def _move(self, client: Hashable, stop: int) -> None:
+        # Clients work on neighbouring tickets, so the present is where the slowest active one stands.
+        self._requests.append((client, stop))
+        stops = dict(self._requests).values()
+        span = (min(stops), max(stops))
+        if span == self._span:
+            return
+        now, went_back = span[0], span[0] < self._span[0]
+        self._span = span
+        for key, due in self._due.items():
+            if went_back or due < now:
+                self._due[key] = self._tour.next_stop(key, now)
+        if self._read_ahead:
+            self._start_what_fits(range(now, span[1] + 1 + self._read_ahead))
+
+    def _start_what_fits(self, stops: range) -> None:
+        room = self._limit_bytes
+        for key in dict.fromkeys(key for stop in stops for key in self._tour.groups(stop) if self._owns(key)):
+            room -= self._sizes.get(key) or int(self._tour.plans[key[0]].group_bytes[key[1]])
+            if room < 0:
+                return
+            if key not in self._groups:
+                self._start(key)
+
+    def _start(self, key: GroupKey) -> Future[Value]:
+        self._groups[key] = future = self._pool.submit(self._load_and_keep, key)
+        return future
+
+    def _load_and_keep(self, key: GroupKey) -> Value:
+        try:
+            value, size = self._load(key)
+        except BaseException:
+            with self._lock:
+                del self._groups[key]  # whoever needs it next tries again, and sees the error
+            raise
+        with self._lock:
+            self._sizes[key] = size
+            self._due[key] = self._tour.next_stop(key, self._span[0])
+            self._counts.update(loaded_bytes=size, held_bytes=size)
+            while self._counts["held_bytes"] > self._limit_bytes:
+                last_needed = max(self._due, key=self._due.__getitem__)
+                del self._due[last_needed], self._groups[last_needed]
+                self._counts["held_bytes"] -= self._sizes[last_needed]
+            self._counts["peak_bytes"] = max(self._counts["peak_bytes"], self._counts["held_bytes"])
+        return value

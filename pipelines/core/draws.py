@@ -1,0 +1,41 @@
+"""Counter-based randomness: a draw is a hash of what it is for.
+
+Nothing here holds state or uses NumPy's generators, whose streams may change between its releases.
+"""
+
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+Keys = NDArray[np.uint64]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(x: Keys) -> Keys:
+    """SplitMix64's finaliser, a bijection on 64-bit integers."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def derive(*parts: int | str | np.ndarray) -> Keys:
+    """Keys that depend on each part separately. Array parts broadcast; the result has at least one axis."""
+    keys = np.zeros(1, np.uint64)
+    for part in parts:
+        if isinstance(part, str):
+            part = int.from_bytes(blake2b(part.encode(), digest_size=8).digest(), "little")
+        keys = _mix(_mix(keys + _GOLDEN) ^ np.asarray(part).astype(np.uint64))
+    return keys
+
+
+def uniform(keys: Keys, count: int) -> NDArray[np.float64]:
+    """`count` draws in [0, 1) for each key, shape (keys, count). A larger count only appends columns."""
+    counters = np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
+    return (_mix(keys[:, None] + counters) >> np.uint64(11)) * 2.0**-53
+
+
+def permutation(key: Keys, count: int) -> NDArray[np.int64]:
+    """A permutation of `range(count)`. The hashes never tie, so any sort gives the same one."""
+    return np.argsort(_mix(key + np.arange(count, dtype=np.uint64) * _GOLDEN))

@@ -1,0 +1,90 @@
+"""A task's image column: from stored cells to a batch of pixels."""
+
+from typing import Any
+
+import numpy as np
+
+from pipelines.core.draws import Keys, derive
+from pipelines.core.errors import HeadraceError
+from pipelines.images.augment import Augmenter
+from pipelines.images.cells import Cells
+from pipelines.images.ops import Misfit
+from pipelines.images.recognise import split_device_step
+from pipelines.rows import Rows
+from pipelines.settings import Target
+from pipelines.targets import code_digests
+from pipelines.tasks.base import Context, Cost, RowFailure
+
+_PROBED_ROWS = 8
+
+
+def fit(height: int, width: int) -> tuple[Target, ...]:
+    """Resizes the shorter side and crops the centre."""
+    return (
+        {"_target_": "albumentations.SmallestMaxSize", "max_size": max(height, width)},
+        {"_target_": "albumentations.CenterCrop", "height": height, "width": width},
+    )
+
+
+class ImageColumn:
+    """Applies `augment`; or, given the training split's column, `val_augment` or a fit to the same size."""
+
+    def __init__(self, context: Context, training: "ImageColumn | None" = None) -> None:
+        settings = self._settings = context.settings
+        field = context.index.schema.field(settings.data.columns["image"])
+        self._cells = Cells(field, settings.data, context.storage, context.image_root)
+        self._setting = "val_augment" if training else "augment"
+        steps = settings.augment
+        if training:
+            steps = fit(*training.size) if settings.val_augment is None else settings.val_augment
+        steps, normalize = split_device_step(steps, self._setting)
+        self.normalize = training.normalize if training else normalize
+        self._augmenter = Augmenter(
+            steps, self._setting, fast=settings.loader.fast_path, max_pixels=settings.data.max_pixels
+        )
+        self.size: tuple[int, int] = self._augmenter.known_size() or self._probe(context)
+        stored_bytes = context.index.column("bytes").sum() / context.index.num_rows
+        output_bytes = 3 * self.size[0] * self.size[1]
+        steps_seconds = 200e-6 * len(self._augmenter.general_steps)
+        self.cost = Cost(20e-6 + 2e-9 * output_bytes + 10e-9 * stored_bytes + steps_seconds, output_bytes)
+
+    def _probe(self, context: Context) -> tuple[int, int]:
+        """Tries the steps on the first good row, which also checks them before anything is launched."""
+        reason = ""
+        for first, rows in context.read_in_order(_PROBED_ROWS):
+            try:
+                for _, image in self._augmenter.each(self._cells(rows), derive("probe", np.arange(len(rows)))):
+                    if isinstance(image, np.ndarray):
+                        return image.shape[0], image.shape[1]
+                    reason = reason or str(image)
+            except Misfit as error:
+                raise RowFailure(first + error.place, self._setting, str(error)).located(context.index) from None
+            if first + len(rows) > self._settings.data.max_bad_rows:
+                break
+        file, row = context.index.locate(0)
+        raise HeadraceError(
+            f"Bad row {row} of {file}: {reason}. The rows after it are bad too, more than "
+            f"data.max_bad_rows={self._settings.data.max_bad_rows}. Check data.columns.image."
+        )
+
+    def make(self, rows: Rows, keys: Keys) -> tuple[np.ndarray, dict[int, str]]:
+        try:
+            return self._augmenter.batch(self._cells(rows), keys, self.size)
+        except Misfit as error:
+            raise RowFailure(error.place, self._setting, str(error)) from error
+
+    def recipe(self) -> dict[str, Any]:
+        settings = self._settings
+        code = code_digests([settings.augment, settings.val_augment], "augment")
+        return {
+            "image_size": list(self.size),
+            "augment": settings.augment,
+            "val_augment": settings.val_augment,
+            "loader.fast_path": settings.loader.fast_path,
+            "data.image_shape": settings.data.image_shape,
+        } | {f"the code of {name}": digest for name, digest in code.items()}
+
+    def facts(self) -> dict[str, Any]:
+        height, width = self.size
+        mean, std = self.normalize
+        return {"image_size": height if height == width else [height, width], "mean": list(mean), "std": list(std)}

@@ -1,0 +1,60 @@
+"""Reads a JPEG's header, and decodes no more of it than a crop needs."""
+
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+
+_SEQUENTIAL, _PROGRESSIVE, _EXIF, _SCAN = (0xC0, 0xC1), 0xC2, 0xE1, 0xDA
+# Smooth upsampling of colour looks at the next row of blocks, so decoding stops that far below the crop.
+_MARGIN_ROWS = 16
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    height_offset: int  # where the frame header stores the height; 0 if decoding cannot stop early
+    exif: memoryview | None
+
+
+def read_header(data: memoryview) -> Header | None:
+    """None unless this is an 8-bit grey or colour JPEG that ends with its end marker.
+
+    A file cut short therefore never takes the partial decode, which might stop before the cut.
+    """
+    if data[:2] != b"\xff\xd8" or data[-2:] != b"\xff\xd9":
+        return None
+    offset, exif, frame = 2, None, 0
+    try:
+        while data[offset] == 0xFF:
+            marker, length = data[offset + 1], data[offset + 2] << 8 | data[offset + 3]
+            if marker == _SCAN:
+                break
+            if marker in _SEQUENTIAL or marker == _PROGRESSIVE:
+                frame = offset
+            elif marker == _EXIF and exif is None and data[offset + 4 : offset + 8] == b"Exif":
+                exif = data[offset + 4 : offset + 2 + length]
+            offset += 2 + length
+        else:
+            return None
+    except IndexError:
+        return None
+    if not frame or data[frame + 4] != 8 or data[frame + 9] not in (1, 3):
+        return None
+    height, width = data[frame + 5] << 8 | data[frame + 6], data[frame + 7] << 8 | data[frame + 8]
+    one_pass = data[frame + 1] != _PROGRESSIVE and data[offset + 4] == data[frame + 9]
+    return Header(height, width, frame + 5 if one_pass else 0, exif) if height and width else None
+
+
+def decode(data: memoryview, header: Header, *, rows: int, shrink: int, out: np.ndarray | None) -> np.ndarray:
+    """At least the top `rows` rows, at 1/`shrink` scale (1, 2, 4 or 8), as RGB. Raises ValueError if it can't."""
+    height = header.height
+    if header.height_offset and rows + _MARGIN_ROWS * shrink < height:
+        # libjpeg stops at the declared height, so a copy that declares less is decoded only that far.
+        height = rows + _MARGIN_ROWS * shrink
+        data = memoryview(bytearray(data))
+        data[header.height_offset : header.height_offset + 2] = height.to_bytes(2)
+    if shrink == 1:
+        return simplejpeg.decode_jpeg(data, buffer=out, strict=False)
+    least = {"min_height": -(-height // shrink), "min_width": -(-header.width // shrink)}
+    return simplejpeg.decode_jpeg(data, strict=False, **least)

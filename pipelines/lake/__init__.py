@@ -1,0 +1,1 @@
+"""Finding, indexing and reading tables, on disk or in remote storage."""

@@ -1,0 +1,39 @@
+"""Reads Hive partition keys from paths."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def is_partition(folder: str) -> bool:
+    return folder.find("=") > 0
+
+
+def enclosing_partitions(root: str) -> list[str]:
+    """The `key=value` folders that a path ends in, outermost first."""
+    return list(takewhile(is_partition, reversed(root.split("/"))))[::-1]
+
+
+def partition_columns(root: str, paths: Sequence[str]) -> dict[str, pa.Array]:
+    """Each key's value for each file. A file outside a key's folders has null."""
+    above = enclosing_partitions(root)
+    by_file = [
+        dict(map(unquote, folder.split("=", 1)) for folder in [*above, *path.split("/")[:-1]] if is_partition(folder))
+        for path in paths
+    ]
+    keys = dict.fromkeys(key for values in by_file for key in values)
+    return {key: _typed([values.get(key, _NULL) for values in by_file]) for key in keys}
+
+
+def _typed(texts: list[str]) -> pa.Array:
+    """Integers only if every value survives the round trip, so that 007 and 7 stay distinct."""
+    values = pa.array([None if text == _NULL else text for text in texts], pa.large_string())
+    try:
+        numbers = values.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return values
+    return numbers if numbers.cast(values.type).equals(values) else values

@@ -1,0 +1,107 @@
+"""Settles one type for each column across the files of a table."""
+
+import json
+from collections.abc import Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipelines.core.errors import HeadraceError
+
+_PICKLED = ("ray.data.arrow_pickled_object", "arrow.py_extension_type")
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """The type without its encoding: no dictionaries or extensions, and 64-bit offsets for windows over 2 GB."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain_type(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if kind in (pa.string(), pa.string_view()):
+        return pa.large_string()
+    if kind in (pa.binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
+        return pa.large_binary()
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(plain_type(kind.value_type))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(plain_type(kind.value_type), kind.list_size)
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, plain_type(field.type)) for field in kind])
+    return kind
+
+
+def find_field(fields: pa.Schema | pa.StructType, name: str) -> tuple[list[str], pa.Field] | None:
+    """The path and field of a column. Dots reach into structs, unless a column has that very name."""
+    for field in fields:
+        if field.name == name:
+            return [name], field
+    for field in fields:
+        reaches_in = pa.types.is_struct(field.type) and name.startswith(field.name + ".")
+        if reaches_in and (inner := find_field(field.type, name[len(field.name) + 1 :])):
+            return [field.name, *inner[0]], inner[1]
+    return None
+
+
+def column_names(fields: pa.Schema | pa.StructType) -> list[str]:
+    """Every name that `find_field` finds, the top level first."""
+    structs = [field for field in fields if pa.types.is_struct(field.type)]
+    return [f.name for f in fields] + [f"{f.name}.{inner}" for f in structs for inner in column_names(f.type)]
+
+
+def select(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+    """A column of a file's rows in the table's type. It is null where the file lacks it."""
+    found = find_field(batch.schema, field.name)
+    if not found:
+        return pa.nulls(batch.num_rows, field.type)
+    top, *inner = found[0]
+    values = pc.struct_field(batch[top], inner) if inner else batch[top]
+    return (values.storage if isinstance(values, pa.ExtensionArray) else values).cast(field.type)
+
+
+def _extension(field: pa.Field) -> tuple[str, bytes]:
+    """A field's extension name and metadata, whether or not this process has registered the type."""
+    kind, metadata = field.type, field.metadata or {}
+    if isinstance(kind, pa.FixedShapeTensorType) or hasattr(kind, "shape"):
+        return kind.extension_name, json.dumps(list(kind.shape)).encode()
+    name = getattr(kind, "extension_name", None) or metadata.get(b"ARROW:extension:name", b"").decode()
+    return name, metadata.get(b"ARROW:extension:metadata", b"")
+
+
+def _plain_field(name: str, field: pa.Field, path: str) -> pa.Field:
+    extension, details = _extension(field)
+    if extension in _PICKLED:
+        raise HeadraceError(f"Column {name} of {path} holds pickled objects, which Headrace never loads.")
+    is_tensor = "tensor" in extension and details.startswith(b"[")
+    return pa.field(name, plain_type(field.type), metadata={"shape": details} if is_tensor else None)
+
+
+def tensor_shape(field: pa.Field) -> tuple[int, ...] | None:
+    """The shape that the writer declared for a column of flat arrays."""
+    shape = (field.metadata or {}).get(b"shape")
+    return tuple(json.loads(shape)) if shape else None
+
+
+def unify(name: str, schemas: Mapping[str, pa.Schema]) -> pa.Field | None:
+    """The narrowest type that holds the column in every file (given by path), or None if no file has it."""
+    first_with: dict[pa.Field, str] = {}
+    for path, schema in schemas.items():
+        if found := find_field(schema, name):
+            first_with.setdefault(_plain_field(name, found[1], path), path)
+    if not first_with:
+        return None
+    unified, source = next(iter(first_with.items()))
+    for field, path in first_with.items():
+        try:
+            wider = pa.unify_schemas([pa.schema([unified]), pa.schema([field])], promote_options="permissive")[0]
+        except (pa.ArrowTypeError, pa.ArrowInvalid):
+            raise HeadraceError(
+                f"Column {name} is {type_name(unified.type)} in {source} but {type_name(field.type)} in {path}. "
+                "Rewrite one of them, or leave it out with a glob or a filter on a partition key."
+            ) from None
+        if wider.type != unified.type:
+            unified, source = wider, path
+    return unified
+
+
+def type_name(kind: pa.DataType) -> str:
+    return str(kind).replace("large_", "")

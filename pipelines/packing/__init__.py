@@ -1,0 +1,1 @@
+"""Turns folders and lists of samples into partitioned parquet."""

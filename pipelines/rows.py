@@ -1,0 +1,59 @@
+"""A ticket's rows, left where they lie in their row groups until a column is asked for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipelines.core.plan import Picks
+from pipelines.core.tour import GroupKey, Tour
+
+Part = tuple[pa.Table, np.ndarray]  # a table, and which of its rows
+Fetch = Callable[[Mapping[GroupKey, np.ndarray], int], list[Part]]  # the rows wanted of each group, and the stop
+
+
+class Rows:
+    """The rows of `parts`, joined. Row k of the join is row `places[k]` of the ticket."""
+
+    def __init__(self, parts: Sequence[Part], places: np.ndarray) -> None:
+        self._parts, self._places = parts, places
+
+    @classmethod
+    def of(cls, table: pa.Table) -> "Rows":
+        return cls([(table, np.arange(table.num_rows))], np.arange(table.num_rows))
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        return np.argsort(self._places)
+
+    def column(self, name: str) -> pa.Array:
+        """A copy of a column's values, in order."""
+        return pa.concat_arrays([table[name].chunk(0).take(rows) for table, rows in self._parts]).take(self._order)
+
+    def map(self, name: str, function: Callable[[pa.Array, np.ndarray], list[Any]]) -> list[Any]:
+        """What `function(column, rows)` gives for each row, in order. Nothing is copied."""
+        joined = [value for table, rows in self._parts for value in function(table[name].chunk(0), rows)]
+        return [joined[place] for place in self._order.tolist()]
+
+
+def gather(tour: Tour, fetch: Fetch, *, split: int, epoch: int, picks: Sequence[Picks]) -> Rows:
+    """Fetches the picked rows, asking once for each window."""
+    starts = tour.plans[split].group_starts
+    parts, places, done = [], [], 0
+    for pick in picks:
+        order = np.argsort(pick.row_ids, kind="stable")
+        row_ids = pick.row_ids[order]
+        groups, firsts = np.unique(np.searchsorted(starts, row_ids, side="right") - 1, return_index=True)
+        wanted = {
+            (split, group): ids - starts[group]
+            for group, ids in zip(groups.tolist(), np.split(row_ids, firsts[1:]), strict=True)
+        }
+        parts += fetch(wanted, tour.stop(split=split, epoch=epoch, window=pick.window))
+        places.append(done + order)
+        done += len(order)
+    return Rows(parts, np.concatenate(places))

@@ -1,0 +1,1 @@
+"""Runs the static steps once, into ordinary parquet."""

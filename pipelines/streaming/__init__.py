@@ -1,0 +1,1 @@
+"""The pipeline on Ray: session, row stores, actor pool and streams."""

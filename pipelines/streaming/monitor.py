@@ -1,0 +1,76 @@
+"""The actor through which ranks, pool and stores speak to the driver, and which counts bad rows."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from pipelines.core.errors import HeadraceError
+from pipelines.core.ledger import Fault, Ledger
+
+Report = Callable[[list[Fault]], None]
+
+
+class Monitor:
+    def __init__(self, ledger: Ledger, report: Report | None) -> None:
+        self._ledger, self._report = ledger, report
+        self._events: deque[Any] = deque(maxlen=10_000)  # bounded, in case nobody listens
+
+    def post(self, event: Any) -> None:
+        self._events.append(event)
+
+    def drain(self) -> list[Any]:
+        events = list(self._events)
+        self._events.clear()
+        return events
+
+    def add_faults(self, faults: list[Fault]) -> HeadraceError | None:
+        """The report is saved before this returns, so no checkpoint is ever ahead of it."""
+        known = len(self._ledger.faults)
+        try:
+            self._ledger.add(faults)
+        except HeadraceError as error:
+            return error
+        finally:
+            if self._report and len(self._ledger.faults) > known:
+                self._report(list(self._ledger.faults.values()))
+        return None
+
+
+def start(ledger: Ledger, report: Report | None = None) -> Any:
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return ray.remote(num_cpus=0, label_selector=here)(Monitor).remote(ledger, report)
+
+
+def count_faults(monitor: Any, faults: list[Fault]) -> None:
+    """Raises once the bad rows are past their cap."""
+    if faults and (error := ray.get(monitor.add_faults.remote(faults))):
+        raise error
+
+
+def events(monitor: Any) -> list[Any]:
+    """What was posted since the last call. The workers' notices among it are logged here instead."""
+    posted = ray.get(monitor.drain.remote())
+    for event in posted:
+        if isinstance(event, logging.LogRecord):
+            logging.getLogger("headrace").log(event.levelno, event.msg)
+    return [event for event in posted if not isinstance(event, logging.LogRecord)]
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, monitor: Any) -> None:
+        super().__init__()
+        self._monitor = monitor
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._monitor.post.remote(logging.makeLogRecord({"levelno": record.levelno, "msg": record.getMessage()}))
+
+
+def forward_logs(monitor: Any) -> None:
+    """Sends this worker's notices to the driver, as well as to the worker's own log."""
+    logger = logging.getLogger("headrace")
+    logger.handlers = [_Forwarder(monitor), logging.StreamHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

@@ -1,0 +1,109 @@
+"""Connects to the user's Ray cluster, or starts a private one that stays on this machine."""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+import ray
+
+from pipelines import settings
+from pipelines.core.errors import HeadraceError
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_EVERYWHERE = {"NO_ALBUMENTATIONS_UPDATE": "1"}
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only; it works on Linux too
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def private_head() -> Iterator[dict[str, str]]:
+    """The environment in which a head node calls nobody. Yields the variables that its workers must get back.
+
+    Ray 2.61's head asks cloud metadata addresses for its provider, even with usage statistics off,
+    unless its HOME holds a cluster config. So it gets a HOME of its own.
+    """
+    home = Path.home()
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported
+    packages = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(home / ".local"))}
+    packages["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray would keep one in the HOME that is about to go
+    with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        with _environment(_EVERYWHERE | _PRIVATE | packages | {"HOME": folder}):
+            yield {"HOME": str(home)}
+
+
+def connect(config: settings.Ray, *, object_store_bytes: int | None = None) -> None:
+    """Does nothing if this process is connected already."""
+    if ray.is_initialized():
+        return
+    options = {"log_to_driver": config.verbose, "logging_level": logging.INFO if config.verbose else logging.ERROR}
+    if config.address:
+        try:
+            ray.init(config.address, runtime_env={"env_vars": _EVERYWHERE}, **options)
+        except (ConnectionError, ValueError) as error:
+            raise HeadraceError(
+                f"ray.address={config.address}: {str(error).splitlines()[0]} Start the cluster, or unset it."
+            ) from None
+        return
+    with private_head() as variables:
+        ray.init(
+            "local",
+            include_dashboard=False,
+            object_store_memory=object_store_bytes,
+            runtime_env={"env_vars": variables},
+            **options,
+        )
+
+
+def is_private() -> bool:
+    """Whether the cluster is one node that listens on loopback."""
+    return [node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]] in (["127.0.0.1"], ["::1"])
+
+
+def end(status: int) -> NoReturn:
+    """Ends this process, after every process that it started.
+
+    `ray.shutdown` is no use here: with a thread still blocked on Ray, it can crash or wait for long.
+    A cluster that outlives us frees a job's actors when its driver goes.
+    """
+    with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), sys.stderr.fileno())  # Ray complains as its node disappears
+    started = psutil.Process().children(recursive=True)
+    for process in started:  # stopped first, so that none starts another or takes us down with it
+        with suppress(psutil.NoSuchProcess):
+            process.suspend()
+    started += psutil.Process().children(recursive=True)
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(started, timeout=3)
+    os._exit(status)

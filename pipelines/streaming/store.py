@@ -1,0 +1,99 @@
+"""The row stores: one on each node, each holding its share of the row groups in Ray's object store."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from pipelines.core.cache import GroupCache
+from pipelines.core.tour import GroupKey, Tour
+from pipelines.lake.index import Index
+from pipelines.lake.reader import Reader
+from pipelines.lake.storage import Storage
+from pipelines.rows import Part
+from pipelines.streaming.monitor import forward_logs
+
+
+def owners(tour: Tour, stores: int) -> list[np.ndarray]:
+    """The store of each row group, by split. Dealing in order of size gives each about the same bytes."""
+    return [np.argsort(np.argsort(plan.group_bytes, kind="stable")) % stores for plan in tour.plans]
+
+
+class RowStore:
+    def __init__(
+        self,
+        indexes: Sequence[Index],
+        tour: Tour,
+        storage: Storage,
+        monitor: Any,
+        *,
+        number: int,
+        stores: int,
+        **cache_options: int,
+    ) -> None:
+        forward_logs(monitor)
+        self._readers = [Reader(index, storage) for index in indexes]
+        owner = owners(tour, stores)
+        self._cache: GroupCache[Any] = GroupCache(
+            tour, self._load, threads=storage.threads, owns=lambda key: owner[key[0]][key[1]] == number, **cache_options
+        )
+
+    def _load(self, key: GroupKey) -> tuple[Any, int]:
+        table = self._readers[key[0]].read(key[1])
+        return ray.put(table), table.nbytes
+
+    def references(self, keys: list[GroupKey], stop: int, client: str) -> list[Any]:
+        """For actors on this node, which map the groups without a copy."""
+        return self._cache.get(keys, stop=stop, client=client)
+
+    def rows(self, wanted: dict[GroupKey, np.ndarray], stop: int, client: str) -> list[pa.Table]:
+        """For actors on other nodes, which get only their rows."""
+        tables = ray.get(self.references(list(wanted), stop, client))
+        return [t.take(rows) if t.num_columns else t for t, rows in zip(tables, wanted.values(), strict=True)]
+
+    def counts(self) -> dict[str, int]:
+        return self._cache.counts()
+
+
+class StoreClient:
+    """An actor's side of the stores; a `Fetch`. It keeps the current window's local groups mapped."""
+
+    def __init__(self, tour: Tour, stores: Mapping[str, Any]) -> None:
+        self._tour, self._stores = tour, list(stores.values())
+        self._is_local = [node == ray.get_runtime_context().get_node_id() for node in stores]
+        self._owners = owners(tour, len(stores))
+        self._name = uuid.uuid4().hex
+        self._stop = -1
+        self._mapped: dict[GroupKey, pa.Table] = {}
+
+    def __call__(self, wanted: Mapping[GroupKey, np.ndarray], stop: int) -> list[Part]:
+        moved, self._stop = stop != self._stop, stop
+        if moved:
+            self._mapped = {key: self._mapped[key] for key in self._tour.groups(stop) if key in self._mapped}
+        by_store: dict[int, dict[GroupKey, np.ndarray]] = defaultdict(dict)
+        for key, rows in wanted.items():
+            if key not in self._mapped:
+                by_store[self._owners[key[0]][key[1]]][key] = rows
+        calls = {}
+        for number, store in enumerate(self._stores):
+            asked = by_store[number]
+            if asked and not self._is_local[number]:
+                calls[number] = store.rows.remote(asked, stop, self._name)
+            elif asked or moved:  # a store reads ahead from where it knows its clients to be
+                calls[number] = store.references.remote(list(asked), stop, self._name)
+        copies: dict[GroupKey, pa.Table] = {}
+        for number, call in calls.items():
+            if not by_store[number]:
+                continue
+            if self._is_local[number]:
+                self._mapped.update(zip(by_store[number], ray.get(ray.get(call)), strict=True))
+            else:
+                copies.update(zip(by_store[number], ray.get(call), strict=True))
+        return [
+            (copies[key], np.arange(len(rows))) if key in copies else (self._mapped[key], rows)
+            for key, rows in wanted.items()
+        ]

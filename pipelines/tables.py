@@ -1,0 +1,71 @@
+"""Indexes the training and validation tables that the settings name."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from pipelines.core.errors import HeadraceError
+from pipelines.core.labels import Label, list_classes
+from pipelines.lake.filters import Filter
+from pipelines.lake.index import Index
+from pipelines.lake.storage import Storage
+from pipelines.lake.survey import Selection, Survey, check_unchanged, survey
+from pipelines.settings import PipelineSettings
+from pipelines.targets import resolve
+from pipelines.tasks.base import Samples
+
+log = logging.getLogger("headrace")
+
+
+@dataclass(frozen=True)
+class Tables:
+    """The training split, then any validation split. A run saves the indexes and the classes."""
+
+    indexes: list[Index]
+    classes: list[Label]
+    surveys: list[Survey]  # none when loaded from a run
+
+
+def task_class(settings: PipelineSettings) -> type[Samples]:
+    return resolve(settings.task.samples, "task.samples")
+
+
+def selections(settings: PipelineSettings) -> list[Selection]:
+    data, task = settings.data, task_class(settings)
+    if unnamed := [role for role in task.roles if role not in data.columns]:
+        raise HeadraceError(f"task={settings.task.name} needs +data.columns.{unnamed[0]}, the name of a column.")
+    if taken := [name for name in data.keep if name in {"row_id", "valid", *task.padding}]:
+        raise HeadraceError(f"data.keep names {taken[0]}, but a batch has a {taken[0]} of its own. Leave it out.")
+    training = Selection(
+        path=data.path,
+        filter=Filter(data.filter, "data.filter") if data.filter else None,
+        share=(data.val_fraction, 1),
+        required={data.columns[role]: f"data.columns.{role}" for role in task.roles},
+        optional=data.keep,
+        label=data.columns["label"] if "label" in task.roles else None,
+    )
+    if data.val_fraction:
+        return [training, replace(training, share=(0, data.val_fraction))]
+    if not data.val_path and not data.val_filter:
+        return [training]
+    validation = replace(training, filter=Filter(data.val_filter, "data.val_filter") if data.val_filter else None)
+    return [
+        training,
+        replace(validation, path=data.val_path, path_setting="data.val_path") if data.val_path else validation,
+    ]
+
+
+def index_tables(settings: PipelineSettings, storage: Storage) -> Tables:
+    surveys = [survey(storage, selection) for selection in selections(settings)]
+    indexes = [found.index for found in surveys]
+    if len(indexes) > 1 and (shared := indexes[0].rows_shared_with(indexes[1])):
+        log.warning(f"{shared:,} validation rows are also training rows. Keep them out with data.filter.")
+    classes = list_classes(label for found in surveys for label in found.labels if label is not None)
+    if surveys[0].labels and not classes:
+        raise HeadraceError(f"data.columns.label={settings.data.columns['label']} is null in every row. Name another.")
+    return Tables(indexes, classes, surveys)
+
+
+def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> Tables:
+    """A run's saved tables, once their files are seen to be unchanged."""
+    pairs = zip(saved.indexes, selections(settings), strict=True)
+    return replace(saved, indexes=[check_unchanged(storage, index, s.path, s.path_setting) for index, s in pairs])

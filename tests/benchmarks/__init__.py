@@ -1,0 +1,1 @@
+"""Speed and traffic figures. They are run by hand, never as tests."""

@@ -1,0 +1,1 @@
+"""Models, the training loop, checkpoints and their launch on Ray Train."""
