@@ -11,14 +11,12 @@ from app import command
 from app.progress import bar
 from app.settings import Settings
 from pipelines.build import build_pipeline
-from pipelines.core.errors import HeadraceError
 from train.run_dir import RunDir
 
 
 def main(settings: Settings) -> None:
     run = RunDir(settings)
-    if run.record():
-        raise HeadraceError(f"run.dir={run} holds a training run, whose result.json would be lost. Give another.")
+    run.refuse_if_training_run()
     pipe = build_pipeline(settings, epochs=settings.train.epochs)
     world_size = 1 if settings.scale.workers == "auto" else settings.scale.workers
     pipe.split.plan.rank_batch_size(world_size)

@@ -111,7 +111,7 @@ pack:
   images: null
   partition_by: auto
   row_group_bytes: 16MiB
-  file_bytes: 512MiB
+  file_bytes: 256MiB
   encoding: utf-8-sig
   delimiter: null
   skip_lines: 0

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from pipelines.lake.storage import Storage
 from pipelines.lake.survey import Survey
 from pipelines.pipeline import Pipeline
 from pipelines.settings import PipelineSettings
+from pipelines.snapshot.build import snapshot_tables
 from pipelines.tables import Tables, index_tables, selections, task_class
 from pipelines.targets import code_digests, instantiate
 from pipelines.tasks.base import Context, Samples
@@ -30,43 +32,39 @@ _LARGE_GROUP_BYTES = 256 * 2**20
 
 def build_pipeline(settings: PipelineSettings, *, epochs: int, tables: Tables | None = None) -> Pipeline:
     storage = Storage(settings.storage, settings.cache)
-    source = read = tables or index_tables(settings, storage)
+    tables = tables or index_tables(settings, storage)
+    samples = _build_samples(settings, storage, tables)
     if settings.snapshot.enabled:
-        from pipelines.snapshot.build import snapshot_tables
-
-        read = snapshot_tables(settings, storage, source)
-
-    splits: list[Split] = []
-    for index, original in zip(read.indexes, source.indexes, strict=True):
-        context = Context(
-            settings=settings.as_stored_in_snapshot() if settings.snapshot.enabled else settings,
+        tables = snapshot_tables(settings, storage, tables, samples)
+        samples = _build_samples(settings.as_stored_in_snapshot(), storage, tables)
+    splits = [
+        Split(
             index=index,
-            storage=storage,
-            classes=source.classes,
-            image_root=original.root,
-            training=splits[0].samples if splits else None,
-        )
-        samples: Samples = instantiate(settings.task.samples, "task.samples", context)
-        split = Split(
-            index=index,
-            plan=make_plan(settings, index, training=not splits),
-            samples=samples,
+            plan=make_plan(settings, index, training=task is samples[0]),
+            samples=task,
             keep=settings.data.keep,
-            training=not splits,
+            training=task is samples[0],
             max_bad_rows=settings.data.max_bad_rows,
         )
-        splits.append(split)
-
+        for index, task in zip(tables.indexes, samples, strict=True)
+    ]
     _check_plans(settings, [split.plan for split in splits])
-    if read.surveys:
-        advice = mixing_advice(splits[0].plan, read.surveys[0], source.classes)
-        if advice and settings.shuffle.enabled:
-            log.warning(advice)
+    if tables.surveys and (advice := mixing_advice(splits[0].plan, tables.surveys[0], tables.classes)):
+        log.warning(advice)
     ledger = Ledger(settings.data.max_bad_rows)
-    shared: dict[str, Any] = {"settings": settings, "storage": storage, "classes": source.classes}
-    shared |= {"epochs": epochs, "ledger": ledger}
-    validation = Pipeline(split=splits[1], validation=None, **shared) if splits[1:] else None
-    return Pipeline(split=splits[0], validation=validation, **shared)
+    pipeline = partial(
+        Pipeline, settings=settings, storage=storage, classes=tables.classes, epochs=epochs, ledger=ledger
+    )
+    return pipeline(split=splits[0], validation=pipeline(split=splits[1], validation=None) if splits[1:] else None)
+
+
+def _build_samples(settings: PipelineSettings, storage: Storage, tables: Tables) -> list[Samples]:
+    built: list[Samples] = []
+    for index in tables.indexes:
+        training = built[0] if built else None
+        context = Context(settings=settings, index=index, storage=storage, classes=tables.classes, training=training)
+        built.append(instantiate(settings.task.samples, "task.samples", context))
+    return built
 
 
 def make_plan(settings: PipelineSettings, index: Index, *, training: bool) -> Plan:

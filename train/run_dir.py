@@ -77,6 +77,10 @@ class RunDir:
             raise HeadraceError(f"run.dir={self} has format version {version}; upgrade Headrace to open it.")
         return record
 
+    def refuse_if_training_run(self) -> None:
+        if self.record():
+            raise HeadraceError(f"run.dir={self} holds a training run, whose reports would be lost. Give another.")
+
     def begin(self, tables: Tables, recipe: dict[str, Any]) -> None:
         """`run.json` is written last: a folder holds a run only once it is there."""
         self.storage.remove(f"{self.url}/bad_rows.jsonl")

@@ -3,13 +3,16 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from pipelines.core.draws import Keys, derive
 from pipelines.core.errors import HeadraceError
+from pipelines.images import static
 from pipelines.images.augment import Augmenter
 from pipelines.images.cells import Cells
 from pipelines.images.ops import Misfit
 from pipelines.images.recognise import split_device_step
+from pipelines.lake.storage import shown
 from pipelines.rows import Rows
 from pipelines.settings import Target
 from pipelines.targets import code_digests
@@ -32,7 +35,7 @@ class ImageColumn:
     def __init__(self, context: Context, training: "ImageColumn | None" = None) -> None:
         settings = self._settings = context.settings
         field = context.index.schema.field(settings.data.columns["image"])
-        self._cells = Cells(field, settings.data, context.storage, context.image_root)
+        self._cells = Cells(field, settings.data, context.storage, context.index.root)
         self._setting = "val_augment" if training else "augment"
         steps = settings.augment
         if training:
@@ -43,7 +46,7 @@ class ImageColumn:
             steps, self._setting, fast=settings.loader.fast_path, max_pixels=settings.data.max_pixels
         )
         self.size: tuple[int, int] = self._augmenter.known_size() or self._probe(context)
-        stored_bytes = context.index.column("bytes").sum() / context.index.num_rows
+        stored_bytes = self._stored_bytes = context.index.column("bytes").sum() / context.index.num_rows
         output_bytes = 3 * self.size[0] * self.size[1]
         steps_seconds = 200e-6 * len(self._augmenter.general_steps)
         self.cost = Cost(20e-6 + 2e-9 * output_bytes + 10e-9 * stored_bytes + steps_seconds, output_bytes)
@@ -83,6 +86,32 @@ class ImageColumn:
             "loader.fast_path": settings.loader.fast_path,
             "data.image_shape": settings.data.image_shape,
         } | {f"the code of {name}": digest for name, digest in code.items()}
+
+    def static(self, rows: Rows) -> tuple[pa.Array, np.ndarray, dict[int, str]]:
+        try:
+            return static.convert(self._cells(rows), self._settings.snapshot, max_pixels=self._settings.data.max_pixels)
+        except Misfit as error:
+            raise RowFailure(error.place, "snapshot.steps", str(error)) from error
+
+    def static_recipe(self) -> dict[str, Any]:
+        snapshot, data = self._settings.snapshot, self._settings.data
+        static.refuse_random_steps(snapshot)
+        return {
+            "image": snapshot.model_dump(include={"size", "steps", "format"}),
+            "quality": snapshot.quality if snapshot.format == "jpeg" else None,
+            "code": code_digests(snapshot.steps, "snapshot.steps"),
+            "data": [
+                data.columns["image"],
+                data.image_shape,
+                data.image_root and shown(data.image_root),
+                data.max_pixels,
+            ],
+        }
+
+    def static_bytes(self) -> float:
+        snapshot = self._settings.snapshot
+        raw = 4 * snapshot.size**2 if snapshot.size else 10 * self._stored_bytes
+        return raw if snapshot.format == "raw" else raw / 10
 
     def facts(self) -> dict[str, Any]:
         height, width = self.size

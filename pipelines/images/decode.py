@@ -19,6 +19,8 @@ from pipelines.images import jpeg
 Cell = memoryview | np.ndarray | BadRow
 Box = tuple[int, int, int, int]  # top, left, height, width
 
+BAD_ROW_MARK = b"headrace: bad row: "  # a snapshot stores this and the reason in place of an image
+
 # Pillow knows more, among them EPS, which it would hand to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 _PPM = re.compile(rb"P6\n(\d{1,6}) (\d{1,6})\n255\n")
@@ -53,6 +55,8 @@ class Picture:
             self._pixels = _array_as_rgb(raw, max_pixels)
         elif cell[:6] == b"\x93NUMPY" or cell[:4] == b"PK\x03\x04":
             self._pixels = _array_as_rgb(_load_array(cell, max_pixels), max_pixels)
+        elif cell[: len(BAD_ROW_MARK)] == BAD_ROW_MARK:
+            raise BadRow(f"in the snapshot's source, {bytes(cell[len(BAD_ROW_MARK) :][:400]).decode(errors='replace')}")
         else:
             size, self._orientation = _read_size(cell)
         if self._pixels is not None:

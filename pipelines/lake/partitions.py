@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 
@@ -11,6 +11,10 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 def is_partition(folder: str) -> bool:
     return folder.find("=") > 0
+
+
+def partition_folder(key: str, value: object) -> str:
+    return f"{quote(key, safe='')}={_NULL if value is None else quote(str(value), safe='')}"
 
 
 def enclosing_partitions(root: str) -> list[str]:
@@ -26,12 +30,12 @@ def partition_columns(root: str, paths: Sequence[str]) -> dict[str, pa.Array]:
         for path in paths
     ]
     keys = dict.fromkeys(key for values in by_file for key in values)
-    return {key: _typed([values.get(key, _NULL) for values in by_file]) for key in keys}
+    return {key: typed([None if (text := values.get(key)) == _NULL else text for values in by_file]) for key in keys}
 
 
-def _typed(texts: list[str]) -> pa.Array:
+def typed(texts: list[str | None]) -> pa.Array:
     """Integers only if every value survives the round trip, so that 007 and 7 stay distinct."""
-    values = pa.array([None if text == _NULL else text for text in texts], pa.large_string())
+    values = pa.array(texts, pa.large_string())
     try:
         numbers = values.cast(pa.int64())
     except pa.ArrowInvalid:

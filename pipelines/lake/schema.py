@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from pipelines.core.errors import HeadraceError
 
+_SHAPE = b"headrace.shape"
 _PICKLED = ("ray.data.arrow_pickled_object", "arrow.py_extension_type")
 
 
@@ -72,12 +73,13 @@ def _plain_field(name: str, field: pa.Field, path: str) -> pa.Field:
     if extension in _PICKLED:
         raise HeadraceError(f"Column {name} of {path} holds pickled objects, which Headrace never loads.")
     is_tensor = "tensor" in extension and details.startswith(b"[")
-    return pa.field(name, plain_type(field.type), metadata={"shape": details} if is_tensor else None)
+    shape = details if is_tensor else (field.metadata or {}).get(_SHAPE)
+    return pa.field(name, plain_type(field.type), metadata={_SHAPE: shape} if shape else None)
 
 
 def tensor_shape(field: pa.Field) -> tuple[int, ...] | None:
     """The shape that the writer declared for a column of flat arrays."""
-    shape = (field.metadata or {}).get(b"shape")
+    shape = (field.metadata or {}).get(_SHAPE)
     return tuple(json.loads(shape)) if shape else None
 
 

@@ -140,6 +140,14 @@ class Storage:
         info = self.call(url, lambda fs, path: fs.info(path))
         return None if info["type"] == "directory" else _stat(info)
 
+    def exists(self, url: str) -> bool:
+        """Unlike fsspec's, this does not take a failure for a no."""
+        try:
+            self.stat(url)
+        except FileNotFoundError:
+            return False
+        return True
+
     def walk(self, url: str) -> dict[str, Stat]:
         """Every file below a folder, by relative path."""
 

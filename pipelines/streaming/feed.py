@@ -116,7 +116,7 @@ class Feed:
         context.execution_options.preserve_order = True
         context.target_max_block_size = None  # one ticket, one block
         context.execution_no_progress_timeout_s = -1  # a trainer may pause for as long as it likes
-        context.enable_progress_bars = context.print_on_execution_start = False
+        session.quieten(dataset)
         block_bytes = self.ticket_steps * _step_bytes(self.splits[TRAINING], self.world_size)
         budget = max(2**26, 2 * block_bytes * (in_flight * self.shares.actors + 2 * self.world_size))
         limits = context.execution_options.resource_limits

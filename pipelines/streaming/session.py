@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 import ray
@@ -82,6 +82,15 @@ def connect(config: settings.Ray, *, object_store_bytes: int | None = None) -> N
             runtime_env={"env_vars": variables},
             **options,
         )
+
+
+def quieten(dataset: Any) -> None:
+    """Ray Data's progress bars and log would bury ours. Its log file in Ray's session folder stays."""
+    dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
+    if logging.getLogger("ray").level >= logging.ERROR:
+        for handler in logging.getLogger("ray.data").handlers:
+            if "File" not in type(handler).__name__:
+                handler.setLevel(logging.CRITICAL)
 
 
 def is_private() -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from pipelines.core.draws import Keys
 from pipelines.core.errors import HeadraceError
@@ -50,7 +51,6 @@ class Context:
     index: Index
     storage: Storage
     classes: list[Label]
-    image_root: str
     training: "Samples | None"  # for the validation split, the training split's task
 
     def read_in_order(self, count: int) -> Iterator[tuple[int, Rows]]:
@@ -84,6 +84,18 @@ class Samples:
     def recipe(self) -> dict[str, Any]:
         """Its own settings that change batches, by name. A resume with others is refused."""
         return {}
+
+    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+        """What a snapshot stores in place of some of the columns, and why any rows are bad."""
+        return {}, {}
+
+    def static_recipe(self) -> dict[str, Any]:
+        """All that `static` depends on beside the rows. Raises if its steps are random."""
+        return {}
+
+    def static_bytes(self) -> float | None:
+        """A guess at a snapshot's row, if that differs much from the source's."""
+        return None
 
     def facts(self) -> dict[str, Any]:
         """Plain values that the model half needs, and that `model.pt` records."""

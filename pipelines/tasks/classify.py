@@ -33,5 +33,15 @@ class Classify(Samples):
     def recipe(self) -> dict[str, Any]:
         return self.images.recipe()
 
+    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+        stored, _, bad = self.images.static(rows)
+        return {self.columns["image"]: stored}, bad
+
+    def static_recipe(self) -> dict[str, Any]:
+        return self.images.static_recipe()
+
+    def static_bytes(self) -> float:
+        return self.images.static_bytes()
+
     def facts(self) -> dict[str, Any]:
         return self.images.facts()
