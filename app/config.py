@@ -112,10 +112,11 @@ def _explain(error: ValidationError, values: dict[str, Any]) -> Iterator[str]:
     """A line for each setting at fault."""
     problems: dict[str, list[Any]] = {}
     for problem in error.errors():
-        path, value = [], values
+        path: list[str] = []
+        value: Any = values
         for part in problem["loc"]:  # a union's members follow the setting's own name
             if isinstance(value, dict) and (part in value or problem["type"] == "missing"):
-                path, value = [*path, str(part)], value.get(part)  # type: ignore[arg-type,assignment]
+                path, value = [*path, str(part)], value.get(part)
         problems.setdefault(".".join(path), []).append(problem)
     for key, found in problems.items():
         reasons = [p["msg"].removeprefix("Value error, ").removeprefix("Input ") for p in found]

@@ -16,15 +16,10 @@ def main(settings: Settings) -> None:
     packed = pack(settings.pack, storage, image_column=settings.data.columns["image"])
     for note in packed.notes:
         print(note)
-    print(
-        shown(
-            f"Packed {packed.rows:,} rows into {packed.files:,} file(s), {human_bytes(packed.bytes)}: {settings.pack.out}"
-        )
-    )
-    print(
-        f"Columns: {', '.join(packed.columns)}"
-        + (f"; partitioned by {', '.join(packed.partition_by)}" if packed.partition_by else "")
-    )
+    size, out = human_bytes(packed.bytes), shown(str(settings.pack.out))
+    print(f"Packed {packed.rows:,} rows into {packed.files:,} file(s), {size}: {out}")
+    partitioned = f"; partitioned by {', '.join(packed.partition_by)}" if packed.partition_by else ""
+    print(f"Columns: {', '.join(packed.columns)}{partitioned}")
 
 
 if __name__ == "__main__":

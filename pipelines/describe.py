@@ -67,8 +67,8 @@ def _files_and_rows(found: Survey) -> Iterator[str]:
     yield spread + (f"; {', '.join(map(human_bytes, sizes))} of the task's columns" if sizes[2] else "")
     for key, values in found.listing.partitions.items():
         distinct = values.unique().sort()
-        shown_values = ["null" if value is None else str(value) for value in distinct[:_LISTED].to_pylist()]
-        yield f"  Partition {key} ({type_name(values.type)}), {len(distinct):,} values: {_some(shown_values, len(distinct))}"
+        listed = _some(["null" if v is None else str(v) for v in distinct[:_LISTED].to_pylist()], len(distinct))
+        yield f"  Partition {key} ({type_name(values.type)}), {len(distinct):,} values: {listed}"
     by_reason = defaultdict(list)
     for path, reason in sorted(found.listing.ignored.items()):
         by_reason[reason].append(path)
@@ -99,12 +99,12 @@ def _classes(surveys: list[Survey], classes: list[Label]) -> Iterator[str]:
     for found in surveys:
         is_null = np.array([label is None for label in found.labels])
         if nulls := sum(int(count[is_null[places]].sum()) for places, count in found.label_counts):
-            yield f"  {nulls:,} rows of {shown(found.index.root)} have no label; they are bad rows (data.max_bad_rows)."
+            yield f"  {nulls:,} rows have no label: see data.max_bad_rows."
 
 
 def _shuffle(settings: PipelineSettings, found: Survey, classes: list[Label]) -> Iterator[str]:
     plan = make_plan(settings, found.index, training=True)
-    yield f"Epoch: {plan.steps_per_epoch:,} steps of {plan.batch_size:,}; {plan.dropped_rows:,} rows dropped at the tail"
+    yield f"Epoch: {plan.steps_per_epoch:,} steps of {plan.batch_size:,}, {plan.dropped_rows:,} tail rows dropped"
     if not plan.shuffle:
         yield "Shuffle: off"
         return

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipelines.core.errors import HeadraceError
 from pipelines.lake.schema import tensor_shape
 
 _SPARK_VECTOR = {"type", "size", "indices", "values"}
@@ -34,7 +35,13 @@ def to_numpy(values: pa.Array, field: pa.Field) -> np.ndarray:
         return values.flatten().to_numpy(zero_copy_only=False).reshape(len(values), *shape)
     if pa.types.is_struct(kind) and set(kind.names) == _SPARK_VECTOR:
         return objects([vector and _dense(vector) for vector in values.to_pylist()])
-    return objects(values.to_pylist())
+    try:
+        return objects(values.to_pylist())
+    except (OverflowError, ValueError) as error:
+        raise HeadraceError(
+            f"data.keep: column {field.name} holds a value that Python cannot ({error}). "
+            "Keep its fields one by one, with dots, or leave it out."
+        ) from None
 
 
 def _dense(vector: dict[str, Any]) -> np.ndarray:

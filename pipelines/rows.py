@@ -41,6 +41,18 @@ class Rows:
         return [joined[place] for place in self._order.tolist()]
 
 
+def blobs(column: pa.Array, places: np.ndarray) -> list[memoryview | None]:
+    """Views of some values of a `large_binary` array."""
+    _, offsets, data = column.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[column.offset :]
+    view = memoryview(data or b"").cast("B")
+    values: list[Any] = [view[a:b] for a, b in zip(bounds[places].tolist(), bounds[places + 1].tolist(), strict=True)]
+    if column.null_count:
+        for place in np.flatnonzero(column.is_null().to_numpy(zero_copy_only=False)[places]):
+            values[place] = None
+    return values
+
+
 def gather(tour: Tour, fetch: Fetch, *, split: int, epoch: int, picks: Sequence[Picks]) -> Rows:
     """Fetches the picked rows, asking once for each window."""
     starts = tour.plans[split].group_starts

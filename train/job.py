@@ -88,12 +88,12 @@ def _train_on_ray(
     source = feed.Feed.open(
         pipe,
         course,
-        world_size=ranks.count,
+        world_size=ranks.world_size,
         cpus_per_rank=settings.scale.cpus_per_worker,
         ledger=Ledger(settings.data.max_bad_rows, run.bad_rows()),
         report=run.save_bad_rows,
     )
-    watch(Started(pipe, course, ranks.count, bool(ranks.gpus)))
+    watch(Started(pipe, course, ranks.world_size, bool(ranks.gpus)))
     launch(Job(settings=settings, objective=objective, feed=source, ranks=ranks, run=run), watch)
 
 

@@ -51,7 +51,7 @@ def _train_rank(config: dict[str, Any]) -> None:
     forward_logs(monitor)
 
     def share(make: Callable[[], Any]) -> Any:
-        return make() if job.ranks.count == 1 else broadcast_from_rank_zero(make() if rank == 0 else None)
+        return make() if job.ranks.world_size == 1 else broadcast_from_rank_zero(make() if rank == 0 else None)
 
     try:
         torch.set_num_threads(job.ranks.threads)
@@ -82,7 +82,7 @@ def _trainer(job: Job, scratch: str) -> TorchTrainer:
         train_loop_config={"job": ray.put(job)},
         torch_config=torch_config,
         scaling_config=ray.train.ScalingConfig(
-            num_workers=job.ranks.count, use_gpu=bool(job.ranks.gpus), resources_per_worker=resources
+            num_workers=job.ranks.world_size, use_gpu=bool(job.ranks.gpus), resources_per_worker=resources
         ),
         run_config=ray.train.RunConfig(
             name=uuid.uuid4().hex, failure_config=ray.train.FailureConfig(controller_failure_limit=2), **where

@@ -8,7 +8,7 @@ from train.settings import Scale
 
 
 class Ranks(NamedTuple):
-    count: int
+    world_size: int
     gpus: int  # for each rank
     threads: int
 

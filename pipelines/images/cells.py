@@ -12,23 +12,11 @@ from pipelines.core.errors import BadRow, HeadraceError
 from pipelines.images.decode import Cell
 from pipelines.lake.schema import tensor_shape, type_name
 from pipelines.lake.storage import Storage, scheme, shown
-from pipelines.rows import Rows
+from pipelines.rows import Rows, blobs
 from pipelines.settings import Data
 
 _SPARK_FIELDS = {"height", "width", "nChannels", "data"}
 _MISSING = "it has no image"
-
-
-def blobs(column: pa.Array, places: np.ndarray) -> list[memoryview | None]:
-    """Views of some values of a `large_binary` array."""
-    _, offsets, data = column.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[column.offset :]
-    view = memoryview(data or b"").cast("B")
-    values: list[Any] = [view[a:b] for a, b in zip(bounds[places].tolist(), bounds[places + 1].tolist(), strict=True)]
-    if column.null_count:
-        for place in np.flatnonzero(column.is_null().to_numpy(zero_copy_only=False)[places]):
-            values[place] = None
-    return values
 
 
 def _is_list(kind: pa.DataType) -> bool:

@@ -11,7 +11,7 @@ from pipelines.images import static
 from pipelines.images.augment import Augmenter
 from pipelines.images.cells import Cells
 from pipelines.images.ops import Misfit
-from pipelines.images.recognise import split_device_step
+from pipelines.images.recognise import Normalize, split_device_step
 from pipelines.lake.storage import shown
 from pipelines.rows import Rows
 from pipelines.settings import Target
@@ -41,7 +41,7 @@ class ImageColumn:
         if training:
             steps = fit(*training.size) if settings.val_augment is None else settings.val_augment
         steps, normalize = split_device_step(steps, self._setting)
-        self.normalize = training.normalize if training else normalize
+        self.normalize: Normalize = training.normalize if training else normalize
         self._augmenter = Augmenter(
             steps, self._setting, fast=settings.loader.fast_path, max_pixels=settings.data.max_pixels
         )
@@ -49,7 +49,7 @@ class ImageColumn:
         stored_bytes = self._stored_bytes = context.index.column("bytes").sum() / context.index.num_rows
         output_bytes = 3 * self.size[0] * self.size[1]
         steps_seconds = 200e-6 * len(self._augmenter.general_steps)
-        self.cost = Cost(20e-6 + 2e-9 * output_bytes + 10e-9 * stored_bytes + steps_seconds, output_bytes)
+        self.cost = Cost(25e-6 + 2e-9 * output_bytes + 10e-9 * stored_bytes + steps_seconds, output_bytes)
 
     def _probe(self, context: Context) -> tuple[int, int]:
         """Tries the steps on the first good row, which also checks them before anything is launched."""

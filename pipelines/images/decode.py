@@ -8,6 +8,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable
+from typing import cast
 
 import cv2
 import numpy as np
@@ -62,7 +63,7 @@ class Picture:
         if self._pixels is not None:
             self.height, self.width = self._pixels.shape[:2]
             return
-        self._data = cell
+        self._data = cast(memoryview, cell)
         self.height, self.width = size[::-1] if self._orientation > 4 else size
         if self.height * self.width > max_pixels:
             raise _too_large(self.height, self.width, max_pixels)
@@ -102,12 +103,12 @@ def _too_large(height: int, width: int, max_pixels: int) -> BadRow:
     return BadRow(f"the image has {width}×{height} pixels, more than data.max_pixels={max_pixels}")
 
 
-def _orientation(exif: bytes | memoryview) -> int:
+def _orientation(exif: bytes) -> int:
     """Broken EXIF is as good as none: the pixels are still sound."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tags = Image.Exif()
-            tags.load(bytes(exif))
+            tags.load(exif)
             value = tags.get(_ORIENTATION_TAG)
         return value if value in _UPRIGHT else 1
     except Exception:

@@ -6,15 +6,20 @@ import numpy as np
 import simplejpeg
 
 _SEQUENTIAL, _PROGRESSIVE, _EXIF, _SCAN = (0xC0, 0xC1), 0xC2, 0xE1, 0xDA
-# Smooth upsampling of colour looks at the next row of blocks, so decoding stops that far below the crop.
-_MARGIN_ROWS = 16
+# Smooth upsampling of colour looks at the next row, so decoding stops a little below the crop.
+_MARGIN_ROWS = 4
+_REMEMBERED_BYTES = 1024
 
 
 class Header(NamedTuple):
     height: int
     width: int
     height_offset: int  # where the frame header stores the height; 0 if decoding cannot stop early
-    exif: memoryview | None
+    exif: bytes | None
+
+
+# The last short header, up to its scan. Thumbnails from one encoder share theirs to the byte.
+_last: list[tuple[bytes, Header | None]] = [(b"\0", None)]
 
 
 def read_header(data: memoryview) -> Header | None:
@@ -22,18 +27,23 @@ def read_header(data: memoryview) -> Header | None:
 
     A file cut short therefore never takes the partial decode, which might stop before the cut.
     """
-    if data[:2] != b"\xff\xd8" or data[-2:] != b"\xff\xd9":
+    if data[-2:] != b"\xff\xd9":
+        return None
+    known, header = _last[0]
+    if data[: len(known)].tobytes() == known:
+        return header
+    if data[:2] != b"\xff\xd8":
         return None
     offset, exif, frame = 2, None, 0
     try:
         while data[offset] == 0xFF:
             marker, length = data[offset + 1], data[offset + 2] << 8 | data[offset + 3]
-            if marker == _SCAN:
+            if marker == _SCAN and data[offset + 4]:
                 break
             if marker in _SEQUENTIAL or marker == _PROGRESSIVE:
                 frame = offset
             elif marker == _EXIF and exif is None and data[offset + 4 : offset + 8] == b"Exif":
-                exif = data[offset + 4 : offset + 2 + length]
+                exif = data[offset + 4 : offset + 2 + length].tobytes()
             offset += 2 + length
         else:
             return None
@@ -43,7 +53,10 @@ def read_header(data: memoryview) -> Header | None:
         return None
     height, width = data[frame + 5] << 8 | data[frame + 6], data[frame + 7] << 8 | data[frame + 8]
     one_pass = data[frame + 1] != _PROGRESSIVE and data[offset + 4] == data[frame + 9]
-    return Header(height, width, frame + 5 if one_pass else 0, exif) if height and width else None
+    header = Header(height, width, frame + 5 if one_pass else 0, exif) if height and width else None
+    if offset < _REMEMBERED_BYTES:
+        _last[0] = data[: offset + 5].tobytes(), header
+    return header
 
 
 def decode(data: memoryview, header: Header, *, rows: int, shrink: int, out: np.ndarray | None) -> np.ndarray:

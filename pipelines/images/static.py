@@ -63,7 +63,9 @@ def _resized(picture: Picture, steps: General | None, size: int | None) -> np.nd
     """The shorter side is brought down to `size`, never up."""
     shape = np.array([picture.height, picture.width])
     spare = 1 if steps or not size else shape.min() // size
-    pixels = picture.crop((0, 0, *shape.tolist()), shrink=next(n for n in (8, 4, 2, 1) if n <= max(1, spare)))
+    pixels = picture.crop(
+        (0, 0, picture.height, picture.width), shrink=next(n for n in (8, 4, 2, 1) if n <= max(1, spare))
+    )
     if steps:
         with global_generators_restored():
             pixels = steps(pixels.copy(), 0)

@@ -4,7 +4,7 @@ import io
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -26,7 +26,7 @@ class NotParquet(Exception):
 
 
 class _Ranges(io.RawIOBase):
-    """The file as Arrow sees it. Each read is one byte range, from the disk cache or from storage."""
+    """A remote file as Arrow sees it. Each read is one byte range, from the disk cache or from storage."""
 
     def __init__(self, source: "ParquetSource") -> None:
         self._source, self._position = source, 0
@@ -43,7 +43,7 @@ class _Ranges(io.RawIOBase):
         source, start = self._source, self._position
         self._position = end = min(start + count, source.file.size)
         key = f"{source.identity} {start}-{end}"
-        content = source.storage.cache.get(key) if source.remote else None
+        content = source.storage.cache.get(key)
         if content is None and end > start:
             content = self.fetched[key] = source.storage.read(source.url, start, end)  # type: ignore[assignment]
         return pa.py_buffer(content or b"")
@@ -67,9 +67,9 @@ class ParquetSource:
         """Reads the footer, once. Raises NotParquet for a file of some other kind."""
         with self._lock:
             if not self._is_open:
-                with self._ranges() as ranges:
-                    self.metadata = self._read_footer(ranges)
-                    self.schema: pa.Schema = self._reader(ranges).schema_arrow
+                with self._opened() as file:
+                    self.metadata = self._read_footer(file)
+                    self.schema: pa.Schema = self._reader(file).schema_arrow
                 leaves = self.metadata.schema
                 self._leaf_paths = [leaves.column(leaf).path for leaf in range(len(leaves))]
                 self._is_open = True
@@ -86,31 +86,34 @@ class ParquetSource:
             )
 
     @contextmanager
-    def _ranges(self) -> Iterator[_Ranges]:
-        ranges = _Ranges(self)
+    def _opened(self) -> Iterator[Any]:
+        """The open file. Failures are told apart: it has changed, or it is damaged."""
         try:
-            yield ranges
-        except (OSError, pa.ArrowException, HeadraceError) as error:
-            if isinstance(error, HeadraceError) and "range" not in str(error).lower():
-                raise
+            with _Ranges(self) if self.remote else pa.OSFile(self.url) as file:
+                yield file
+        except (OSError, pa.ArrowException) as error:
             self._check_unchanged()
             raise HeadraceError(f"Cannot read {shown(self.url)}: {error}") from None
-        if ranges.fetched:
+        except HeadraceError as error:
+            if "range" in str(error).lower():  # the object has shrunk
+                self._check_unchanged()
+            raise
+        if not self.remote or file.fetched:
             self._check_unchanged()
         if self.remote and self.file.version:
-            for key, content in ranges.fetched.items():
+            for key, content in file.fetched.items():
                 self.storage.cache.put(key, content)
 
-    def _read_footer(self, ranges: _Ranges) -> pq.FileMetaData:
+    def _read_footer(self, file: Any) -> pq.FileMetaData:
         size = self.file.size
-        ranges.seek(max(0, size - _TAIL_BYTES))
-        tail = ranges.read(_TAIL_BYTES)
+        file.seek(max(0, size - _TAIL_BYTES))
+        tail = file.read(_TAIL_BYTES)
         length = int.from_bytes(tail[-8:-4], "little") + 8
         if not tail.endswith(_MAGIC) or length > size:
-            ranges.seek(0)
-            raise self._no_footer(ranges.read(4))
-        ranges.seek(size - length)
-        return pq.read_metadata(pa.BufferReader(ranges.read(max(0, length - len(tail))) + tail))
+            file.seek(0)
+            raise self._no_footer(file.read(4))
+        file.seek(size - length)
+        return pq.read_metadata(pa.BufferReader(file.read(max(0, length - len(tail))) + tail))
 
     def _no_footer(self, head: bytes) -> Exception:
         if head == b"PARE":
@@ -119,9 +122,9 @@ class ParquetSource:
             return OSError("it has no parquet footer. It is cut short, still being written, or not parquet")
         return NotParquet()
 
-    def _reader(self, ranges: _Ranges) -> pq.ParquetFile:
+    def _reader(self, file: Any) -> pq.ParquetFile:
         return pq.ParquetFile(
-            ranges,
+            file,
             metadata=self.metadata,
             pre_buffer=False,
             coerce_int96_timestamp_unit="us",  # Spark's range of years overflows nanoseconds
@@ -142,10 +145,10 @@ class ParquetSource:
         stored = [f for f in schema if f.name not in partition and find_field(self.schema, f.name)]
         columns = {name: pa.repeat(partition[name], num_rows) for name in schema.names if name in partition}
         if stored:
-            with self._ranges() as ranges:
+            with self._opened() as file:
                 slices = [
                     [select(batch, field) for field in stored]
-                    for batch in self._reader(ranges).iter_batches(
+                    for batch in self._reader(file).iter_batches(
                         self._slice_rows(group, stored), [group], [f.name for f in stored], use_threads=False
                     )
                 ]

@@ -25,10 +25,8 @@ def enclosing_partitions(root: str) -> list[str]:
 def partition_columns(root: str, paths: Sequence[str]) -> dict[str, pa.Array]:
     """Each key's value for each file. A file outside a key's folders has null."""
     above = enclosing_partitions(root)
-    by_file = [
-        dict(map(unquote, folder.split("=", 1)) for folder in [*above, *path.split("/")[:-1]] if is_partition(folder))
-        for path in paths
-    ]
+    folders = [[f.partition("=") for f in [*above, *path.split("/")[:-1]] if is_partition(f)] for path in paths]
+    by_file = [{unquote(key): unquote(value) for key, _, value in found} for found in folders]
     keys = dict.fromkeys(key for values in by_file for key in values)
     return {key: typed([None if (text := values.get(key)) == _NULL else text for values in by_file]) for key in keys}
 

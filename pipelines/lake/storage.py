@@ -7,6 +7,7 @@ import re
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,6 +43,8 @@ def shown(text: str) -> str:
 
 def _stat(info: dict[str, Any]) -> Stat:
     version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
+    if isinstance(version, datetime):  # a listing and a single look-up may give a time in different forms
+        version = version.timestamp()
     return Stat(int(info["size"] or 0), str(version).strip('"'))
 
 
@@ -118,7 +121,7 @@ class Storage:
         retrying = tenacity.Retrying(
             retry=worth_retrying,
             stop=tenacity.stop_after_attempt(self._config.retries + 1),
-            wait=tenacity.wait_exponential_jitter(0.25, max=8, jitter=0.25),
+            wait=tenacity.wait_exponential(0.25, max=8) + tenacity.wait_random(0, 0.25),
             before_sleep=announce,
             reraise=True,
         )

@@ -124,8 +124,9 @@ def _column(name: str, cells: list[tuple[int, str]], kind: str | None, url: str)
         numeric = given and all(_FLOAT.fullmatch(c) or (_GROUPED.fullmatch(c) and not c.isdigit()) for _, c in given)
         if numeric and unclear:
             raise HeadraceError(
-                f"Column {name} of {url} holds numbers, but line {unclear[0]} has `{unclear[1]}`. Keep it as written with "
-                f"pack.types.{name}=text; =integer or =float reads NA as missing, and needs plain numbers like 1234.5."
+                f"Column {name} of {url} holds numbers, but line {unclear[0]} has `{unclear[1]}`. Keep it as "
+                f"written with pack.types.{name}=text; =integer or =float reads NA as missing, and needs plain "
+                "numbers like 1234.5."
             )
         kind = "text" if not numeric else "integer" if all(_INTEGER.fullmatch(cell) for _, cell in given) else "float"
     if kind == "text":

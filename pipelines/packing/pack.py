@@ -106,7 +106,8 @@ def _with_images(table: pa.Table, places: list[str], storage: Storage, url: str,
     if column not in table.column_names:
         if config.images:
             raise HeadraceError(
-                f"pack.images is set, but data.columns.image={column} is not a column. {suggest(column, table.column_names)}"
+                f"pack.images is set, but data.columns.image={column} is not a column. "
+                + suggest(column, table.column_names)
             )
         return Source(table)
     if table[column].type != pa.string() or f"{column}_path" in table.column_names:

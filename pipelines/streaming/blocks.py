@@ -6,6 +6,7 @@ Ray's splitter gives each block to the rank with the fewest rows, so one-row blo
 import math
 import pickle
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ import pyarrow as pa
 from pipelines.core.errors import HeadraceError
 from pipelines.core.tickets import Ticket
 from pipelines.fill import Step
+from pipelines.rows import blobs
 
 _HEAD = "\0head"
 
@@ -35,11 +37,18 @@ def _cell(content: bytes | np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(np.array([0, data.size])), data])
 
 
+def _content(block: pa.Table, name: str) -> memoryview:
+    """Indexing the column would copy it."""
+    (content,) = blobs(block[name].chunk(0), np.zeros(1, np.int64))
+    return content or memoryview(b"")
+
+
 def pack(ticket: Ticket, steps: Sequence[Step] | HeadraceError) -> pa.Table:
     """An error travels in the stream, so that it is raised when training gets there and not before."""
     if isinstance(steps, HeadraceError):
         return pa.table({_HEAD: _cell(pickle.dumps((ticket, steps, None)))})
-    columns, layout = {}, {}
+    columns: dict[str, pa.Array] = {}
+    layout: dict[str, tuple[np.dtype | None, list[Any]]] = {}
     for name in steps[0].batch:
         arrays = [step.batch[name] for step in steps]
         if all(isinstance(a, np.ndarray) and a.dtype.kind in "buif" and a.dtype == arrays[0].dtype for a in arrays):
@@ -52,13 +61,13 @@ def pack(ticket: Ticket, steps: Sequence[Step] | HeadraceError) -> pa.Table:
 
 def unpack(block: pa.Table) -> tuple[Ticket, list[Step]]:
     """The arrays are read-only views of the object store. The head was pickled by `pack`, in this job."""
-    ticket, layout, faults = pickle.loads(block[_HEAD][0].as_buffer())
+    ticket, layout, faults = pickle.loads(_content(block, _HEAD))
     if isinstance(layout, HeadraceError):
         raise layout
     steps = [Step({}, found) for found in faults]
     for name, (dtype, parts) in layout.items():
         if dtype is not None:
-            flat, ends = (np.frombuffer(block[name][0].as_buffer(), dtype), np.cumsum([math.prod(s) for s in parts]))
+            flat, ends = (np.frombuffer(_content(block, name), dtype), np.cumsum([math.prod(s) for s in parts]))
             parts = [piece.reshape(shape) for piece, shape in zip(np.split(flat, ends[:-1]), parts, strict=True)]
         for step, part in zip(steps, parts, strict=True):
             step.batch[name] = part

@@ -27,7 +27,7 @@ from pipelines.tasks.base import Batch
 
 log = logging.getLogger("headrace")
 
-_TICKET_SECONDS = 0.3
+_TICKET_SECONDS = 0.5
 _TICKET_BYTES = 48 * 2**20
 # Ray stores every ticket of a stream before it runs the first, so a long run is a series of streams.
 _SEGMENT_TICKETS_PER_ACTOR = 2000

@@ -1,5 +1,6 @@
 """The actors of the pool: a ticket comes in, a block goes out."""
 
+import gc
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ class _Actor:
         cv2.setNumThreads(threads if threads > 1 else 0)
         self._splits, self._monitor, self._world_size = splits, monitor, world_size
         self._filler = Filler(splits, StoreClient(Tour([split.plan for split in splits]), stores))
+        gc.freeze()  # or the collector walks all of Ray and pandas several times a ticket
 
 
 def _ticket(block: pa.Table) -> Ticket:

@@ -26,6 +26,15 @@ _PRIVATE = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
+# With no dashboard, nobody reads these, and on two cores they take a few percent.
+_NO_TELEMETRY = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
 
 
 @contextmanager
@@ -57,7 +66,7 @@ def private_head() -> Iterator[dict[str, str]]:
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray would keep one in the HOME that is about to go
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        with _environment(_EVERYWHERE | _PRIVATE | packages | {"HOME": folder}):
+        with _environment(_EVERYWHERE | _PRIVATE | _NO_TELEMETRY | packages | {"HOME": folder}):
             yield {"HOME": str(home)}
 
 
