@@ -70,3 +70,10 @@ def upload(s3):
         return f"s3://{prefix}"
 
     return put
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "s3_server" in item.fixturenames:
+            item.extra_keyword_matches.add("s3_server")  # `-k s3_server` picks the tests to repeat on MinIO

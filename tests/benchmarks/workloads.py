@@ -56,11 +56,11 @@ def thumbnails(paths, count=2_000):
     return result
 
 
-def write_table(folder, workload, images, rows=None):
-    """Ten partitions of the images, repeated. With no dictionary, each repeat is stored and read again."""
+def write_table(folder, workload, images, rows=None, partitions=10):
+    """The images, repeated. With no dictionary, each repeat is stored and read again."""
     rows = rows or workload.rows
     if not (folder / "_SUCCESS").exists():
-        for part, ids in enumerate(np.array_split(np.arange(rows), 10)):
+        for part, ids in enumerate(np.array_split(np.arange(rows), partitions)):
             table = pa.table({"id": ids, "image": [images[i % len(images)] for i in ids], "label": ids % 10})
             (folder / f"part={part}").mkdir(parents=True, exist_ok=True)
             path = folder / f"part={part}" / "data.parquet"

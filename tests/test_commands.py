@@ -1,0 +1,138 @@
+"""The commands as a user runs them, each with a Ray of its own."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.runs import alive, command, result, same_weights, start, wait_until
+from tests.support.tables import ROOT
+
+
+def has_checkpoint(folder):
+    return any((folder / "checkpoints").glob("step-*.pt"))
+
+
+@pytest.mark.parametrize("workers", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_killed_run_resumes_to_the_same_weights(table, tmp_path, workers):
+    typed = [f"data.path={table}", "image_size=16", "loader.batch_size=4", "train.epochs=2", "data.val_fraction=0.1"]
+    typed += [f"scale.workers={workers}", "train.checkpoint_every=3", "loader.actors=1"]
+    command("app.train", *typed, f"run.dir={tmp_path}/whole")
+
+    process = start("app.train", *typed, f"run.dir={tmp_path}/killed")
+    wait_until(lambda: has_checkpoint(tmp_path / "killed"), process)
+    children = psutil.Process(process.pid).children(recursive=True)
+    listening = {c.laddr.ip for child in alive(children) for c in child.net_connections() if c.status == "LISTEN"}
+    process.kill()
+    process.communicate()
+    wait_until(lambda: not alive(children))
+    assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+    output = command("app.train", *typed, f"run.dir={tmp_path}/killed", "loader.actors=2")
+    step = result(tmp_path / "killed")["resumed_from_step"]
+    assert 0 < step < result(tmp_path / "whole")["steps"]
+    assert f"Resuming {tmp_path}/killed from step {step}" in output
+    assert result(tmp_path / "killed") == result(tmp_path / "whole") | {"resumed_from_step": step}
+    assert same_weights(tmp_path / "whole", tmp_path / "killed")
+    assert not re.search(r"INFO|WARNING|pid=|Traceback", output)
+
+
+def test_ctrl_c_leaves_no_process_behind(tmp_path):
+    process = start("app.bench", "train.epochs=500", "loader.actors=1")
+    driver = psutil.Process(process.pid)
+    wait_until(
+        lambda: any("MapWorker" in "".join(c.cmdline()) for c in alive(driver.children(recursive=True))), process
+    )
+    children = driver.children(recursive=True)
+    os.killpg(process.pid, signal.SIGINT)
+    output = process.communicate(timeout=60)[0]
+    assert (process.returncode, alive(children)) == (130, [])
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("loader.batchsize=3", "Did you mean loader.batch_size?"),
+        ("scale.workers=3", "loader.batch_size=64 does not divide among 3 ranks; try 63 or 66."),
+        ("loader.actors=9999", "loader.actors=9999"),
+    ],
+)
+def test_a_mistake_is_one_message(typed, message):
+    (line,) = command("app.train", typed, status=1).splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+
+
+def test_a_users_train_py_is_not_run_by_mistake():
+    Path("train.py").write_text("raise RuntimeError")
+    assert "hides Headrace's `train` package" in command("app.train", status=1)
+
+
+def install(source, folder):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", folder, source], check=True)
+    return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
+        "PYTHONPATH": str(folder)
+    }
+
+
+@pytest.fixture
+def wheel(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    return next(tmp_path.glob("*.whl"))
+
+
+def test_the_wheel_benchmarks_its_own_sample_from_an_empty_folder(wheel, tmp_path):
+    env = install(wheel, tmp_path / "site")
+    assert f"path: {tmp_path}/site/pipelines/sample" in command("app.train", "--cfg", env=env)
+    command("app.bench", "train.epochs=1", "run.dir=out", env=env)
+    found = result(Path("out"))
+    assert found["samples"] == 5952
+    assert found["samples_per_second"] > 0 < found["first_batch_seconds"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_learns_the_sample(wheel, tmp_path, source):
+    env = install(wheel if source == "wheel" else f"git+file://{ROOT}", tmp_path / "site")
+    command("app.train", "run.dir=out", *["train.max_steps=2"] * (source == "git"), env=env)
+    assert result(Path("out"))["val_rows"] == 1000
+    assert source == "git" or result(Path("out"))["val_accuracy"] >= 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not (shutil.which("strace") and shutil.which("ip") and os.geteuid() == 0), reason="needs root, strace and ip"
+)
+def test_a_local_run_contacts_nothing_and_listens_only_on_loopback(tmp_path):
+    """In a network namespace whose one outside link leads nowhere, with a home that holds no Ray config."""
+    link = "ip link set lo up; ip link add out up type veth peer name end; ip addr add 192.0.2.2/24 dev out"
+    trace = ["strace", "-fqq", "--seccomp-bpf", f"-o{tmp_path}/trace", "-etrace=connect,bind,listen,sendto,sendmmsg"]
+    prefix = ["unshare", "--net", "sh", "-ec", f'{link}; ip route add default dev out; exec "$@"', "sh", *trace]
+    augment = "augment=[{_target_: albumentations.Blur}]"
+    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    command("app.train", "scale.workers=2", "train.max_steps=3", augment, prefix=prefix, env=env)
+
+    bound, reached, listening = {}, set(), set()
+    for line in (tmp_path / "trace").read_text().splitlines():
+        if call := re.match(r"(\d+) +(\w+)\((\d+)", line):
+            thread, name, socket = call.groups()
+            address = re.search(r'inet_addr\("(.*?)"\)|AF_INET6, "(.*?)"', line)
+            address = address and (address[1] or address[2])
+            if name == "bind":
+                bound[thread, socket] = address
+            elif name == "listen":
+                listening.add(bound.get((thread, socket)))
+            else:
+                reached.add(address)
+    loopback = {None, "127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert len(listening) > 1
+    assert listening <= loopback
+    assert reached <= loopback

@@ -1,0 +1,122 @@
+"""The pipeline on a real Ray cluster, which these tests share."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+
+from app.config import load_settings
+from pipelines.core.errors import HeadraceError
+from pipelines.core.tickets import TRAINING
+from pipelines.streaming import feed as feed_module
+from pipelines.streaming.feed import Feed
+from pipelines.streaming.measure import rank_streams
+from tests.support.s3 import SECRET
+from tests.support.tables import assert_same, joined, photo_table, photos
+from train.job import train
+from train.run_dir import RunDir
+
+pytestmark = pytest.mark.usefixtures("cluster")
+RECIPE = [
+    "data.keep=[id]",
+    "data.val_fraction=0.1",
+    "shuffle.window_rows=30",
+    "loader.drop_last=false",
+    "train.epochs=3",
+]
+
+
+def drain(feed):
+    with ThreadPoolExecutor(feed.world_size) as pool:
+        by_rank = list(pool.map(list, rank_streams(feed)))
+    return [joined(batches) for batches in zip(*by_rank, strict=True)]
+
+
+def assert_stream_is_the_reference(batches, pipe, course):
+    expected = [
+        (pipe if split == TRAINING else pipe.validation).batch(s) for split, steps in course.legs() for s in steps
+    ]
+    for got, reference in zip(batches, expected, strict=True):
+        assert_same(got, reference)
+
+
+@pytest.mark.parametrize(("world_size", "actors", "start_step"), [(2, 3, 0), (4, 1, 17)])
+def test_any_ranks_pool_and_start_give_the_batches_of_pipe_batch(table, world_size, actors, start_step):
+    pipe = photos(table, *RECIPE, f"loader.actors={actors}", "loader.ticket_steps=4", "cache.memory_bytes=80kB")
+    course = pipe.course(start_step=start_step, validate=True)
+    feed = Feed.open(pipe, course, world_size=world_size)
+    assert_stream_is_the_reference(drain(feed), pipe, course)
+    (counts,) = ray.get([store.counts.remote() for store in feed.stores.values()])
+    assert counts["peak_bytes"] <= 80_000 < counts["loaded_bytes"]
+
+
+def test_s3_is_read_once_across_epochs_and_segments(table, s3, upload, monkeypatch):
+    monkeypatch.setattr(feed_module, "_SEGMENT_TICKETS_PER_ACTOR", 4)
+    pipe = photos(
+        upload(table),
+        *RECIPE,
+        *s3.overrides,
+        "cache.disk_bytes=0",
+        "loader.actors=1",
+        "loader.ticket_steps=7",
+        "data.val_fraction=0",
+    )
+    s3.reset()
+    s3.fail_reads("throttle", "cut")
+    batches = drain(Feed.open(pipe, pipe.course(stop_step=36), world_size=1))
+    assert s3.bytes_read() < 1.2 * sum(path.stat().st_size for path in table.rglob("*.parquet"))
+    assert_stream_is_the_reference(batches, photos(table, *RECIPE, "data.val_fraction=0"), pipe.course(stop_step=36))
+
+
+def test_a_dataset_has_a_row_for_each_sample_from_one_quiet_pool(table):
+    pipe = photos(table, *RECIPE, "loader.actors=2", "loader.ticket_steps=3")
+    splits = pipe.dataset(world_size=2, start_step=5).streaming_split(2)
+    with ThreadPoolExecutor(2) as pool:
+        for rank, batches in enumerate(pool.map(lambda split: list(split.iter_batches(batch_size=4)), splits)):
+            assert len(batches) == 3 * pipe.steps_per_epoch - 5
+            for step, batch in enumerate(batches, 5):
+                assert_same(batch, pipe.batch(step, rank, 2))
+
+
+def test_actors_live_across_epochs_with_one_thread_and_no_torch(table):
+    pipe = photos(table, "augment=[{_target_: tests.support.steps.stamp_process}]", "loader.actors=1", "train.epochs=3")
+    stamps = joined(drain(Feed.open(pipe, pipe.course(), world_size=1)))["image"][:, 0, :2]
+    assert len(np.unique(stamps, axis=0)) == 1
+    assert stamps[0, 1].tolist() == [1, 0, 0]
+
+
+def test_bad_rows_stop_training_are_reported_and_a_resume_may_raise_the_cap(tmp_path, s3, upload, caplog):
+    url = upload(photo_table(tmp_path / "lake", broken={33: b"<html>", 70: None, 115: b"junk"}))
+    typed = [
+        f"data.path={url}",
+        f"run.dir={url}-run",
+        *s3.overrides,
+        "image_size=16",
+        "loader.batch_size=8",
+        "train.epochs=2",
+    ]
+    typed += ["shuffle.enabled=false", "data.filter=id < 104", "data.val_filter=id >= 107", "train.checkpoint_every=2"]
+
+    def run(*overrides):
+        settings = load_settings([*typed, "loader.actors=1", *overrides])
+        return train(settings, RunDir(settings), lambda event: None)
+
+    with pytest.raises(
+        HeadraceError, match=r"^Bad row 10 of s3://.*label=2/0.parquet.*That makes 2, and data.max_bad_rows=1"
+    ):
+        run("data.max_bad_rows=1")
+    found = run("data.max_bad_rows=3", "scale.workers=2")
+    assert (found["resumed_from_step"], found["steps"], found["val_rows"]) == (8, 26, 12)
+    assert (found["rows"]["replaced"], found["rows"]["masked_in_validation"]) == (2, 1)
+    report = [json.loads(line) for line in s3.fs.cat(f"{url}-run/bad_rows.jsonl").splitlines()]
+    assert [(fault["split"], fault["row"]) for fault in report] == [
+        ("training", 3),
+        ("training", 10),
+        ("validation", 25),
+    ]
+    logs = ray._private.worker._global_node.get_session_dir_path()
+    assert not [path for path in Path(logs).rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+    assert SECRET not in caplog.text
