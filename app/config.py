@@ -70,6 +70,7 @@ def _compose(typed: Sequence[str], folder: Path | None, name: str) -> dict[str, 
                 config = compose(name, ["data=sample", *overrides.for_hydra, *extra])
         with open_dict(config):
             for key, value in overrides.afterwards.items():
+                config[key] = None  # or a dict would be merged into the old one
                 config[key] = value
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
@@ -85,7 +86,7 @@ def _keys(section: Any, prefix: str = "") -> Iterator[str]:
 
 def _no_such_setting(key: str) -> str:
     defaults = yaml.safe_load((files("conf") / "config.yaml").read_text())
-    known = [*_keys(defaults), "augment", "model", "task", "experiment"][1:]
+    known = [*_keys(defaults), "augment", "model", "task", "optimizer", "schedule", "experiment"][1:]
     section, _, last = key.rpartition(".")
     same_word = [name for name in known if name.rpartition(".")[2] == last]
     siblings = [name for name in known if name.startswith(f"{section}.")]

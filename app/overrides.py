@@ -13,10 +13,14 @@ from pipelines.core.errors import HeadraceError
 
 # The values of these are text, whatever signs they hold.
 _TEXT = re.compile(
-    r".*(path|filter|dir|root|address|picture|source|out|images|delimiter|\.(key|secret|token|password))|data\.columns\..*"
+    r".*(path|filter|dir|root|address|picture|source|out|images|delimiter|init_from|tokenizer|weight|\.(key|secret|token|password))|data\.columns\..*"
 )
 # These take keys that no config lists.
-_OPEN = re.compile(r"(storage\.options|model\.args|pack\.types)(\..+)?|optimizer\..+")
+_OPEN = re.compile(
+    r"(storage\.options|model\.args|pack\.types|logging\.wandb_args)(\..+)?|(optimizer|schedule|task\.samples|task\.objective)\..+"
+)
+# A list or dict typed for one of these replaces what its config group gave.
+_REPLACED = ("augment", "optimizer", "schedule")
 
 
 @dataclass
@@ -25,7 +29,7 @@ class Overrides:
     afterwards: dict[str, Any] = field(default_factory=dict)  # values for a key that is also a config group
 
 
-def _parse(key: str, value: str) -> Any:
+def parse(key: str, value: str) -> Any:
     try:
         return OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException:
@@ -33,7 +37,7 @@ def _parse(key: str, value: str) -> Any:
 
 
 def _quoted(key: str, value: str) -> str:
-    parsed = _parse("key", value)
+    parsed = parse("key", value)
     already_quoted = parsed and isinstance(parsed._value, QuotedString)
     if value == "null" or already_quoted:
         return value
@@ -51,15 +55,15 @@ def translate(typed: Iterable[str], *, models: Iterable[str]) -> Overrides:
         if override.startswith("~"):
             result.for_hydra.append(override)
             continue
-        if not equals or not _parse(key, "0"):
+        if not equals or not parse(key, "0"):
             raise HeadraceError(f"`{key}` is not an override. Write key=value, and quote a value that has spaces.")
         name = key.lstrip("+")
         value = _quoted(name, value)
-        if name == "augment" and value[:1] in ("[", "{"):
-            result.afterwards[name] = _parse(name, value).value()
+        if name in _REPLACED and value[:1] in ("[", "{"):
+            result.afterwards[name] = parse(name, value).value()
         elif name == "model" and value not in models and value[:1] != "{":
             result.for_hydra.append(f"model.name={value}")
-        elif name in ("data", "shuffle", "experiment"):  # groups with no default, which people add with a plus
+        elif name in ("data", "shuffle", "experiment", "model"):  # groups with no default, which people add with a plus
             result.for_hydra.append(f"{name}={value}")
         else:
             result.for_hydra.append(f"{'++' + name if _OPEN.fullmatch(name) else key}={value}")

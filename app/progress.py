@@ -7,8 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from train.events import Progress, Validated
-from train.job import Started
+from train.events import Progress, Started, Validated
 
 log = logging.getLogger("headrace")
 
@@ -38,6 +37,11 @@ def pace(progress: Progress) -> str:
 
 def scores(metrics: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+
+
+def validation_line(result: dict[str, Any]) -> str:
+    metrics = {key[4:]: value for key, value in result.items() if key.startswith("val_") and isinstance(value, float)}
+    return f"Validation on {result['val_rows']:,} rows: {scores(metrics)}."
 
 
 class Display:

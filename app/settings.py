@@ -4,7 +4,7 @@ from pydantic import NonNegativeInt
 
 from pipelines.packing.settings import Pack
 from pipelines.settings import Location, Section
-from train.settings import RunSettings
+from train.settings import RunSettings, Tune
 
 
 class Describe(Section):
@@ -16,3 +16,4 @@ class Describe(Section):
 class Settings(RunSettings):
     describe: Describe
     pack: Pack
+    tune: Tune

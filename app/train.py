@@ -6,7 +6,7 @@ python -m app.train data.path=/lake/photos model=resnet18 run.dir=runs/first
 from contextlib import closing
 
 from app import command
-from app.progress import Display, pace, scores
+from app.progress import Display, pace, validation_line
 from app.settings import Settings
 from train.job import train
 from train.run_dir import RunDir
@@ -22,12 +22,14 @@ def main(settings: Settings) -> None:
         f"Rows: {rows['found']:,} found, {rows['filtered']:,} filtered, {rows['dropped_at_tail']:,} dropped "
         f"at the tail of each epoch, {rows['replaced']:,} bad and replaced."
     )
+    for name, count in (result["counts"] | {"bad validation rows masked": rows["masked_in_validation"]}).items():
+        if count:
+            print(f"{name.replace('_', ' ').capitalize()}: {count:,}.")
     if result["val_rows"]:
-        metrics = {
-            key[4:]: value for key, value in result.items() if key.startswith("val_") and isinstance(value, float)
-        }
-        masked = f" ({rows['masked_in_validation']:,} bad rows masked)" if rows["masked_in_validation"] else ""
-        print(f"Validation on {result['val_rows']:,} rows{masked}: {scores(metrics)}.")
+        print(validation_line(result))
+    if best := result["best"]:
+        early = f", then {settings.train.patience} epoch(s) without gain" * result["stopped_early"]
+        print(f"Best {best['metric']}: {best['value']:.4f} at step {best['step']:,}, saved as best.pt{early}.")
     print(f"Saved model.pt and result.json in {run}")
 
 

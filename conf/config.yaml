@@ -1,9 +1,11 @@
 # Every setting and its default. docs/configuration.md explains them.
 defaults:
   - _self_
-  - task: classify
   - augment: imagenet
-  - model: cnn
+  - task: classify
+  - model: null
+  - optimizer: adamw
+  - schedule: cosine
   - shuffle: null
   - data: null  # `sample` when no data.path is given
   - experiment: null
@@ -22,9 +24,12 @@ data:
   columns:
     image: image
     label: label
+    text: text
+    boxes: boxes
   keep: []
   image_root: null  # null: the table's folder
   image_shape: null  # [height, width, channels] of flat raw arrays
+  box_format: coco
   max_pixels: 100_000_000
   max_bad_rows: 0
 
@@ -32,6 +37,21 @@ task:
   name: ???
   samples: ???
   objective: null
+  model: null  # the default of model.name
+
+text:
+  tokenizer: null
+  max_length: 128
+  mask_probability: 0.15
+  # For token ids without a tokenizer:
+  vocab_size: null
+  pad_id: null
+  mask_id: null
+  special_ids: []
+
+sampling:
+  balance: false
+  weight: null
 
 shuffle:
   enabled: true
@@ -51,12 +71,14 @@ loader:
   batch_size: 64
   drop_last: true
   fast_path: true
+  decode: actors
   # From here to `ray`, settings change only speed.
   actors: auto
   cpus_per_actor: auto
   ticket_steps: auto
   prefetch_tickets: 4
   read_ahead: 1
+  timeout_seconds: 900
 
 cache:
   memory_bytes: auto
@@ -80,24 +102,39 @@ ray:
   verbose: false
 
 model:
-  name: ???
-  pretrained: false
+  name: ${task.model}
+  _target_: null  # your own module, in place of a name
   args: {}
-
-optimizer:
-  _target_: torch.optim.AdamW
-  lr: 0.001
-  weight_decay: 0.05
+  text: transformer  # the text half of task=image_text
+  pretrained: false
+  init_from: null
+  freeze: []
 
 train:
   epochs: 10
   max_steps: null
   checkpoint_every: 500
-  warmup: 0.05
+  precision: fp32
+  accumulate: 1
+  clip_grad_norm: null
+  monitor: auto
+  patience: null
+
+logging:
+  tensorboard: true
+  wandb: false
+  wandb_args: {}
 
 run:
   dir: null  # null: a new folder under runs/
   accept_changed_code: false
+
+tune:
+  search: auto
+  trials: 10
+  concurrent: 1
+  early_stop: true
+  grace_epochs: 1
 
 describe:
   step: null

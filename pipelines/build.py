@@ -80,6 +80,7 @@ def make_plan(settings: PipelineSettings, index: Index, *, training: bool) -> Pl
         batch_size=settings.loader.batch_size,
         drop_last=training and settings.loader.drop_last,
         same_every_epoch=not training,
+        weights=index.weights,
     )
 
 
@@ -139,6 +140,7 @@ def table_recipe(settings: PipelineSettings) -> dict[str, Any]:
         "loader.batch_size": settings.loader.batch_size,
         "loader.drop_last": settings.loader.drop_last,
         **{f"data.columns.{role}": data.columns[role] for role in task_class(settings).roles},
+        **{f"sampling.{name}": value for name, value in settings.sampling},
         **{f"shuffle.{name}": value for name, value in settings.shuffle},
         **{f"snapshot.{name}": value for name, value in snapshot.items()},
         **{f"the code of {name}": digest for name, digest in code.items()},

@@ -40,13 +40,14 @@ def describe(settings: PipelineSettings) -> Iterator[str]:
 
 
 def _survey_what_is_there(storage: Storage, selection: Selection) -> tuple[Survey, list[str]]:
-    bare = survey(storage, replace(selection, required={}, optional=(), label=None))
+    bare = survey(storage, replace(selection, required={}, optional=(), label=None, weight=None, balance=False))
     present = {
         name: setting
         for name, setting in selection.required.items()
         if name in bare.listing.partitions or any(find_field(schema, name) for schema in bare.schemas.values())
     }
     absent = [f"{setting}={name}" for name, setting in selection.required.items() if name not in present]
+    selection = replace(selection, weight=None, balance=False) if absent else selection
     return survey(
         storage, replace(selection, required=present, label=selection.label if selection.label in present else None)
     ), absent

@@ -24,6 +24,8 @@ from pipelines.tasks.base import Batch
 if TYPE_CHECKING:
     import ray.data
 
+    from pipelines.streaming.feed import Feed
+
 _IN_PROCESS_BYTES = 2**30
 
 
@@ -81,11 +83,14 @@ class Pipeline:
 
         `streaming_split(world_size)` gives each rank its own batches, in order.
         """
+        return self.feed(world_size, start_step, stop_step).samples()
+
+    def feed(self, world_size: int = 1, start_step: int = 0, stop_step: int | None = None) -> "Feed":
+        """The fastest way to the same batches: hand it to your ranks, each of which iterates `.batches(rank)`."""
         from pipelines.streaming.feed import Feed
 
         self.split.plan.rank_batch_size(world_size)
-        course = self.course(start_step=start_step, stop_step=stop_step)
-        return Feed.open(self, course, world_size=world_size).samples()
+        return Feed.open(self, self.course(start_step=start_step, stop_step=stop_step), world_size=world_size)
 
     @cached_property
     def _filler(self) -> Filler:

@@ -1,6 +1,6 @@
 """A ticket's rows, left where they lie in their row groups until a column is asked for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,12 @@ class Rows:
     def column(self, name: str) -> pa.Array:
         """A copy of a column's values, in order."""
         return pa.concat_arrays([table[name].chunk(0).take(rows) for table, rows in self._parts]).take(self._order)
+
+    def pieces(self, name: str) -> Iterator[tuple[pa.Array, np.ndarray, np.ndarray]]:
+        """For each part: the whole column, which of its rows are wanted, and their places in the ticket."""
+        ends = np.cumsum([len(rows) for _, rows in self._parts])
+        for (table, rows), places in zip(self._parts, np.split(self._places, ends[:-1]), strict=True):
+            yield table[name].chunk(0), rows, places
 
     def map(self, name: str, function: Callable[[pa.Array, np.ndarray], list[Any]]) -> list[Any]:
         """What `function(column, rows)` gives for each row, in order. Nothing is copied."""

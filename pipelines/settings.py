@@ -18,6 +18,8 @@ from pydantic import (
     model_validator,
 )
 
+_BOX_FORMATS = {"xywh": "coco", "xyxy": "voc", "pascal_voc": "voc"}
+
 
 def _absolute(path: str) -> str:
     """Workers have another working directory. Links are kept, since their names may hold partition keys."""
@@ -25,6 +27,12 @@ def _absolute(path: str) -> str:
         raise ValueError("the path is empty")
     path = path.removeprefix("file://")
     return path.rstrip("/") if "://" in path else os.path.normpath(Path(path).expanduser().absolute())
+
+
+def _folder_or_name(name: str) -> str:
+    """A model's or tokenizer's folder, made absolute; or its name on a hub."""
+    folder = Path(name).expanduser()
+    return _absolute(name) if folder.is_dir() and any(folder.glob("*.json")) else name
 
 
 def _unwrap_compose(value: Any) -> Any:
@@ -43,7 +51,9 @@ def _whole_above_one(cpus: float) -> float:
 
 Cpus = Annotated[PositiveFloat, AfterValidator(_whole_above_one)]
 Location = Annotated[str, AfterValidator(_absolute)]
+NameOrFolder = Annotated[str, AfterValidator(_folder_or_name)]
 Size = Annotated[int, BeforeValidator(TypeAdapter(ByteSize).validate_python)]
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 Target = dict[str, Any]  # `_target_` and its arguments
 Steps = Annotated[tuple[Target, ...], BeforeValidator(_unwrap_compose)]
 Auto = Literal["auto"]
@@ -60,9 +70,12 @@ class Data(Section):
     val_filter: str | None
     val_fraction: Annotated[float, Field(ge=0, lt=1)]
     columns: dict[str, str]
-    keep: Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+    keep: Names
     image_root: Location | None
     image_shape: tuple[PositiveInt, PositiveInt, Literal[1, 3, 4]] | None
+    box_format: Annotated[
+        Literal["coco", "voc", "yolo"], BeforeValidator(lambda name: _BOX_FORMATS.get(str(name), name))
+    ]
     max_pixels: PositiveInt
     max_bad_rows: NonNegativeInt
 
@@ -80,6 +93,22 @@ class Task(Section):
     name: str
     samples: Target
     objective: Target | None
+    model: str | None
+
+
+class Text(Section):
+    tokenizer: NameOrFolder | None
+    max_length: Annotated[int, Field(ge=2)]
+    mask_probability: Annotated[float, Field(gt=0, lt=1)]
+    vocab_size: PositiveInt | None
+    pad_id: NonNegativeInt | None
+    mask_id: NonNegativeInt | None
+    special_ids: tuple[NonNegativeInt, ...]
+
+
+class Sampling(Section):
+    balance: bool
+    weight: str | None
 
 
 class Shuffle(Section):
@@ -92,11 +121,13 @@ class Loader(Section):
     batch_size: PositiveInt
     drop_last: bool
     fast_path: bool
+    decode: Literal["actors", "device"]
     actors: PositiveInt | Auto
     cpus_per_actor: Cpus | Auto
     ticket_steps: PositiveInt | Auto
     prefetch_tickets: PositiveInt
     read_ahead: NonNegativeInt
+    timeout_seconds: PositiveFloat
 
 
 class Cache(Section):
@@ -134,6 +165,8 @@ class PipelineSettings(Section):
     image_size: PositiveInt
     augment: Steps
     val_augment: Steps | None
+    text: Text
+    sampling: Sampling
     shuffle: Shuffle
     loader: Loader
     cache: Cache

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from pipelines.core.errors import HeadraceError
 from pipelines.core.labels import Label, list_classes
+from pipelines.lake.changes import check_unchanged
 from pipelines.lake.filters import Filter
 from pipelines.lake.index import Index
 from pipelines.lake.storage import Storage
-from pipelines.lake.survey import Selection, Survey, check_unchanged, survey
+from pipelines.lake.survey import Selection, Survey, survey
 from pipelines.settings import PipelineSettings
 from pipelines.targets import resolve
 from pipelines.tasks.base import Samples
@@ -35,23 +36,29 @@ def selections(settings: PipelineSettings) -> list[Selection]:
         raise HeadraceError(f"task={settings.task.name} needs +data.columns.{unnamed[0]}, the name of a column.")
     if taken := [name for name in data.keep if name in {"row_id", "valid", *task.padding}]:
         raise HeadraceError(f"data.keep names {taken[0]}, but a batch has a {taken[0]} of its own. Leave it out.")
-    training = Selection(
+    sampling = settings.sampling
+    roles = {*task.roles, "label"} if sampling.balance else set(task.roles)
+    required = {data.columns[role]: f"data.columns.{role}" for role in sorted(roles)}
+    rows = Selection(
         path=data.path,
         filter=Filter(data.filter, "data.filter") if data.filter else None,
-        share=(data.val_fraction, 1),
-        required={data.columns[role]: f"data.columns.{role}" for role in task.roles},
+        required=required,
         optional=data.keep,
-        label=data.columns["label"] if "label" in task.roles else None,
+        label=data.columns["label"] if "label" in roles else None,
+    )
+    training = replace(
+        rows,
+        share=(data.val_fraction, 1),
+        required={sampling.weight: "sampling.weight", **required} if sampling.weight else required,
+        weight=sampling.weight,
+        balance=sampling.balance,
     )
     if data.val_fraction:
-        return [training, replace(training, share=(0, data.val_fraction))]
+        return [training, replace(rows, share=(0, data.val_fraction))]
     if not data.val_path and not data.val_filter:
         return [training]
-    validation = replace(training, filter=Filter(data.val_filter, "data.val_filter") if data.val_filter else None)
-    return [
-        training,
-        replace(validation, path=data.val_path, path_setting="data.val_path") if data.val_path else validation,
-    ]
+    rows = replace(rows, filter=Filter(data.val_filter, "data.val_filter") if data.val_filter else None)
+    return [training, replace(rows, path=data.val_path, path_setting="data.val_path") if data.val_path else rows]
 
 
 def index_tables(settings: PipelineSettings, storage: Storage) -> Tables:

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from tests.support import s3 as s3_support
 from tests.support.tables import ROOT, photo_table
+from tests.support.texts import save_tokenizer
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # before any test module imports it
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -77,3 +78,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_server" in item.fixturenames:
             item.extra_keyword_matches.add("s3_server")  # `-k s3_server` picks the tests to repeat on MinIO
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    return save_tokenizer(tmp_path_factory.mktemp("tokenizer"))

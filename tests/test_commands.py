@@ -136,3 +136,31 @@ def test_a_local_run_contacts_nothing_and_listens_only_on_loopback(tmp_path):
     assert len(listening) > 1
     assert listening <= loopback
     assert reached <= loopback
+
+
+def test_multirun_runs_each_combination_in_its_own_folder():
+    output = command("app.describe", "-m", "loader.batch_size=100,300", "data.filter=label IN ('bag', 'top')")
+    assert re.findall(r"Epoch: (\d+) steps", output) == ["12", "4"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "search",
+    [
+        ["optimizer.lr=0.003,0", "seed=1,2", "tune.concurrent=2"],
+        ["tune.search=bayes", "tune.trials=3", "optimizer.lr=tag(log,interval(1e-6,1e-2))"],
+    ],
+    ids=["grid", "bayes"],
+)
+def test_a_search_prints_the_best_overrides_and_reads_the_table_once(search):
+    output = command(
+        "app.tune", *search, "train.epochs=4", "model.args.width=8", "logging.tensorboard=false", "run.dir=out"
+    )
+    found = result(Path("out"))
+    assert f"Best overrides: {' '.join(found['best_overrides'])}" in output
+    assert not [trial for trial in found["trials"] if trial["error"]]
+    assert found["best"]["score"] == max(trial["score"] for trial in found["trials"]) > 0.5
+    assert found["store"]["loaded_bytes"] == found["store"]["peak_bytes"] > 3_000_000
+    if "seed=1,2" in search:
+        assert "optimizer.lr=0.003" in found["best_overrides"]
+        assert min(trial["epoch"] for trial in found["trials"]) < 4

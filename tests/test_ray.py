@@ -13,9 +13,9 @@ from pipelines.core.errors import HeadraceError
 from pipelines.core.tickets import TRAINING
 from pipelines.streaming import feed as feed_module
 from pipelines.streaming.feed import Feed
-from pipelines.streaming.measure import rank_streams
 from tests.support.s3 import SECRET
-from tests.support.tables import assert_same, joined, photo_table, photos
+from tests.support.tables import assert_same, encode, joined, photo_table, photos, pixels, write
+from tests.support.texts import sentences
 from train.job import train
 from train.run_dir import RunDir
 
@@ -31,7 +31,7 @@ RECIPE = [
 
 def drain(feed):
     with ThreadPoolExecutor(feed.world_size) as pool:
-        by_rank = list(pool.map(list, rank_streams(feed)))
+        by_rank = list(pool.map(list, map(feed.batches, range(feed.world_size))))
     return [joined(batches) for batches in zip(*by_rank, strict=True)]
 
 
@@ -49,7 +49,7 @@ def test_any_ranks_pool_and_start_give_the_batches_of_pipe_batch(table, world_si
     course = pipe.course(start_step=start_step, validate=True)
     feed = Feed.open(pipe, course, world_size=world_size)
     assert_stream_is_the_reference(drain(feed), pipe, course)
-    (counts,) = ray.get([store.counts.remote() for store in feed.stores.values()])
+    counts = feed.stores.counts()
     assert counts["peak_bytes"] <= 80_000 < counts["loaded_bytes"]
 
 
@@ -120,3 +120,27 @@ def test_bad_rows_stop_training_are_reported_and_a_resume_may_raise_the_cap(tmp_
     logs = ray._private.worker._global_node.get_session_dir_path()
     assert not [path for path in Path(logs).rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
     assert SECRET not in caplog.text
+
+
+def test_a_stall_is_named_and_ends_the_wait(table):
+    pipe = photos(
+        table, "augment=[{_target_: tests.support.steps.sleep}]", "loader.timeout_seconds=3", "loader.actors=1"
+    )
+    feed = pipe.feed(stop_step=1)
+    with pytest.raises(HeadraceError, match=r"Rank 0 has waited 3 s for training step 0: .*loader\.timeout_seconds"):
+        next(feed.batches())
+
+
+def test_text_and_boxes_cross_ray_with_their_own_widths(tmp_path, tokenizer):
+    columns = sentences(40) | {
+        "image": [encode(pixels(0))] * 40,
+        "boxes": [[[1, 2, 9, 9]] * (n % 9 == 0) for n in range(40)],
+    }
+    path = write(tmp_path / "t.parquet", columns | {"names": [["a"] * (n % 9 == 0) for n in range(40)]}, 10)
+    for task in (["task=mlm", f"text.tokenizer={tokenizer}"], ["task=detect", "data.columns.label=names"]):
+        pipe = photos(path, *task, "train.epochs=2", "loader.ticket_steps=3", "loader.actors=1")
+        with ThreadPoolExecutor(2) as pool:
+            for rank, batches in enumerate(pool.map(list, map(pipe.feed(world_size=2).batches, (0, 1)))):
+                assert len(batches) == 10
+                for step, batch in enumerate(batches):
+                    assert_same(batch, pipe.batch(step, rank, 2))

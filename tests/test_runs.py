@@ -13,29 +13,17 @@ from pipelines.core.errors import HeadraceError
 from tests.support.runs import result, same_weights, train_here
 from tests.support.s3 import KEY, SECRET
 from tests.support.tables import photo_table
-from train import job
-from train.device import Normalizer, without_blank_rows
-from train.loop import rate_factor
-from train.models import small_cnn
+from train.device import without_blank_rows
+from train.images import Normalizer
+from train.models.vision import small_cnn
 from train.run_dir import RunDir
+from train.schedules import cosine
 
 
 @pytest.fixture
-def train(table, monkeypatch):
-    monkeypatch.setattr(job, "_train_on_ray", train_here)
-
-    def run(folder, *overrides):
-        small = [
-            "image_size=16",
-            "loader.batch_size=16",
-            "train.epochs=2",
-            "model.args.width=4",
-            "data.val_fraction=0.2",
-        ]
-        settings = load_settings([f"data.path={table}", f"run.dir={folder}", *small, *overrides])
-        return job.train(settings, RunDir(settings), lambda event: None)
-
-    return run
+def train(table):
+    small = ["image_size=16", "loader.batch_size=16", "train.epochs=2", "model.args.width=4", "data.val_fraction=0.2"]
+    return lambda folder, *overrides: train_here(folder, f"data.path={table}", *small, *overrides)
 
 
 def test_stopping_and_resuming_anywhere_ends_on_the_same_weights(train, tmp_path):
@@ -163,11 +151,9 @@ def test_a_run_on_s3_resumes_and_saves_no_secret(train, table, tmp_path, s3, upl
 
 
 @pytest.mark.parametrize(("model", "size"), [("resnet10t", 32), ("test_vit", 32)])
-def test_timm_models_train_at_the_configured_size(table, tmp_path, monkeypatch, model, size):
-    monkeypatch.setattr(job, "_train_on_ray", train_here)
+def test_timm_models_train_at_the_configured_size(table, tmp_path, model, size):
     typed = [f"data.path={table}", f"model={model}", f"image_size={size}", "loader.batch_size=4", "train.max_steps=1"]
-    settings = load_settings([*typed, f"run.dir={tmp_path}"])
-    assert job.train(settings, RunDir(settings), lambda event: None)["steps"] == 1
+    assert train_here(tmp_path, *typed)["steps"] == 1
 
 
 def test_an_unknown_model_or_a_foreign_record_is_named(train, tmp_path):
@@ -195,4 +181,4 @@ def test_padding_rows_are_filled_with_real_ones_for_the_model():
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():
-    assert [round(rate_factor(step, 10, 0.2), 3) for step in (0, 1, 2, 6, 9)] == [0.5, 1, 1, 0.5, 0.038]
+    assert [round(cosine(step, 10, 0.2), 3) for step in (0, 1, 2, 6, 9)] == [0.5, 1, 1, 0.5, 0.038]

@@ -8,6 +8,7 @@ import torch
 
 from pipelines.core.errors import HeadraceError
 from pipelines.lake.storage import Storage, shown
+from train.run_dir import RunDir
 
 VERSION = 1
 _NAME = re.compile(r"step-(\d+)\.pt")
@@ -20,12 +21,18 @@ def save_tensors(storage: Storage, url: str, content: dict[str, Any]) -> None:
     storage.write(url, buffer.getbuffer())
 
 
+def save_model(run: RunDir, name: str, weights: dict[str, torch.Tensor], description: dict[str, Any]) -> None:
+    save_tensors(run.storage, f"{run.url}/{name}", {"model": weights, **description})
+
+
 def load_tensors(storage: Storage, url: str, *, way_out: str) -> dict[str, Any]:
     content = io.BytesIO(storage.read(url))
     try:
         loaded = torch.load(content, map_location="cpu", weights_only=True)
     except Exception as error:
         raise HeadraceError(shown(f"{url} is damaged ({str(error).splitlines()[0][:120]}). {way_out}")) from None
+    if not isinstance(loaded, dict):
+        raise HeadraceError(shown(f"{url} is not a file of Headrace's. {way_out}"))
     if loaded.get("version", VERSION) != VERSION:
         raise HeadraceError(shown(f"{url} has format version {loaded['version']}; upgrade Headrace to read it."))
     return loaded

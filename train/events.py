@@ -1,6 +1,16 @@
-"""What a run tells its watcher."""
+"""What a run tells its watcher, and how its validations are judged."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from pipelines.core.tickets import Course
+from pipelines.pipeline import Pipeline
+
+
+class Started(NamedTuple):
+    pipe: Pipeline
+    course: Course
+    ranks: int
+    on_gpu: bool
 
 
 class Progress(NamedTuple):
@@ -21,3 +31,12 @@ class Failed(NamedTuple):
     rank: int
     message: str
     expected: bool  # a HeadraceError; otherwise the message is a traceback
+
+
+def metric_sign(name: str) -> int:
+    """1 if higher is better, −1 if lower is."""
+    return -1 if "loss" in name or "error" in name else 1
+
+
+def out_of_patience(best: dict[str, Any] | None, step: int, steps_per_epoch: int, patience: int | None) -> bool:
+    return bool(best and patience and step - best["step"] >= patience * steps_per_epoch)

@@ -2,110 +2,134 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from pipelines.build import build_pipeline, table_recipe
 from pipelines.core.errors import HeadraceError
-from pipelines.core.ledger import Ledger
-from pipelines.core.tickets import Course
+from pipelines.extras import require
 from pipelines.pipeline import Pipeline
-from pipelines.tables import index_tables, still_valid
+from pipelines.tables import Tables, index_tables, still_valid
 from pipelines.targets import instantiate
+from train.events import out_of_patience
 from train.run_dir import RunDir
 from train.settings import RunSettings
 
+if TYPE_CHECKING:
+    from train.loop import Job
+    from train.tasks.base import Objective
+
 log = logging.getLogger("headrace")
 
-
-class Started(NamedTuple):
-    pipe: Pipeline
-    course: Course
-    ranks: int
-    on_gpu: bool
+Watch = Callable[[Any], None]  # gets the events of `train.events`
+Launch = Callable[["Job", Pipeline, Watch], None]
 
 
-def train(settings: RunSettings, run: RunDir, watch: Callable[[Any], None]) -> dict[str, Any]:
-    """Returns what it writes to `result.json`. `watch` gets `Started`, then the events of `train.events`."""
+def on_ray(job: "Job", pipe: Pipeline, watch: Watch) -> None:
+    from train.launch import launch
+
+    launch(job, pipe, watch)
+
+
+def build_objective(settings: RunSettings, pipe: Pipeline) -> "Objective":
     if settings.task.objective is None:
         raise HeadraceError(f"task={settings.task.name} has no model. Use app.bench, or set task.objective.")
-    record = run.record() if run.has_checkpoint() else None
-    if record is None and run.record() is None and (run.has_checkpoint() or run.read("model.pt")):
-        raise HeadraceError(f"run.dir={run} holds another program's model or checkpoints. Give a new folder.")
-    recipe = table_recipe(settings) | {
-        "model": settings.model.name,
-        "model.args": settings.model.args,
-        "optimizer": settings.optimizer.get("_target_"),
-    }
-    if record:
-        run.check_recipe(record, recipe)
-        tables = still_valid(run.tables(record), settings, run.storage)
-    else:
-        tables = index_tables(settings, run.storage)
-    pipe = build_pipeline(settings, epochs=settings.train.epochs, tables=tables)
-    recipe |= pipe.split.samples.recipe()
-    if record:
-        run.check_recipe(record, recipe)
     if settings.scale.workers != "auto":
         pipe.split.plan.rank_batch_size(settings.scale.workers)
+    samples = pipe.split.samples
+    facts = {"task": settings.task.name, "classes": pipe.classes, "counters": list(samples.counters), **samples.facts()}
+    return instantiate(settings.task.objective, "task.objective", settings.model, facts)
 
-    from train import checkpoints  # Torch takes seconds to import, so the quick checks come first
 
-    facts = {"classes": pipe.classes, **pipe.split.samples.facts()}
-    objective = instantiate(settings.task.objective, "task.objective", settings.model, facts)
+def train(settings: RunSettings, run: RunDir, watch: Watch, launch: Launch = on_ray) -> dict[str, Any]:
+    """Returns what it writes to `result.json`."""
+    pipe, tables, recipe = _open(settings, run)
+    objective = build_objective(settings, pipe)
+    # Torch takes seconds to import, so the checks that don't need it have come first.
+    from train.checkpoints import Checkpoints, save_model
+    from train.loop import Job
+
+    _check_training_settings(settings, pipe, run, resuming=not tables.surveys)
     with run.locked():
-        saved = checkpoints.Checkpoints(run.storage, run.url)
-        start_step = (saved.latest() or {"step": 0})["step"]
+        checkpoints = Checkpoints(run.storage, run.url)
+        state = checkpoints.latest() or {"step": 0, "best": None}
+        start_step, patience = state["step"], settings.train.patience
         course = pipe.course(start_step=start_step, stop_step=settings.train.max_steps, validate=True)
+        done = start_step >= course.stop_step or out_of_patience(
+            state["best"], start_step, pipe.steps_per_epoch, patience
+        )
         if start_step:
-            done = " It has already reached train.epochs or train.max_steps." * (start_step >= course.stop_step)
-            log.info(f"Resuming {run} from step {start_step}.{done}")
+            reached = " It has already reached train.epochs, train.max_steps or train.patience." * done
+            log.info(f"Resuming {run} from step {start_step}.{reached}")
         else:
             run.begin(tables, recipe)
-        if start_step < course.stop_step:
+        if not done:
+            del state
             run.save_settings(settings)
-            _train_on_ray(settings, run, pipe, course, objective, watch)
-        state = saved.latest()
-        assert state
-        description = {"task": settings.task.name, "model_name": settings.model.name, "model_args": settings.model.args}
-        checkpoints.save_tensors(run.storage, f"{run.url}/model.pt", {"model": state["model"], **description, **facts})
+            launch(Job(settings=settings, objective=objective, course=course, run=run), pipe, watch)
+            state = checkpoints.latest() or {}
+        save_model(run, "model.pt", state["model"], objective.description())
         result = _result(pipe, run, state, start_step)
+        result["stopped_early"] = out_of_patience(state["best"], state["step"], pipe.steps_per_epoch, patience)
         run.write_json("result.json", result)
     return result
 
 
-def _train_on_ray(
-    settings: RunSettings, run: RunDir, pipe: Pipeline, course: Course, objective: Any, watch: Callable[[Any], None]
-) -> None:
-    import ray
+def _open(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dict[str, Any]]:
+    """The pipeline of a new run, or of a saved one that nothing forbids resuming."""
+    record, has_checkpoint = run.record(), run.has_checkpoint()
+    if record is None and (has_checkpoint or run.storage.exists(f"{run.url}/model.pt")):
+        raise HeadraceError(f"run.dir={run} holds another program's model or checkpoints. Give a new folder.")
+    recipe = table_recipe(settings) | {
+        "model": settings.model.label,
+        "model.args": settings.model.args,
+        "model.text": settings.model.text,
+        "model.freeze": settings.model.freeze,
+        "optimizer": settings.optimizer.get("_target_"),
+    }
+    if record and has_checkpoint:
+        run.check_recipe(record, recipe)
+        tables = still_valid(run.tables(record), settings, run.storage)
+    elif record and run.storage.exists(f"{run.url}/model.pt"):
+        raise HeadraceError(f"run.dir={run} holds a model but no checkpoint to resume from. Give a new folder.")
+    else:
+        tables = index_tables(settings, run.storage)
+    pipe = build_pipeline(settings, epochs=settings.train.epochs, tables=tables)
+    recipe |= pipe.split.samples.recipe()
+    if record and has_checkpoint:
+        run.check_recipe(record, recipe)
+    return pipe, tables, recipe
 
-    from pipelines.streaming import feed
-    from train.launch import Job, launch
-    from train.ranks import settle_ranks
 
-    feed.connect(pipe)
-    node_cpus = max(node["Resources"].get("CPU", 0) for node in ray.nodes())
-    ranks = settle_ranks(settings.scale, cluster=ray.cluster_resources(), node_cpus=node_cpus)
-    source = feed.Feed.open(
-        pipe,
-        course,
-        world_size=ranks.world_size,
-        cpus_per_rank=settings.scale.cpus_per_worker,
-        ledger=Ledger(settings.data.max_bad_rows, run.bad_rows()),
-        report=run.save_bad_rows,
-    )
-    watch(Started(pipe, course, ranks.world_size, bool(ranks.gpus)))
-    launch(Job(settings=settings, objective=objective, feed=source, ranks=ranks, run=run), watch)
+def _check_training_settings(settings: RunSettings, pipe: Pipeline, run: RunDir, *, resuming: bool) -> None:
+    """Mistakes that the ranks would otherwise find only after Ray has started."""
+    import torch
+
+    from train.updates import Updater
+    from train.weights import read_model_file
+
+    Updater(settings, torch.nn.Linear(1, 1, bias=False), torch.device("cpu"), 1)
+    if settings.train.patience and not pipe.validation:
+        raise HeadraceError("train.patience needs validation rows. Set data.val_fraction, val_filter or val_path.")
+    if settings.logging.wandb:
+        require("wandb", "logging.wandb=true")
+    if settings.model.init_from and not resuming:
+        read_model_file(run.storage, settings.model.init_from)
+
+
+def validation_result(validated: dict[str, Any] | None) -> dict[str, Any]:
+    rows, metrics = (validated["rows"], validated["metrics"]) if validated else (0, {})
+    return {"val_rows": rows, "val_accuracy": None, **{f"val_{name}": value for name, value in metrics.items()}}
 
 
 def _result(pipe: Pipeline, run: RunDir, state: dict[str, Any], start_step: int) -> dict[str, Any]:
-    validated, index, bad = state["validated"] or {"rows": 0, "metrics": {}}, pipe.split.index, run.bad_rows()
+    index, bad = pipe.split.index, run.bad_rows()
     return {
         "version": 1,
         "steps": state["step"],
         "resumed_from_step": start_step,
-        "val_rows": validated["rows"],
-        "val_accuracy": None,
-        **{f"val_{name}": value for name, value in validated["metrics"].items()},
+        **validation_result(state["validated"]),
+        "best": state["best"],
+        "counts": state["counts"],
         "rows": {
             "found": index.found_rows,
             "filtered": index.found_rows - index.num_rows,

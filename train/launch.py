@@ -1,74 +1,52 @@
 """Runs the training loop on the ranks of a Ray Train `TorchTrainer`, and relays what they report."""
 
+import logging
 import tempfile
 import traceback
 import uuid
 from collections.abc import Callable
-from concurrent.futures import wait
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 import ray.train
 import torch
 from pyarrow.fs import FSSpecHandler, PyFileSystem
-from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from pipelines.core.errors import HeadraceError
+from pipelines.core.ledger import Ledger
+from pipelines.pipeline import Pipeline
 from pipelines.streaming import session
-from pipelines.streaming.background import in_background
-from pipelines.streaming.feed import Feed
+from pipelines.streaming.background import in_background, until_done
+from pipelines.streaming.feed import WHOLE_CLUSTER, Allotment, Feed, connect
 from pipelines.streaming.monitor import events, forward_logs
 from train.backend import LoopbackConfig
-from train.checkpoints import Checkpoints
-from train.events import Failed
-from train.loop import Learner, fit
-from train.ranks import Ranks
-from train.run_dir import RunDir
-from train.settings import RunSettings
-from train.tasks.base import Objective
-
-_POLL_SECONDS = 0.2
+from train.events import Failed, Started
+from train.loop import Job, out_of_memory, run_rank
+from train.ranks import Ranks, settle_ranks
 
 
 class RankError(Exception):
     """A rank failed in a way that is no setting's fault. The message holds its traceback."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    settings: RunSettings
-    objective: Objective
-    feed: Feed
-    ranks: Ranks
-    run: RunDir
-
-
 def _train_rank(config: dict[str, Any]) -> None:
-    job: Job = ray.get(config["job"])
-    rank, monitor = ray.train.get_context().get_world_rank(), job.feed.monitor
-    forward_logs(monitor)
-
-    def share(make: Callable[[], Any]) -> Any:
-        return make() if job.ranks.world_size == 1 else broadcast_from_rank_zero(make() if rank == 0 else None)
+    job, feed, ranks = ray.get(config["work"])
+    rank = ray.train.get_context().get_world_rank()
+    forward_logs(feed.monitor, logging.WARNING if rank else logging.INFO)
 
     try:
-        torch.set_num_threads(job.ranks.threads)
-        checkpoints = Checkpoints(job.run.storage, job.run.url)
-        learner = Learner(job.settings, job.objective, get_device())
-        if state := checkpoints.latest():
-            learner.restore(state)
-        batches = job.feed.batches(rank, share)
-        fit(learner, batches, job.feed.course, job.settings, save=checkpoints.save, tell=monitor.post.remote)
+        torch.set_num_threads(ranks.threads)
+        torch.backends.cudnn.benchmark = "image_size" in job.objective.facts  # every batch has one shape
+        run_rank(job, feed.batches(rank), get_device(), lambda event: ray.get(feed.monitor.post.remote(event)))
     except Exception as error:
         expected = isinstance(error, HeadraceError)
-        ray.get(monitor.post.remote(Failed(rank, str(error) if expected else traceback.format_exc(), expected)))
+        ray.get(feed.monitor.post.remote(Failed(rank, str(error) if expected else traceback.format_exc(), expected)))
         raise
 
 
-def _trainer(job: Job, scratch: str) -> TorchTrainer:
-    backend = "nccl" if job.ranks.gpus else "gloo"
+def _trainer(job: Job, feed: Feed, ranks: Ranks, scratch: str) -> TorchTrainer:
+    backend = "nccl" if ranks.gpus else "gloo"
     if session.is_private():
         torch_config = LoopbackConfig(backend=backend, meeting_folder=scratch)
         where = {"storage_path": scratch}
@@ -76,13 +54,13 @@ def _trainer(job: Job, scratch: str) -> TorchTrainer:
         fs, path = job.run.storage.filesystem(f"{job.run.url}/.ray")
         torch_config = TorchConfig(backend=backend)
         where = {"storage_path": path, "storage_filesystem": PyFileSystem(FSSpecHandler(fs))}
-    resources = {"CPU": job.feed.shares.cpus_per_rank, "GPU": job.ranks.gpus}
+    resources = {"CPU": feed.shares.cpus_per_rank, "GPU": ranks.gpus}
     return TorchTrainer(
         _train_rank,
-        train_loop_config={"job": ray.put(job)},
+        train_loop_config={"work": ray.put((job, feed, ranks))},
         torch_config=torch_config,
         scaling_config=ray.train.ScalingConfig(
-            num_workers=job.ranks.world_size, use_gpu=bool(job.ranks.gpus), resources_per_worker=resources
+            num_workers=ranks.world_size, use_gpu=bool(ranks.gpus), resources_per_worker=resources
         ),
         run_config=ray.train.RunConfig(
             name=uuid.uuid4().hex, failure_config=ray.train.FailureConfig(controller_failure_limit=2), **where
@@ -90,14 +68,26 @@ def _trainer(job: Job, scratch: str) -> TorchTrainer:
     )
 
 
-def launch(job: Job, watch: Callable[[Any], None]) -> None:
+def launch(job: Job, pipe: Pipeline, watch: Callable[[Any], None], allotment: Allotment = WHOLE_CLUSTER) -> None:
     """Returns when the course is done. Raises the first failure of any rank."""
+    settings = job.settings
+    connect(pipe)
+    node_cpus = max(node["Resources"].get("CPU", 0) for node in ray.nodes())
+    ranks = settle_ranks(settings.scale, cluster=allotment.resources(), node_cpus=node_cpus)
+    feed = Feed.open(
+        pipe,
+        job.course,
+        world_size=ranks.world_size,
+        cpus_per_rank=settings.scale.cpus_per_worker,
+        ledger=Ledger(settings.data.max_bad_rows, job.run.bad_rows()),
+        report=job.run.save_bad_rows,
+        allotment=allotment,
+    )
+    watch(Started(pipe, job.course, ranks.world_size, bool(ranks.gpus)))
     with tempfile.TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as scratch:
-        fitting = in_background(_trainer(job, scratch).fit)
-        done = False
-        while not done:
-            done = bool(wait([fitting], _POLL_SECONDS).done)
-            for event in events(job.feed.monitor):
+        fitting = in_background(_trainer(job, feed, ranks, scratch).fit)
+        for _ in until_done([fitting]):
+            for event in events(feed.monitor):
                 if not isinstance(event, Failed):
                     watch(event)
                 elif event.expected:
@@ -105,4 +95,9 @@ def launch(job: Job, watch: Callable[[Any], None]) -> None:
                 else:
                     raise RankError(f"Rank {event.rank} failed:\n{event.message}")
         if error := fitting.exception():
-            raise RankError(f"Ray Train stopped: {error}")
+            killed_for_memory = "low on memory" in str(error) or "OutOfMemoryError" in str(error)
+            raise (
+                HeadraceError(out_of_memory(settings))
+                if killed_for_memory
+                else RankError(f"Ray Train stopped: {error}")
+            )

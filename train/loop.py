@@ -1,158 +1,132 @@
 """The training loop of one rank. It takes any iterable of batches and knows nothing of Ray."""
 
-import math
-import random
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import islice
 
-import numpy as np
 import torch
-from torch import distributed
-from torch.nn.parallel import DistributedDataParallel
 
-from pipelines.core.draws import derive
+from pipelines.core.errors import HeadraceError
 from pipelines.core.tickets import TRAINING, Course
-from pipelines.targets import instantiate
 from pipelines.tasks.base import Batch
-from train.device import to_device, without_blank_rows
-from train.events import Progress, Validated
+from train.boards import Boards
+from train.checkpoints import Checkpoints, save_model
+from train.device import on_device
+from train.events import Progress, Validated, out_of_patience
+from train.learner import Learner
+from train.run_dir import RunDir
 from train.settings import RunSettings
-from train.tasks.base import Objective
+from train.tasks.base import Objective, Tensors
+from train.weights import read_model_file
 
 _PROGRESS_SECONDS = 0.25
 
-
-def rate_factor(step: int, total_steps: int, warmup: float) -> float:
-    """Linear warm-up, then a half cosine. A function of the step, so there is no scheduler to save."""
-    warmup_steps = round(warmup * total_steps)
-    if step < warmup_steps:
-        return (step + 1) / warmup_steps
-    return (1 + math.cos(math.pi * (step - warmup_steps) / max(1, total_steps - warmup_steps))) / 2
+Tell = Callable[[Progress | Validated], object]
 
 
-def _seed(*parts: int | str) -> None:
-    """Seeding every step makes dropout a function of the step, so there is no random state to save either."""
-    key = int(derive(*parts)[0])
-    random.seed(key)
-    np.random.seed(key >> 32)
-    torch.default_generator.manual_seed(key)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(key)
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    settings: RunSettings
+    objective: Objective
+    course: Course
+    run: RunDir
 
 
-class Learner:
-    """A model and its optimiser on one rank. Ranks cooperate if `torch.distributed` is initialised."""
-
-    def __init__(self, settings: RunSettings, objective: Objective, device: torch.device) -> None:
-        self._settings, self._objective, self._device = settings, objective, device
-        self.rank = distributed.get_rank() if distributed.is_initialized() else 0
-        self._world_size = distributed.get_world_size() if distributed.is_initialized() else 1
-        _seed(settings.seed, "weights")
-        self.model = objective.build_model().to(device)
-        self._optimizer = instantiate(settings.optimizer, "optimizer", self.model.parameters())
-        self._base_rates = [group["lr"] for group in self._optimizer.param_groups]
-        self._trained: torch.nn.Module = self.model
-        if self._world_size > 1:
-            # Looking for unused parameters also stops DDP from regrouping gradients after its first step,
-            # which would give a resumed run another order of addition.
-            ids = [device] if device.type == "cuda" else None
-            self._trained = DistributedDataParallel(self.model, device_ids=ids, find_unused_parameters=True)
-        self.step = 0
-        self.validated: Validated | None = None
-
-    def state(self) -> dict[str, Any]:
-        return {
-            "step": self.step,
-            "model": {name: tensor.cpu().contiguous() for name, tensor in self.model.state_dict().items()},
-            "optimizer": self._optimizer.state_dict()["state"],
-            "validated": self.validated and self.validated._asdict(),
-        }
-
-    def restore(self, state: dict[str, Any]) -> None:
-        """The optimiser's settings come from the config, so a resume may change them."""
-        self.step = state["step"]
-        self.model.load_state_dict(state["model"])
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["optimizer"]})
-        self.validated = state["validated"] and Validated(**state["validated"])
-
-    def train_step(self, batch: Batch, total_steps: int) -> torch.Tensor:
-        _seed(self._settings.seed, "step", self.step, self.rank)
-        factor = rate_factor(self.step, total_steps, self._settings.train.warmup)
-        for group, rate in zip(self._optimizer.param_groups, self._base_rates, strict=True):
-            group["lr"] = rate * factor
-        self._trained.train()
-        total, terms = self._objective.loss(self._trained, to_device(without_blank_rows(batch), self._device))
-        sums = torch.stack([total.detach().float(), terms.float()])
-        if self._world_size > 1:  # ranks may hold different numbers of terms, and DDP averages over ranks
-            distributed.all_reduce(sums)
-        count = sums[1].clamp(min=1)
-        (total * self._world_size / count).backward()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        self.step += 1
-        return sums[0] / count
-
-    @torch.no_grad()
-    def validate(self, batches: Iterable[Batch]) -> Validated:
-        if self._world_size > 1:
-            for buffer in self.model.buffers():  # every rank scores the model that is saved: rank 0's
-                distributed.broadcast(buffer, 0)
-        self.model.eval()
-        sums: dict[str, Any] = {}
-        for batch in batches:
-            scores = self._objective.evaluate(self.model, to_device(batch, self._device))
-            _add(sums, {"rows": int(batch["valid"].sum()), **scores})
-        gathered: list[Any] = [{name: v.item() if torch.is_tensor(v) else v for name, v in sums.items()}]
-        if self._world_size > 1:
-            own, gathered = gathered[0], [None] * self._world_size
-            distributed.all_gather_object(gathered, own)
-        sums = {}
-        for part in gathered:
-            _add(sums, part)
-        self.validated = Validated(self.step, sums.pop("rows"), self._objective.metrics(sums))
-        return self.validated
+def run_rank(job: Job, batches: Iterable[Batch], device: torch.device, tell: Tell) -> None:
+    """Consumes the course's batches in order, from the run's last checkpoint. Only rank 0 saves and tells."""
+    settings, course = job.settings, job.course
+    with _explaining_memory(settings), ExitStack() as cleanup:
+        state = Checkpoints(job.run.storage, job.run.url).latest() if course.stop_step else None
+        url = None if state else settings.model.init_from
+        start = read_model_file(job.run.storage, url) if url else None
+        total_steps = settings.train.epochs * course.steps_per_epoch
+        learner = Learner(settings, job.objective, device, total_steps=total_steps, start=start)
+        if state:
+            learner.restore(state)
+        image_size = job.objective.facts.get("image_size")
+        stream = on_device(batches, device, image_size=image_size, ahead=device.type != "cpu")
+        keeper = _Keeper(job, learner, tell if learner.rank == 0 else None, cleanup)
+        if _fit(learner, stream, job, keeper):
+            next(stream, None)  # lets the stream finish and free its actors
 
 
-def _add(sums: dict[str, Any], more: dict[str, Any]) -> None:
-    for name, value in more.items():
-        sums[name] = sums[name] + value if name in sums else value
+class _Keeper:
+    """What rank 0 records. On other ranks it does nothing."""
+
+    def __init__(self, job: Job, learner: Learner, tell: Tell | None, cleanup: ExitStack) -> None:
+        self._job, self._learner, self._tell = job, learner, tell
+        self._checkpoints = Checkpoints(job.run.storage, job.run.url)
+        trains = bool(tell and job.course.stop_step)
+        self._boards = Boards(job.settings, job.run, learner, cleanup) if trains else None
+
+    def tell(self, event: Progress | Validated) -> None:
+        if self._tell:
+            self._tell(event)
+        if self._boards:
+            self._boards.log(event)
+
+    def inspect(self, batch: Tensors) -> None:
+        if self._boards:
+            self._boards.inspect(batch)
+
+    def save(self, *, best: bool = False) -> None:
+        if self._boards:
+            if best:
+                save_model(self._job.run, "best.pt", self._learner.weights(), self._job.objective.description())
+            self._checkpoints.save(self._learner.state())
+            self._boards.flush()
 
 
-def fit(
-    learner: Learner,
-    batches: Iterable[Batch],
-    course: Course,
-    settings: RunSettings,
-    *,
-    save: Callable[[dict[str, Any]], None],
-    tell: Callable[[Progress | Validated], None],
-) -> None:
-    """Consumes the course's batches in order. Only rank 0 calls `save` and `tell`."""
-    stream: Iterator[Batch] = iter(batches)
-    total_steps = settings.train.epochs * course.steps_per_epoch
+def _fit(learner: Learner, stream: Iterator[Tensors], job: Job, keeper: _Keeper) -> bool:
+    """False if it stopped early."""
+    course, config = job.course, job.settings.train
     seconds = wait_seconds = told_at = 0.0
-    leader = learner.rank == 0
     for split, steps in course.legs():
         if split != TRAINING:
-            validated = learner.validate(next(stream) for _ in steps)
-            if leader:
-                tell(validated)
-                save(learner.state())
+            validated = learner.validate(islice(stream, len(steps)))
+            # Only whole epochs compete, so that stopping mid-epoch changes nothing that follows.
+            ends_epoch = learner.step > 0 and learner.step % course.steps_per_epoch == 0
+            keeper.save(best=ends_epoch and learner.note_epoch(validated))
+            keeper.tell(validated)
+            if out_of_patience(learner.best, learner.step, course.steps_per_epoch, config.patience):
+                return False
             continue
         for step in steps:
             began = time.perf_counter()
             batch = next(stream)
             fetched = time.perf_counter()
-            loss = learner.train_step(batch, total_steps)
+            loss = learner.train_step(batch)
             ended, last = time.perf_counter(), step == steps[-1]
             if step > course.start_step:  # the first step is mostly start-up
                 seconds, wait_seconds = seconds + ended - began, wait_seconds + fetched - began
-            if leader and (last or ended > told_at + _PROGRESS_SECONDS):
-                samples = (step - course.start_step) * settings.loader.batch_size
-                tell(Progress(learner.step, loss.item(), samples, seconds, wait_seconds))
-                told_at = ended
+            if last or ended > told_at + _PROGRESS_SECONDS:
+                samples = (step - course.start_step) * job.settings.loader.batch_size
+                keeper.tell(Progress(learner.step, loss.item(), samples, seconds, wait_seconds))
+                told_at = time.perf_counter()
+                seconds += told_at - ended  # reading the loss waits for a GPU to catch up
+            if last:
+                keeper.inspect(batch)
             # A leg's last checkpoint waits for its validation, so that a resume never skips one.
-            if leader and (not course.val_steps if last else learner.step % settings.train.checkpoint_every == 0):
-                save(learner.state())
-    next(stream, None)  # lets the stream finish and free its actors
+            if not course.val_steps if last else learner.step % config.checkpoint_every == 0:
+                keeper.save()
+    return True
+
+
+@contextmanager
+def _explaining_memory(settings: RunSettings) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise HeadraceError(out_of_memory(settings)) from None
+        raise
+
+
+def out_of_memory(settings: RunSettings) -> str:
+    size, times = settings.loader.batch_size, settings.train.accumulate
+    return (
+        f"Out of memory. Lower loader.batch_size={size} to {max(1, size // 2)}, with train.accumulate={2 * times} for "
+        "the same updates; or lower image_size or text.max_length, or set train.precision=bf16."
+    )

@@ -25,5 +25,5 @@ def settle_ranks(scale: Scale, *, cluster: Mapping[str, float], node_cpus: float
         )
     threads = scale.threads
     if threads == "auto":  # never from the pool's size: weights depend on the thread count
-        threads = 1 if gpus else max(1, int(min(node_cpus, cluster.get("CPU", 1) / count)))
+        threads = 1 if gpus else max(1, int(min(node_cpus, round(cluster.get("CPU", 1)) / count)))
     return Ranks(count, gpus, threads)

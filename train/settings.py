@@ -1,25 +1,51 @@
 """Validated, frozen settings of a training run. The defaults live in `conf/`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from pipelines.lake.storage import shown
-from pipelines.settings import Auto, Cpus, Location, PipelineSettings, Section, Target
+from pipelines.settings import Auto, Cpus, Location, NameOrFolder, Names, PipelineSettings, Section, Target
 
 
 class Model(Section):
-    name: str
-    pretrained: bool
+    name: Annotated[NameOrFolder, BeforeValidator(lambda name: name or "none")]
+    target: str | None = Field(alias="_target_")
     args: dict[str, Any]
+    text: NameOrFolder
+    pretrained: bool
+    init_from: Location | None
+    freeze: Names
+
+    @property
+    def label(self) -> str:
+        return self.target or self.name
 
 
 class Train(Section):
     epochs: PositiveInt
     max_steps: PositiveInt | None
     checkpoint_every: PositiveInt
-    warmup: Annotated[float, Field(ge=0, lt=1)]
+    precision: Literal["fp32", "bf16", "fp16"]
+    accumulate: PositiveInt
+    clip_grad_norm: PositiveFloat | None
+    monitor: str
+    patience: PositiveInt | None
+
+
+class Logging(Section):
+    tensorboard: bool
+    wandb: bool
+    wandb_args: dict[str, Any]
+
+
+class Tune(Section):
+    search: Literal["auto", "grid", "random", "bayes"]
+    trials: PositiveInt
+    concurrent: PositiveInt
+    early_stop: bool
+    grace_epochs: PositiveInt
 
 
 class Scale(Section):
@@ -37,12 +63,14 @@ class Run(Section):
 class RunSettings(PipelineSettings):
     model: Model
     optimizer: Target
+    schedule: Target
     train: Train
+    logging: Logging
     scale: Scale
     run: Run
 
     def as_yaml(self) -> str:
         """For reading. The values of `storage.options` may be secret, so they stay out."""
-        values = self.model_dump(mode="json")
+        values = self.model_dump(mode="json", by_alias=True)
         values["storage"]["options"] = dict.fromkeys(self.storage.options, "<hidden>")
         return shown(yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

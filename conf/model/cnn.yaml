@@ -1,2 +1,2 @@
-# A small convolutional network. Any other name, as in model=resnet18, is looked up in timm.
+# A small convolutional network. Any other name, as in model=resnet18, is looked up in timm or on Hugging Face.
 name: cnn

@@ -1,4 +1,5 @@
 name: classify
+model: cnn
 samples:
   _target_: pipelines.tasks.classify.Classify
 objective:

@@ -48,9 +48,10 @@ class GroupCache(Generic[Value]):
         return [future.result() for future in futures]
 
     def counts(self) -> dict[str, int]:
-        """Bytes loaded so far, held now and held at the most."""
+        """Bytes loaded so far, held now and held at the most; and how many groups are on their way."""
         with self._lock:
-            return {name: self._counts[name] for name in ("loaded_bytes", "held_bytes", "peak_bytes")}
+            sizes = {name: self._counts[name] for name in ("loaded_bytes", "held_bytes", "peak_bytes")}
+            return sizes | {"reading": len(self._groups) - len(self._due)}
 
     def _move(self, client: Hashable, stop: int) -> None:
         # Clients work on neighbouring tickets, so the present is where the slowest active one stands.

@@ -36,6 +36,19 @@ def uniform(keys: Keys, count: int) -> NDArray[np.float64]:
     return (_mix(keys[:, None] + counters) >> np.uint64(11)) * 2.0**-53
 
 
+def short_draws(keys: Keys, count: int) -> NDArray[np.uint16]:
+    """Like `uniform`, but 16-bit integers, four to a hash: for a draw on every token."""
+    counters = np.arange(1, -(-count // 4) + 1, dtype=np.uint64) * _GOLDEN
+    return _mix(keys[:, None] + counters).astype("<u8", copy=False).view("<u2")[:, :count]
+
+
+def apportion(weights: np.ndarray, total: int, key: Keys) -> NDArray[np.int64]:
+    """How often each item is drawn in `total` draws: its expected count, rounded up or down at random."""
+    ends = np.cumsum(weights, dtype=np.float64)
+    reached = np.floor(ends / ends[-1] * total + uniform(key, 1)[0, 0]).astype(np.int64)
+    return np.diff(np.minimum(reached, total), prepend=0)
+
+
 def permutation(key: Keys, count: int) -> NDArray[np.int64]:
     """A permutation of `range(count)`. The hashes never tie, so any sort gives the same one."""
     return np.argsort(_mix(key + np.arange(count, dtype=np.uint64) * _GOLDEN))

@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from pipelines.core import windows
-from pipelines.core.draws import Keys, derive, permutation
+from pipelines.core.draws import Keys, apportion, derive, permutation
 from pipelines.core.errors import HeadraceError
 from pipelines.core.memo import recent
 
@@ -53,6 +53,7 @@ class Plan:
     batch_size: int
     drop_last: bool
     same_every_epoch: bool = False
+    weights: np.ndarray | None = None  # by row. With them an epoch is `num_rows` draws, and rows may repeat
 
     @cached_property
     def group_starts(self) -> np.ndarray:
@@ -101,19 +102,29 @@ class Plan:
             window_of = windows.cut(self._shares, windows.count_windows(self._shares))
         by_window = np.argsort(window_of, kind="stable")
         edges = np.searchsorted(window_of[by_window], np.arange(self.num_windows + 1))
-        starts = np.concatenate([[0], np.cumsum(self.group_rows[by_window])])[edges]
-        return Layout(window_of, np.split(by_window, edges[1:-1]), starts)
+        lengths = self.group_rows[by_window]
+        if self.weights is not None:
+            group_weights = np.add.reduceat(self.weights, self.group_starts[:-1], dtype=np.float64)
+            lengths = apportion(group_weights[by_window], self.num_rows, derive(self.seed, "draws", epoch))
+        return Layout(window_of, np.split(by_window, edges[1:-1]), np.concatenate([[0], np.cumsum(lengths)])[edges])
 
     @recent(2)
-    def _order(self, epoch: int, window: int) -> np.ndarray:
-        """The row id at each position of a window."""
-        groups = self.layout(epoch).groups[window]
-        counts = self.group_rows[groups]
-        shifts = self.group_starts[groups] - (np.cumsum(counts) - counts)
+    def _order(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The row id at each position of a window and, with weights, which of that row's draws it is."""
+        layout = self.layout(epoch)
+        counts = self.group_rows[layout.groups[window]]
+        shifts = self.group_starts[layout.groups[window]] - (np.cumsum(counts) - counts)
         row_ids = np.arange(counts.sum()) + np.repeat(shifts, counts)
-        if not self.shuffle:
-            return row_ids
-        return row_ids[permutation(derive(self.seed, "rows", epoch, window), len(row_ids))]
+        key = derive(self.seed, "rows", epoch, window)
+        if self.shuffle:
+            row_ids = row_ids[permutation(key, len(row_ids))]
+        if self.weights is None:
+            return row_ids, None
+        length = int(layout.starts[window + 1] - layout.starts[window])
+        times = apportion(self.weights[row_ids], length, derive(key, "draws"))
+        order = permutation(derive(key, "repeats"), length) if self.shuffle else np.arange(length)
+        repeats = np.arange(length) - np.repeat(np.cumsum(times) - times, times)
+        return np.repeat(row_ids, times)[order], repeats[order]
 
     def rank_batch_size(self, world_size: int) -> int:
         if world_size < 1:
@@ -149,12 +160,17 @@ class Plan:
         return int(np.searchsorted(self.layout(epoch).starts, position, side="right")) - 1
 
     def following(self, epoch: int, position: int) -> Iterator[Picks]:
-        """The other rows of a position's window, one at a time: those after it, then those before."""
-        starts, window = self.layout(epoch).starts, self.window_at(epoch, position)
-        length = int(starts[window + 1] - starts[window])
-        for ahead in range(1, length):
-            yield self._picks(epoch, window, np.array([(position - starts[window] + ahead) % length]))
+        """The other rows of a position's window, each once: those after it, then those before."""
+        window = self.window_at(epoch, position)
+        row_ids, own = self._order(epoch, window)[0], position - self.layout(epoch).starts[window]
+        seen = {row_ids[own]}
+        for ahead in range(1, len(row_ids)):
+            place = (own + ahead) % len(row_ids)
+            if row_ids[place] not in seen:
+                seen.add(row_ids[place])
+                yield self._picks(epoch, window, np.array([place]))
 
     def _picks(self, epoch: int, window: int, places: np.ndarray) -> Picks:
-        row_ids = self._order(epoch, window)[places]
-        return Picks(window, row_ids, derive(self.seed, "sample", 0 if self.same_every_epoch else epoch, row_ids))
+        row_ids, repeats = self._order(epoch, window)
+        keys = derive(self.seed, "sample", 0 if self.same_every_epoch else epoch, row_ids[places])
+        return Picks(window, row_ids[places], keys if repeats is None else derive(keys, repeats[places]))

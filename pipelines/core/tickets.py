@@ -18,7 +18,10 @@ class Ticket(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Course:
-    """A stretch of training. With `val_steps`, a validation pass follows each epoch and the last step."""
+    """A stretch of training. With `val_steps`, a validation pass follows each epoch and the last step.
+
+    A course that only validates has no steps.
+    """
 
     start_step: int
     stop_step: int
@@ -28,6 +31,8 @@ class Course:
     def legs(self) -> Iterator[tuple[int, range]]:
         """Each split's steps, in the order in which ranks consume them."""
         step = self.start_step
+        if self.val_steps and not self.stop_step:
+            yield VALIDATION, range(self.val_steps)
         while step < self.stop_step:
             epoch = step // self.steps_per_epoch
             end = min((epoch + 1) * self.steps_per_epoch, self.stop_step)

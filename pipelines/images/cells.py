@@ -10,17 +10,13 @@ import pyarrow as pa
 
 from pipelines.core.errors import BadRow, HeadraceError
 from pipelines.images.decode import Cell
-from pipelines.lake.schema import tensor_shape, type_name
+from pipelines.lake.schema import is_list, tensor_shape, type_name
 from pipelines.lake.storage import Storage, scheme, shown
 from pipelines.rows import Rows, blobs
 from pipelines.settings import Data
 
 _SPARK_FIELDS = {"height", "width", "nChannels", "data"}
 _MISSING = "it has no image"
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
 class Cells:
@@ -31,7 +27,7 @@ class Cells:
         self._root = data.image_root or root
         self._shape = data.image_shape or tensor_shape(field)
         kind, depth = field.type, 0
-        while _is_list(kind):
+        while is_list(kind):
             kind, depth = kind.value_type, depth + 1
         fields = {f.name: f.type for f in kind} if pa.types.is_struct(kind) else {}
         if depth and (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and (depth > 1 or self._shape):
@@ -94,7 +90,7 @@ class Cells:
         if values is None or not len(values):
             return None
         shape = [len(values)]
-        while _is_list(values.type):
+        while is_list(values.type):
             lengths = pa.compute.list_value_length(values).unique().to_pylist()
             if len(lengths) != 1 or not lengths[0]:
                 return BadRow("its array's rows differ in length")

@@ -1,22 +1,26 @@
 """A task's image column: from stored cells to a batch of pixels."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from pipelines.core.draws import Keys, derive
-from pipelines.core.errors import HeadraceError
-from pipelines.images import static
+from pipelines.core.errors import BadRow, HeadraceError
+from pipelines.images import deferred, static
 from pipelines.images.augment import Augmenter
 from pipelines.images.cells import Cells
+from pipelines.images.decode import Picture
+from pipelines.images.objects import Objects
 from pipelines.images.ops import Misfit
 from pipelines.images.recognise import Normalize, split_device_step
 from pipelines.lake.storage import shown
 from pipelines.rows import Rows
 from pipelines.settings import Target
 from pipelines.targets import code_digests
-from pipelines.tasks.base import Context, Cost, RowFailure
+from pipelines.tasks.base import Batch, Context, Cost, RowFailure
 
 _PROBED_ROWS = 8
 
@@ -29,34 +33,56 @@ def fit(height: int, width: int) -> tuple[Target, ...]:
     )
 
 
-class ImageColumn:
-    """Applies `augment`; or, given the training split's column, `val_augment` or a fit to the same size."""
+def stretch(height: int, width: int) -> tuple[Target, ...]:
+    """Resizes the whole image, so that no box is cut away."""
+    return ({"_target_": "albumentations.Resize", "height": height, "width": width},)
 
-    def __init__(self, context: Context, training: "ImageColumn | None" = None) -> None:
+
+class ImageColumn:
+    """Applies `augment`; or, given the training split's column, `val_augment` or else `evaluation` to its size.
+
+    A task with boxes passes `objects`, which reads them from rows.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        training: "ImageColumn | None" = None,
+        *,
+        evaluation: Callable[[int, int], tuple[Target, ...]] = fit,
+        objects: Callable[[Rows], tuple[Objects, Any]] | None = None,
+    ) -> None:
         settings = self._settings = context.settings
         field = context.index.schema.field(settings.data.columns["image"])
         self._cells = Cells(field, settings.data, context.storage, context.index.root)
         self._setting = "val_augment" if training else "augment"
         steps = settings.augment
         if training:
-            steps = fit(*training.size) if settings.val_augment is None else settings.val_augment
+            steps = evaluation(*training.size) if settings.val_augment is None else settings.val_augment
         steps, normalize = split_device_step(steps, self._setting)
         self.normalize: Normalize = training.normalize if training else normalize
         self._augmenter = Augmenter(
-            steps, self._setting, fast=settings.loader.fast_path, max_pixels=settings.data.max_pixels
+            steps,
+            self._setting,
+            fast=settings.loader.fast_path,
+            max_pixels=settings.data.max_pixels,
+            with_boxes=bool(objects),
         )
-        self.size: tuple[int, int] = self._augmenter.known_size() or self._probe(context)
+        if settings.loader.decode == "device":
+            deferred.check(self._augmenter, self._setting)
+        self.size: tuple[int, int] = self._augmenter.known_size() or self._probe(context, objects)
         stored_bytes = self._stored_bytes = context.index.column("bytes").sum() / context.index.num_rows
         output_bytes = 3 * self.size[0] * self.size[1]
         steps_seconds = 200e-6 * len(self._augmenter.general_steps)
         self.cost = Cost(25e-6 + 2e-9 * output_bytes + 10e-9 * stored_bytes + steps_seconds, output_bytes)
 
-    def _probe(self, context: Context) -> tuple[int, int]:
+    def _probe(self, context: Context, objects: Callable[[Rows], tuple[Objects, Any]] | None) -> tuple[int, int]:
         """Tries the steps on the first good row, which also checks them before anything is launched."""
         reason = ""
         for first, rows in context.read_in_order(_PROBED_ROWS):
             try:
-                for _, image in self._augmenter.each(self._cells(rows), derive("probe", np.arange(len(rows)))):
+                keys = derive("probe", np.arange(len(rows)))
+                for _, image in self._augmenter.each(self._cells(rows), keys, objects(rows)[0] if objects else None):
                     if isinstance(image, np.ndarray):
                         return image.shape[0], image.shape[1]
                     reason = reason or str(image)
@@ -70,11 +96,24 @@ class ImageColumn:
             f"data.max_bad_rows={self._settings.data.max_bad_rows}. Check data.columns.image."
         )
 
-    def make(self, rows: Rows, keys: Keys) -> tuple[np.ndarray, dict[int, str]]:
+    def make(self, rows: Rows, keys: Keys, objects: Objects | None = None) -> tuple[Batch, dict[int, str]]:
+        """Gives `image` (uint8, N×H×W×3), or with `loader.decode=device` what the device needs to make it."""
         try:
-            return self._augmenter.batch(self._cells(rows), keys, self.size)
+            if self._settings.loader.decode == "device":
+                return deferred.describe(self._augmenter, self._cells(rows), keys, objects)
+            images, bad = self._augmenter.batch(self._cells(rows), keys, self.size, objects)
         except Misfit as error:
             raise RowFailure(error.place, self._setting, str(error)) from error
+        return {"image": images}, bad
+
+    def sizes(self, rows: Rows) -> np.ndarray:
+        """The upright height and width of each stored image; 0 for a bad one."""
+        sizes = np.zeros((len(rows), 2), np.int64)
+        for place, cell in enumerate(self._cells(rows)):
+            with suppress(BadRow):
+                picture = Picture(cell, max_pixels=self._settings.data.max_pixels, fast=True)
+                sizes[place] = picture.height, picture.width
+        return sizes
 
     def recipe(self) -> dict[str, Any]:
         settings = self._settings
@@ -84,6 +123,7 @@ class ImageColumn:
             "augment": settings.augment,
             "val_augment": settings.val_augment,
             "loader.fast_path": settings.loader.fast_path,
+            "loader.decode": settings.loader.decode,
             "data.image_shape": settings.data.image_shape,
         } | {f"the code of {name}": digest for name, digest in code.items()}
 

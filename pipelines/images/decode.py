@@ -68,6 +68,11 @@ class Picture:
         if self.height * self.width > max_pixels:
             raise _too_large(self.height, self.width, max_pixels)
 
+    @property
+    def plain_jpeg(self) -> memoryview | None:
+        """Its bytes, if they are a whole, upright, grey or colour JPEG, which any decoder reads alike."""
+        return self._data if self._header and self._orientation == 1 else None
+
     def crop(self, box: Box, *, shrink: int = 1, out: np.ndarray | None = None) -> np.ndarray:
         """The pixels of a box. A JPEG gives them at 1/`shrink` scale, and may decode into `out` if whole."""
         top, left, height, width = box

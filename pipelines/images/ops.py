@@ -10,9 +10,10 @@ import cv2
 import numpy as np
 
 from pipelines.core.draws import Keys, uniform
+from pipelines.images.objects import clipped, extent
 
 Sizes = np.ndarray  # N×2: height, width
-Boxes = np.ndarray  # N×4: top, left, height, width
+Regions = np.ndarray  # N×4: top, left, height, width
 Colour = tuple[int, int, int]
 
 _CROP_ATTEMPTS = 10
@@ -35,6 +36,19 @@ class Op(ABC):
         """The output's height and width, if those of the input (None: unknown) settle them."""
         return size
 
+    @property
+    def moves_boxes(self) -> bool:
+        """Whether `move` does to boxes what albumentations would."""
+        return True
+
+    def move(self, corners: np.ndarray, sizes: Sizes, keys: Keys) -> tuple[np.ndarray, Sizes]:
+        """Where N×M×4 box corners end up, and the images' new sizes."""
+        raise NotImplementedError
+
+
+def _cropped(corners: np.ndarray, regions: Regions) -> np.ndarray:
+    return clipped(corners - extent(regions[:, :2]), regions[:, 2:])
+
 
 def _sizes(images: np.ndarray) -> Sizes:
     return np.tile(images.shape[1:3], (len(images), 1))
@@ -51,7 +65,7 @@ class Crop(Op):
     width: int
     random: bool
 
-    def boxes(self, sizes: Sizes, keys: Keys) -> Boxes:
+    def regions(self, sizes: Sizes, keys: Keys) -> Regions:
         room = sizes - (self.height, self.width)
         if (small := np.flatnonzero(room.min(axis=1) < 0)).size:
             height, width = sizes[small[0]]
@@ -60,14 +74,18 @@ class Crop(Op):
         return np.hstack([corners, sizes - room])
 
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
-        boxes = self.boxes(_sizes(images), keys)
+        regions = self.regions(_sizes(images), keys)
         count, height, width, _ = images.shape
         rows = images.reshape(count, height, width * 3)
         windows = np.lib.stride_tricks.sliding_window_view(rows, (self.height, self.width * 3), axis=(1, 2))
-        return windows[np.arange(count), boxes[:, 0], boxes[:, 1] * 3].reshape(count, self.height, self.width, 3)
+        return windows[np.arange(count), regions[:, 0], regions[:, 1] * 3].reshape(count, self.height, self.width, 3)
 
     def size_after(self, size: tuple[int, int] | None) -> tuple[int, int]:
         return self.height, self.width
+
+    def move(self, corners: np.ndarray, sizes: Sizes, keys: Keys) -> tuple[np.ndarray, Sizes]:
+        regions = self.regions(sizes, keys)
+        return _cropped(corners, regions), regions[:, 2:]
 
 
 @dataclass(frozen=True)
@@ -77,7 +95,7 @@ class Resize(Op):
     size: tuple[int, int] | int
     interpolation: int
 
-    def boxes(self, sizes: Sizes, keys: Keys) -> Boxes:
+    def regions(self, sizes: Sizes, keys: Keys) -> Regions:
         """The part of each image that is resized."""
         return np.hstack([np.zeros_like(sizes), sizes])
 
@@ -89,7 +107,7 @@ class Resize(Op):
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
         height, width = self.sizes(_sizes(images))[0].tolist()
         out = np.empty((len(images), height, width, 3), np.uint8)
-        for image, target, (y, x, h, w) in zip(images, out, self.boxes(_sizes(images), keys).tolist(), strict=True):
+        for image, target, (y, x, h, w) in zip(images, out, self.regions(_sizes(images), keys).tolist(), strict=True):
             cv2.resize(image[y : y + h, x : x + w], (width, height), dst=target, interpolation=self.interpolation)
         return out
 
@@ -98,13 +116,35 @@ class Resize(Op):
             return self.size
         return size and tuple(self.sizes(np.array([size]))[0].tolist())
 
+    def move(self, corners: np.ndarray, sizes: Sizes, keys: Keys) -> tuple[np.ndarray, Sizes]:
+        regions = self.regions(sizes, keys)
+        resized = self.sizes(regions[:, 2:])
+        return _cropped(corners, regions) * extent(resized / regions[:, 2:]), resized
+
+
+@dataclass(frozen=True)
+class BoxSafeCrop(Resize):
+    """Resizes a random region that holds every box. It is first in its list, and is given the ticket's boxes."""
+
+    corners: np.ndarray | None = None
+
+    def regions(self, sizes: Sizes, keys: Keys) -> Regions:
+        assert self.corners is not None
+        yx = self.corners[:, :, [1, 0, 3, 2]]
+        has_boxes = ~np.isnan(yx[:, :, :1]).all(axis=1)
+        near = np.where(has_boxes, np.fmin.reduce(yx[:, :, :2], axis=1, initial=np.inf), 0)
+        far = np.where(has_boxes, np.fmax.reduce(yx[:, :, 2:], axis=1, initial=0), sizes)
+        draws = uniform(keys, 4)
+        starts, ends = (near * draws[:, :2]).astype(np.int64), (far + (sizes - far) * draws[:, 2:]).astype(np.int64)
+        return np.hstack([starts, np.maximum(ends - starts, 1)])
+
 
 @dataclass(frozen=True)
 class RandomResizedCrop(Resize):
     scale: tuple[float, float]
     ratio: tuple[float, float]
 
-    def boxes(self, sizes: Sizes, keys: Keys) -> Boxes:
+    def regions(self, sizes: Sizes, keys: Keys) -> Regions:
         """The first of ten drawn shapes that fits, or else the centre at the nearest allowed ratio."""
         draws = uniform(keys, 2 + 2 * _CROP_ATTEMPTS)
         areas = sizes.prod(axis=1, keepdims=True) * np.interp(draws[:, 2::2], (0, 1), self.scale)
@@ -139,6 +179,12 @@ class Flip(Op):
                 cv2.flip(images[place], int(self.horizontal), dst=images[place])
         return images
 
+    def move(self, corners: np.ndarray, sizes: Sizes, keys: Keys) -> tuple[np.ndarray, Sizes]:
+        axis = [0, 2] if self.horizontal else [1, 3]
+        mirrored = corners.copy()
+        mirrored[:, :, axis] = (extent(sizes) - corners)[:, :, axis[::-1]]
+        return np.where(self.chosen(keys)[:, None, None], mirrored, corners), sizes
+
 
 @dataclass(frozen=True)
 class Pad(Op):
@@ -167,6 +213,14 @@ class Pad(Op):
         top, bottom, left, right = self.margins_for(*size)
         return size[0] + top + bottom, size[1] + left + right
 
+    @property
+    def moves_boxes(self) -> bool:
+        return self.border_mode == cv2.BORDER_CONSTANT  # a mirrored border repeats boxes
+
+    def move(self, corners: np.ndarray, sizes: Sizes, keys: Keys) -> tuple[np.ndarray, Sizes]:
+        margins = np.array([self.margins_for(*size) for size in sizes.tolist()])
+        return corners + extent(margins[:, ::2]), sizes + margins[:, ::2] + margins[:, 1::2]
+
 
 @dataclass(frozen=True)
 class Cutout(Op):
@@ -177,6 +231,10 @@ class Cutout(Op):
     widths: tuple[float, float]
     fill: Colour
     p: float
+
+    @property
+    def moves_boxes(self) -> bool:
+        return False  # albumentations drops the boxes that holes hide
 
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
         fewest, most = self.holes

@@ -57,6 +57,17 @@ def _random_resized_crop(
     return [ops.RandomResizedCrop(size, interpolation, scale, ratio)]
 
 
+@_stands_for("RandomSizedBBoxSafeCrop")
+def _box_safe_crop(
+    height: PositiveInt,
+    width: PositiveInt,
+    erosion_rate: Annotated[float, Field(ge=0, le=0)] = 0,
+    interpolation: Interpolation = 1,
+    p: Always = 1,
+) -> list[ops.Op]:
+    return [ops.BoxSafeCrop((height, width), interpolation)]
+
+
 @_stands_for("Resize")
 def _resize(height: PositiveInt, width: PositiveInt, interpolation: Interpolation = 1, p: Always = 1) -> list[ops.Op]:
     return [ops.Resize((height, width), interpolation)]

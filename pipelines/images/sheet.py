@@ -14,7 +14,7 @@ _LEAST_SIDE, _CAPTION, _GAP, _MOST_IMAGES = 96, 14, 4, 256
 def contact_sheet(batch: Batch, classes: list[Label], notes: list[str] | None = None) -> Image.Image:
     """Each image as the model gets it, before normalisation, over its label. Small ones are enlarged unsmoothed."""
     if "image" not in batch:
-        raise HeadraceError("This task's batches hold no images to draw.")
+        raise HeadraceError("These batches hold no images to draw: see task and loader.decode.")
     images = batch["image"][:_MOST_IMAGES]
     zoom = math.ceil(_LEAST_SIDE / min(images.shape[1:3]))
     height, width = images.shape[1] * zoom, images.shape[2] * zoom
@@ -25,6 +25,12 @@ def contact_sheet(batch: Batch, classes: list[Label], notes: list[str] | None = 
         tile = Image.new("RGB", (width, height + _CAPTION), "white")
         tile.paste(Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST))
         draw = ImageDraw.Draw(tile)
+        for box, label in zip(
+            *(batch.get(name, [()] * len(images))[place] for name in ("boxes", "box_labels")), strict=True
+        ):
+            if label >= 0:
+                draw.rectangle((box * zoom).tolist(), outline="yellow")
+                draw.text((box[:2] * zoom + 2).tolist(), str(classes[label]), fill="yellow")
         caption = str(classes[batch["label"][place]]) if "label" in batch and batch["valid"][place] else ""
         caption += f" {notes[place]}" if notes else ""
         draw.text((1, height + 1), caption if batch["valid"][place] else "(not valid)", fill="black")

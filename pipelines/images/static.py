@@ -8,8 +8,9 @@ import pyarrow as pa
 import simplejpeg
 
 from pipelines.core.errors import BadRow, HeadraceError
+from pipelines.global_random import generators_restored
 from pipelines.images.decode import BAD_ROW_MARK, Cell, Picture
-from pipelines.images.general import General, global_generators_restored
+from pipelines.images.general import General
 from pipelines.images.ops import Misfit
 from pipelines.images.recognise import transform_name
 from pipelines.settings import Snapshot
@@ -26,7 +27,7 @@ def refuse_random_steps(config: Snapshot) -> None:
     for target in config.steps:
         step = General([target], _SETTING)
         chancy = any(transform_name(t) and getattr(instantiate(t, _SETTING), "p", 1) < 1 for t in walk(target))
-        with global_generators_restored():
+        with generators_restored():
             try:
                 first = step(image.copy(), 0)
                 chancy = chancy or any(not np.array_equal(first, step(image.copy(), key)) for key in range(1, _TRIALS))
@@ -67,7 +68,7 @@ def _resized(picture: Picture, steps: General | None, size: int | None) -> np.nd
         (0, 0, picture.height, picture.width), shrink=next(n for n in (8, 4, 2, 1) if n <= max(1, spare))
     )
     if steps:
-        with global_generators_restored():
+        with generators_restored():
             pixels = steps(pixels.copy(), 0)
         shape = np.array(pixels.shape[:2])
     if not size or shape.min() <= size:

@@ -9,7 +9,7 @@ import numpy as np
 from pipelines.core.draws import Keys
 from pipelines.core.errors import BadRow
 from pipelines.images.decode import Picture
-from pipelines.images.ops import Boxes, Crop, Op, Resize, Sizes
+from pipelines.images.ops import Crop, Op, Regions, Resize, Sizes
 
 
 def count_leading(ops: Sequence[Op]) -> int:
@@ -22,11 +22,11 @@ def count_leading(ops: Sequence[Op]) -> int:
     return len(ops)
 
 
-def _whole(sizes: Sizes) -> Boxes:
+def _whole(sizes: Sizes) -> Regions:
     return np.hstack([np.zeros_like(sizes), sizes])
 
 
-def _within(outer: Boxes, inner: Boxes) -> Boxes:
+def _within(outer: Regions, inner: Regions) -> Regions:
     return np.hstack([outer[:, :2] + inner[:, :2], inner[:, 2:]])
 
 
@@ -34,9 +34,9 @@ def _within(outer: Boxes, inner: Boxes) -> Boxes:
 class Views:
     """For each picture: take `source`, resize it to `resized`, and keep `window` of that."""
 
-    source: Boxes
+    source: Regions
     resized: Sizes
-    window: Boxes
+    window: Regions
     interpolation: int
 
     @classmethod
@@ -45,7 +45,7 @@ class Views:
         resized, interpolation = None, cv2.INTER_LINEAR
         for op, keys in steps:
             assert isinstance(op, Crop | Resize)
-            window = _within(window, op.boxes(window[:, 2:], keys))
+            window = _within(window, op.regions(window[:, 2:], keys))
             if isinstance(op, Resize):
                 source, resized, interpolation = window, op.sizes(window[:, 2:]), op.interpolation
                 window = _whole(resized)

@@ -4,6 +4,7 @@ import io
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import sha256
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +46,7 @@ class Index:
     partitions: dict[str, pa.Array]  # the needed keys, a value for each file
     groups: pa.Table  # only those with a kept row; see GROUPS
     schema: pa.Schema  # the needed columns, flat; nullable only where a null may occur
+    weights: np.ndarray | None  # by row, if rows are drawn by weight
     found_rows: int  # in the files that were opened, before filters
     pruned_files: int  # ruled out by their partition keys and never opened
     other_files: list[str]  # listed, but not among `files`
@@ -87,6 +89,17 @@ class Index:
                 shared += len(np.intersect1d(a, b, assume_unique=True))
         return int(shared)
 
+    def fingerprint(self) -> str:
+        """Of the files' versions and the rows and columns taken from them, wherever they lie."""
+        facts = {
+            "files": self.files,
+            "columns": [(field.name, str(field.type)) for field in self.schema],
+            "partitions": {key: values.to_pylist() for key, values in self.partitions.items()},
+            "groups": [self.column(name).tolist() for name in ("file", "number")],
+            "masks": [mask and sha256(mask).hexdigest() for mask in self.groups["mask"].to_pylist()],
+        }
+        return sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+
     def save(self) -> bytes:
         """A NumPy archive of JSON and Arrow streams. Nothing in it is pickled."""
         facts = {"version": VERSION, "root": shown(self.root), "files": self.files}
@@ -97,6 +110,8 @@ class Index:
             "groups": to_bytes(self.groups),
             "schema": to_bytes(self.schema.empty_table()),
         }
+        if self.weights is not None:
+            parts["weights"] = self.weights.astype("<f4").tobytes()
         archive = io.BytesIO()
         np.savez_compressed(archive, allow_pickle=False, **{k: np.frombuffer(v, np.uint8) for k, v in parts.items()})
         return archive.getvalue()
@@ -111,6 +126,7 @@ class Index:
         return cls(
             **facts | {"files": [DataFile(*file) for file in facts["files"]]},
             partitions={name: partitions[name].combine_chunks() for name in partitions.column_names},
+            weights=np.frombuffer(parts["weights"], "<f4") if "weights" in parts else None,
             groups=from_bytes(parts["groups"]),
             schema=from_bytes(parts["schema"]).schema,
         )

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from pipelines.core.errors import HeadraceError
 from pipelines.lake.listing import DataFile
-from pipelines.lake.schema import find_field, select
+from pipelines.lake.schema import find_field, leaf_names, select
 from pipelines.lake.storage import Stat, Storage, scheme, shown
 
 _MAGIC = b"PAR1"
@@ -70,8 +70,7 @@ class ParquetSource:
                 with self._opened() as file:
                     self.metadata = self._read_footer(file)
                     self.schema: pa.Schema = self._reader(file).schema_arrow
-                leaves = self.metadata.schema
-                self._leaf_paths = [leaves.column(leaf).path for leaf in range(len(leaves))]
+                self._leaf_names = [leaf for field in self.schema for leaf in leaf_names(field.name, field.type)]
                 self._is_open = True
         return self
 
@@ -133,7 +132,7 @@ class ParquetSource:
 
     def leaves(self, name: str) -> list[int]:
         """The numbers of the column chunks that store a column."""
-        return [leaf for leaf, path in enumerate(self._leaf_paths) if f"{path}.".startswith(f"{name}.")]
+        return [leaf for leaf, path in enumerate(self._leaf_names) if f"{path}.".startswith(f"{name}.")]
 
     def chunks(self, group: int, names: Sequence[str]) -> list[pq.ColumnChunkMetaData]:
         row_group = self.metadata.row_group(group)
@@ -145,11 +144,12 @@ class ParquetSource:
         stored = [f for f in schema if f.name not in partition and find_field(self.schema, f.name)]
         columns = {name: pa.repeat(partition[name], num_rows) for name in schema.names if name in partition}
         if stored:
+            paths = [chunk.path_in_schema for chunk in self.chunks(group, [field.name for field in stored])]
             with self._opened() as file:
                 slices = [
                     [select(batch, field) for field in stored]
                     for batch in self._reader(file).iter_batches(
-                        self._slice_rows(group, stored), [group], [f.name for f in stored], use_threads=False
+                        self._slice_rows(group, stored), [group], paths, use_threads=False
                     )
                 ]
                 columns |= {f.name: pa.chunked_array([s[i] for s in slices], f.type) for i, f in enumerate(stored)}

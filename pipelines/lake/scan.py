@@ -13,6 +13,8 @@ from pipelines.core.draws import derive, uniform
 from pipelines.lake.filters import Filter, high, low
 from pipelines.lake.index import from_bytes, to_bytes
 from pipelines.lake.parquet import ParquetSource
+from pipelines.lake.storage import shown
+from pipelines.lake.weights import stored_weights
 
 _VERSION = 1  # of what is cached
 
@@ -24,6 +26,8 @@ class Query:
     share: tuple[float, float]  # keeps the rows whose hash is in this part of [0, 1)
     needed: tuple[str, ...]
     label: str | None
+    weight: str | None
+    balance: bool
 
 
 def leaf_values(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
@@ -36,7 +40,7 @@ def scan_file(source: ParquetSource, partition: Mapping[str, pa.Scalar], query: 
     condition = query.filter and query.filter.canonical
     fields = [(field.name, str(field.type)) for field in query.schema]
     key = repr(("scan", _VERSION, source.identity, source.file.path, dict(partition), fields, condition))
-    key += repr((query.share, query.needed, query.label))
+    key += repr((query.share, query.needed, query.label, query.weight, query.balance))
     if (cached := source.storage.cache.get(key)) is not None:
         return from_bytes(cached)
     result = _scan(source, partition, query)
@@ -62,6 +66,8 @@ def _scan(source: ParquetSource, partition: Mapping[str, pa.Scalar], query: Quer
         "with_nulls": pa.list_(pa.string()),
         "labels": pa.large_list(labels),
         "counts": pa.large_list(pa.int64()),
+        "row_labels": pa.large_list(pa.int32()),  # places in `labels`, to balance by
+        "weights": pa.large_list(pa.float64()),
     }
     return pa.Table.from_pylist(groups, pa.schema(schema))
 
@@ -71,7 +77,7 @@ def _scan_group(
 ) -> dict[str, Any]:
     count = source.metadata.row_group(group).num_rows
     has_nulls = {name: _has_nulls(source, group, partition, query.schema.field(name)) for name in query.needed}
-    names = {name for name, answer in has_nulls.items() if answer is None} | {query.label}
+    names = {name for name, answer in has_nulls.items() if answer is None} | {query.label, query.weight}
     names |= set(query.filter.columns if query.filter else ())
     table = source.read(group, pa.schema([field for field in query.schema if field.name in names]), partition)
 
@@ -97,6 +103,10 @@ def _scan_group(
     if query.label:
         counted = pc.value_counts(leaf_values(table[query.label]))
         facts |= {"labels": counted.field("values"), "counts": counted.field("counts")}
+        if query.balance:
+            facts["row_labels"] = pc.index_in(table[query.label], facts["labels"]).to_numpy()
+    if query.weight:
+        facts["weights"] = stored_weights(table[query.weight], query.weight, shown(source.url))
     return facts
 
 

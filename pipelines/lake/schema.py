@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -31,22 +32,50 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _struct_within(kind: pa.DataType) -> pa.StructType | None:
+    """The type itself, or the items of a list, if that is a struct."""
+    kind = kind.value_type if is_list(kind) else kind
+    return kind if pa.types.is_struct(kind) else None
+
+
 def find_field(fields: pa.Schema | pa.StructType, name: str) -> tuple[list[str], pa.Field] | None:
-    """The path and field of a column. Dots reach into structs, unless a column has that very name."""
+    """The path and field of a column. Dots reach into structs and lists of them, unless a column has that name."""
     for field in fields:
         if field.name == name:
             return [name], field
     for field in fields:
-        reaches_in = pa.types.is_struct(field.type) and name.startswith(field.name + ".")
-        if reaches_in and (inner := find_field(field.type, name[len(field.name) + 1 :])):
-            return [field.name, *inner[0]], inner[1]
+        struct = _struct_within(field.type) if name.startswith(field.name + ".") else None
+        if struct is not None and (inner := find_field(struct, name[len(field.name) + 1 :])):
+            path, found = inner
+            return [field.name, *path], pa.field(name, pa.large_list(found.type)) if is_list(field.type) else found
     return None
 
 
 def column_names(fields: pa.Schema | pa.StructType) -> list[str]:
     """Every name that `find_field` finds, the top level first."""
-    structs = [field for field in fields if pa.types.is_struct(field.type)]
-    return [f.name for f in fields] + [f"{f.name}.{inner}" for f in structs for inner in column_names(f.type)]
+    structs = {field.name: struct for field in fields if (struct := _struct_within(field.type)) is not None}
+    return [f.name for f in fields] + [f"{name}.{inner}" for name, s in structs.items() for inner in column_names(s)]
+
+
+def leaf_names(name: str, kind: pa.DataType) -> list[str]:
+    """For each column chunk that stores a column, in parquet's order, its dotted name. Lists add nothing to it."""
+    kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+    children = [kind.field(number) for number in range(kind.num_fields)]
+    named = [(f"{name}.{child.name}" if pa.types.is_struct(kind) else name, child.type) for child in children]
+    return [leaf for child in named for leaf in leaf_names(*child)] or [name]
+
+
+def _reach(values: pa.Array, path: list[str]) -> pa.Array:
+    if not path:
+        return values.storage if isinstance(values, pa.ExtensionArray) else values
+    if not is_list(values.type):
+        return _reach(pc.struct_field(values, [path[0]]), path[1:])
+    offsets = np.cumsum([0, *pc.list_value_length(values).fill_null(0).to_numpy()])
+    return pa.LargeListArray.from_arrays(offsets, _reach(values.flatten(), path), mask=values.is_null())
 
 
 def select(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
@@ -55,8 +84,7 @@ def select(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
     if not found:
         return pa.nulls(batch.num_rows, field.type)
     top, *inner = found[0]
-    values = pc.struct_field(batch[top], inner) if inner else batch[top]
-    return (values.storage if isinstance(values, pa.ExtensionArray) else values).cast(field.type)
+    return _reach(batch[top], inner).cast(field.type)
 
 
 def _extension(field: pa.Field) -> tuple[str, bytes]:

@@ -1,6 +1,5 @@
 """Builds a table's index: list, prune, read footers, settle types, scan."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 
 from pipelines.core.errors import HeadraceError, suggest
 from pipelines.core.labels import Label, plain_label
+from pipelines.core.mixing import GroupCounts
 from pipelines.lake.filters import Filter
 from pipelines.lake.index import GROUPS, Index
 from pipelines.lake.listing import Listing, list_table
@@ -20,8 +20,8 @@ from pipelines.lake.parquet import NotParquet, ParquetSource
 from pipelines.lake.scan import Query, scan_file
 from pipelines.lake.schema import column_names, find_field, type_name, unify
 from pipelines.lake.storage import Storage, shown
+from pipelines.lake.weights import row_weights
 
-log = logging.getLogger("headrace")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -37,6 +37,8 @@ class Selection:
     required: Mapping[str, str] = field(default_factory=dict)  # the setting that names each column
     optional: tuple[str, ...] = ()  # data.keep: some files may lack these
     label: str | None = None
+    weight: str | None = None
+    balance: bool = False
 
     @property
     def source(self) -> str:
@@ -52,7 +54,7 @@ class Survey:
     schemas: dict[str, pa.Schema]  # each distinct schema, by the first file that has it
     stored_groups: pa.Table  # `scan_file`'s rows, for every opened file
     labels: list[Label | None]  # the distinct ones
-    label_counts: list[tuple[np.ndarray, np.ndarray]]  # for each indexed group: places in `labels`, and counts
+    label_counts: GroupCounts  # for each indexed group: places in `labels`, and counts
 
 
 def survey(storage: Storage, selection: Selection) -> Survey:
@@ -70,7 +72,15 @@ def survey(storage: Storage, selection: Selection) -> Survey:
     needed = tuple(dict.fromkeys([*selection.required, *selection.optional]))
     schema = _settle_types(selection, listing, schemas)
     partitions = {key: values for key, values in listing.partitions.items() if key in schema.names}
-    query = Query(schema=schema, filter=selection.filter, share=selection.share, needed=needed, label=selection.label)
+    query = Query(
+        schema=schema,
+        filter=selection.filter,
+        share=selection.share,
+        needed=needed,
+        label=selection.label,
+        weight=selection.weight,
+        balance=selection.balance,
+    )
     scans = _in_parallel(
         storage, lambda n: scan_file(sources[n], {key: values[n] for key, values in partitions.items()}, query), sources
     )
@@ -93,6 +103,7 @@ def survey(storage: Storage, selection: Selection) -> Survey:
         partitions={key: values.take(list(sources)) for key, values in partitions.items() if key in needed},
         groups=groups.append_column("stratum", pa.array(strata)).select(GROUPS.names).cast(GROUPS),
         schema=pa.schema([schema.field(name).with_nullable(name in with_nulls) for name in needed]),
+        weights=_weights(groups, selection, labels, label_counts),
         found_rows=found_rows,
         pruned_files=len(listing.files) - len(chosen),
         other_files=sorted({file.path for file in listing.files} - {file.path for file in files}),
@@ -185,13 +196,15 @@ def _settle_types(selection: Selection, listing: Listing, schemas: dict[str, pa.
             )
         if name == selection.label and "struct" in str(unified.type):
             raise HeadraceError(f"{setting} holds {type_name(unified.type)}. Name one of its fields, as {name}.field.")
+        if name == selection.label and selection.balance and pa.types.is_nested(unified.type):
+            raise HeadraceError(
+                f"sampling.balance needs one label a row, but {setting} holds lists. Use sampling.weight."
+            )
         fields.append(unified)
     return pa.schema(fields)
 
 
-def _count_labels(
-    groups: pa.Table, selection: Selection
-) -> tuple[list[Label | None], list[tuple[np.ndarray, np.ndarray]]]:
+def _count_labels(groups: pa.Table, selection: Selection) -> tuple[list[Label | None], GroupCounts]:
     if not selection.label:
         return [], []
     values = pc.list_flatten(groups["labels"])
@@ -206,22 +219,10 @@ def _count_labels(
     return labels, list(zip(places, np.split(pc.list_flatten(groups["counts"]).to_numpy(), edges), strict=True))
 
 
-def check_unchanged(storage: Storage, index: Index, path: str, setting: str) -> Index:
-    """A saved index, rooted where the table is now. Raises if one of its files is missing or rewritten."""
-    listing = list_table(storage, path, setting)
-    now = {file.path: file for file in listing.files}
-    for file in index.files:
-        if file.path not in now and "Delta" in listing.ignored.get(file.path, ""):
-            continue  # replaced in the log but still stored; reading checks its version
-        if now.get(file.path) != file:
-            moved = f" The run began on {index.root}." if index.root != shown(listing.root) else ""
-            change = "has been rewritten since" if file.path in now else "is missing, but was there when"
-            raise HeadraceError(
-                shown(f"Cannot resume with {setting}={path}: {file.path} {change} the run began.{moved} ")
-                + "Restore the file, or give a new run.dir."
-            )
-    if new := sorted(now.keys() - {file.path for file in index.files} - set(index.other_files)):
-        log.warning(
-            f"Ignoring {len(new)} new file(s) in {setting}, such as {new[0]}: a run keeps the files it began with."
-        )
-    return replace(index, root=listing.root)
+def _weights(
+    groups: pa.Table, selection: Selection, labels: list[Label | None], counts: GroupCounts
+) -> np.ndarray | None:
+    if not selection.balance:
+        return row_weights(groups, None) if selection.weight else None
+    classes = np.array([-1 if label is None else place for place, label in enumerate(labels)])
+    return row_weights(groups, classes[np.concatenate([places for places, _ in counts])])

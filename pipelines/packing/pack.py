@@ -129,7 +129,7 @@ def _partition_keys(table: pa.Table, config: Pack) -> list[str]:
     names = table.column_names
     keys = (
         ["split"] * ("split" in names and len(names) > 1)
-        if config.partition_by == "auto"
+        if config.partition_by == ("auto",)
         else list(config.partition_by)
     )
     for key in keys:

@@ -2,13 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
-from pipelines.settings import Auto, Location, Section, Size
-
-
-def _as_list(names: object) -> object:
-    return [names] if isinstance(names, str) and names != "auto" else names
+from pipelines.settings import Location, Names, Section, Size
 
 
 class Pack(Section):
@@ -16,7 +12,7 @@ class Pack(Section):
     out: Location | None
     format: Literal["auto", "folder", "coco", "csv", "jsonl"]
     images: Location | None
-    partition_by: Annotated[tuple[str, ...] | Auto, BeforeValidator(_as_list)]
+    partition_by: Names
     row_group_bytes: Annotated[Size, Field(gt=0)]
     file_bytes: Annotated[Size, Field(gt=0)]
     encoding: str

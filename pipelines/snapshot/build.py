@@ -45,15 +45,7 @@ def snapshot_tables(settings: PipelineSettings, storage: Storage, source: Tables
 
 def fingerprint(index: Index, steps: dict[str, Any]) -> str:
     """Of the source files' versions, the rows and columns taken from them, and the static steps."""
-    facts = {
-        "version": VERSION,
-        "files": index.files,
-        "columns": [(field.name, str(field.type)) for field in index.schema],
-        "partitions": {key: values.to_pylist() for key, values in index.partitions.items()},
-        "groups": [index.column(name).tolist() for name in ("file", "number")],
-        "masks": [mask and sha256(mask).hexdigest() for mask in index.groups["mask"].to_pylist()],
-        "steps": steps,
-    }
+    facts = {"version": VERSION, "source": index.fingerprint(), "steps": steps}
     return sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:20]
 
 

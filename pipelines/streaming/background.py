@@ -1,8 +1,8 @@
 """Runs a call that blocks on Ray where Ctrl-C need not wait for it."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
 
@@ -18,3 +18,12 @@ def in_background(function: Callable[..., Any], *args: Any) -> Future[Any]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def until_done(futures: Sequence[Future[Any]], seconds: float = 0.25) -> Iterator[None]:
+    """Yields every so often, and a last time once all are done or one has failed."""
+    running = True
+    while running:
+        done, pending = wait(futures, seconds, FIRST_EXCEPTION)
+        running = bool(pending) and not any(future.exception() for future in done)
+        yield

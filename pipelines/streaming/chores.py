@@ -1,6 +1,7 @@
 """Runs one-off work over a whole table on a Ray Data actor pool: snapshots and scans."""
 
 import logging
+import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ _NOTICES = 10
 class _Actor:
     def __init__(self, work: Callable[[int], Any]) -> None:
         cv2.setNumThreads(0)
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
         self._work = work
 
     def __call__(self, block: pa.Table) -> pa.Table:
@@ -42,7 +44,7 @@ def run_chores(
     session.connect(settings.ray)
     cpus = ray.cluster_resources().get("CPU", 0)
     shares = share_cpus(cpus, settings.loader, ranks=0, cpus_per_rank="auto", ranks_are_ours=False)
-    dataset = ray.data.from_arrow([pa.table({"item": [item]}) for item in items])
+    dataset = ray.data.from_items(list(items), override_num_blocks=len(items))
     session.quieten(dataset)
     dataset = dataset.map_batches(
         _Actor,

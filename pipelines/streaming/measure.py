@@ -1,15 +1,10 @@
 """Drains a feed as fast as it comes, with a thread in place of each rank."""
 
-import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ray
-
-from pipelines.streaming.background import in_background
+from pipelines.streaming.background import in_background, until_done
 from pipelines.streaming.feed import Feed
 from pipelines.streaming.monitor import events
 from pipelines.tasks.base import Batch
@@ -20,19 +15,6 @@ class Speed(NamedTuple):
     samples_per_second: float  # after each rank's first block, if it has a second
     seconds_since_first_batch: float
     store: dict[str, int]
-
-
-def rank_streams(feed: Feed) -> list[Iterator[Batch]]:
-    """Every rank's batches, in this process. Each must be consumed by a thread of its own."""
-    barrier, shared = threading.Barrier(feed.world_size), [None]
-
-    def share(make: Callable[[], Any]) -> Any:
-        if barrier.wait() == 0:
-            shared[0] = make()
-        barrier.wait()
-        return shared[0]
-
-    return [feed.batches(rank, share) for rank in range(feed.world_size)]
 
 
 def measure(feed: Feed, show_step: Callable[[int], object]) -> Speed:
@@ -50,15 +32,11 @@ def measure(feed: Feed, show_step: Callable[[int], object]) -> Speed:
             samples, timed = samples + count, timed + count * (steps[rank] > first_block_steps)
         return first, last, samples, timed
 
-    draining = [in_background(drain, rank, batches) for rank, batches in enumerate(rank_streams(feed))]
-    running = True
-    while running:
-        done, running = wait(draining, 0.5, FIRST_EXCEPTION)  # type: ignore[assignment]
+    draining = [in_background(drain, rank, feed.batches(rank)) for rank in range(feed.world_size)]
+    for _ in until_done(draining, 0.5):
         events(feed.monitor)
         show_step(min(steps))
-        for future in done:
-            future.result()
+    draining.sort(key=lambda future: not future.done())  # a failure first: the other ranks may wait for ever
     firsts, lasts, samples, timed = zip(*(future.result() for future in draining), strict=True)
     rate = sum(timed) / (max(lasts) - min(firsts)) if sum(timed) else sum(samples) / (max(lasts) - began)
-    store = sum(map(Counter, ray.get([store.counts.remote() for store in feed.stores.values()])), Counter[str]())
-    return Speed(sum(samples), rate, time.perf_counter() - min(firsts), dict(store))
+    return Speed(sum(samples), rate, time.perf_counter() - min(firsts), feed.stores.counts())

@@ -17,6 +17,7 @@ class Monitor:
     def __init__(self, ledger: Ledger, report: Report | None) -> None:
         self._ledger, self._report = ledger, report
         self._events: deque[Any] = deque(maxlen=10_000)  # bounded, in case nobody listens
+        self._offered: dict[int, list[Any]] = {}
 
     def post(self, event: Any) -> None:
         self._events.append(event)
@@ -25,6 +26,13 @@ class Monitor:
         events = list(self._events)
         self._events.clear()
         return events
+
+    def offer(self, segment: int, splits: list[Any]) -> None:
+        """Rank 0 leaves a stream here for the others. Ray Train's broadcast would keep every old one alive."""
+        self._offered = {segment: splits}
+
+    def offered(self, segment: int) -> list[Any] | None:
+        return self._offered.get(segment)
 
     def add_faults(self, faults: list[Fault]) -> HeadraceError | None:
         """The report is saved before this returns, so no checkpoint is ever ahead of it."""
@@ -68,9 +76,9 @@ class _Forwarder(logging.Handler):
         self._monitor.post.remote(logging.makeLogRecord({"levelno": record.levelno, "msg": record.getMessage()}))
 
 
-def forward_logs(monitor: Any) -> None:
+def forward_logs(monitor: Any, level: int = logging.INFO) -> None:
     """Sends this worker's notices to the driver, as well as to the worker's own log."""
     logger = logging.getLogger("headrace")
     logger.handlers = [_Forwarder(monitor), logging.StreamHandler()]
-    logger.setLevel(logging.INFO)
+    logger.setLevel(level)
     logger.propagate = False

@@ -16,7 +16,7 @@ from pipelines.core.tour import Tour
 from pipelines.fill import Filler, Split, grown
 from pipelines.streaming import blocks
 from pipelines.streaming.monitor import count_faults, forward_logs
-from pipelines.streaming.store import StoreClient
+from pipelines.streaming.row_store import StoreClient
 from pipelines.tasks.base import Batch
 
 
@@ -25,6 +25,7 @@ class _Actor:
         forward_logs(monitor)
         threads = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
         os.environ["OMP_NUM_THREADS"] = str(threads)  # for Torch, should a user's step import it
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
         cv2.setNumThreads(threads if threads > 1 else 0)
         self._splits, self._monitor, self._world_size = splits, monitor, world_size
         self._filler = Filler(splits, StoreClient(Tour([split.plan for split in splits]), stores))
@@ -62,6 +63,8 @@ class FillSamples(_Actor):
         padding, samples = self._splits[ticket.split].padding, {}
         for name in steps[0].batch:
             arrays = [step.batch[name] for step in steps]
+            if any(len(array) != len(steps[0].batch["valid"]) for array in map(np.atleast_1d, arrays)):
+                raise HeadraceError(f"pipe.dataset needs a row of {name} for each sample. Check task.samples.collate.")
             shape = np.max([array.shape for array in arrays], axis=0).tolist()
             flat = blocks.joined([grown(array, shape, name, padding) for array in arrays])
             samples[name] = flat.reshape(len(arrays) * shape[0], *shape[1:])

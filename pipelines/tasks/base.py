@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,9 @@ class Cost(NamedTuple):
 class Made(NamedTuple):
     arrays: Batch  # a row for each sample
     bad: dict[int, str]  # why a row is bad, by its place; its arrays may hold anything
+
+    def __or__(self, other: "Made") -> "Made":
+        return Made(self.arrays | other.arrays, self.bad | other.bad)
 
 
 class RowFailure(Exception):
@@ -66,8 +69,9 @@ class Context:
 class Samples:
     """The data half of a task. One is built for each split, and pickled to the actors."""
 
-    roles: ClassVar[tuple[str, ...]] = ()  # the keys of `data.columns` that it reads; `label` gives classes
-    padding: ClassVar[Mapping[str, Any]] = {}  # its arrays, and what each holds on rows that are not valid
+    roles: tuple[str, ...] = ()  # the keys of `data.columns` that it reads; `label` gives classes
+    padding: Mapping[str, Any] = {}  # its arrays, and what each holds on rows that are not valid
+    counters: tuple[str, ...] = ()  # arrays of counts by row, which training adds up and reports
     cost = Cost(seconds=2e-6, bytes=0)
 
     def __init__(self, context: Context) -> None:

@@ -3,7 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
+from pipelines.core.errors import HeadraceError
 from pipelines.core.labels import Label, plain_label
+from pipelines.rows import Rows
+from pipelines.tasks.base import Batch, Context
 
 NO_LABEL = -1
 
@@ -21,5 +24,14 @@ class ClassNumbers:
         return numbers[encoded.indices.to_numpy()]
 
 
-def unlabelled(numbers: np.ndarray) -> dict[int, str]:
-    return dict.fromkeys(np.flatnonzero(numbers == NO_LABEL).tolist(), "it has no label")
+class LabelColumn:
+    """Gives `label` (int64, N). A row without one is bad."""
+
+    def __init__(self, context: Context) -> None:
+        self._name, self._numbers = context.settings.data.columns["label"], ClassNumbers(context.classes)
+        if pa.types.is_nested(context.index.schema.field(self._name).type):
+            raise HeadraceError(f"data.columns.label={self._name} holds lists. Name a column with one label a row.")
+
+    def make(self, rows: Rows) -> tuple[Batch, dict[int, str]]:
+        numbers = self._numbers(rows.column(self._name))
+        return {"label": numbers}, dict.fromkeys(np.flatnonzero(numbers == NO_LABEL).tolist(), "it has no label")

@@ -89,9 +89,7 @@ def peak_bytes(*overrides):
 def memory(tables):
     settings = ["cache.memory_bytes=128MiB", "shuffle.window_bytes=32MiB", "train.epochs=1"]
     small, large = (peak_bytes(*headrace_settings(PHOTOS, table), *settings) for table in tables)
-    print(
-        f"peak memory: {small / 2**20:,.0f} MiB, and {large / 2**20:,.0f} MiB at ten times the rows: {large / small:.2f}×"
-    )
+    print(f"peak memory: {small / 2**20:,.0f} MiB, and {large / 2**20:,.0f} MiB at 10× rows: {large / small:.2f}×")
 
 
 def main():

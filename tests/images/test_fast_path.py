@@ -84,7 +84,7 @@ def check_random_resized_crops(images, size, tolerance):
     keys, errors, exact = derive(derive("test", np.arange(len(images))), "op", 0), [], 0
     for data, key, got in zip(images, keys, fast, strict=True):
         image = decoded(data)
-        top, left, height, width = op.boxes(np.array([image.shape[:2]]), key[None])[0].tolist()
+        top, left, height, width = op.regions(np.array([image.shape[:2]]), key[None])[0].tolist()
         scaled = min(height, width) >= 2 * size  # scaled decoding averages, as area interpolation does
         reference = A.RandomResizedCrop((size, size), interpolation=3 if scaled else 1)
         errors.append(difference(got, reference.apply(image, (left, top, left + width, top + height))))
@@ -114,7 +114,7 @@ def test_crop_draws_are_distributed_as_in_albumentations(size):
     reference.set_random_seed(0)
     corners = [reference.get_params_dependent_on_data({"shape": size}, {})["crop_coords"] for _ in range(DRAWS)]
     (op,) = fast_ops(step("RandomResizedCrop", size=[8, 8]))
-    boxes = op.boxes(np.tile(size, (DRAWS, 1)), derive(np.arange(DRAWS)))
+    boxes = op.regions(np.tile(size, (DRAWS, 1)), derive(np.arange(DRAWS)))
     assert_same_distribution(
         [(y, x, h, w, h * w, h / w) for y, x, h, w in boxes.tolist()],
         [(y, x, b - y, r - x, (b - y) * (r - x), (b - y) / (r - x)) for x, y, r, b in corners],

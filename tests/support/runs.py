@@ -9,21 +9,23 @@ import time
 import psutil
 import torch
 
+from app.config import load_settings
 from pipelines.core.tickets import TRAINING
-from train.loop import Learner, fit
+from train.job import train
+from train.loop import run_rank
+from train.run_dir import RunDir
 
 
-def train_here(settings, run, pipe, course, objective, watch):
-    """Stands where the launch on Ray does in `train.job`: the same loop, fed by `pipe.batch`."""
-    from train.checkpoints import Checkpoints
+def launch_here(job, pipe, watch):
+    """Stands where the launch on Ray does: the same loop, fed by `pipe.batch`."""
+    legs = job.course.legs()
+    batches = ((pipe if split == TRAINING else pipe.validation).batch(step) for split, steps in legs for step in steps)
+    run_rank(job, batches, torch.device("cpu"), watch)
 
-    checkpoints, learner = Checkpoints(run.storage, run.url), Learner(settings, objective, torch.device("cpu"))
-    if state := checkpoints.latest():
-        learner.restore(state)
-    batches = (
-        (pipe if split == TRAINING else pipe.validation).batch(s) for split, steps in course.legs() for s in steps
-    )
-    fit(learner, batches, course, settings, save=checkpoints.save, tell=watch)
+
+def train_here(folder, *overrides, config_dir=None):
+    settings = load_settings([f"run.dir={folder}", "logging.tensorboard=false", *overrides], config_dir=config_dir)
+    return train(settings, RunDir(settings), lambda event: None, launch_here)
 
 
 def weights(folder):

@@ -3,9 +3,12 @@
 import os
 import random
 import sys
+import time
 
 import cv2
 import numpy as np
+
+from pipelines.core.errors import BadRow
 
 
 def brighten(image, by):
@@ -30,4 +33,43 @@ def stamp_process(image):
     image = image.copy()
     image[0, 0] = list(os.getpid().to_bytes(3))
     image[0, 1] = cv2.getNumThreads(), "torch" in sys.modules, "albumentations" in sys.modules
+    return image
+
+
+def linear_model(num_classes, image_size):
+    from torch import nn
+
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * image_size**2, num_classes))
+
+
+def greedy_model():
+    from torch import nn
+
+    class Greedy(nn.Linear):
+        def forward(self, images):
+            return images.new_empty(2**58)
+
+    return Greedy(1, 1)
+
+
+def jitter(sample, rng, by):
+    if sample["x"] < 0:
+        raise BadRow("x is negative")
+    return {"features": np.float32([sample["x"] + rng.normal(0, by)]), "y": np.float32(sample["y"])}
+
+
+def ragged(samples):
+    return {
+        "values": np.concatenate([sample["items"] for sample in samples]),
+        "lengths": [len(s["items"]) for s in samples],
+    }
+
+
+def squared_error(model, batch):
+    errors = model(batch["features"])[:, 0] - batch["y"]
+    return {"loss": errors**2, "absolute_error": errors.abs()}
+
+
+def sleep(image):
+    time.sleep(8 * ("default_worker" in sys.argv[0]))  # only in an actor
     return image

@@ -1,29 +1,33 @@
 """Classification by cross-entropy, judged by accuracy."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from train.device import Normalizer
-from train.models import check_image_model, image_model
-from train.settings import Model
+from train.images import Normalizer
+from train.models.hub import logits_of
+from train.models.vision import check_image_model, image_model
 from train.tasks.base import Objective, Tensors
 
 
 class Classifier(Objective):
-    def __init__(self, model: Model, facts: Mapping[str, Any]) -> None:
-        super().__init__(model, facts)
-        check_image_model(model)
-        self.normalize = Normalizer(facts["mean"], facts["std"])
+    """Of images. Other classifiers change the model and its `inputs`."""
+
+    monitor = "accuracy"
+
+    def check_model(self) -> None:
+        check_image_model(self.config)
 
     def build_model(self) -> nn.Module:
-        return image_model(self.config, num_classes=len(self.facts["classes"]), image_size=self.facts["image_size"])
+        return image_model(self.config, self.facts)
+
+    def inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
+        return (Normalizer(self.facts["mean"], self.facts["std"])(batch["image"]),)
 
     def logits(self, model: nn.Module, batch: Tensors) -> torch.Tensor:
-        return model(self.normalize(batch["image"]))
+        return logits_of(model(*self.inputs(batch)))
 
     def loss(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
         return _cross_entropy(self.logits(model, batch), batch), batch["valid"].sum()
@@ -32,6 +36,14 @@ class Classifier(Objective):
         logits = self.logits(model, batch)
         correct = (logits.argmax(dim=1) == batch["label"]) & batch["valid"]
         return {"loss": _cross_entropy(logits, batch), "accuracy": correct.sum(), "terms": batch["valid"].sum()}
+
+    def show(self, model: nn.Module, batch: Tensors) -> tuple[Tensors, list[str]] | None:
+        if "image" not in batch:
+            return None
+        return {}, [f"-> {self.facts['classes'][number]}" for number in self.logits(model, batch).argmax(1).tolist()]
+
+    def traceable(self, model: nn.Module, batch: Tensors) -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+        return model, self.inputs(batch)
 
 
 def _cross_entropy(logits: torch.Tensor, batch: Tensors) -> torch.Tensor:

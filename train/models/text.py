@@ -1,0 +1,80 @@
+"""Text models: a small transformer, or any of Hugging Face's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipelines.core.errors import HeadraceError
+from pipelines.extras import require
+from train.models.hub import from_hub
+
+SMALL_TRANSFORMER = "transformer"
+
+
+class Encoder(nn.Module):
+    def __init__(
+        self, vocab_size: int, max_length: int, width: int = 96, layers: int = 2, dropout: float = 0.1
+    ) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(vocab_size, width), nn.Embedding(max_length, width)
+        for table in (self.tokens, self.positions):
+            nn.init.normal_(table.weight, std=0.02)
+        options = {"dim_feedforward": 2 * width, "dropout": dropout, "batch_first": True, "norm_first": True}
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(width, 4, **options) for _ in range(layers))  # type: ignore[arg-type]
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        ignored = attention_mask == 0
+        ignored = ignored & ~ignored.all(dim=1, keepdim=True)  # attending to nothing gives NaN
+        hidden = self.tokens(input_ids) + self.positions.weight[: input_ids.shape[1]]
+        for layer in self.layers:
+            hidden = layer(hidden, src_key_padding_mask=ignored)
+        return self.norm(hidden)
+
+
+class MeanClassifier(nn.Module):
+    def __init__(self, encoder: Encoder, num_classes: int) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, nn.Linear(encoder.tokens.embedding_dim, num_classes)
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        weights = attention_mask[:, :, None].float()
+        return self.head((self.encoder(input_ids, attention_mask) * weights).sum(1) / weights.sum(1).clamp(min=1))
+
+
+class TokenPredictor(nn.Module):
+    """Its head shares the token embeddings, and scores only the positions that are asked for."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder, self.bias = encoder, nn.Parameter(torch.zeros(encoder.tokens.num_embeddings))
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, asked: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(
+            self.encoder(input_ids, attention_mask)[asked], self.encoder.tokens.weight, self.bias
+        )
+
+
+def check_text_model(name: str, facts: Mapping[str, Any]) -> None:
+    if name != SMALL_TRANSFORMER:
+        require("transformers", f"model={name}")
+    elif not facts["vocab_size"]:
+        raise HeadraceError("A text model needs the size of the vocabulary. Set text.tokenizer or text.vocab_size.")
+
+
+def text_model(
+    name: str, facts: Mapping[str, Any], *, pretrained: bool, num_classes: int | None, **args: Any
+) -> nn.Module:
+    """A classifier; or, without `num_classes`, a masked language model."""
+    if name == SMALL_TRANSFORMER:
+        encoder = Encoder(facts["vocab_size"], facts["max_length"], **args)
+        return MeanClassifier(encoder, num_classes) if num_classes else TokenPredictor(encoder)
+    if num_classes:
+        args = {"num_labels": num_classes, "pad_token_id": facts["pad_id"] or 0} | args
+    kind = "AutoModelForSequenceClassification" if num_classes else "AutoModelForMaskedLM"
+    model: Any = from_hub(kind, name, pretrained=pretrained, **args)
+    if (facts["vocab_size"] or 0) > model.config.vocab_size:
+        raise HeadraceError(f"text.tokenizer has more tokens than model={name} knows. Set text.tokenizer={name}.")
+    return model

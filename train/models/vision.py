@@ -1,0 +1,83 @@
+"""Image models: a small CNN, any of timm's, or any of Hugging Face's."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from pipelines.core.errors import HeadraceError, suggest
+from pipelines.extras import require
+from train.models.hub import from_hub
+from train.settings import Model
+
+log = logging.getLogger("headrace")
+
+SMALL_CNN = "cnn"
+
+
+def conv_block(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+def small_cnn(num_classes: int, *, image_size: int, width: int = 24, dropout: float = 0.1) -> nn.Module:
+    """Three convolutions for thumbnails, behind strided ones that bring larger images down to that size."""
+    stem, channels = [], 3
+    while image_size > 48:
+        stem += conv_block(channels, width, stride=2)
+        channels, image_size = width, image_size // 2
+    return nn.Sequential(
+        *stem,
+        *conv_block(channels, width),
+        *conv_block(width, 2 * width, stride=2),
+        *conv_block(2 * width, 4 * width, stride=2),
+        nn.AdaptiveAvgPool2d(3),
+        nn.Flatten(),
+        nn.Dropout(dropout),
+        nn.Linear(4 * width * 9, num_classes),
+    )
+
+
+def _timm_name(name: str) -> str | None:
+    """None for a Hugging Face name or folder. timm has its own `hf-hub:` and `local-dir:` prefixes."""
+    name = name.removeprefix("timm/")
+    return name if "/" not in name or ":" in name else None
+
+
+def check_image_model(config: Model) -> None:
+    name = _timm_name(config.name)
+    if name is None:
+        require("transformers", f"model={config.name}")
+    elif name == SMALL_CNN:
+        if config.pretrained and config.text == "transformer":
+            raise HeadraceError("model=cnn has no pretrained weights. Name a timm model, such as resnet18.")
+    elif ":" not in name:
+        import timm
+
+        if not timm.is_model(name):
+            hint = suggest(name, [SMALL_CNN, *timm.list_models()], limit=6)
+            raise HeadraceError(f"model={name} is neither cnn nor a timm model. {hint}")
+
+
+def image_model(config: Model, facts: Mapping[str, Any]) -> nn.Module:
+    """A classifier of normalised N×3×H×W floats."""
+    size = facts["image_size"] if isinstance(facts["image_size"], list) else [facts["image_size"]] * 2
+    name, num_classes = _timm_name(config.name), len(facts["classes"])
+    if name == SMALL_CNN:
+        return small_cnn(num_classes, image_size=min(size), **config.args)
+    if name is None:
+        options = {"num_labels": num_classes} | config.args
+        return from_hub("AutoModelForImageClassification", config.name, pretrained=config.pretrained, **options)
+
+    import timm
+
+    args: dict[str, Any] = {"pretrained": config.pretrained, "num_classes": num_classes}
+    defaults = timm.models.get_pretrained_cfg(name) if ":" not in name else None
+    if defaults and defaults.fixed_input_size and list(defaults.input_size[1:]) != size:
+        args["img_size"] = size[0] if size[0] == size[1] else tuple(size)
+    if defaults and config.pretrained and not np.allclose([defaults.mean, defaults.std], [facts["mean"], facts["std"]]):
+        log.warning(
+            f"model={name} expects mean {defaults.mean} and std {defaults.std}: end augment with that Normalize."
+        )
+    return timm.create_model(name, **args | config.args)

@@ -1,0 +1,23 @@
+"""Learning-rate schedules: the share of `optimizer.lr` at an update. Functions of the step, so nothing is saved."""
+
+import math
+from collections.abc import Callable
+
+
+def _after_warmup(decay: Callable[[float], float], step: int, total_steps: int, warmup: float) -> float:
+    warmup_steps = round(warmup * total_steps)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    return decay((step - warmup_steps) / max(1, total_steps - warmup_steps))
+
+
+def cosine(step: int, total_steps: int, warmup: float = 0) -> float:
+    return _after_warmup(lambda done: (1 + math.cos(math.pi * done)) / 2, step, total_steps, warmup)
+
+
+def linear(step: int, total_steps: int, warmup: float = 0) -> float:
+    return _after_warmup(lambda done: 1 - done, step, total_steps, warmup)
+
+
+def constant(step: int, total_steps: int, warmup: float = 0) -> float:
+    return _after_warmup(lambda done: 1, step, total_steps, warmup)
