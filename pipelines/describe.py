@@ -66,10 +66,11 @@ def _files_and_rows(found: Survey) -> Iterator[str]:
     rows, sizes = (np.percentile(index.column(name), [0, 50, 100], method="lower") for name in ("rows", "bytes"))
     spread = f"  Row groups: {index.groups.num_rows:,}; least, median, most: {', '.join(f'{n:,}' for n in rows)} rows"
     yield spread + (f"; {', '.join(map(human_bytes, sizes))} of the task's columns" if sizes[2] else "")
+    is_data = [file.path not in found.listing.ignored for file in found.listing.files]
     for key, values in found.listing.partitions.items():
-        distinct = values.unique().sort()
+        distinct = values.filter(is_data).unique().sort()
         listed = _some(["null" if v is None else str(v) for v in distinct[:_LISTED].to_pylist()], len(distinct))
-        yield f"  Partition {key} ({type_name(values.type)}), {len(distinct):,} values: {listed}"
+        yield f"  Partition {key} ({type_name(values.type)}), {len(distinct):,} value(s): {listed}"
     by_reason = defaultdict(list)
     for path, reason in sorted(found.listing.ignored.items()):
         by_reason[reason].append(path)

@@ -21,7 +21,7 @@ def test_it_shows_rows_layout_classes_and_the_window_that_would_mix(tmp_path, ca
     for line in [
         "Rows: 110 (120 found, 10 filtered)",
         "Row groups: 4; least, median, most: 20, 30, 30 rows",
-        "Partition label (int64), 4 values: 0, 1, 2, 3",
+        "Partition label (int64), 4 value(s): 0, 1, 2, 3",
         "Ignored, hidden or a writer's marker: 1 (_SUCCESS)",
         "Ignored, not parquet: 1 (notes.txt)",
         "image: binary",

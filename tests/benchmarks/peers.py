@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from tests.benchmarks.workloads import WORKLOADS
 
-os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", TOKENIZERS_PARALLELISM="false")
 
 
 def decode(data):
@@ -35,13 +35,56 @@ class InMemory:
         return self.transforms(image=decode(self.images[row]))["image"], self.labels[row]
 
 
+class WithBoxes(InMemory):
+    def __init__(self, workload, table):
+        super().__init__(workload, table)
+        self.boxes = [
+            np.float32(boxes).reshape(-1, 4) for boxes in pq.read_table(table, columns=["boxes"])["boxes"].to_pylist()
+        ]
+
+    def __getitem__(self, row):
+        return self.transforms(image=decode(self.images[row]), bboxes=self.boxes[row], labels=self.labels[row])
+
+    def collate(self, samples):
+        from torch import as_tensor
+        from torch.nn.utils.rnn import pad_sequence
+        from torch.utils.data import default_collate
+
+        boxes = pad_sequence([as_tensor(sample["bboxes"]).reshape(-1, 4).float() for sample in samples], True)
+        labels = pad_sequence([as_tensor(sample["labels"]).long() for sample in samples], True, -1)
+        return default_collate([sample["image"] for sample in samples]), boxes, labels
+
+
+class WithTitles(InMemory):
+    def __init__(self, workload, table):
+        from tokenizers import Tokenizer
+
+        super().__init__(workload, table)
+        self.titles = pq.read_table(table, columns=["text"])["text"].to_pylist()
+        self.tokenizer = Tokenizer.from_file(f"{table}/_tokenizer/tokenizer.json")
+        self.tokenizer.enable_padding()
+
+    def __getitem__(self, row):
+        return super().__getitem__(row), self.titles[row]
+
+    def collate(self, samples):
+        from torch import tensor
+        from torch.utils.data import default_collate
+
+        encodings = self.tokenizer.encode_batch_fast([title for _, title in samples])
+        tokens = tensor([e.ids for e in encodings]), tensor([e.attention_mask for e in encodings])
+        return *default_collate([sample for sample, _ in samples]), *tokens
+
+
 def dataloader(workload, table, epochs):
     """Tuned: bytes already in memory, OpenCV and albumentations, uint8, a persistent worker for each core."""
     from torch.utils.data import DataLoader
 
     cv2.setNumThreads(0)
+    dataset = {"detection": WithBoxes, "catalogue": WithTitles}.get(workload.name, InMemory)(workload, table)
     loader = DataLoader(
-        InMemory(workload, table),
+        dataset,
+        collate_fn=getattr(dataset, "collate", None),
         batch_size=workload.batch_size,
         shuffle=True,
         drop_last=True,
@@ -73,13 +116,16 @@ def ray_data(workload, table, epochs):
 
     connect(Ray(address=None, verbose=False))
     ray.data.DataContext.get_current().enable_progress_bars = False
-    dataset = ray.data.read_parquet(table, columns=["image", "label"], shuffle="files")
-    dataset = dataset.map_batches(augment, fn_args=[workload], batch_size=workload.batch_size)
+    tokens = workload.name == "tokens"
+    dataset = ray.data.read_parquet(table, columns=["text" if tokens else "image", "label"], shuffle="files")
+    if not tokens:
+        dataset = dataset.map_batches(augment, fn_args=[workload], batch_size=workload.batch_size)
+    options = {"batch_size": workload.batch_size, "drop_last": True, "batch_format": "pyarrow" if tokens else "numpy"}
     for _ in range(epochs):
-        for batch in dataset.iter_batches(
-            batch_size=workload.batch_size, local_shuffle_buffer_size=1000, drop_last=True
-        ):
-            yield len(batch["label"])
+        for batch in dataset.iter_batches(local_shuffle_buffer_size=10_000 if tokens else 1000, **options):
+            yield len(
+                batch["text"].combine_chunks().flatten().to_numpy().reshape(-1, 128) if tokens else batch["image"]
+            )
 
 
 def measure(batches):

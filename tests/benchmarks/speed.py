@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.benchmarks.workloads import WORKLOADS, prepare
 
 SNAPSHOTS = {"snapshot_jpeg": "jpeg", "snapshot_raw": "raw"}
-LOADERS = ["headrace", "dataloader", "ray_data", *SNAPSHOTS]
+LOADERS = ["headrace", "masked", "dataloader", "ray_data", *SNAPSHOTS]
 
 
 def run(*arguments):
@@ -36,6 +36,8 @@ def measure(loader, workload, table, epochs):
     if loader in SNAPSHOTS:
         settings += ["snapshot.enabled=true", f"snapshot.format={SNAPSHOTS[loader]}", f"snapshot.dir={table}-snapshots"]
         run("app.snapshot", *settings)
+    elif loader == "masked":
+        settings.append("task=mlm")
     elif loader != "headrace":
         return json.loads(run("tests.benchmarks.peers", loader, workload.name, table, epochs).splitlines()[-1])
     return bench(*settings)
@@ -74,7 +76,7 @@ def main():
     args = parser.parse_args()
     for workload in map(WORKLOADS.get, args.workloads):
         table = prepare(workload, args.photos, args.scratch)
-        results = {name: [] for name in args.loaders if name not in SNAPSHOTS or workload.name == "photos"}
+        results = {name: [] for name in workload.loaders if name in args.loaders}
         for _ in range(args.rounds):
             for name, runs in results.items():
                 runs.append(measure(name, workload, table, args.epochs))

@@ -98,7 +98,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=parts, choices=parts)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    images, scratch = [path.read_bytes() for path in photos_in(args.photos)], Path(args.scratch)
+    images, scratch = {"image": [path.read_bytes() for path in photos_in(args.photos)]}, Path(args.scratch)
     small = write_table(scratch / "photos-4000", PHOTOS, images, rows=4000, partitions=20)
     with serve() as s3:
         if "traffic" in args.only:
