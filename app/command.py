@@ -110,6 +110,8 @@ def _run(command: Callable[[Typed], None], arguments: argparse.Namespace, *, swe
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         status = 128 + signal.SIGINT
+    except SystemExit as request:  # Ray turns SIGTERM into this
+        status = request.code if isinstance(request.code, int) else 1
     except Exception:
         traceback.print_exc()
     _leave(status)

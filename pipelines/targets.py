@@ -36,6 +36,14 @@ def resolve(target: Target, setting: str) -> Any:
         ) from None
 
 
+def check_arguments(target: Target, setting: str) -> None:
+    """Whether the target exists and knows its arguments, without building it."""
+    try:
+        inspect.signature(resolve(target, setting)).bind_partial(**arguments(target))
+    except TypeError as error:
+        raise HeadraceError(f"{setting}: cannot build {target['_target_']}: {error}") from None
+
+
 def instantiate(target: Target, setting: str, *first: Any) -> Any:
     """An instance of a class, or a function with its arguments bound. Nested targets are built too."""
     maker = resolve(target, setting)

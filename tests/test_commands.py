@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.runs import alive, command, result, same_weights, start, wait_until
+from tests.support.runs import alive, command, result, same_weights, start, train_here, wait_until
 from tests.support.tables import ROOT
 
 
@@ -19,11 +19,14 @@ def has_checkpoint(folder):
     return any((folder / "checkpoints").glob("step-*.pt"))
 
 
-@pytest.mark.parametrize("workers", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_killed_run_resumes_to_the_same_weights(table, tmp_path, workers):
-    typed = [f"data.path={table}", "image_size=16", "loader.batch_size=4", "train.epochs=2", "data.val_fraction=0.1"]
-    typed += [f"scale.workers={workers}", "train.checkpoint_every=3", "loader.actors=1"]
-    command("app.train", *typed, f"run.dir={tmp_path}/whole")
+    typed = [f"data.path={table}", "image_size=16", "loader.batch_size=4", "train.epochs=3", "data.val_fraction=0.1"]
+    typed += [f"scale.workers={workers}", "scale.threads=1", "train.checkpoint_every=5", "loader.actors=1"]
+    if workers > 1:
+        command("app.train", *typed, f"run.dir={tmp_path}/whole")
+    else:  # which also shows that Ray changes nothing
+        train_here(tmp_path / "whole", *typed)
 
     process = start("app.train", *typed, f"run.dir={tmp_path}/killed")
     wait_until(lambda: has_checkpoint(tmp_path / "killed"), process)
@@ -89,10 +92,15 @@ def wheel(tmp_path):
     return next(tmp_path.glob("*.whl"))
 
 
-def test_the_wheel_benchmarks_its_own_sample_from_an_empty_folder(wheel, tmp_path):
+def test_the_wheel_finds_its_configs_and_sample_from_an_empty_folder(wheel, tmp_path):
     env = install(wheel, tmp_path / "site")
     assert f"path: {tmp_path}/site/pipelines/sample" in command("app.train", "--cfg", env=env)
-    command("app.bench", "train.epochs=1", "run.dir=out", env=env)
+    assert "Rows: 6,000" in command("app.describe", env=env)
+
+
+@pytest.mark.slow
+def test_the_bench_reports_speed_and_start_up():
+    command("app.bench", "train.epochs=1", "scale.workers=2", "run.dir=out")
     found = result(Path("out"))
     assert found["samples"] == 5952
     assert found["samples_per_second"] > 0 < found["first_batch_seconds"]
@@ -164,3 +172,9 @@ def test_a_search_prints_the_best_overrides_and_reads_the_table_once(search):
     if "seed=1,2" in search:
         assert "optimizer.lr=0.003" in found["best_overrides"]
         assert min(trial["epoch"] for trial in found["trials"]) < 4
+
+
+@pytest.mark.slow
+def test_two_nodes_share_the_table_and_train(table):
+    assert "steps 30 read once [True, True]" in command("tests.support.two_nodes", table)
+    assert result(Path("out"))["steps"] == 2

@@ -8,8 +8,9 @@ from pipelines.build import build_pipeline, table_recipe
 from pipelines.core.errors import HeadraceError
 from pipelines.extras import require
 from pipelines.pipeline import Pipeline
+from pipelines.streaming.resources import check_this_machine
 from pipelines.tables import Tables, index_tables, still_valid
-from pipelines.targets import instantiate
+from pipelines.targets import check_arguments, instantiate
 from train.events import out_of_patience
 from train.run_dir import RunDir
 from train.settings import RunSettings
@@ -33,8 +34,9 @@ def on_ray(job: "Job", pipe: Pipeline, watch: Watch) -> None:
 def build_objective(settings: RunSettings, pipe: Pipeline) -> "Objective":
     if settings.task.objective is None:
         raise HeadraceError(f"task={settings.task.name} has no model. Use app.bench, or set task.objective.")
-    if settings.scale.workers != "auto":
-        pipe.split.plan.rank_batch_size(settings.scale.workers)
+    ranks = 1 if settings.scale.workers == "auto" else settings.scale.workers
+    check_this_machine(settings, ranks=ranks, cpus_per_rank=settings.scale.cpus_per_worker)
+    pipe.split.plan.rank_batch_size(ranks)
     samples = pipe.split.samples
     facts = {"task": settings.task.name, "classes": pipe.classes, "counters": list(samples.counters), **samples.facts()}
     return instantiate(settings.task.objective, "task.objective", settings.model, facts)
@@ -102,12 +104,10 @@ def _open(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dict[st
 
 def _check_training_settings(settings: RunSettings, pipe: Pipeline, run: RunDir, *, resuming: bool) -> None:
     """Mistakes that the ranks would otherwise find only after Ray has started."""
-    import torch
-
-    from train.updates import Updater
     from train.weights import read_model_file
 
-    Updater(settings, torch.nn.Linear(1, 1, bias=False), torch.device("cpu"), 1)
+    check_arguments(settings.optimizer, "optimizer")
+    check_arguments(settings.schedule, "schedule")
     if settings.train.patience and not pipe.validation:
         raise HeadraceError("train.patience needs validation rows. Set data.val_fraction, val_filter or val_path.")
     if settings.logging.wandb:

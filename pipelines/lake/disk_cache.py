@@ -1,6 +1,5 @@
 """A byte-limited cache on a node's disk, shared by its processes and by later jobs."""
 
-import getpass
 import logging
 import os
 import re
@@ -36,7 +35,7 @@ class DiskCache:
     @property
     def folder(self) -> Path:
         """Hidden, so that no listing takes it for data, and per user, so that nobody is locked out."""
-        return self._parent / f".headrace-v1-{getpass.getuser()}"
+        return self._parent / f".headrace-v1-{os.getuid()}"
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{sha256(key.encode()).hexdigest()}.entry"

@@ -1,11 +1,13 @@
 """Fits ranks and actors into the cluster's CPUs, or says why they cannot fit."""
 
 import math
+import os
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
 from pipelines.core.errors import HeadraceError
-from pipelines.settings import Loader
+from pipelines.settings import Loader, PipelineSettings
 
 _LEAST_CPUS = 0.25  # processes may share a core, up to four of them
 
@@ -20,6 +22,12 @@ class Shares:
 def _reservable(cpus: float) -> float:
     """Ray takes fractions only below 1."""
     return min(1.0, math.floor(cpus * 100) / 100)
+
+
+def check_this_machine(settings: PipelineSettings, *, ranks: int, cpus_per_rank: float | Literal["auto"]) -> None:
+    """Refuses at once what a private cluster could never hold. The cluster's own count decides later."""
+    if not settings.ray.address and "ray" not in sys.modules:
+        share_cpus(os.cpu_count() or 1, settings.loader, ranks=ranks, cpus_per_rank=cpus_per_rank, ranks_are_ours=True)
 
 
 def share_cpus(

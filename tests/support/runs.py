@@ -20,6 +20,7 @@ def launch_here(job, pipe, watch):
     """Stands where the launch on Ray does: the same loop, fed by `pipe.batch`."""
     legs = job.course.legs()
     batches = ((pipe if split == TRAINING else pipe.validation).batch(step) for split, steps in legs for step in steps)
+    torch.set_num_threads(1)
     run_rank(job, batches, torch.device("cpu"), watch)
 
 
