@@ -85,6 +85,8 @@ def _keys(section: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _no_such_setting(key: str) -> str:
+    if key == "experiment":
+        return "An experiment's config must start with the line `# @package _global_`."
     defaults = yaml.safe_load((files("conf") / "config.yaml").read_text())
     known = [*_keys(defaults), "augment", "model", "task", "optimizer", "schedule", "experiment"][1:]
     section, _, last = key.rpartition(".")
@@ -99,6 +101,10 @@ def _explain_hydra(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         return f"{group}={option} has no config. {suggest(option, error.options)} Add your own with --config-dir."
+    if "@experiment" in message:
+        return _no_such_setting("experiment")
+    if "Interpolation key" in message:
+        return shown(f"{' '.join(message.split()[:7])} Write \\${{…}} for those very characters.")
     if key := re.match(r"Could not override '([^']+)'", message):
         return _no_such_setting(key[1])
     if isinstance(error, yaml.YAMLError | UnicodeDecodeError):
@@ -124,6 +130,10 @@ def _explain(error: ValidationError, values: dict[str, Any]) -> Iterator[str]:
         reason = reasons[0] + "".join(f", or {more.removeprefix('should ')}" for more in reasons[1:] if "auto" in more)
         if found[0]["type"] == "extra_forbidden":
             yield _no_such_setting(key)
+        elif key == "data.image_shape":
+            yield "data.image_shape must be [height,width,channels], with 1, 3 or 4 channels."
+        elif key in ("val_augment", "snapshot.steps", "augment"):
+            yield f"{key} must list transforms, like [{{_target_: albumentations.Resize, height: 8, width: 8}}]."
         elif "byte" in found[0]["type"]:
             yield f"{key}={found[0]['input']} is not a size. Write it like 512MiB or 2GiB."
         elif isinstance(found[0]["input"], dict) or key.startswith("storage.options"):

@@ -21,6 +21,8 @@ _OPEN = re.compile(
 )
 # A list or dict typed for one of these replaces what its config group gave.
 _REPLACED = ("augment", "optimizer", "schedule")
+_GROUPS = dict.fromkeys(["data", "task", "model", "optimizer", "schedule", "experiment"], "")
+_GROUPS |= {"shuffle": "; did you mean shuffle.enabled?", "augment": ", such as augment=none"}
 
 
 @dataclass
@@ -58,7 +60,11 @@ def translate(typed: Iterable[str], *, models: Iterable[str]) -> Overrides:
         if not equals or not parse(key, "0"):
             raise HeadraceError(f"`{key}` is not an override. Write key=value, and quote a value that has spaces.")
         name = key.lstrip("+")
+        if name in ("data.path", "data.val_path") and value.startswith("[") and value.endswith("]"):
+            raise HeadraceError(f"{name} takes one file, folder, glob or URL, not a list.")
         value = _quoted(name, value)
+        if name in _GROUPS and value.lower() in ("true", "false", "null", "off"):
+            raise HeadraceError(f"{name}={value}: {name} is chosen by the name of a config{_GROUPS[name]}.")
         if name in _REPLACED and value[:1] in ("[", "{"):
             result.afterwards[name] = parse(name, value).value()
         elif name == "model" and value not in models and value[:1] != "{":

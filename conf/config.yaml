@@ -118,6 +118,7 @@ train:
   accumulate: 1
   clip_grad_norm: null
   monitor: auto
+  monitor_mode: auto
   patience: null
 
 logging:

@@ -33,10 +33,10 @@ _LARGE_GROUP_BYTES = 256 * 2**20
 def build_pipeline(settings: PipelineSettings, *, epochs: int, tables: Tables | None = None) -> Pipeline:
     storage = Storage(settings.storage, settings.cache)
     tables = tables or index_tables(settings, storage)
-    samples = _build_samples(settings, storage, tables)
+    samples = build_samples(settings, storage, tables)
     if settings.snapshot.enabled:
         tables = snapshot_tables(settings, storage, tables, samples)
-        samples = _build_samples(settings.as_stored_in_snapshot(), storage, tables)
+        samples = build_samples(settings.as_stored_in_snapshot(), storage, tables)
     splits = [
         Split(
             index=index,
@@ -58,7 +58,7 @@ def build_pipeline(settings: PipelineSettings, *, epochs: int, tables: Tables | 
     return pipeline(split=splits[0], validation=pipeline(split=splits[1], validation=None) if splits[1:] else None)
 
 
-def _build_samples(settings: PipelineSettings, storage: Storage, tables: Tables) -> list[Samples]:
+def build_samples(settings: PipelineSettings, storage: Storage, tables: Tables) -> list[Samples]:
     built: list[Samples] = []
     for index in tables.indexes:
         training = built[0] if built else None

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipelines.build import counts_by_class, make_plan, mixing_advice
+from pipelines.build import build_samples, counts_by_class, make_plan, mixing_advice
 from pipelines.core import mixing
-from pipelines.core.errors import human_bytes
+from pipelines.core.errors import HeadraceError, human_bytes
 from pipelines.core.labels import Label, list_classes
 from pipelines.lake.schema import find_field, plain_type, type_name
 from pipelines.lake.storage import Storage, shown
 from pipelines.lake.survey import Selection, Survey, survey
 from pipelines.settings import PipelineSettings
-from pipelines.tables import selections
+from pipelines.tables import Tables, check_labels, selections
 
 _LISTED = 12
 _LISTED_CLASSES = 30
@@ -35,8 +35,14 @@ def describe(settings: PipelineSettings) -> Iterator[str]:
     if classes:
         yield from [*_classes(surveys, classes), ""]
     yield from _shuffle(settings, surveys[0], classes)
-    for setting in found[0][1]:
-        yield f"\nNot ready for task={settings.task.name}: {setting} is not a column. Name one of those above."
+    problems = [f"{setting} is not a column. Name one of those above." for _, absent in found for setting in absent]
+    if not problems:
+        try:
+            check_labels(settings, surveys, classes)
+            build_samples(settings, storage, Tables([survey.index for survey in surveys], classes, surveys))
+        except HeadraceError as error:
+            problems = [str(error)]
+    yield from (f"\nNot ready for task={settings.task.name}: {problem}" for problem in dict.fromkeys(problems))
 
 
 def _survey_what_is_there(storage: Storage, selection: Selection) -> tuple[Survey, list[str]]:

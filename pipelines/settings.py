@@ -84,7 +84,7 @@ class Data(Section):
         if self.val_fraction and (self.val_path or self.val_filter):
             raise ValueError(
                 f"data.val_fraction={self.val_fraction} and data.val_path or data.val_filter both choose "
-                "the validation rows; set the one you don't want to null, or the fraction to 0"
+                "the validation rows; set those to null (the bundled sample sets data.val_path), or the fraction to 0"
             )
         return self
 

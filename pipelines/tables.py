@@ -39,6 +39,8 @@ def selections(settings: PipelineSettings) -> list[Selection]:
     sampling = settings.sampling
     roles = {*task.roles, "label"} if sampling.balance else set(task.roles)
     required = {data.columns[role]: f"data.columns.{role}" for role in sorted(roles)}
+    if "label" in roles - set(task.roles):
+        required[data.columns["label"]] = "sampling.balance needs data.columns.label"
     rows = Selection(
         path=data.path,
         filter=Filter(data.filter, "data.filter") if data.filter else None,
@@ -67,9 +69,18 @@ def index_tables(settings: PipelineSettings, storage: Storage) -> Tables:
     if len(indexes) > 1 and (shared := indexes[0].rows_shared_with(indexes[1])):
         log.warning(f"{shared:,} validation rows are also training rows. Keep them out with data.filter.")
     classes = list_classes(label for found in surveys for label in found.labels if label is not None)
+    check_labels(settings, surveys, classes)
+    return Tables(indexes, classes, surveys)
+
+
+def check_labels(settings: PipelineSettings, surveys: list[Survey], classes: list[Label]) -> None:
     if surveys[0].labels and not classes:
         raise HeadraceError(f"data.columns.label={settings.data.columns['label']} is null in every row. Name another.")
-    return Tables(indexes, classes, surveys)
+    trained, *validated = ({str(label) for label in found.labels if label is not None} for found in surveys)
+    if validated and (unseen := sorted(validated[0] - trained)):
+        log.warning(
+            f"{len(unseen):,} of {len(validated[0]):,} validation labels have no training row, such as {unseen[0]}."
+        )
 
 
 def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> Tables:

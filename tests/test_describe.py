@@ -39,6 +39,10 @@ def test_a_table_without_the_tasks_columns_is_still_described(tmp_path, capsys):
     assert "photo: binary" in text
     assert "a: 1" in text
     assert "data.columns.image=image is not a column" in text
+    numbers = write(tmp_path / "t.parquet", {"image": [1], "label": ["a"]})
+    assert "Not ready for task=classify: data.columns.image=image holds int64" in described(
+        capsys, f"data.path={numbers}"
+    )
 
 
 def test_the_picture_holds_the_pixels_of_its_step(table, capsys):

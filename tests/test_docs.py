@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from app.config import _keys
+from app.config import _keys, load_settings
 from tests.support.runs import train_here
 from tests.support.tables import ROOT
 
@@ -37,6 +37,15 @@ def test_a_users_own_loop_is_fed():
 def test_a_users_own_trainer_is_fed(capsys):
     runpy.run_path(saved("own_trainer.py"), run_name="__main__")
     assert "done" in capsys.readouterr().out
+
+
+def test_the_manuals_experiment_files_compose(tmp_path):
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    (tmp_path / "experiment").mkdir()
+    for text, name in re.findall(r"```yaml\n(# @package.*?experiment/(\w+).*?)```", manual, re.DOTALL):
+        (tmp_path / "experiment" / f"{name}.yaml").write_text(text)
+    assert load_settings(["experiment=shop"], config_dir=tmp_path).model.name == "resnet50"
+    assert load_settings(["experiment=prices"], config_dir=tmp_path).task.name == "raw"
 
 
 def test_every_setting_is_in_the_manual():

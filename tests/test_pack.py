@@ -92,6 +92,9 @@ def test_json_lines_and_arrays_give_the_same_rows(tmp_path, layout, name):
         ("t.csv", "a,b;c\n1,x;y\n", "pack.delimiter"),
         ("t.csv", "a,b\n1,one, two\n", "Line 2 .* 3 fields"),
         ("t.csv", 'a,b\n1,"open\n2,x\n', "Line 2 .* quote"),
+        ("t.csv", "a,b\n1,x\n2,x\n3,x\n#DIV/0!,y\n", "line 5 has `#DIV/0!`"),
+        ("t.csv", "a,b\n9007199254740993,x\n1.5,y\n", "line 2 has `9007199254740993`"),
+        ("t.jsonl", '{"a": 1}\n{"a": 99999999999999999999}\n', "a on line 2 does not fit"),
         ("t.csv", "a,a\n1,2\n", "twice"),
         ("t.csv", "a.jpg,cat\nb.jpg,cat\n", "looks like data"),
         ("t.csv", "", "no rows"),
@@ -135,6 +138,8 @@ def test_coco_keeps_images_without_boxes_and_names_broken_annotations(tmp_path):
         {"image": b"a", "boxes": [], "label": []},
         {"image": b"b", "boxes": [[1, 2, 3.5, 4]], "label": ["cat"]},
     ]
+    with pytest.raises(HeadraceError, match=r"holds annotations/instances_val\.json"):
+        pack(tmp_path, out="other")
     for change, message in [
         ({"image_id": 3}, "for image 3"),
         ({"category_id": 1}, "category 1"),

@@ -86,11 +86,12 @@ def test_labels_are_numbered(tmp_path, labels, classes, numbers):
     assert (pipe.classes, pipe.batch(0)["label"].tolist()) == (classes, numbers)
 
 
-def test_one_label_map_serves_both_splits(tmp_path):
+def test_one_label_map_serves_both_splits(tmp_path, caplog):
     validation = labelled(tmp_path / "v.parquet", ["ant", "dog"])
     pipe = photos(labelled(tmp_path / "t.parquet", ["cat", "dog"] * 4), f"data.val_path={validation}")
     assert pipe.classes == pipe.validation.classes == ["ant", "cat", "dog"]
     assert epoch(pipe.validation)["label"].tolist() == [0, 2]
+    assert "1 of 2 validation labels have no training row, such as ant" in caplog.text
 
 
 @pytest.mark.parametrize(

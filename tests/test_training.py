@@ -11,6 +11,7 @@ from app.config import load_settings
 from pipelines.core.errors import HeadraceError
 from tests.support.runs import launch_here, same_weights, train_here, weights
 from tests.support.tables import difference, encode, joined, photos, pixels, write
+from tests.support.texts import sentences
 from train.device import on_device, to_device
 from train.evaluation import evaluate
 from train.run_dir import RunDir
@@ -30,7 +31,7 @@ def typed(table):
         ["optimizer=sgd", "schedule=linear", "train.accumulate=4", "train.clip_grad_norm=0.1"],
         ["train.precision=bf16"],
         ["train.precision=fp16", "model.args.width=2"],
-        ["schedule={_target_: torch.optim.lr_scheduler.StepLR, step_size: 2}", "model.freeze=[0,1]"],
+        ["schedule={_target_: torch.optim.lr_scheduler.OneCycleLR, max_lr: 0.01}", "model.freeze=[0,1]"],
         ["loader.drop_last=false", "loader.decode=device"],
     ],
     ids=" ".join,
@@ -44,6 +45,39 @@ def test_an_option_changes_training_and_survives_a_resume(typed, tmp_path, optio
     assert same_weights(tmp_path / "whole", tmp_path / "parts")
     assert not same_weights(tmp_path / "whole", tmp_path / "plain")
     assert torch.load(tmp_path / "whole/best.pt")["model"].keys() == weights(tmp_path / "whole").keys()
+
+
+def test_a_torch_scheduler_refuses_a_rate_that_it_would_override(typed, tmp_path):
+    typed = [*typed, "schedule={_target_: torch.optim.lr_scheduler.StepLR, step_size: 2}"]
+    train_here(tmp_path, *typed, "train.max_steps=1")
+    with pytest.raises(HeadraceError, match="optimizer, under a Torch scheduler, was"):
+        train_here(tmp_path, *typed, "optimizer.lr=0.5")
+
+
+def test_scoring_keeps_the_text_settings_and_takes_no_code_from_the_file(typed, tmp_path, tokenizer):
+    text = ["task=mlm", f"data.path={write(tmp_path / 't.parquet', sentences(99))}", "data.val_fraction=0.5"]
+    found = train_here(
+        tmp_path / "a",
+        *text,
+        f"text.tokenizer={tokenizer}",
+        "text.max_length=6",
+        "loader.batch_size=16",
+        "train.epochs=1",
+    )
+    for named in ([], [f"text.tokenizer={tokenizer}"]):
+        assert scored(*text, *named, f"model.init_from={tmp_path}/a/model.pt")["val_loss"] == pytest.approx(
+            found["val_loss"]
+        )
+    train_here(
+        tmp_path / "b",
+        *typed,
+        *LINEAR,
+        "optimizer.lr=0",
+        "val_augment=[{_target_: albumentations.Resize, height: 16, width: 16}]",
+    )
+    for given, missing in (([], "model._target_"), (LINEAR, "val_augment")):
+        with pytest.raises(HeadraceError, match=f"with {missing}="):
+            scored(*typed, *given, f"model.init_from={tmp_path}/b/model.pt")
 
 
 def test_accumulating_two_halves_is_one_whole_batch(table, tmp_path):
@@ -109,6 +143,10 @@ def test_a_saved_model_is_scored_alone_and_can_start_another_run(typed, table, t
         (["train.patience=1", "data.val_fraction=0"], "train.patience needs validation"),
         (["model.init_from=absent.pt"], "absent.pt is not a file"),
         (["model._target_=tests.support.steps.greedy_model"], "Out of memory. Lower loader.batch_size=16 to 8"),
+        (["optimizer={_target_: torch.optim.LBFGS}"], "needs closure"),
+        (["schedule={_target_: torch.optim.lr_scheduler.ReduceLROnPlateau}"], "needs metrics"),
+        (["schedule.warmup=100"], "must be a share"),
+        (["optimizer=sgd", "optimizer.lr=1e30"], "The loss is (nan|inf)"),
         (["task=raw"], "needs your own model._target_"),
     ],
 )

@@ -1,5 +1,6 @@
 """Scores a saved model on a table, without training."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,7 @@ from pipelines.build import build_pipeline
 from pipelines.core.errors import HeadraceError
 from pipelines.core.tickets import Course
 from pipelines.images.column import stretch
+from pipelines.settings import Text
 from pipelines.tables import index_tables
 from train.events import Validated
 from train.job import Launch, Watch, build_objective, on_ray, validation_result
@@ -17,9 +19,16 @@ from train.weights import read_model_file
 
 
 def _as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
-    """The model, image size, normalisation and tokenizer come from the file."""
+    """The model, image size, normalisation and text settings come from the file."""
     if saved.get("task") != settings.task.name:
         raise HeadraceError(f"model.init_from was trained with task={saved.get('task')}. Set that.")
+    # A file must not choose the code that runs, so the user names it again.
+    if (target := saved["model_config"]["_target_"]) != settings.model.target:
+        raise HeadraceError(f"model.init_from was trained with model._target_={target or 'null'}. Set that.")
+    if "val_augment" in saved and settings.val_augment is None:
+        raise HeadraceError(
+            f"model.init_from was validated with val_augment={json.dumps(saved['val_augment'])}. Give it again."
+        )
     changes: dict[str, Any] = {
         "model": Model.model_validate(saved["model_config"] | {"init_from": settings.model.init_from}),
         "loader": settings.loader.model_copy(update={"drop_last": False}),
@@ -29,9 +38,11 @@ def _as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
     if size := saved.get("image_size"):
         normalize = {"_target_": "albumentations.Normalize", "mean": saved["mean"], "std": saved["std"]}
         changes["augment"] = (*stretch(*(size if isinstance(size, list) else [size] * 2)), normalize)
-    if "tokenizer" in saved and not settings.text.tokenizer:
-        names = ("tokenizer", "vocab_size", "pad_id", "max_length")
-        changes["text"] = settings.text.model_copy(update={name: saved[name] for name in names})
+    if "tokenizer" in saved:  # a tokenizer named now wins, since its folder may have moved
+        tokenizer = settings.text.tokenizer or saved["tokenizer"]
+        changes["text"] = Text.model_validate(
+            {name: saved[name] for name in Text.model_fields} | {"tokenizer": tokenizer}
+        )
     return settings.model_copy(update=changes)
 
 

@@ -33,9 +33,9 @@ class Failed(NamedTuple):
     expected: bool  # a HeadraceError; otherwise the message is a traceback
 
 
-def metric_sign(name: str) -> int:
+def metric_sign(name: str, mode: str) -> int:
     """1 if higher is better, −1 if lower is."""
-    return -1 if "loss" in name or "error" in name else 1
+    return -1 if mode == "min" or (mode == "auto" and ("loss" in name or "error" in name)) else 1
 
 
 def out_of_patience(best: dict[str, Any] | None, step: int, steps_per_epoch: int, patience: int | None) -> bool:

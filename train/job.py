@@ -1,5 +1,6 @@
 """A training run from start to finish: open or resume its folder, train, and leave the results."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from pipelines.extras import require
 from pipelines.pipeline import Pipeline
 from pipelines.streaming.resources import check_this_machine
 from pipelines.tables import Tables, index_tables, still_valid
-from pipelines.targets import check_arguments, instantiate
+from pipelines.targets import check_arguments, instantiate, resolve
 from train.events import out_of_patience
 from train.run_dir import RunDir
 from train.settings import RunSettings
@@ -88,6 +89,8 @@ def _open(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dict[st
         "model.freeze": settings.model.freeze,
         "optimizer": settings.optimizer.get("_target_"),
     }
+    if inspect.isclass(resolve(settings.schedule, "schedule")):  # its saved state would silently override these
+        recipe |= {"schedule": settings.schedule, "optimizer, under a Torch scheduler,": settings.optimizer}
     if record and has_checkpoint:
         run.check_recipe(record, recipe)
         tables = still_valid(run.tables(record), settings, run.storage)
@@ -106,8 +109,13 @@ def _check_training_settings(settings: RunSettings, pipe: Pipeline, run: RunDir,
     """Mistakes that the ranks would otherwise find only after Ray has started."""
     from train.weights import read_model_file
 
-    check_arguments(settings.optimizer, "optimizer")
-    check_arguments(settings.schedule, "schedule")
+    for setting, target in {"optimizer": settings.optimizer, "schedule": settings.schedule}.items():
+        check_arguments(target, setting)
+        step = inspect.signature(getattr(resolve(target, setting), "step", lambda: None))
+        if needs := [
+            name for name, p in step.parameters.items() if name in ("closure", "metrics") and p.default is p.empty
+        ]:
+            raise HeadraceError(f"{setting}: {target['_target_']} needs {needs[0]} at each step. Choose another.")
     if settings.train.patience and not pipe.validation:
         raise HeadraceError("train.patience needs validation rows. Set data.val_fraction, val_filter or val_path.")
     if settings.logging.wandb:

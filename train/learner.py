@@ -135,7 +135,7 @@ class Learner:
         name = self.objective.monitor if asked == "auto" else asked
         if name not in validated.metrics:
             raise HeadraceError(f"train.monitor={name} is not a metric. {suggest(name, validated.metrics)}")
-        value, sign = validated.metrics[name], metric_sign(name)
+        value, sign = validated.metrics[name], metric_sign(name, self._settings.train.monitor_mode)
         if value != value or (self.best and self.best["metric"] == name and sign * value <= sign * self.best["value"]):
             return False
         self.best = {"metric": name, "value": value, "step": self.step}

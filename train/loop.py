@@ -101,7 +101,13 @@ def _fit(learner: Learner, stream: Iterator[Tensors], job: Job, keeper: _Keeper)
             ended, last = time.perf_counter(), step == steps[-1]
             if step > course.start_step:  # the first step is mostly start-up
                 seconds, wait_seconds = seconds + ended - began, wait_seconds + fetched - began
-            if last or ended > told_at + _PROGRESS_SECONDS:
+            due = learner.step % config.checkpoint_every == 0
+            if last or due or ended > told_at + _PROGRESS_SECONDS:
+                if not loss.isfinite():
+                    raise HeadraceError(
+                        f"The loss is {loss.item()} at step {step}. Lower optimizer.lr, or set train.clip_grad_norm; "
+                        "the last checkpoint is from before."
+                    )
                 samples = (step - course.start_step) * job.settings.loader.batch_size
                 keeper.tell(Progress(learner.step, loss.item(), samples, seconds, wait_seconds))
                 told_at = time.perf_counter()
@@ -109,7 +115,7 @@ def _fit(learner: Learner, stream: Iterator[Tensors], job: Job, keeper: _Keeper)
             if last:
                 keeper.inspect(batch)
             # A leg's last checkpoint waits for its validation, so that a resume never skips one.
-            if not course.val_steps if last else learner.step % config.checkpoint_every == 0:
+            if not course.val_steps if last else due:
                 keeper.save()
     return True
 

@@ -38,7 +38,8 @@ class RunDir:
             return None
 
     def write_json(self, name: str, value: Any) -> None:
-        self.storage.write(f"{self.url}/{name}", json.dumps(value, indent=2).encode() + b"\n")
+        strict = json.loads(json.dumps(value), parse_constant=lambda _: None)  # JSON has no NaN
+        self.storage.write(f"{self.url}/{name}", json.dumps(strict, indent=2).encode() + b"\n")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -3,8 +3,12 @@
 import math
 from collections.abc import Callable
 
+from pipelines.core.errors import HeadraceError
+
 
 def _after_warmup(decay: Callable[[float], float], step: int, total_steps: int, warmup: float) -> float:
+    if not 0 <= warmup < 1:
+        raise HeadraceError(f"schedule.warmup={warmup} must be a share of the run, from 0 to below 1.")
     warmup_steps = round(warmup * total_steps)
     if step < warmup_steps:
         return (step + 1) / warmup_steps

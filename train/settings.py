@@ -31,6 +31,7 @@ class Train(Section):
     accumulate: PositiveInt
     clip_grad_norm: PositiveFloat | None
     monitor: str
+    monitor_mode: Literal["auto", "min", "max"]
     patience: PositiveInt | None
 
 

@@ -108,6 +108,7 @@ def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, An
     asked = settings.train.monitor
     metric = build_objective(tried[0], pipe).monitor if asked == "auto" else asked
 
+    sign = metric_sign(metric, settings.train.monitor_mode)
     feed.connect(pipe)
     events = monitor.start(pipe.ledger)
     stores = Stores.start(pipe.settings, pipe.storage, pipe.splits, events, clients=config.concurrent * 2)
@@ -122,7 +123,7 @@ def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, An
             param_space=domains,
             tune_config=tune.TuneConfig(
                 metric="score",
-                mode="max" if metric_sign(metric) > 0 else "min",
+                mode="max" if sign > 0 else "min",
                 search_alg=searcher,
                 scheduler=halving if config.early_stop else None,
                 num_samples=1 if kind == "grid" else config.trials,
@@ -146,5 +147,5 @@ def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, An
     ]
     if not scored:
         raise HeadraceError(f"No trial gave a score. The first said: {trials[0]['error']}")
-    best = max(scored, key=lambda found: metric_sign(metric) * found["score"])
+    best = max(scored, key=lambda found: sign * found["score"])
     return {"version": 1, "metric": metric, "best": best, "trials": trials, "store": stores.counts()}

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipelines.core.errors import HeadraceError
+from pipelines.settings import Target
 from pipelines.targets import instantiate, resolve
 from train.settings import RunSettings
 
@@ -21,8 +23,18 @@ class Updater:
         self._base_rates = [group["lr"] for group in self._optimizer.param_groups]
         self._scaler = torch.amp.GradScaler(device.type, enabled=settings.train.precision == "fp16")
         is_torchs = inspect.isclass(resolve(settings.schedule, "schedule"))
-        self._scheduler = instantiate(settings.schedule, "schedule", self._optimizer) if is_torchs else None
+        self._scheduler = (
+            instantiate(self._with_length(settings.schedule), "schedule", self._optimizer) if is_torchs else None
+        )
         self._factor = None if is_torchs else instantiate(settings.schedule, "schedule")
+
+    @property
+    def _total_updates(self) -> int:
+        return math.ceil(self._total_steps / self._config.accumulate)
+
+    def _with_length(self, schedule: Target) -> Target:
+        parameters = inspect.signature(resolve(schedule, "schedule")).parameters
+        return {name: self._total_updates for name in ("total_steps", "T_max") if name in parameters} | schedule
 
     @property
     def rate(self) -> float:
@@ -37,7 +49,7 @@ class Updater:
         if place + 1 < group_steps:
             return
         if self._factor:
-            factor = self._factor(update, math.ceil(self._total_steps / every))
+            factor = self._factor(update, self._total_updates)
             for group, rate in zip(self._optimizer.param_groups, self._base_rates, strict=True):
                 group["lr"] = rate * factor
         if self._config.clip_grad_norm:
@@ -47,7 +59,10 @@ class Updater:
         self._scaler.update()
         self._optimizer.zero_grad()
         if self._scheduler:
-            self._scheduler.step()
+            try:
+                self._scheduler.step()
+            except ValueError as error:
+                raise HeadraceError(f"schedule has run out ({error}). Lengthen it, in a new run.dir.") from None
 
     def state(self) -> dict[str, Any]:
         return {

@@ -15,7 +15,7 @@ from pipelines.images.cells import Cells
 from pipelines.images.decode import Picture
 from pipelines.images.objects import Objects
 from pipelines.images.ops import Misfit
-from pipelines.images.recognise import Normalize, split_device_step
+from pipelines.images.recognise import Normalize, split_device_step, transform_name
 from pipelines.lake.storage import shown
 from pipelines.rows import Rows
 from pipelines.settings import Target
@@ -60,6 +60,8 @@ class ImageColumn:
         if training:
             steps = evaluation(*training.size) if settings.val_augment is None else settings.val_augment
         steps, normalize = split_device_step(steps, self._setting)
+        if not objects and any("BBox" in (transform_name(step) or "") for step in steps):
+            raise HeadraceError(f"{self._setting} crops around boxes, which only task=detect has. Choose another.")
         self.normalize: Normalize = training.normalize if training else normalize
         self._augmenter = Augmenter(
             steps,
@@ -156,4 +158,9 @@ class ImageColumn:
     def facts(self) -> dict[str, Any]:
         height, width = self.size
         mean, std = self.normalize
-        return {"image_size": height if height == width else [height, width], "mean": list(mean), "std": list(std)}
+        own = {"val_augment": list(self._settings.val_augment)} if self._settings.val_augment is not None else {}
+        return {
+            "image_size": height if height == width else [height, width],
+            "mean": list(mean),
+            "std": list(std),
+        } | own

@@ -145,7 +145,8 @@ def _decode_whole(data: memoryview) -> np.ndarray:
         image.load()
         if image.mode.startswith(("I", "F")):  # more than 8 bits
             pixels = np.asarray(image)
-            return _array_as_rgb(pixels if image.mode == "F" else pixels.clip(0, 65535).astype(np.uint16), pixels.size)
+            sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF")
+            return _array_as_rgb(pixels.astype(np.uint16) if sixteen_bits else pixels, pixels.size)
         if image.has_transparency_data:
             return _over_white(image.convert("RGBA"))
         return np.asarray(image.convert("RGB"))

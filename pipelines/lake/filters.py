@@ -97,7 +97,9 @@ class Filter:
             yield
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             reason = str(error).splitlines()[0].replace("large_", "")
-            raise HeadraceError(f"{self.label} cannot be applied: {reason}") from None
+            raise HeadraceError(
+                f"{self.label} cannot be applied: {reason}. Check the columns' types with app.describe."
+            ) from None
 
 
 def _evaluate(condition: pc.Expression, table: pa.Table) -> np.ndarray:
@@ -136,12 +138,26 @@ def _sides(node: Any) -> tuple[type, Any, Any]:
     return (_MIRRORED.get(type(node), type(node)), right, left) if _is_constant(left) else (type(node), left, right)
 
 
-def _compare(kind: type, name: str, other: Any, schema: pa.Schema) -> pc.Expression:
+def _type_of(value: pc.Expression, schema: pa.Schema) -> pa.DataType:
+    from pyarrow import dataset  # imports pandas, so only when there is a filter
+
+    return dataset.dataset(schema.empty_table()).scanner(columns={"value": value}).projected_schema[0].type
+
+
+def _field(name: str, schema: pa.Schema) -> pc.Expression:
+    """Times are in UTC, and small integers are widened so that arithmetic does not overflow."""
+    kind = schema.field(name).type
+    if pa.types.is_timestamp(kind) and kind.tz:
+        return pc.field(name).cast(pa.timestamp(kind.unit, "UTC"))
+    return pc.field(name).cast(pa.int64()) if pa.types.is_integer(kind) and kind.bit_width < 64 else pc.field(name)
+
+
+def _compare(kind: type, column: pc.Expression, wanted: pa.DataType, other: Any, schema: pa.Schema) -> pc.Expression:
     """Compares a column with a literal as people mean it: '2024' with a year, 7 with a month of '07'."""
-    column, value, wanted = pc.field(name), _value(other, schema), schema.field(name).type
+    value = _value(other, schema)
     if pa.types.is_null(wanted):
         return pc.scalar(pa.scalar(None, pa.bool_()))
-    if pa.types.is_large_string(wanted):
+    if wanted in (pa.string(), pa.large_string()):
         if other.is_number:
             column = column.cast(pa.float64())
         elif isinstance(other, exp.Boolean):
@@ -150,10 +166,12 @@ def _compare(kind: type, name: str, other: Any, schema: pa.Schema) -> pc.Express
             column = column.cast(_cast_type(other))
     elif pa.types.is_timestamp(wanted) and _is_constant(other):
         has_zone = other.is_string and any(sign in other.name[10:] for sign in "Z+-")
-        value = value.cast(pa.timestamp("us", "UTC" if has_zone else None)).cast(pa.timestamp("us", wanted.tz))
+        value = value.cast(pa.timestamp("us", "UTC" if has_zone else None)).cast(
+            pa.timestamp("us", wanted.tz and "UTC")
+        )
     elif other.is_string:
         value = pc.scalar(pa.scalar(other.name).cast(wanted))
-    elif other.is_number and pa.types.is_float32(wanted):
+    elif other.is_number and (pa.types.is_float32(wanted) or pa.types.is_boolean(wanted)):
         value = value.cast(wanted, safe=False)
     elif other.is_number and pa.types.is_decimal(wanted):
         value = pc.scalar(Decimal(other.to_py()))
@@ -174,7 +192,7 @@ def _value(node: Any, schema: pa.Schema) -> pc.Expression:
     node = node.unnest() if isinstance(node, exp.Paren) else node
     kind = type(node)
     if kind is exp.Column:
-        return pc.field(_name(node))
+        return _field(_name(node), schema)
     if kind in (exp.Literal, exp.Boolean, exp.Null):
         value = node.to_py()
         if isinstance(value, int) and value >= 2**63:
@@ -182,15 +200,17 @@ def _value(node: Any, schema: pa.Schema) -> pc.Expression:
         return pc.scalar(float(value) if isinstance(value, Decimal) else value)
     if kind in _COMPARISONS:
         kind, left, right = _sides(node)
-        if isinstance(left, exp.Column):
-            return _compare(kind, _name(left), right, schema)
-        return _COMPARISONS[kind](_value(left, schema), _value(right, schema))
+        compared = _value(left, schema)
+        wanted = schema.field(_name(left)).type if isinstance(left, exp.Column) else _type_of(compared, schema)
+        return _compare(kind, compared, wanted, right, schema)
     if kind in _BINARY:
         return _BINARY[kind](_value(node.this, schema), _value(node.expression, schema))
     if kind in _UNARY:
-        return getattr(pc, _UNARY[kind])(_value(node.this, schema))
+        operand = _value(node.this, schema)
+        is_text_date = kind in (exp.Year, exp.Month, exp.Day) and _type_of(operand, schema) == pa.large_string()
+        return getattr(pc, _UNARY[kind])(operand.cast(pa.timestamp("us")) if is_text_date else operand)
     if kind is exp.Cast:
-        return _value(node.this, schema).cast(_cast_type(node))
+        return _value(node.this, schema).cast(_cast_type(node), safe=False)
     if kind is exp.Is:
         tested = _value(node.this, schema)
         is_null = isinstance(node.expression, exp.Null)
@@ -215,10 +235,13 @@ def _possible(node: Any, bounds: pa.Schema) -> pc.Expression:
         name = _name(left) if isinstance(left, exp.Column) and _is_constant(right) else ""
         # Bounds of text say nothing about its order as numbers or dates.
         if low(name) in bounds.names and (right.is_string or bounds.field(low(name)).type != pa.large_string()):
-            if kind in (exp.LT, exp.LTE, exp.EQ):
-                tests.append(_compare(exp.LT if kind is exp.LT else exp.LTE, low(name), right, bounds))
-            if kind in (exp.GT, exp.GTE, exp.EQ):
-                tests.append(_compare(exp.GT if kind is exp.GT else exp.GTE, high(name), right, bounds))
+            below = {exp.LT: exp.LT, exp.LTE: exp.LTE, exp.EQ: exp.LTE}.get(kind)
+            above = {exp.GT: exp.GT, exp.GTE: exp.GTE, exp.EQ: exp.GTE}.get(kind)
+            tests = [
+                _compare(test, _field(bound, bounds), bounds.field(bound).type, right, bounds)
+                for test, bound in ((below, low(name)), (above, high(name)))
+                if test
+            ]
     result = pc.scalar(True)
     for test in tests:
         result &= pc.coalesce(test, True)

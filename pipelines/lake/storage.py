@@ -73,6 +73,12 @@ def _s3_options(config: settings.Storage) -> dict[str, Any]:
     return options
 
 
+def _is_mistake(error: BaseException) -> bool:
+    """A request that no retry can mend."""
+    by_botocore = type(error).__name__ in ("ProfileNotFound", "ParamValidationError")
+    return by_botocore or isinstance(error, TypeError | ValueError) or "range is not satisfiable" in str(error)
+
+
 def _is_denial(error: BaseException) -> bool:
     """Includes expired tokens, which S3 answers with a bare 400 on HEAD, and missing credentials."""
     bad_request = isinstance(error, OSError) and error.errno == errno.EINVAL
@@ -109,10 +115,12 @@ class Storage:
             error = state.outcome.exception() if state.outcome else None
             if not isinstance(error, Exception) or scheme(url) == "file":
                 return False
+            if _is_mistake(error):
+                return False
             if _is_denial(error):  # once, with a new client, in case the credentials have been renewed
                 fsspec.get_filesystem_class(scheme(url)).clear_instance_cache()
                 return state.attempt_number == 1
-            return not isinstance(error, FileNotFoundError | HeadraceError | TypeError | ValueError)
+            return not isinstance(error, FileNotFoundError | HeadraceError)
 
         def announce(state: tenacity.RetryCallState) -> None:
             error = state.outcome.exception() if state.outcome else None
@@ -132,6 +140,8 @@ class Storage:
         except Exception as error:
             if scheme(url) == "file":
                 message = f"Cannot use {url}: {error}"
+            elif _is_mistake(error):
+                message = f"Cannot use {url}: {error}. Check the URL and storage.options."
             elif _is_denial(error):
                 message = f"Access to {url} was denied: {error}. Check the credentials and storage.options."
             else:

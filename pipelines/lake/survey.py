@@ -1,5 +1,6 @@
 """Builds a table's index: list, prune, read footers, settle types, scan."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -71,6 +72,8 @@ def survey(storage: Storage, selection: Selection) -> Survey:
     schemas = _distinct_schemas(sources.values())
     needed = tuple(dict.fromkeys([*selection.required, *selection.optional]))
     schema = _settle_types(selection, listing, schemas)
+    if len(schemas) > 1:
+        _check_widening(schema, schemas, sources.values())
     partitions = {key: values for key, values in listing.partitions.items() if key in schema.names}
     query = Query(
         schema=schema,
@@ -202,6 +205,21 @@ def _settle_types(selection: Selection, listing: Listing, schemas: dict[str, pa.
             )
         fields.append(unified)
     return pa.schema(fields)
+
+
+def _check_widening(settled: pa.Schema, schemas: dict[str, pa.Schema], sources: Iterable[ParquetSource]) -> None:
+    """Integers may join floats, as pandas has them do, unless their statistics show that digits would be lost."""
+    floats = [field.name for field in settled if pa.types.is_floating(field.type)]
+    for source, name in itertools.product(sources, floats):
+        if (found := find_field(source.schema, name)) and pa.types.is_integer(found[1].type):
+            statistics = [source.chunks(group, [name])[0].statistics for group in range(source.metadata.num_row_groups)]
+            if any(s and s.has_min_max and max(-s.min, s.max) > 2**53 for s in statistics):
+                types = {path: find_field(schema, name) for path, schema in schemas.items()}
+                other = next(path for path, there in types.items() if there and pa.types.is_floating(there[1].type))
+                raise HeadraceError(
+                    f"Column {name} is a float in {other}, but in {shown(source.url)} it holds integers too large "
+                    "for one. Rewrite one of them, or leave it out with a glob or a filter on a partition key."
+                )
 
 
 def _count_labels(groups: pa.Table, selection: Selection) -> tuple[list[Label | None], GroupCounts]:

@@ -12,7 +12,9 @@ def stored_weights(column: pa.ChunkedArray, name: str, file: str) -> np.ndarray:
         weights = column.cast(pa.float64(), safe=False).to_numpy() if column.type != pa.large_string() else None
     except pa.ArrowException:
         weights = None
-    if weights is None or not (np.isfinite(weights) & (weights >= 0)).all():
+    if weights is None:
+        raise HeadraceError(f"sampling.weight={name} must hold numbers of 0 or more. Name another column.")
+    if not (np.isfinite(weights) & (weights >= 0)).all():
         raise HeadraceError(
             f"sampling.weight={name} must hold numbers of 0 or more, with no nulls, but in {file} it does not. "
             f'Leave such rows out with data.filter="{name} >= 0".'

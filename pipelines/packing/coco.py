@@ -39,8 +39,8 @@ def _table(document: dict[str, Any], url: str) -> pa.Table:
         raise HeadraceError(f"{url} gives two images the same id, so their annotations cannot be told apart.")
     categories = {str(category["id"]): category["name"] for category in document.get("categories") or ()}
     boxes, captions = defaultdict(list), defaultdict(list)
-    for note in annotations:
-        which = f"Annotation {note.get('id', '')} of {url}"
+    for number, note in enumerate(annotations, 1):
+        which = f"Annotation {note.get('id', f'number {number}')} of {url}"
         if str(note["image_id"]) not in ids:
             raise HeadraceError(f"{which} is for image {note['image_id']}, which is not in `images`.")
         if "caption" in note:

@@ -120,13 +120,17 @@ def _column(name: str, cells: list[tuple[int, str]], kind: str | None, url: str)
     filled = [(line, cell.strip()) for line, cell in cells if cell.strip()]
     given = [(line, cell) for line, cell in filled if cell.lower() not in _MISSING]
     if kind is None:
-        unclear = next((pair for pair in filled if not _FLOAT.fullmatch(pair[1])), None)
-        numeric = given and all(_FLOAT.fullmatch(c) or (_GROUPED.fullmatch(c) and not c.isdigit()) for _, c in given)
+        plain = sum(bool(_FLOAT.fullmatch(cell)) for _, cell in given)
+        odd = [pair for pair in given if not (_FLOAT.fullmatch(pair[1]) or _GROUPED.fullmatch(pair[1]))]
+        codes = any(cell.isdigit() and not _FLOAT.fullmatch(cell) for _, cell in given)  # such as 007
+        numeric = given and not codes and len(odd) <= max(plain >= 3, plain // 10)
+        unclear = [*odd, *(pair for pair in filled if not _FLOAT.fullmatch(pair[1]))]
+        if not all(_INTEGER.fullmatch(cell) for _, cell in given):  # a float would lose their digits
+            unclear += [pair for pair in given if _INTEGER.fullmatch(pair[1]) and abs(int(pair[1])) > 2**53]
         if numeric and unclear:
             raise HeadraceError(
-                f"Column {name} of {url} holds numbers, but line {unclear[0]} has `{unclear[1]}`. Keep it as "
-                f"written with pack.types.{name}=text; =integer or =float reads NA as missing, and needs plain "
-                "numbers like 1234.5."
+                f"Column {name} of {url} holds numbers, but line {unclear[0][0]} has `{unclear[0][1][:60]}`. Mend it, "
+                f"or keep the column as written with pack.types.{name}=text; =integer or =float reads NA as missing."
             )
         kind = "text" if not numeric else "integer" if all(_INTEGER.fullmatch(cell) for _, cell in given) else "float"
     if kind == "text":

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from pipelines.core.errors import HeadraceError, suggest
 from pipelines.lake.partitions import partition_folder
+from pipelines.lake.schema import type_name
 from pipelines.lake.storage import Storage, scheme, shown
 from pipelines.lake.writing import slices, to_parquet
 from pipelines.packing.coco import is_coco, read_coco
@@ -58,7 +59,7 @@ def pack(config: Pack, storage: Storage, *, image_column: str) -> Packed:
         _publish(storage, draft, config.out)
     finally:
         storage.remove(draft)
-    columns = [image_column] * bool(source.images) + source.table.column_names
+    columns = [image_column] * bool(source.images) + [f"{f.name} ({type_name(f.type)})" for f in source.table.schema]
     return Packed(source.table.num_rows, len(sizes), sum(sizes), columns, keys, source.notes)
 
 
@@ -87,7 +88,15 @@ def _read(storage: Storage, url: str, config: Pack, image_column: str) -> Source
         raise HeadraceError(
             shown(f"Cannot tell what pack.source={url} is. Set pack.format to folder, coco, csv or jsonl.")
         )
+    if config.types and kind != "csv":
+        raise HeadraceError("pack.types is for CSV, whose cells have no type of their own. Leave it out.")
     if is_folder:
+        notes = sorted(name for name in storage.walk(f"{url}/annotations") if name.endswith(".json"))
+        if notes and config.format == "auto":
+            raise HeadraceError(
+                shown(f"pack.source={url} holds annotations/{notes[-1]}. Give such a file to pack its boxes or ")
+                + "captions, or set pack.format=folder to take the folders as classes."
+            )
         return read_folder(storage, url)
     text = read_text(storage, url, config.encoding)
     if kind == "csv":
@@ -110,15 +119,17 @@ def _with_images(table: pa.Table, places: list[str], storage: Storage, url: str,
                 + suggest(column, table.column_names)
             )
         return Source(table)
-    if table[column].type != pa.string() or f"{column}_path" in table.column_names:
-        raise HeadraceError(f"The column {column} must hold paths of images, and no column may be named {column}_path.")
+    if table[column].type != pa.string():
+        raise HeadraceError(shown(f"In {url}, {column} holds {table[column].type}, not paths. See data.columns.image."))
+    if f"{column}_path" in table.column_names:
+        raise HeadraceError(shown(f"In {url}, rename {column}_path: the paths in {column} are kept under that name."))
     folder, images = config.images or url.rpartition("/")[0], []
     for place, path in zip(places, table[column].to_pylist(), strict=True):
         path = path and path.strip().replace("\\", "/")
         image = path and (path if "://" in path else posixpath.join(folder, path))
         if image and (scheme(image) != scheme(folder) or not storage.exists(image)):
             raise HeadraceError(
-                shown(f"In {url}, {place} names {path}, but there is no such file in {folder}. ")
+                shown(f"In {url}, {place} names {path[:200]}, but there is no such file in {folder}. ")
                 + "Name the images' folder with pack.images; nothing is downloaded from elsewhere."
             )
         images.append(image or None)

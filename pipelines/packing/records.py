@@ -41,4 +41,13 @@ def _column(name: str, values: dict[str, Any], url: str) -> pa.Array:
     try:
         return pa.array(list(values.values()))
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
-        raise HeadraceError(f"In {url}, the values of {name} do not fit one column: {error}") from None
+        place = next((f" on {place}" for place, value in values.items() if not _fits(value)), "")
+        raise HeadraceError(f"In {url}, {name}{place} does not fit a parquet column: {error}") from None
+
+
+def _fits(value: Any) -> bool:
+    try:
+        pa.array([value])
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return False
+    return True

@@ -150,13 +150,10 @@ class TokenColumn:
         }
 
     def facts(self) -> dict[str, Any]:
-        config, found = self._config, self.vocabulary
-        return {
-            "tokenizer": config.tokenizer,
-            "vocab_size": found.size,
-            "pad_id": found.pad_id,
-            "max_length": config.max_length,
-        }
+        """The `text` settings, with what the tokenizer says filled in."""
+        found = self.vocabulary
+        ids = {"vocab_size": found.size, "pad_id": found.pad_id, "mask_id": found.mask_id}
+        return self._config.model_dump() | ids | {"special_ids": list(found.special_ids)}
 
 
 def _spans(lists: pa.Array, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

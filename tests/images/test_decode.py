@@ -49,6 +49,7 @@ def with_orientation(value, kind="JPEG"):
         (encode(np.zeros((4, 4, 4), np.uint8), "PNG"), np.full((4, 4, 3), 255), 0),
         (encode(Image.new("P", (4, 4)), "PNG", transparency=0), np.full((4, 4, 3), 255), 0),
         (encode(RGB, quality=95, subsampling=0, exif=b"Exif\0\0MM\0*broken"), RGB, 2),
+        (encode(GREY[:, :, 0].astype(np.int32), "TIFF"), GREY, 0),
         (saved(np.save, RGB), RGB, 0),
         (saved(np.save, RGB.transpose(2, 0, 1) / 255), RGB, 0),
         (saved(np.savez_compressed, GREY[:, :, 0]), GREY, 0),

@@ -84,6 +84,9 @@ def test_a_filter_keeps_the_rows_that_sqlite_keeps(lake, condition):
         ("month >= 3", [0, 1, 2, 3]),
         ("month = '03' AND nan != 1", [0, 2, 3]),
         ("id / 2 = 0.5", [1]),
+        ("CAST(day AS DATE) >= '2024-01-04' AND year(text_day) = 2024", [3]),
+        ("CAST(at AS DATE) = '2024-01-01' AND day(at) = 1 AND meta.ok = 1", [1, 3]),
+        ("CAST(score * 3 AS INT) = 1 AND width * width > 1", [1]),
         (f"id IN ({', '.join(map(str, range(3, 3000)))})", [3]),
     ],
     ids=lambda value: str(value)[:30],
@@ -92,10 +95,12 @@ def test_literals_take_the_type_of_their_column(tmp_path, condition, expected):
     columns = {
         "id": range(4),
         "day": [datetime.date(2024, 1, 1 + n) for n in range(4)],
-        "at": [datetime.datetime(2024, 1, 1, n, tzinfo=datetime.UTC) for n in range(4)],
+        "at": pa.array([1704067200 + 3600 * n for n in range(4)], pa.timestamp("s", "-05:00")),
         "score": pa.array([0.1, 0.5, 0.7, 0.9], pa.float32()),
         "meta": [{"ok": n % 2 == 1} for n in range(4)],
         "odd name": range(4),
+        "text_day": ["2024-01-31"] * 4,
+        "width": pa.array([50_000] * 4, pa.int32()),
         "nan": [np.nan, 1, 2, 3],
     }
     write(tmp_path / "month=03" / "0.parquet", columns, 2)

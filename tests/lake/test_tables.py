@@ -103,6 +103,10 @@ def test_a_conflict_names_both_files_and_the_column(tmp_path):
     with pytest.raises(HeadraceError, match=r"Column x is int64 in .*1.parquet but string in .*2.parquet"):
         raw(tmp_path, "[x]")
     assert column(tmp_path, "y") == [1, 2]
+    write(tmp_path / "1.parquet", {"x": [2**60 + 1]})
+    write(tmp_path / "2.parquet", {"x": [1.5]})
+    with pytest.raises(HeadraceError, match=r"Column x is a float in .*2.parquet, but in .*1.parquet"):
+        raw(tmp_path, "[x]")
 
 
 @pytest.mark.parametrize("statistics", [True, False])

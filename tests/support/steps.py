@@ -70,6 +70,10 @@ def squared_error(model, batch):
     return {"loss": errors**2, "absolute_error": errors.abs()}
 
 
+def mean_squared_error(model, batch):
+    return squared_error(model, batch)["loss"].mean()
+
+
 def sleep(image):
     time.sleep(8 * ("default_worker" in sys.argv[0]))  # only in an actor
     return image

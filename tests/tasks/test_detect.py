@@ -171,6 +171,12 @@ def test_a_detector_learns_and_counts_what_it_dropped(tmp_path):
     assert found["counts"] == {"clipped_boxes": 0, "dropped_boxes": 30}
 
 
+def test_a_torchvision_detector_trains_by_name(tmp_path):
+    path = write(tmp_path / "t.parquet", plain(2) | {"image": [scene()] * 2})
+    typed = ["task=detect", "model=ssdlite320_mobilenet_v3_large", "loader.batch_size=2", "train.epochs=1"]
+    assert train_here(tmp_path / "run", f"data.path={path}", *typed)["steps"] == 1
+
+
 @needs_real_files
 @pytest.mark.slow
 def test_it_overfits_a_few_coco_photos(tmp_path):

@@ -44,4 +44,10 @@ def test_own_model_and_loss_learn(line, tmp_path):
         "loader.batch_size=8",
         "train.epochs=15",
     ]
-    assert train_here(tmp_path / "run", *typed)["val_absolute_error"] < 0.06
+    found = train_here(tmp_path / "run", *typed)
+    assert found["val_absolute_error"] < 0.06
+    as_mean = train_here(
+        tmp_path / "mean", *typed, "task.objective.loss._target_=tests.support.steps.mean_squared_error"
+    )
+    assert found["val_rows"] % 8
+    assert as_mean["val_loss"] == pytest.approx(found["val_loss"], rel=1e-3)

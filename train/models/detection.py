@@ -15,7 +15,11 @@ def check_detector(config: Model) -> None:
 
     known = [SMALL_CNN, *(n for n in models.list_models(models.detection) if not n.startswith(("mask", "keypoint")))]
     if config.name not in known:
-        raise HeadraceError(f"model={config.name} is not a torchvision detector. {suggest(config.name, known)}")
+        raise HeadraceError(
+            f"model={config.name} is not one of torchvision's box detectors. {suggest(config.name, known)}"
+        )
+    if config.name == SMALL_CNN and config.pretrained:
+        raise HeadraceError("model=cnn has no pretrained weights. Name a detector, such as fcos_resnet50_fpn.")
 
 
 def detector(config: Model, facts: Mapping[str, Any]) -> nn.Module:
@@ -23,7 +27,9 @@ def detector(config: Model, facts: Mapping[str, Any]) -> nn.Module:
     from torchvision import models
 
     size = facts["image_size"] if isinstance(facts["image_size"], list) else [facts["image_size"]]
-    args = {"num_classes": len(facts["classes"]) + 1, "min_size": min(size), "max_size": max(size)}
+    args: dict[str, Any] = {"num_classes": len(facts["classes"]) + 1}
+    if not config.name.startswith("ssd"):  # those resize to a size of their own
+        args |= {"min_size": min(size), "max_size": max(size)}
     args |= {"image_mean": facts["mean"], "image_std": facts["std"]} | config.args
     if config.name != SMALL_CNN:
         backbone = "DEFAULT" if config.pretrained else None

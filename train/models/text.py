@@ -77,4 +77,8 @@ def text_model(
     model: Any = from_hub(kind, name, pretrained=pretrained, **args)
     if (facts["vocab_size"] or 0) > model.config.vocab_size:
         raise HeadraceError(f"text.tokenizer has more tokens than model={name} knows. Set text.tokenizer={name}.")
+    if facts["max_length"] > (most := getattr(model.config, "max_position_embeddings", None) or facts["max_length"]):
+        raise HeadraceError(
+            f"text.max_length={facts['max_length']} is more than model={name} takes. Set it to {most} or less."
+        )
     return model

@@ -27,11 +27,17 @@ class Custom(Objective):
         self._loss = loss
 
     def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
+        valid = batch["valid"]
+        if not valid.all() and valid.any() and all(value.shape[:1] == valid.shape for value in batch.values()):
+            keep = valid.cpu().numpy()  # so that a mean is over the valid rows alone
+            batch = {name: value[valid if torch.is_tensor(value) else keep] for name, value in batch.items()}
         result, valid = self._loss(model, batch), batch["valid"]
         sums = {"terms": valid.sum()}
         for name, value in (result if isinstance(result, Mapping) else {"loss": result}).items():
             if not torch.is_tensor(value) or value.shape not in ((), valid.shape):
                 raise HeadraceError(f"task.objective.loss must give {name} as a tensor: one value a row, or a mean.")
+            if not value.ndim and valid.any() and not valid.all():
+                raise HeadraceError(f"task.objective.loss must give {name} for each row, since this batch is padded.")
             sums[name] = value.float()[valid].sum() if value.ndim else value.float() * valid.sum()
         if "loss" not in sums:
             raise HeadraceError("task.objective.loss returned a dict without a `loss`.")
