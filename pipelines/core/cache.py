@@ -14,6 +14,8 @@ Value = TypeVar("Value")
 class GroupCache(Generic[Value]):
     """Loads row groups on threads, reads the next window ahead, and evicts what is needed last.
 
+    A table that fits with ease is read whole from the start, in the order in which it is needed.
+
     LRU would evict each group just before its next use whenever an epoch exceeds the cache.
     `load` returns a group and its bytes. `owns` picks this cache's share of the groups.
     """
@@ -37,7 +39,7 @@ class GroupCache(Generic[Value]):
         self._sizes: dict[GroupKey, int] = {}
         self._due: dict[GroupKey, int] = {}  # the next stop of each held group
         self._requests: deque[tuple[Hashable, int]] = deque(maxlen=2 * clients)
-        self._span = (0, -1)
+        self._span, self._has_moved = (0, -1), False
         self._counts: Counter[str] = Counter()
 
     def get(self, keys: Sequence[GroupKey], *, stop: int, client: Hashable = None) -> list[Value]:
@@ -65,8 +67,17 @@ class GroupCache(Generic[Value]):
         for key, due in self._due.items():
             if went_back or due < now:
                 self._due[key] = self._tour.next_stop(key, now)
-        if self._read_ahead:
+        if self._read_ahead and not self._has_moved and self._all_fits():
+            self._start_what_fits(range(now, now + self._tour.stops_per_epoch))  # nothing would be evicted for it
+        elif self._read_ahead:
             self._start_what_fits(range(now, span[1] + 1 + self._read_ahead))
+        self._has_moved = True
+
+    def _all_fits(self) -> bool:
+        """With room to spare, since footers understate values that repeat."""
+        sizes = [(split, plan.group_bytes.tolist()) for split, plan in enumerate(self._tour.plans)]
+        owned = sum(size for split, own in sizes for group, size in enumerate(own) if self._owns((split, group)))
+        return 2 * owned <= self._limit_bytes
 
     def _start_what_fits(self, stops: range) -> None:
         room = self._limit_bytes

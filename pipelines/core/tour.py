@@ -13,20 +13,20 @@ class Tour:
 
     def __init__(self, plans: Sequence[Plan]) -> None:
         self.plans = plans
-        *self._offsets, self._stops_per_epoch = accumulate((plan.num_windows for plan in plans), initial=0)
+        *self._offsets, self.stops_per_epoch = accumulate((plan.num_windows for plan in plans), initial=0)
 
     def stop(self, *, split: int, epoch: int, window: int) -> int:
-        return epoch * self._stops_per_epoch + self._offsets[split] + window
+        return epoch * self.stops_per_epoch + self._offsets[split] + window
 
     def groups(self, stop: int) -> list[GroupKey]:
-        epoch, place = divmod(stop, self._stops_per_epoch)
+        epoch, place = divmod(stop, self.stops_per_epoch)
         split = sum(offset <= place for offset in self._offsets) - 1
         groups = self.plans[split].layout(epoch).groups[place - self._offsets[split]]
         return [(split, group) for group in groups.tolist()]
 
     def next_stop(self, key: GroupKey, now: int) -> int:
         """The first stop, from `now` on, that needs this row group."""
-        epoch = now // self._stops_per_epoch
+        epoch = now // self.stops_per_epoch
         stop = self._stop_in(key, epoch)
         return stop if stop >= now else self._stop_in(key, epoch + 1)
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from pipelines.core.draws import Keys, derive
 from pipelines.core.errors import BadRow
@@ -19,7 +20,7 @@ from pipelines.images.recognise import fast_ops
 from pipelines.images.views import Views, count_leading
 from pipelines.settings import Target
 
-_CHUNK_BYTES = 2**20  # images pass through the operations while they are still in the CPU's cache
+_CHUNK_BYTES = 2 * 2**20  # images pass through the operations while they are still in the CPU's cache
 
 
 class Drawn(NamedTuple):
@@ -67,7 +68,8 @@ class Augmenter:
         self, cells: Sequence[Cell], keys: Keys, size: tuple[int, int], objects: Objects | None = None
     ) -> tuple[np.ndarray, dict[int, str]]:
         """N×H×W×3 pixels, and why any of them are bad, by place. Raises Misfit if a step fails."""
-        out = np.empty((len(cells), *size, 3), np.uint8)
+        # Arrow's pool reuses large buffers, where malloc would have the kernel clear new pages for each ticket.
+        out = np.frombuffer(pa.allocate_buffer(len(cells) * size[0] * size[1] * 3), np.uint8).reshape(-1, *size, 3)
         bad: dict[int, str] = {}
         for places, images in self._chunks(cells, keys, objects, bad, out):
             if images.shape[1:3] != size:

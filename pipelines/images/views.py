@@ -11,6 +11,8 @@ from pipelines.core.errors import BadRow
 from pipelines.images.decode import Picture
 from pipelines.images.ops import Crop, Op, Regions, Resize, Sizes
 
+_SHRINKS = np.array([1, 1, 2, 2, 4, 4, 4, 4, 8])
+
 
 def count_leading(ops: Sequence[Op]) -> int:
     """How many of the first operations a view can hold: crops, with at most one resize among them."""
@@ -58,7 +60,7 @@ class Views:
         source, resized, window = self.source[part], self.resized[part], self.window[part]
         # Decoding at 1/2, 1/4 or 1/8 scale never goes below the output's resolution.
         spare = (source[:, 2:] // resized).min(axis=1)
-        shrinks = np.select([spare >= 8, spare >= 4, spare >= 2], [8, 4, 2], 1).tolist()
+        shrinks = _SHRINKS[np.minimum(spare, 8)].tolist()
         size, bad = out.shape[1:3], {}
         plans = zip(pictures[part], out, source.tolist(), resized.tolist(), window.tolist(), shrinks, strict=True)
         for place, (picture, target, box, (height, width), (top, left, _, _), shrink) in enumerate(plans, part.start):

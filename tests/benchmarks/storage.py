@@ -32,7 +32,7 @@ def upload(s3, table):
 
 
 def traffic(s3, table):
-    """The second epoch's bytes are those of a two-epoch run less those of a one-epoch run."""
+    """The first epoch must read 1×, so whatever exceeds that bounds both its waste and the second epoch's misses."""
     url, size = upload(s3, table), needed_bytes(table)
     settings = [*headrace_settings(PHOTOS, url), *s3.overrides, f"shuffle.window_bytes={size // 20}", "image_size=32"]
     two_windows = f"cache.memory_bytes={size // 9}"
@@ -43,13 +43,10 @@ def traffic(s3, table):
         "disk holds half": [two_windows, f"cache.disk_bytes={size // 2}"],
     }
     for name, cache in caches.items():
-        read = []
-        for epochs in (1, 2):
-            s3.reset()
-            with tempfile.TemporaryDirectory() as folder:
-                bench(*settings, *cache, f"cache.dir={folder}", f"train.epochs={epochs}")
-            read.append(s3.bytes_read() / size)
-        print(f"{name}: first epoch reads {read[0]:.3f}× the needed bytes, second {read[1] - read[0]:.3f}×", flush=True)
+        s3.reset()
+        with tempfile.TemporaryDirectory() as folder:
+            bench(*settings, *cache, f"cache.dir={folder}", "train.epochs=2")
+        print(f"{name}: two epochs read {s3.bytes_read() / size:.3f}× the needed columns' bytes", flush=True)
 
 
 def pruning(s3, table):

@@ -40,7 +40,7 @@ WORKLOADS = {
     workload.name: workload
     for workload in [
         Workload("photos", 8_000, 64, 40, ("augment=imagenet",), (*_ALL, "snapshot_jpeg", "snapshot_raw")),
-        Workload("thumbnails", 100_000, 256, 2_500, ("augment=cifar", "image_size=32"), _ALL),
+        Workload("thumbnails", 100_000, 256, 2_500, ("augment=cifar", "image_size=32"), _PAIR),
         Workload("tokens", 1_000_000, 256, 20_000, ("task=text", *_IDS), ("headrace", "masked", "ray_data")),
         Workload("detection", 4_000, 64, 40, ("task=detect",), _PAIR),
         Workload("catalogue", 4_000, 64, 40, ("task=image_text", "text.tokenizer=${data.path}/_tokenizer"), _PAIR),

@@ -35,11 +35,19 @@ def test_the_next_window_is_read_ahead_and_no_further():
     tour, loaded = Tour([make_plan([10] * 20, window_rows=50)]), []
     done = threading.Semaphore(0)
     cache = GroupCache(
-        tour, lambda key: (loaded.append(key) or done.release(), 1000), limit_bytes=10**6, threads=2, read_ahead=1
+        tour, lambda key: (loaded.append(key) or done.release(), 1000), limit_bytes=25_000, threads=2, read_ahead=1
     )
     cache.get([], stop=0)
     assert all(done.acquire(timeout=30) for _ in range(10))
     assert set(loaded) == {*tour.groups(0), *tour.groups(1)}
+
+
+def test_a_table_that_fits_with_ease_is_read_whole_in_order_of_need():
+    tour, loaded = Tour([make_plan([10] * 20, window_rows=50)]), []
+    cache = GroupCache(tour, lambda key: (loaded.append(key), 1000), limit_bytes=40_000, threads=1, read_ahead=1)
+    cache.get([], stop=0)
+    cache.get(tour.groups(3), stop=3)
+    assert loaded == [key for stop in range(4) for key in tour.groups(stop)]
 
 
 def test_a_failed_read_is_raised_and_then_tried_again():
