@@ -235,12 +235,13 @@ def _possible(node: Any, bounds: pa.Schema) -> pc.Expression:
         name = _name(left) if isinstance(left, exp.Column) and _is_constant(right) else ""
         # Bounds of text say nothing about its order as numbers or dates.
         if low(name) in bounds.names and (right.is_string or bounds.field(low(name)).type != pa.large_string()):
-            below = {exp.LT: exp.LT, exp.LTE: exp.LTE, exp.EQ: exp.LTE}.get(kind)
-            above = {exp.GT: exp.GT, exp.GTE: exp.GTE, exp.EQ: exp.GTE}.get(kind)
+            sides = [(exp.LT, exp.LTE, low(name)), (exp.GT, exp.GTE, high(name))]
             tests = [
-                _compare(test, _field(bound, bounds), bounds.field(bound).type, right, bounds)
-                for test, bound in ((below, low(name)), (above, high(name)))
-                if test
+                _compare(
+                    strict if kind is strict else loose, _field(bound, bounds), bounds.field(bound).type, right, bounds
+                )
+                for strict, loose, bound in sides
+                if kind in (strict, loose, exp.EQ)
             ]
     result = pc.scalar(True)
     for test in tests:
