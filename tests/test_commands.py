@@ -33,8 +33,7 @@ def test_a_killed_run_resumes_to_the_same_weights(table, tmp_path, workers):
     children = psutil.Process(process.pid).children(recursive=True)
     listening = {c.laddr.ip for child in alive(children) for c in child.net_connections() if c.status == "LISTEN"}
     process.kill()
-    process.communicate()
-    wait_until(lambda: not alive(children))
+    process.wait()
     assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
     output = command("app.train", *typed, f"run.dir={tmp_path}/killed", "loader.actors=2")
@@ -44,6 +43,8 @@ def test_a_killed_run_resumes_to_the_same_weights(table, tmp_path, workers):
     assert result(tmp_path / "killed") == result(tmp_path / "whole") | {"resumed_from_step": step}
     assert same_weights(tmp_path / "whole", tmp_path / "killed")
     assert not re.search(r"INFO|WARNING|pid=|Traceback", output)
+    wait_until(lambda: not alive(children))
+    process.communicate()
 
 
 def test_ctrl_c_leaves_no_process_behind(tmp_path):

@@ -98,7 +98,7 @@ def quieten(dataset: Any) -> None:
     dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
     if logging.getLogger("ray").level >= logging.ERROR:
         for handler in logging.getLogger("ray.data").handlers:
-            if "File" not in type(handler).__name__:
+            if type(handler).__name__ == "PlainRayHandler":
                 handler.setLevel(logging.CRITICAL)
 
 
