@@ -75,6 +75,7 @@ def connect(config: settings.Ray, *, object_store_bytes: int | None = None) -> N
     if ray.is_initialized():
         return
     options = {"log_to_driver": config.verbose, "logging_level": logging.INFO if config.verbose else logging.ERROR}
+    ray._private.worker._worker_logs_enabled = config.verbose  # `log_to_driver` lets the raylet's warnings through
     if config.address:
         try:
             ray.init(config.address, runtime_env={"env_vars": _EVERYWHERE}, **options)
