@@ -27,7 +27,8 @@ def needed_bytes(table):
 
 
 def upload(s3, table):
-    s3.fs.put(str(table), f"lake/{table.name}", recursive=True)
+    if not s3.fs.exists(f"lake/{table.name}"):
+        s3.fs.put(str(table), f"lake/{table.name}", recursive=True)
     return f"s3://lake/{table.name}"
 
 
