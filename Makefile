@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := $(BIN)/python -m pytest
+# The long tests use MinIO as their S3 server if `.ci/install` has put it here, and moto otherwise.
+WITH_MINIO := HEADRACE_TEST_MINIO=$${HEADRACE_TEST_MINIO:-$(wildcard $(CURDIR)/.venv/programs/bin/minio)}
 
-.PHONY: install train test test-slow test-faults lint bench
+.PHONY: install train test test-slow test-release test-faults fuzz lint bench
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt $(wildcard headrace/kernel/src/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
@@ -14,24 +17,43 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 # make train ARGS="data.path=/lake/photos model=resnet18"
 train: $(INSTALLED)
-	@$(BIN)/python -m app.train $(ARGS)
+	@$(BIN)/headrace train $(ARGS)
 
+# With ARGS, one pytest runs just what they pick: make test ARGS="tests/unit/lake -k filter"
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -m 'not slow' $(ARGS)
+ifdef ARGS
+	$(PYTEST) -m 'not slow and not release' $(ARGS)
+else
+	$(PYTEST) -m 'not slow and not release' -n 2 tests/unit
+	$(PYTEST) -m 'not slow and not release' -n 2 --dist loadgroup tests/integration tests/compat
+endif
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest -m 'slow and not faults' $(ARGS)
+	$(WITH_MINIO) $(PYTEST) -m 'slow and not release' $(ARGS)
+
+test-release: $(INSTALLED)
+	$(WITH_MINIO) $(PYTEST) -m release $(ARGS)
 
 test-faults: $(INSTALLED)
-	$(BIN)/python -m pytest -m faults $(ARGS)
+	$(WITH_MINIO) $(PYTEST) -m faults $(ARGS)
+
+# Needs clang and its sanitisers: on Debian, the packages clang and libclang-rt-dev.
+FUZZ_SECONDS ?= 1200
+fuzz: $(INSTALLED)
+	$(BIN)/python -m tests.kernel.fuzz --seconds $(FUZZ_SECONDS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # make bench PHOTOS=/data/coco. Some peers would call home, so they run with no network.
 bench: $(INSTALLED)
-	$(BIN)/python -m tests.benchmarks.environments
-	scripts/offline $(BIN)/python -m tests.benchmarks.speed --photos '$(PHOTOS)' $(ARGS)
-	scripts/offline $(BIN)/python -m tests.benchmarks.augment --photos '$(PHOTOS)'
+	$(BIN)/python -m benchmarks.environments
+	scripts/offline $(BIN)/python -m benchmarks.speed --photos '$(PHOTOS)' $(ARGS)
+	scripts/offline $(BIN)/python -m benchmarks.columns
+	$(BIN)/hf download --quiet distilbert/distilgpt2 --include '*.json' --include '*.txt'
+	scripts/offline $(BIN)/python -m benchmarks.packing
+	scripts/offline $(BIN)/python -m benchmarks.startup --photos '$(PHOTOS)'
+	scripts/offline $(BIN)/python -m benchmarks.augment --photos '$(PHOTOS)'

@@ -1,6 +1,6 @@
-"""Runs the pipeline through Ray with no model, then the model with no pipeline, and says which would set the pace.
+"""Runs the pipeline with no model, then the model with no pipeline, and says which would set the pace.
 
-python -m app.bench data.path=/lake/photos model=resnet50 train.epochs=3
+headrace bench data.path=/lake/photos model=resnet50 train.epochs=3
 """
 
 import time
@@ -9,61 +9,62 @@ from dataclasses import asdict
 import psutil
 
 from app import command
-from app.progress import bar, data_verdict, model_verdict
-from app.settings import Settings
-from pipelines.build import build_pipeline
-from pipelines.core.errors import HeadraceError
-from pipelines.pipeline import Pipeline
-from train.run_dir import RunDir
+from app.progress import bar, model_verdict
+from headrace import engine
+from headrace.batching.stage_times import data_verdict
+from headrace.config.command_settings import Settings
+from headrace.errors import HeadraceError
+from headrace.local import launcher
+from headrace.pipeline.measure import measure
+from headrace.pipeline.pipeline import Pipeline, build_pipeline
+from train.state.run_dir import RunDir
 
 
 def main(settings: Settings) -> None:
     run = RunDir(settings)
     run.refuse_if_training_run()
     pipe = build_pipeline(settings, epochs=settings.train.epochs)
-    world_size = 1 if settings.scale.workers == "auto" else settings.scale.workers
-    pipe.split.plan.rank_batch_size(world_size)
+    world_size = launcher.torch_world().size if settings.scale.workers == "auto" else settings.scale.workers
+    pipe.split.plan.rank_batch_size(world_size)  # raises if the batch does not divide among the ranks
 
-    from pipelines.streaming.feed import Feed
-    from pipelines.streaming.measure import measure
-
-    course = pipe.course(stop_step=settings.train.max_steps)
+    step_range = pipe.step_range(stop_step=settings.train.max_steps)
     with run.locked():
-        feed = Feed.open(pipe, course, world_size=world_size, report=run.save_bad_rows)
-        with bar(course.stop_step) as progress:
+        feed = engine.open_feed(pipe, step_range, world_size=world_size, report=run.save_bad_rows)
+        with bar(step_range.stop_step) as progress:
             speed = measure(feed, lambda step: progress.update(step - progress.n))
         first_batch_seconds = time.time() - psutil.Process().create_time() - speed.seconds_since_first_batch
-        account, rate = feed.account(), speed.samples_per_second
-        print(f"{rate:,.0f} samples/s over {speed.samples:,} samples, with {account.actors} actors.")
-        print(f"The first batch came {first_batch_seconds:.1f} s after the start.\n{account}", flush=True)
-        ceiling = _ceiling(settings, pipe) if settings.bench.model else None
-        cores = ceiling and account.cores_for(ceiling / settings.loader.batch_size)
-        if ceiling:
-            print(f"The model alone trains on {ceiling:,.0f} samples/s. About {cores:,} CPU core(s) would feed it.")
-        print(_model_verdict(settings) if ceiling and ceiling < rate else data_verdict(account, settings))
+        stage_times, data_rate = feed.stage_times(), speed.samples_per_second
+        print(f"{data_rate:,.0f} samples/s over {speed.samples:,} samples, with {stage_times.actors} actors.")
+        print(f"The first batch came {first_batch_seconds:.1f} s after the start.\n{stage_times}", flush=True)
+        model_rate = _measure_model(settings, pipe) if settings.bench.model else None
+        cores = model_rate and stage_times.cores_for(model_rate / settings.loader.batch_size)
+        if model_rate:
+            print(f"The model alone trains on {model_rate:,.0f} samples/s. About {cores:,} CPU core(s) would feed it.")
+        model_is_slower = model_rate and model_rate < data_rate
+        print(_model_verdict(settings) if model_is_slower else data_verdict(stage_times, settings))
         result = {
             "version": 1,
-            "samples_per_second": rate,
+            "samples_per_second": data_rate,
             "first_batch_seconds": first_batch_seconds,
             "samples": speed.samples,
-            "steps": course.stop_step,
+            "steps": step_range.stop_step,
             "store": speed.store,
-            "model_samples_per_second": ceiling,
+            "model_samples_per_second": model_rate,
             "cores_for_model": cores,
         }
-        run.write_json("result.json", result | asdict(account))
+        run.write_json("result.json", result | asdict(stage_times))
     print(f"Saved result.json in {run}")
 
 
 def _model_verdict(settings: Settings) -> str:
-    from pipelines.streaming import nodes
-    from train.ranks import settle_ranks
+    from train.workflows.model_speed import ranks_of
 
-    return model_verdict(settings, on_gpu=bool(settle_ranks(settings.scale, nodes.alive()).gpus))
+    return model_verdict(settings, on_gpu=bool(ranks_of(settings).gpus))
 
 
-def _ceiling(settings: Settings, pipe: Pipeline) -> float | None:
-    from train.ceiling import samples_per_second
+def _measure_model(settings: Settings, pipe: Pipeline) -> float | None:
+    """Returns the samples a second that the model trains on alone, or None after printing why it was not measured."""
+    from train.workflows.model_speed import samples_per_second
 
     try:
         return samples_per_second(settings, pipe)

@@ -1,24 +1,24 @@
 """Runs a Ray cluster of several nodes on this machine, on loopback, until Ctrl-C.
 
-python -m app.cluster cluster.cpu_nodes=3 cluster.trainer_nodes=2
+headrace cluster cluster.cpu_nodes=3 cluster.trainer_nodes=2
 """
 
 import signal
 from contextlib import closing
 
 from app import command
-from app.settings import Settings
+from headrace.config.command_settings import Settings
 
 
 def main(settings: Settings) -> None:
-    from pipelines.streaming.local_cluster import LocalCluster
+    from pipelines.cluster.local_cluster import LocalCluster
 
     config = settings.cluster
     cluster = LocalCluster(port=config.port, cpus=config.cpus_per_node, object_store_bytes=config.object_store_bytes)
     for trains in [False] * config.cpu_nodes + [True] * config.trainer_nodes:
         cluster.add_node(trains=trains)
     print(f"Up: a head, {config.cpu_nodes} CPU node(s) and {config.trainer_nodes} trainer node(s). In another shell:")
-    print(f"python -m app.train ray.address={cluster.address}", flush=True)
+    print(f"headrace train ray.address={cluster.address}", flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with closing(cluster):
         while True:

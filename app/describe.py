@@ -1,54 +1,56 @@
 """Shows a table's rows, columns, partitions and classes, and how well its batches will mix. Needs no cluster.
 
-python -m app.describe data.path=/lake/photos
-python -m app.describe data.path=/lake/photos describe.step=120     also saves that batch as a picture
-python -m app.describe data.path=/lake/photos describe.scan=true    also tries every row, on Ray
+headrace describe data.path=/lake/photos
+headrace describe data.path=/lake/photos describe.step=120     also saves that batch as a picture
+headrace describe data.path=/lake/photos describe.scan=true    also tries every row, in parallel
 """
 
 import io
 from pathlib import Path
 
 from app import command
-from app.settings import Settings
-from pipelines.audit import find_bad_rows
-from pipelines.build import build_pipeline
-from pipelines.describe import describe
-from pipelines.images.sheet import contact_sheet
-from pipelines.lake.storage import shown
-from pipelines.pipeline import Pipeline
-from train.run_dir import RunDir
+from headrace.config.command_settings import Settings
+from headrace.errors import printable
+from headrace.images.contact_sheet import contact_sheet
+from headrace.pipeline.describe import describe
+from headrace.pipeline.pipeline import Pipeline, build_pipeline
+from headrace.pipeline.row_check import find_bad_rows
+from headrace.urls import redact_url
+from train.state.run_dir import RunDir
 
-_LISTED = 10
+_LISTED_BAD_ROWS = 10
 
 
 def main(settings: Settings) -> None:
-    print(*describe(settings), sep="\n", flush=True)
+    print(*describe(settings, epochs=settings.train.epochs, max_steps=settings.train.max_steps), sep="\n", flush=True)
     options = settings.describe
     wants_picture = options.step is not None or options.picture
     if wants_picture or options.scan:
         pipe = build_pipeline(settings, epochs=1)
         if options.scan:
-            _scan(pipe, RunDir(settings))
+            _scan_for_bad_rows(pipe, RunDir(settings))
         if wants_picture:
-            _draw(pipe, options.step or 0, options.picture)
+            _save_contact_sheet(pipe, options.step or 0, options.picture)
 
 
-def _draw(pipe: Pipeline, step: int, url: str | None) -> None:
-    url, content = url or str(Path(f"batch-{step}.png").absolute()), io.BytesIO()
-    contact_sheet(pipe.batch(step), pipe.classes).save(content, "JPEG" if url.endswith((".jpg", ".jpeg")) else "PNG")
+def _save_contact_sheet(pipe: Pipeline, step: int, url: str | None) -> None:
+    url = url or str(Path(f"batch-{step}.png").absolute())
+    image_format = "JPEG" if url.endswith((".jpg", ".jpeg")) else "PNG"
+    content = io.BytesIO()
+    contact_sheet(pipe.batch(step), pipe.classes).save(content, image_format)
     pipe.storage.write(url, content.getbuffer())
-    print(f"\nSaved the batch of step {step} as {shown(url)}")
+    print(f"\nSaved the batch of step {step} as {redact_url(url)}")
 
 
-def _scan(pipe: Pipeline, run: RunDir) -> None:
+def _scan_for_bad_rows(pipe: Pipeline, run: RunDir) -> None:
     run.refuse_if_training_run()
-    faults = find_bad_rows(pipe)
-    print(f"\nBad rows: {len(faults):,} of {sum(split.index.num_rows for split in pipe.splits):,}")
-    for fault in faults[:_LISTED]:
-        print(f"  row {fault.row} of {fault.file}: {fault.reason}")
-    if faults:
-        run.save_bad_rows(faults)
-        print(f"All are listed in {run}/bad_rows.jsonl. To train through them, set data.max_bad_rows={len(faults)}.")
+    bad_rows = find_bad_rows(pipe)
+    print(f"\nBad rows: {len(bad_rows):,} of {sum(split.index.num_rows for split in pipe.splits):,}")
+    for bad_row in bad_rows[:_LISTED_BAD_ROWS]:
+        print(printable(f"  row {bad_row.row} of {bad_row.file}: {bad_row.reason}"))
+    if bad_rows:
+        run.save_bad_rows(bad_rows)
+        print(f"All are listed in {run}/bad_rows.jsonl. To train through them, set data.max_bad_rows={len(bad_rows)}.")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
 """Scores a saved model without training: on the validation rows if any are set, else on data.path.
 
-python -m app.evaluate model.init_from=runs/first/best.pt data.path=/lake/photos data.filter="split = 'test'"
+headrace evaluate model.init_from=runs/first/best.pt data.path=/lake/photos data.filter="split = 'test'"
 """
 
 from app import command
 from app.progress import validation_line
-from app.settings import Settings
-from train.run_dir import RunDir
+from headrace.config.command_settings import Settings
+from train.state.run_dir import RunDir
 
 
 def main(settings: Settings) -> None:
-    from train.evaluation import evaluate
+    from train.workflows.evaluate import evaluate
 
     run = RunDir(settings)
     print(validation_line(evaluate(settings, run, lambda event: None)))
@@ -18,4 +18,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    command.run(main, __doc__)
+    command.run(main, __doc__, has_ranks=True)

@@ -5,44 +5,48 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from app import command
-from app.config import load_pipeline, load_settings
-from pipelines.describe import describe as describe_table
-from pipelines.extras import require
-from pipelines.images.sheet import contact_sheet
-from pipelines.verdict import Account
+from headrace.batching.stage_times import StageTimes
+from headrace.config.compose import load_settings
+from headrace.config.extras import require
+from headrace.images.contact_sheet import contact_sheet
+from headrace.imports import application
+from headrace.pipeline.describe import describe as describe_table
+from headrace.pipeline.load import load_pipeline
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 def describe(*overrides: str) -> None:
-    """As `app.describe`."""
+    """Prints the summary of a table that `headrace describe` prints."""
     print(*describe_table(load_settings(overrides)), sep="\n")
 
 
-def train(*overrides: str) -> Account | None:
-    """As `app.train`. Returns where the pool's time went, unless nothing was left to train."""
+def train(*overrides: str) -> StageTimes | None:
+    """Trains as `headrace train` does. Returns where the pool's time went, or None if nothing was left to train."""
+    application.claim_names()
+    from app.command import show_notices
     from app.train import main
 
-    command.show_notices()
+    show_notices()
     return main(load_settings(overrides))
 
 
 def show_batch(step: int, *overrides: str) -> Image.Image:
+    """Draws the global batch of a step as a contact sheet."""
     pipe = load_pipeline(overrides)
     return contact_sheet(pipe.batch(step), pipe.classes)
 
 
 def show_epochs(epochs: int, *overrides: str) -> Image.Image:
-    """The table's first row, as each epoch augments it."""
+    """Draws the table's first row as each of the first `epochs` epochs augments it."""
     pipe = load_pipeline([*overrides, "shuffle.enabled=false", "loader.batch_size=1"])
     batches = [pipe.batch(epoch * pipe.steps_per_epoch) for epoch in range(epochs)]
     return contact_sheet({name: np.concatenate([b[name] for b in batches]) for name in batches[0]}, pipe.classes)
 
 
 def show_mixing(*overrides: str, steps: int = 100) -> "Figure":
-    """A column for each of the first steps, in which each label has its colour."""
+    """Plots how well the labels mix: a column for each of the first `steps` batches, and a colour for each label."""
     pipe, figure = load_pipeline(overrides), _figure()
     labels = np.stack([pipe.batch(step)["label"] for step in range(min(steps, pipe.steps_per_epoch))], axis=1)
     axes = figure.add_subplot(xlabel="step", ylabel="samples, sorted by label", yticks=[])
@@ -50,10 +54,11 @@ def show_mixing(*overrides: str, steps: int = 100) -> "Figure":
     return figure
 
 
-def show_time(account: Account) -> "Figure":
+def show_time(stage_times: StageTimes) -> "Figure":
+    """Plots the time that an actor spends on each stage of a step."""
     figure = _figure()
     axes = figure.add_subplot(xlabel="an actor's milliseconds for a step")
-    axes.barh(list(account.seconds), [1000 * seconds for seconds in account.seconds.values()])
+    axes.barh(list(stage_times.seconds), [1000 * seconds for seconds in stage_times.seconds.values()])
     axes.invert_yaxis()
     return figure
 

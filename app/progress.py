@@ -1,4 +1,4 @@
-"""The one progress bar of a run."""
+"""What the commands print about a run: its progress bar, its scores and its verdict."""
 
 import logging
 import sys
@@ -7,18 +7,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pipelines.verdict import Account, milliseconds, remedy, slowest_stage
-from train.events import Paced, Progress, Started, Validated
-from train.settings import RunSettings
+from headrace.batching.stage_times import STARVED_SHARE, StageTimes, data_verdict, milliseconds
+from headrace.config.training_settings import RunSettings
+from headrace.order.tickets import StepRange
+from train.events import PoolTimed, Progress, Started, Validated
 
 log = logging.getLogger("headrace")
 
-_LOG_FILE_SECONDS = 15
-_STARVED = 0.1  # of a step spent waiting
+_LOG_FILE_SECONDS = 15  # between redraws, when the output is not a terminal
 
 
 def bar(total: int, *, initial: int = 0, unit: str = "step") -> tqdm:
-    """Redrawn rarely where the output is not a terminal."""
+    """Returns a progress bar, which is redrawn rarely if the output is not a terminal."""
     return tqdm(
         total=total,
         initial=initial,
@@ -32,32 +32,31 @@ def bar(total: int, *, initial: int = 0, unit: str = "step") -> tqdm:
 
 
 def pace(progress: Progress) -> str:
+    """Formats the loss and, once a step has been timed, the speed and the share of time spent waiting for data."""
     if not progress.seconds:
         return f"loss {progress.loss:.3f}"
     rate, waiting = progress.samples / progress.seconds, progress.wait_seconds / progress.seconds
     return f"loss {progress.loss:.3f}, {rate:,.0f} samples/s, data wait {waiting:.0%}"
 
 
-def verdict(progress: Progress, account: Account, settings: RunSettings, *, on_gpu: bool) -> str:
-    """Where the time of a run went, what set its pace, and what to change."""
+def verdict(progress: Progress, stage_times: StageTimes, settings: RunSettings, *, on_gpu: bool) -> str:
+    """Says where the time of a run went, what set its pace, and what to change."""
     steps = max(1, progress.samples // settings.loader.batch_size)
     model, waiting = (progress.seconds - progress.wait_seconds) / steps, progress.wait_seconds / steps
-    starved = waiting > _STARVED * (model + waiting)
+    starved = waiting > STARVED_SHARE * (model + waiting)
+    conclusion = data_verdict(stage_times, settings) if starved else model_verdict(settings, on_gpu=on_gpu)
     return (
-        f"Rank 0's time for a step: model {milliseconds(model)}, waiting for data {milliseconds(waiting)}.\n{account}\n"
-        + (data_verdict(account, settings) if starved else model_verdict(settings, on_gpu=on_gpu))
+        f"Rank 0's time for a step: model {milliseconds(model)}, waiting for data {milliseconds(waiting)}.\n"
+        f"{stage_times}\n{conclusion}"
     )
-
-
-def data_verdict(account: Account, settings: RunSettings) -> str:
-    return f"The data sets the pace, mostly {slowest_stage(account)}. Try {remedy(account, settings)}."
 
 
 def model_verdict(settings: RunSettings, *, on_gpu: bool) -> str:
     if not on_gpu:  # a CPU that only emulates bf16 is several times slower with it
         return "The model sets the pace, on a CPU. Try scale.gpus_per_worker=1, on a machine with a GPU."
-    way = "train.precision=bf16" if settings.train.precision == "fp32" else "more scale.workers, with a GPU for each"
-    return f"The model sets the pace. Try {way}."
+    if settings.train.precision == "fp32":
+        return "The model sets the pace. Try train.precision=bf16."
+    return "The model sets the pace. Try more scale.workers, with a GPU for each."
 
 
 def scores(metrics: dict[str, float]) -> str:
@@ -65,30 +64,29 @@ def scores(metrics: dict[str, float]) -> str:
 
 
 def validation_line(result: dict[str, Any]) -> str:
-    metrics = {key[4:]: value for key, value in result.items() if key.startswith("val_") and isinstance(value, float)}
-    return f"Validation on {result['val_rows']:,} rows: {scores(metrics)}."
+    """Formats the validation scores in the content of a `result.json`: of all rows, then of each source."""
+    unit = "sequences" if "val_perplexity" in result else "rows"
+    lines = []
+    for source, own in {"": result, **result.get("sources", {})}.items():
+        metrics = {k.removeprefix("val_"): v for k, v in own.items() if k.startswith("val_") and isinstance(v, float)}
+        if "val_rows" in own:
+            lines.append(f"Validation on {own['val_rows']:,} {unit}{source and f' of {source}'}: {scores(metrics)}.")
+    return "\n".join(lines)
 
 
 class Display:
-    """Shows the events of `train.job.train`."""
+    """Shows the events of `train.workflows.fit.train`, and keeps what the closing verdict needs from them."""
 
     def __init__(self) -> None:
         self._bar: tqdm | None = None
-        self._steps_per_epoch = 1
+        self._step_range = StepRange(start_step=0, stop_step=0, steps_per_epoch=1)
         self.last: Progress | None = None
-        self.account: Account | None = None
+        self.stage_times: StageTimes | None = None
         self.on_gpu = False
 
     def __call__(self, event: Any) -> None:
         if isinstance(event, Started):
-            pipe, self._steps_per_epoch = event.pipe, event.pipe.steps_per_epoch
-            self.on_gpu = event.on_gpu
-            classes = f", {len(pipe.classes):,} classes" if pipe.classes else ""
-            validation = f", {pipe.validation.num_rows:,} validation rows" if pipe.validation else ""
-            where = f"{event.ranks} {'GPU' if event.on_gpu else 'CPU'} rank{'s' * (event.ranks > 1)}"
-            log.info(f"Training on {pipe.num_rows:,} rows{classes}{validation}, with {where}.")
-            self._bar = bar(event.course.stop_step, initial=event.course.start_step)
-            self._bar.set_postfix_str("starting")
+            self._start(event)
         elif isinstance(event, Progress) and self._bar is not None:
             if self.last is None:  # the clock starts with the first step, not with Ray
                 self._bar.n = self._bar.initial = self._bar.last_print_n = event.step
@@ -96,10 +94,22 @@ class Display:
             self.last = event
             self._bar.set_postfix_str(pace(event), refresh=False)
             self._bar.update(event.step - self._bar.n)
-        elif isinstance(event, Paced):
-            self.account = event.account
+        elif isinstance(event, PoolTimed):
+            self.stage_times = event.stage_times
         elif isinstance(event, Validated):
-            log.info(f"Epoch {event.step / self._steps_per_epoch:.4g}: validation {scores(event.metrics)}")
+            epochs = (event.step + self._step_range.step_shift) / self._step_range.steps_per_epoch
+            log.info(f"Epoch {epochs:.4g}: validation {scores(event.metrics)}")
+
+    def _start(self, event: Started) -> None:
+        pipe = event.pipe
+        self.close()
+        self._step_range, self.on_gpu, self.last = event.step_range, event.on_gpu, None
+        classes = f", {len(pipe.classes):,} classes" if pipe.classes else ""
+        validation = f", {pipe.validation.num_rows:,} validation rows" if pipe.validation else ""
+        ranks = f"{event.ranks} {'GPU' if event.on_gpu else 'CPU'} {'ranks' if event.ranks > 1 else 'rank'}"
+        log.info(f"Training on {pipe.num_rows:,} rows{classes}{validation}, with {ranks}.")
+        self._bar = bar(event.step_range.stop_step, initial=event.step_range.start_step)
+        self._bar.set_postfix_str("starting")
 
     def close(self) -> None:
         if self._bar is not None:

@@ -1,20 +1,23 @@
-"""Runs the static steps once, into ordinary parquet. Train on it with the same settings and snapshot.enabled=true.
+"""Applies the static transforms once, and saves the result as ordinary parquet.
 
-python -m app.snapshot data.path=s3://lake/photos snapshot.size=256 snapshot.format=jpeg
+To train on it, give the same settings and snapshot.enabled=true.
+
+headrace snapshot data.path=s3://lake/photos snapshot.size=256 snapshot.format=jpeg
 """
 
 from app import command
-from app.settings import Settings
-from pipelines.build import build_pipeline
-from pipelines.core.errors import human_bytes
-from pipelines.lake.storage import shown
+from headrace.config.command_settings import Settings
+from headrace.errors import human_bytes
+from headrace.pipeline.pipeline import build_pipeline
+from headrace.urls import redact_url
 
 
 def main(settings: Settings) -> None:
     enabled = settings.model_copy(update={"snapshot": settings.snapshot.model_copy(update={"enabled": True})})
     for split in build_pipeline(enabled, epochs=1).splits:
-        size = human_bytes(sum(file.size for file in split.index.files))
-        print(f"The {split.name} snapshot holds {split.index.num_rows:,} rows in {size}: {shown(split.index.root)}")
+        for index in split.index.tables:
+            size = human_bytes(sum(file.size for file in index.files))
+            print(f"The {split.name} snapshot holds {index.num_rows:,} rows in {size}: {redact_url(index.root)}")
 
 
 if __name__ == "__main__":

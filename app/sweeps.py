@@ -6,11 +6,12 @@ from typing import Any
 
 from hydra.core.override_parser.types import Glob, Override
 
-from app.overrides import parse
-from pipelines.core.errors import HeadraceError
+from headrace.config.overrides import parse
+from headrace.errors import HeadraceError
 
 
 def split(typed: Iterable[str]) -> tuple[list[str], dict[str, Override]]:
+    """Returns the fixed overrides as they were typed, and the sweeps, parsed, by key."""
     fixed, swept = [], {}
     for override in typed:
         key, _, value = override.partition("=")
@@ -22,13 +23,14 @@ def split(typed: Iterable[str]) -> tuple[list[str], dict[str, Override]]:
 
 
 def choices(key: str, sweep: Override) -> list[str]:
-    """Each value as it would be typed."""
+    """Returns each value of a sweep as it would be typed. Raises if the sweep does not list its values."""
     if not sweep.is_discrete_sweep() or isinstance(sweep.value(), Glob):
         raise HeadraceError(f"{key} must list its values, as a,b or range(a,b), to be tried one by one.")
     return list(sweep.sweep_string_iterator())
 
 
 def grid(swept: dict[str, Override]) -> Iterator[list[str]]:
+    """Yields the overrides of each combination of the swept values."""
     for values in itertools.product(*(choices(key, sweep) for key, sweep in swept.items())):
         yield as_overrides(dict(zip(swept, values, strict=True)))
 

@@ -1,42 +1,55 @@
 """Trains a model from partitioned parquet. With no data.path, it trains on the bundled sample.
 
-python -m app.train data.path=/lake/photos model=resnet18 run.dir=runs/first
+headrace train data.path=/lake/photos model=resnet18 run.dir=runs/first
 """
 
 from contextlib import closing
+from typing import Any
 
 from app import command
 from app.progress import Display, pace, validation_line, verdict
-from app.settings import Settings
-from pipelines.verdict import Account
-from train.job import train
-from train.run_dir import RunDir
+from headrace.batching.stage_times import StageTimes
+from headrace.config.command_settings import Settings
+from headrace.pipeline import accounts
+from train.state.run_dir import RunDir
+from train.workflows.fit import train
 
 
-def main(settings: Settings) -> Account | None:
+def main(settings: Settings) -> StageTimes | None:
+    """Trains and prints a summary. Returns where the pool's time went, or None if nothing was left to train."""
     run = RunDir(settings)
     with closing(Display()) as display:
         result = train(settings, run, display)
+    _print_summary(result, settings, display)
+    print(f"Saved model.pt and result.json in {run}")
+    return display.stage_times
+
+
+def _print_summary(result: dict[str, Any], settings: Settings, display: Display) -> None:
     rows = result["rows"]
-    print(f"Trained to step {result['steps']:,}{f': {pace(display.last)}' if display.last else ''}.")
+    last_pace = f": {pace(display.last)}" if display.last else ""
+    print(f"Trained to step {result['steps']:,}{last_pace}.")
     left_out = "filtered or held out" if settings.data.val_fraction else "filtered"
     print(
         f"Rows: {rows['found']:,} found, {rows['filtered']:,} {left_out}, {rows['dropped_at_tail']:,} dropped "
-        f"at the tail of each epoch, {rows['replaced']:,} bad and replaced."
+        f"at the tail of each epoch, {rows['replaced']:,} bad and {'padded' if 'packing' in result else 'replaced'}."
     )
-    for name, count in (result["counts"] | {"bad validation rows masked": rows["masked_in_validation"]}).items():
+    if "packing" in result:
+        print(accounts.packing_line(result["packing"]))
+    for source in result.get("sources", {}).items():
+        print(accounts.source_line(*source))
+    counts = result["counts"] | {"bad validation rows masked": rows["masked_in_validation"]}
+    for name, count in counts.items():
         if count:
             print(f"{name.replace('_', ' ').capitalize()}: {count:,}.")
     if result["val_rows"]:
         print(validation_line(result))
     if best := result["best"]:
-        early = f", then {settings.train.patience} epoch(s) without gain" * result["stopped_early"]
+        early = f", then {settings.train.patience} epoch(s) without gain" if result["stopped_early"] else ""
         print(f"Best {best['metric']}: {best['value']:.4f} at step {best['step']:,}, saved as best.pt{early}.")
-    if display.last and display.last.seconds and display.account:
-        print(verdict(display.last, display.account, settings, on_gpu=display.on_gpu))
-    print(f"Saved model.pt and result.json in {run}")
-    return display.account
+    if display.last and display.last.seconds and display.stage_times:
+        print(verdict(display.last, display.stage_times, settings, on_gpu=display.on_gpu))
 
 
 if __name__ == "__main__":
-    command.run(main, __doc__)
+    command.run(main, __doc__, has_ranks=True)

@@ -1,7 +1,7 @@
 """Searches over any settings on Ray Tune, stops poor trials early, and prints the best overrides.
 
-python -m app.tune data.path=/lake/photos data.val_fraction=0.1 augment=none,imagenet optimizer.lr=1e-3,3e-3
-python -m app.tune tune.search=bayes tune.trials=20 'optimizer.lr=tag(log,interval(1e-4,1e-1))'
+headrace tune data.path=/lake/photos data.val_fraction=0.1 augment=none,imagenet optimizer.lr=1e-3,3e-3
+headrace tune tune.search=bayes tune.trials=20 'optimizer.lr=tag(log,interval(1e-4,1e-1))'
 """
 
 import os
@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from app import command, sweeps
-from app.settings import Settings
-from pipelines.core.errors import HeadraceError
-from train.run_dir import RunDir
+from headrace.config.command_settings import Settings
+from headrace.errors import HeadraceError
+from train.state.run_dir import RunDir
 
 
-def _space(typed: command.Typed) -> dict[str, Any]:
-    from train.tuning import Interval
+def _search_space(command_line: command.CommandLine) -> dict[str, Any]:
+    """Maps each swept key to an `Interval` or to its list of values."""
+    from train.workflows.tune import Interval
 
     space: dict[str, Any] = {}
-    for key, sweep in typed.swept.items():
+    for key, sweep in command_line.swept.items():
         if sweep.is_interval_sweep():
             value: Any = sweep.value()
             space[key] = Interval(value.start, value.end, log="log" in value.tags)
@@ -29,23 +30,27 @@ def _space(typed: command.Typed) -> dict[str, Any]:
     return space
 
 
-def _compose(typed: command.Typed, folder: str, values: dict[str, Any]) -> Settings:
-    """Runs in a trial's process too, which has another working directory."""
+def _compose(command_line: command.CommandLine, folder: str, values: dict[str, Any]) -> Settings:
+    """Composes a trial's settings from `folder`, the driver's working directory; a trial's process has another."""
     os.chdir(folder)
-    return typed.settings(sweeps.as_overrides(values))
+    return command_line.settings(sweeps.as_overrides(values))
 
 
-def main(typed: command.Typed) -> None:
+def main(typed: command.CommandLine) -> None:
     if not typed.swept:
         raise HeadraceError(
             "Give something to search over, such as optimizer.lr=1e-3,1e-2 or 'optimizer.lr=interval(0,1)'."
         )
-    from train.tuning import search
+    from train.workflows.tune import search
 
     settings = typed.settings()
+    if settings.engine != "ray":
+        raise HeadraceError(
+            "A search runs on Ray Tune, so it needs engine=ray. Or try each value with `headrace train -m`."
+        )
     run = RunDir(settings)
     compose = partial(_compose, typed._replace(swept={}), str(Path.cwd()))
-    result = search(settings, settings.tune, run, _space(typed), compose)
+    result = search(settings, settings.tune, run, _search_space(typed), compose)
     best = result["best"]
     overrides = sweeps.as_overrides(best["values"])
     run.write_json("result.json", result | {"best_overrides": overrides})
@@ -56,4 +61,4 @@ def main(typed: command.Typed) -> None:
 
 
 if __name__ == "__main__":
-    command.run_typed(main, __doc__)
+    command.run_with_sweeps(main, __doc__)

@@ -1,1 +1,5 @@
-"""The Hydra configs, packaged so that an installed command finds them."""
+"""The Hydra configs."""
+
+from headrace.imports import application
+
+application.share_name(__name__)

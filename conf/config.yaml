@@ -14,9 +14,13 @@ defaults:
 seed: 0
 image_size: 224
 val_augment: null  # null: shorter side to the training size, centre crop
+batch_steps: []
 
 data:
-  path: null
+  path: null  # or a list
+  version: null  # of a Delta or an Iceberg table; null: the newest
+  refresh: false  # true: take the table's new files at each epoch's start
+  sources: {}  # in place of path: {web: {path: …, weight: 0.7}, code: {path: …, weight: 0.3}}
   val_path: null
   filter: null
   val_filter: null
@@ -26,8 +30,14 @@ data:
     label: label
     text: text
     boxes: boxes
-  keep: []
+  keep: []  # names, or patterns such as count_*
+  nulls: objects  # or fill, mask
+  lists: objects  # or padded, offsets
+  fill_value: 0
+  list_length: null  # null: the batch's longest
   image_root: null  # null: the table's folder
+  confine_paths: false  # true: an image's path must lie under that root
+  image_bits: 16  # that 16-bit images use, such as 12
   image_shape: null  # [height, width, channels] of flat raw arrays
   box_format: coco
   max_pixels: 100_000_000
@@ -43,10 +53,12 @@ text:
   tokenizer: null
   max_length: 128
   mask_probability: 0.15
+  bucket: false  # true: batch texts of like length
   # For token ids without a tokenizer:
   vocab_size: null
   pad_id: null
   mask_id: null
+  eos_id: null
   special_ids: []
 
 sampling:
@@ -99,6 +111,8 @@ scale:
   threads: auto
   max_restarts: 3
   wait_seconds: 900
+
+engine: ray  # or local: no Ray, on this machine or under torchrun
 
 ray:
   address: ${oc.env:RAY_ADDRESS,null}  # a Ray job is given it
@@ -166,5 +180,6 @@ pack:
   file_bytes: 256MiB
   encoding: utf-8-sig
   delimiter: null
+  quoting: auto
   skip_lines: 0
   types: {}

@@ -1,1 +1,5 @@
-"""From parquet to batches. Knows neither Torch nor Hydra."""
+"""The Ray Data pipelines, which run the library's batch builder on an actor pool."""
+
+from headrace.imports import application
+
+application.share_name(__name__)

@@ -1,12 +1,14 @@
+import gc
 import os
 import secrets
 import uuid
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
 from tests.support import s3 as s3_support
-from tests.support.tables import ROOT, photo_table
+from tests.support.tables import ROOT, encode, photo_table, pixels, write
 from tests.support.texts import save_tokenizer
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # before any test module imports it
@@ -18,7 +20,7 @@ settings.load_profile("seeded")
 def own_environment(tmp_path_factory):
     """No test sees the user's caches or AWS settings, or asks the network for anything."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_ADDRESS"))]:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_ADDRESS", "HEADRACE_CLAIMED"))]:
             patch.delenv(name)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -45,8 +47,8 @@ def table(tmp_path_factory):
 def cluster():
     import ray
 
-    from app.config import load_settings
-    from pipelines.streaming.session import connect
+    from headrace.config.compose import load_settings
+    from pipelines.cluster.session import connect
 
     connect(load_settings(["ray.address=null"]))
     yield
@@ -80,8 +82,53 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_server" in item.fixturenames:
             item.extra_keyword_matches.add("s3_server")  # `-k s3_server` picks the tests to repeat on MinIO
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("ray"))  # one pytest worker runs them all, on one Ray
+        if item.path.parent.name == "system":
+            item.add_marker(pytest.mark.slow)
+    gc.freeze()  # or every collection in every test walks all that the test modules have imported
 
 
 @pytest.fixture(scope="session")
 def tokenizer(tmp_path_factory):
     return save_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture
+def jobs_here(monkeypatch):
+    """Runs table jobs in this process instead of on Ray, and lists the items that it has done."""
+    done = []
+
+    def run_table_job(settings, work, items, what, **needs):
+        return (done.append(item) or work(item, False) for item in items)
+
+    monkeypatch.setattr("headrace.engine.run_table_job", run_table_job)
+    return done
+
+
+@pytest.fixture
+def text_settings(tmp_path, tokenizer):
+    """Writes a table of these columns, and gives the overrides of a text task on it."""
+
+    def settings(columns, task="text"):
+        path = write(tmp_path / "t.parquet", columns, 7)
+        return [f"data.path={path}", f"task={task}", f"text.tokenizer={tokenizer}", "loader.batch_size=8"]
+
+    return settings
+
+
+@pytest.fixture
+def line(tmp_path):
+    """50 points on y = 3x + 1. The first has a negative x."""
+    x = np.linspace(0, 1, 50)
+    return write(
+        tmp_path / "t.parquet", {"x": [-1, *x[1:]], "y": 3 * x + 1, "items": [[n] * (n % 3) for n in range(50)]}
+    )
+
+
+@pytest.fixture(scope="session")
+def skewed(tmp_path_factory):
+    """240 rows in three classes of very different sizes."""
+    labels = np.repeat(["common", "rare", "middling"], [200, 8, 32])
+    columns = {"image": [encode(pixels(0))] * 240, "label": labels, "w": np.arange(240) % 3, "bad": np.arange(240) - 1}
+    return write(tmp_path_factory.mktemp("skewed") / "t.parquet", columns, 8)

@@ -1,1 +1,5 @@
-"""Models, the training loop, checkpoints and their launch on Ray Train."""
+"""Models, the training loop, checkpoints, and their launch on Ray Train."""
+
+from headrace.imports import application
+
+application.share_name(__name__)

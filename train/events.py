@@ -1,55 +1,78 @@
-"""What a run tells its watcher, and how its validations are judged."""
+"""The events that a run reports to its caller, and the rules that compare its validations."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pipelines.core.tickets import Course
-from pipelines.pipeline import Pipeline
-from pipelines.verdict import Account
+from headrace.batching.stage_times import StageTimes
+from headrace.imports import aliases
+from headrace.order.tickets import StepRange
+from headrace.pipeline.pipeline import Pipeline
+
+OnEvent = Callable[[Any], object]  # is called with each event of this module
 
 
 class Started(NamedTuple):
+    """The feed is open, and the ranks are about to start."""
+
     pipe: Pipeline
-    course: Course
-    ranks: int
+    step_range: StepRange
+    ranks: int  # the world size
     on_gpu: bool
 
 
 class Progress(NamedTuple):
-    step: int
-    loss: float
-    samples: int  # trained on since this start
-    seconds: float  # spent on them, since the first batch
+    """Rank 0's running totals since the ranks last started. They leave out the first step, which is mostly start-up."""
+
+    step: int  # the number of steps done, earlier starts included
+    loss: float  # of the latest global batch
+    samples: int  # trained on by all ranks together
+    seconds: float  # spent on those samples
     wait_seconds: float  # the part of that spent waiting for data
 
 
 class Validated(NamedTuple):
+    """The metrics of one validation pass over `rows` valid rows, made after `step` training steps."""
+
     step: int
     rows: int
-    metrics: dict[str, float]
+    metrics: dict[str, float]  # those of one of `data.sources` are named like `web/loss`
+    source_rows: dict[str, int] | None = None
 
 
-class Paced(NamedTuple):
-    account: Account
+class PoolTimed(NamedTuple):
+    """Where the pool's time went. It is sent once, after the ranks have finished."""
+
+    stage_times: StageTimes
 
 
-class Stop(Exception):
-    """Raised by a rank's batches, to have it save a checkpoint and leave."""
+class StopRequested(Exception):
+    """Raised while rank 0 fetches a batch, to make it save a checkpoint and leave."""
 
 
 class Stopped(NamedTuple):
-    step: int  # of the checkpoint
+    """Rank 0 has left the training loop on request."""
+
+    step: int  # of the checkpoint that it saved
 
 
 class Failed(NamedTuple):
+    """A rank has raised an exception."""
+
     rank: int
     message: str
-    expected: bool  # a HeadraceError; otherwise the message is a traceback
+    expected: bool  # whether it was a HeadraceError; if not, the message is a traceback
 
 
 def metric_sign(name: str, mode: str) -> int:
-    """1 if higher is better, −1 if lower is."""
-    return -1 if mode == "min" or (mode == "auto" and ("loss" in name or "error" in name)) else 1
+    """Returns 1 if higher values of the metric are better, and −1 if lower ones are. Mode `auto` goes by the name."""
+    is_a_cost = any(word in name.rpartition("/")[2] for word in ("loss", "error", "perplexity"))
+    lower_is_better = mode == "min" or (mode == "auto" and is_a_cost)
+    return -1 if lower_is_better else 1
 
 
 def out_of_patience(best: dict[str, Any] | None, step: int, steps_per_epoch: int, patience: int | None) -> bool:
+    """Whether `patience` epochs have passed since the best validation, so that training should stop early."""
     return bool(best and patience and step - best["step"] >= patience * steps_per_epoch)
+
+
+__getattr__ = aliases.former_names(__name__)

@@ -1,12 +1,17 @@
-"""Learning-rate schedules: the share of `optimizer.lr` at an update. Functions of the step, so nothing is saved."""
+"""Learning-rate schedules, each of which returns the factor on `optimizer.lr`.
+
+`step` and `total_steps` count optimizer updates, and `warmup` is the share of them over which the factor rises linearly
+to 1. A schedule is a pure function, so a checkpoint saves nothing for it.
+"""
 
 import math
 from collections.abc import Callable
 
-from pipelines.core.errors import HeadraceError
+from headrace.errors import HeadraceError
 
 
 def _after_warmup(decay: Callable[[float], float], step: int, total_steps: int, warmup: float) -> float:
+    """Warms up, then calls `decay` with the share of the remaining updates that is done."""
     if not 0 <= warmup < 1:
         raise HeadraceError(f"schedule.warmup={warmup} must be a share of the run, from 0 to below 1.")
     warmup_steps = round(warmup * total_steps)

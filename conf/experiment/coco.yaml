@@ -1,5 +1,5 @@
 # @package _global_
-# COCO as in arXiv 2209.13705. `app.pack` makes the table from its instances file.
+# COCO as in arXiv 2209.13705. `headrace pack` makes the table from its instances file.
 defaults:
   - override /task: detect
   - override /augment: coco

@@ -1,6 +1,6 @@
 name: classify
 model: cnn
 samples:
-  _target_: pipelines.tasks.classify.Classify
+  _target_: headrace.tasks.classify.Classify
 objective:
-  _target_: train.tasks.classify.Classifier
+  _target_: train.objectives.classify.Classifier

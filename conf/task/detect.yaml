@@ -6,6 +6,6 @@ task:
   name: detect
   model: cnn
   samples:
-    _target_: pipelines.tasks.detect.Detect
+    _target_: headrace.tasks.detect.Detect
   objective:
-    _target_: train.tasks.detect.Detector
+    _target_: train.objectives.detect.Detector

@@ -1,6 +1,6 @@
 name: image_text
 model: cnn
 samples:
-  _target_: pipelines.tasks.image_text.ImageText
+  _target_: headrace.tasks.image_text.ImageText
 objective:
-  _target_: train.tasks.image_text.CatalogueClassifier
+  _target_: train.objectives.image_text.CatalogueClassifier

@@ -1,6 +1,6 @@
 name: mlm
 model: transformer
 samples:
-  _target_: pipelines.tasks.mlm.MaskedLanguage
+  _target_: headrace.tasks.mlm.MaskedLanguage
 objective:
-  _target_: train.tasks.mlm.MaskedLanguageModel
+  _target_: train.objectives.mlm.MaskedLanguageModel

@@ -1,9 +1,9 @@
 # Batches hold data.keep, or what your steps and collation make of it. Training needs model._target_ and a loss.
 name: raw
 samples:
-  _target_: pipelines.tasks.raw.Raw
+  _target_: headrace.tasks.raw.Raw
   steps: []
   collate: null
 objective:
-  _target_: train.tasks.custom.Custom
+  _target_: train.objectives.custom.Custom
   loss: null

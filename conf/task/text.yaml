@@ -1,6 +1,6 @@
 name: text
 model: transformer
 samples:
-  _target_: pipelines.tasks.text.Text
+  _target_: headrace.tasks.text.Text
 objective:
-  _target_: train.tasks.text.TextClassifier
+  _target_: train.objectives.text.TextClassifier

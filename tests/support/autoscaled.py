@@ -12,9 +12,9 @@ import psutil
 import yaml
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
-from pipelines.streaming.session import private_head
+from pipelines.cluster.session import private_head
 from tests.support.clusters import Run
-from tests.support.runs import wait_until
+from tests.support.processes import wait_until
 
 PORT, STORE_BYTES = 6379, 200 * 2**20  # the fake provider knows no other port
 

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 import psutil
 
-from pipelines.streaming.local_cluster import LocalCluster
-from tests.support.runs import result, start, train_here, wait_until, weights
+from pipelines.cluster.local_cluster import LocalCluster
+from tests.support.processes import start, wait_until
+from tests.support.runs import result, train_here, weights
 
 ACTOR, STORE, STREAM, RANK = "ray::MapWorker", "ray::RowStore", "ray::Stream", "ray::RayTrainWorker"
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from app.config import load_pipeline
+from headrace.pipeline.load import load_pipeline
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "data"
@@ -78,3 +78,7 @@ def assert_same(one, other):
 def difference(one, other):
     assert one.shape == other.shape
     return np.abs(one.astype(int) - other).mean()
+
+
+def snapshot(table, *overrides):
+    return photos(table, "snapshot.enabled=true", "data.keep=[id]", "shuffle.window_rows=40", *overrides)

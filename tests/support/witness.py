@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from train.tasks.classify import Classifier
+from train.objectives.classify import Classifier
 
 
 class Witness(Classifier):

@@ -1,1 +1,1 @@
-"""The built-in models, and the loading of other people's."""
+"""The built-in models, and the loading of timm's, torchvision's and Hugging Face's."""

@@ -1,15 +1,18 @@
-"""Hugging Face models, by name or folder."""
+"""Loads Hugging Face models, by name or from a folder."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from pipelines.extras import optional
+from headrace.config.extras import optional
 
 
 def from_hub(kind: str, name: str, *, pretrained: bool, **options: Any) -> nn.Module:
-    """`kind` names one of transformers' auto classes. Code from the hub is never run."""
+    """Builds a float32 model with the transformers auto class that `kind` names. Code from the hub is never run.
+
+    `options` override values of the model's config.
+    """
     transformers = optional("transformers", f"model={name}")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
     auto = getattr(transformers, kind)
@@ -19,5 +22,5 @@ def from_hub(kind: str, name: str, *, pretrained: bool, **options: Any) -> nn.Mo
 
 
 def logits_of(output: Any) -> torch.Tensor:
-    """Hugging Face models wrap theirs."""
+    """Returns the logits from a model's output, which Hugging Face models wrap in an object."""
     return getattr(output, "logits", output)

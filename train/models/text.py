@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipelines.core.errors import HeadraceError
-from pipelines.extras import require
+from headrace.config.extras import require
+from headrace.errors import HeadraceError
 from train.models.hub import from_hub
 
 SMALL_TRANSFORMER = "transformer"
+_HEADS = 4
 
 
 class Encoder(nn.Module):
+    """A small pre-norm transformer with learned positions. It maps N×L token ids to N×L×`width` states."""
+
     def __init__(
         self, vocab_size: int, max_length: int, width: int = 96, layers: int = 2, dropout: float = 0.1
     ) -> None:
@@ -22,7 +25,7 @@ class Encoder(nn.Module):
         for table in (self.tokens, self.positions):
             nn.init.normal_(table.weight, std=0.02)
         options = {"dim_feedforward": 2 * width, "dropout": dropout, "batch_first": True, "norm_first": True}
-        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(width, 4, **options) for _ in range(layers))  # type: ignore[arg-type]
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(width, _HEADS, **options) for _ in range(layers))  # type: ignore[arg-type]
         self.norm = nn.LayerNorm(width)
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
@@ -35,6 +38,8 @@ class Encoder(nn.Module):
 
 
 class MeanClassifier(nn.Module):
+    """Classifies a text from the mean of its tokens' states, padding left out."""
+
     def __init__(self, encoder: Encoder, num_classes: int) -> None:
         super().__init__()
         self.encoder, self.head = encoder, nn.Linear(encoder.tokens.embedding_dim, num_classes)
@@ -45,19 +50,39 @@ class MeanClassifier(nn.Module):
 
 
 class TokenPredictor(nn.Module):
-    """Its head shares the token embeddings, and scores only the positions that are asked for."""
+    """A masked language model whose head shares the token embeddings.
+
+    It returns logits only for the positions that are true in the N×L mask `asked`, one row for each.
+    """
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.encoder, self.bias = encoder, nn.Parameter(torch.zeros(encoder.tokens.num_embeddings))
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, asked: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(
-            self.encoder(input_ids, attention_mask)[asked], self.encoder.tokens.weight, self.bias
-        )
+        hidden = self.encoder(input_ids, attention_mask)[asked]
+        return nn.functional.linear(hidden, self.encoder.tokens.weight, self.bias)
+
+
+class NextTokenPredictor(nn.Module):
+    """A causal language model whose head shares the token embeddings. A token attends only to its own document."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
+        places = torch.arange(input_ids.shape[1], device=input_ids.device)
+        distances = places[:, None] - places
+        unseen = (distances < 0) | (distances > position_ids[:, :, None])
+        hidden = self.encoder.tokens(input_ids) + self.encoder.positions(position_ids)
+        for layer in self.encoder.layers:
+            hidden = layer(hidden, unseen.repeat_interleave(_HEADS, dim=0))
+        return nn.functional.linear(self.encoder.norm(hidden), self.encoder.tokens.weight)
 
 
 def check_text_model(name: str, facts: Mapping[str, Any]) -> None:
+    """Raises if the model needs a package that is missing, or a vocabulary size that is unknown."""
     if name != SMALL_TRANSFORMER:
         require("transformers", f"model={name}")
     elif not facts["vocab_size"]:
@@ -67,18 +92,29 @@ def check_text_model(name: str, facts: Mapping[str, Any]) -> None:
 def text_model(
     name: str, facts: Mapping[str, Any], *, pretrained: bool, num_classes: int | None, **args: Any
 ) -> nn.Module:
-    """A classifier; or, without `num_classes`, a masked language model."""
+    """Builds a classifier, or a masked language model if there is no `num_classes`."""
     if name == SMALL_TRANSFORMER:
         encoder = Encoder(facts["vocab_size"], facts["max_length"], **args)
         return MeanClassifier(encoder, num_classes) if num_classes else TokenPredictor(encoder)
     if num_classes:
         args = {"num_labels": num_classes, "pad_token_id": facts["pad_id"] or 0} | args
     kind = "AutoModelForSequenceClassification" if num_classes else "AutoModelForMaskedLM"
+    return _from_hub(kind, name, facts, pretrained=pretrained, **args)
+
+
+def causal_model(name: str, facts: Mapping[str, Any], *, pretrained: bool, **args: Any) -> nn.Module:
+    if name == SMALL_TRANSFORMER:
+        return NextTokenPredictor(Encoder(facts["vocab_size"], facts["max_length"], **args))
+    return _from_hub("AutoModelForCausalLM", name, facts, pretrained=pretrained, **args)
+
+
+def _from_hub(kind: str, name: str, facts: Mapping[str, Any], *, pretrained: bool, **args: Any) -> nn.Module:
     model: Any = from_hub(kind, name, pretrained=pretrained, **args)
     if (facts["vocab_size"] or 0) > model.config.vocab_size:
         raise HeadraceError(f"text.tokenizer has more tokens than model={name} knows. Set text.tokenizer={name}.")
-    if facts["max_length"] > (most := getattr(model.config, "max_position_embeddings", None) or facts["max_length"]):
+    limit = getattr(model.config, "max_position_embeddings", None)
+    if limit and facts["max_length"] > limit:
         raise HeadraceError(
-            f"text.max_length={facts['max_length']} is more than model={name} takes. Set it to {most} or less."
+            f"text.max_length={facts['max_length']} is more than model={name} takes. Set it to {limit} or less."
         )
     return model

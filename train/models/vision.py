@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from pipelines.core.errors import HeadraceError, suggest
-from pipelines.extras import require
+from headrace.config.extras import require
+from headrace.config.training_settings import Model
+from headrace.errors import HeadraceError, suggest
 from train.models.hub import from_hub
-from train.settings import Model
 
 log = logging.getLogger("headrace")
 
@@ -22,7 +22,7 @@ def conv_block(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
 
 
 def small_cnn(num_classes: int, *, image_size: int, width: int = 24, dropout: float = 0.1) -> nn.Module:
-    """Three convolutions for thumbnails, behind strided ones that bring larger images down to that size."""
+    """Builds a three-layer CNN for thumbnails. Larger images first pass strided convolutions that shrink them."""
     stem, channels = [], 3
     while image_size > 48:
         stem += conv_block(channels, width, stride=2)
@@ -40,12 +40,16 @@ def small_cnn(num_classes: int, *, image_size: int, width: int = 24, dropout: fl
 
 
 def _timm_name(name: str) -> str | None:
-    """None for a Hugging Face name or folder. timm has its own `hf-hub:` and `local-dir:` prefixes."""
+    """Returns the name without any `timm/` prefix, or None if it is a Hugging Face name or folder.
+
+    A name with a colon is timm's, which has its own `hf-hub:` and `local-dir:` prefixes.
+    """
     name = name.removeprefix("timm/")
     return name if "/" not in name or ":" in name else None
 
 
 def check_image_model(config: Model) -> None:
+    """Raises if the model is unknown, needs a package that is missing, or cannot be pretrained as asked."""
     name = _timm_name(config.name)
     if name is None:
         require("transformers", f"model={config.name}")
@@ -61,7 +65,7 @@ def check_image_model(config: Model) -> None:
 
 
 def image_model(config: Model, facts: Mapping[str, Any]) -> nn.Module:
-    """A classifier of normalised N×3×H×W floats."""
+    """Builds a classifier of normalised N×3×H×W floats."""
     size = facts["image_size"] if isinstance(facts["image_size"], list) else [facts["image_size"]] * 2
     name, num_classes = _timm_name(config.name), len(facts["classes"])
     if name == SMALL_CNN:

@@ -1,0 +1,51 @@
+"""Trains ResNet-50 fed by Headrace, then on one batch held on the device, and prints the ratio of their speeds."""
+
+import tempfile
+
+import torch
+
+from benchmarks.commands import parser_with_inputs
+from benchmarks.tables import prepare
+from benchmarks.workloads import WORKLOADS
+from headrace.config.compose import load_settings
+from headrace.pipeline.pipeline import build_pipeline
+from train.events import Progress
+from train.state.run_dir import RunDir
+from train.workflows.fit import build_objective, train
+from train.workflows.model_speed import steps_per_second
+
+
+def fed(settings):
+    """Over the second half of the run, when the pool is warm."""
+    events = []
+    train(settings, RunDir(settings), events.append)
+    progress = [event for event in events if isinstance(event, Progress)]
+    middle, last = progress[(len(progress) - 1) // 2], progress[-1]
+    return (last.samples - middle.samples) / (last.seconds - middle.seconds)
+
+
+def main():
+    parser = parser_with_inputs(__doc__)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("overrides", nargs="*", help="such as loader.decode=device")
+    args = parser.parse_args()
+    table = prepare(WORKLOADS["photos"], args.photos, args.scratch)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        typed = [
+            f"data.path={table}",
+            f"run.dir={folder}",
+            "model=resnet50",
+            "loader.batch_size=256",
+            "scale.workers=1",
+        ]
+        typed += ["train.precision=bf16", "train.epochs=1000", f"train.max_steps={2 * args.steps}"]
+        settings = load_settings([*typed, "logging.tensorboard=false", *args.overrides])
+        fed_rate, pipe = fed(settings), build_pipeline(settings, epochs=1)
+        held = steps_per_second(settings, build_objective(settings, pipe), pipe.batch(0), seconds=10)
+        rates = fed_rate, held * settings.loader.batch_size
+    print(f"On {device}: fed {rates[0]:,.0f} samples/s, held {rates[1]:,.0f}: {rates[0] / rates[1]:.2f}×")
+
+
+if __name__ == "__main__":
+    main()

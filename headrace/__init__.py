@@ -1,0 +1,53 @@
+"""Headrace: batches for PyTorch, straight from partitioned parquet.
+
+    pipe = headrace.load("data.path=s3://lake/photos", "loader.batch_size=256")
+    for batch in pipe.loader(device="cuda"):
+        ...
+
+docs/api.md lists the names below. Each is imported when it is first used, so `import headrace` costs next to nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from headrace.config.compose import load_settings as load_settings
+    from headrace.errors import BadRow as BadRow
+    from headrace.errors import HeadraceError as HeadraceError
+    from headrace.images.column import ImageColumn as ImageColumn
+    from headrace.loader.loader import Loader as Loader
+    from headrace.order.draws import derive as derive
+    from headrace.order.draws import uniform as uniform
+    from headrace.pipeline.load import load as load
+    from headrace.pipeline.pipeline import Pipeline as Pipeline
+    from headrace.samples.base import Context as Context
+    from headrace.samples.base import Made as Made
+    from headrace.samples.base import Samples as Samples
+    from headrace.samples.rows import Rows as Rows
+
+_MODULE_OF = {
+    "BadRow": "errors",
+    "Context": "samples.base",
+    "HeadraceError": "errors",
+    "ImageColumn": "images.column",
+    "Loader": "loader.loader",
+    "Made": "samples.base",
+    "Pipeline": "pipeline.pipeline",
+    "Rows": "samples.rows",
+    "Samples": "samples.base",
+    "derive": "order.draws",
+    "load": "pipeline.load",
+    "load_settings": "config.compose",
+    "uniform": "order.draws",
+}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+    return getattr(import_module(f"headrace.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,84 @@
+"""Has each source's rows made by a `Samples` of its own, since sources may store their columns in different ways."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from headrace.batching.padding import grown
+from headrace.errors import HeadraceError
+from headrace.lake.reader import SOURCE
+from headrace.order.draws import Keys
+from headrace.samples import buffers
+from headrace.samples.base import Batch, Cost, Made, RowFailure, Samples
+from headrace.samples.packed import PackedSamples, Runs
+from headrace.samples.rows import Rows
+
+
+class BySource(PackedSamples):
+    """Stands for the tasks of a split's sources, which it takes by name. The first finishes every batch."""
+
+    def __init__(self, tasks: Mapping[str, Samples]) -> None:
+        (first_name, self.first), *_ = tasks.items()
+        self._tasks = list(tasks.values())
+        for name in ("columns", "roles", "padding", "counters", "narrow", "calls_user_collate"):
+            setattr(self, name, getattr(self.first, name))
+        self.cost = Cost(*map(max, zip(*(task.cost for task in self._tasks), strict=True)))
+        self.gil_share = max(task.gil_share for task in self._tasks)
+        self.hint_bytes = max(task.hint_bytes for task in self._tasks)
+        for name, task in tasks.items():
+            if uneven := sorted(task.padding.keys() ^ self.padding.keys()):
+                raise HeadraceError(
+                    f"Only one of data.sources.{first_name} and data.sources.{name} gives {uneven[0]}, but a batch has "
+                    "the same arrays for all. Name the same roles in their columns."
+                )
+            for fact, value in self.first.facts().items():
+                if (own := task.facts().get(fact)) != value:
+                    raise HeadraceError(
+                        f"data.sources.{name} gives {fact}={own}, but data.sources.{first_name} gives {value}. "
+                        "Make them alike; for images, with a resize in `augment`."
+                    )
+
+    def _by_source(self, rows: Rows) -> Iterator[tuple[Any, np.ndarray]]:
+        """Yields each source's task, with the places of its rows."""
+        sources = rows.column(SOURCE).to_numpy()
+        for source in np.unique(sources).tolist():
+            yield self._tasks[source], np.flatnonzero(sources == source)
+
+    def make(self, rows: Rows, keys: Keys) -> Made:
+        parts, bad = [], dict[int, str]()
+        for task, places in self._by_source(rows):
+            try:
+                arrays, own_bad = task.make(rows.take(places), keys[places])
+            except RowFailure as error:
+                raise RowFailure(int(places[error.place]), error.setting, str(error)) from error
+            parts.append((places, arrays))
+            bad |= {int(places[place]): reason for place, reason in own_bad.items()}
+        if len(parts) == 1:
+            return Made(parts[0][1], bad)
+        return Made({name: self._merged(name, parts, len(rows)) for name in parts[0][1]}, bad)
+
+    def _merged(self, name: str, parts: list[tuple[np.ndarray, Batch]], count: int) -> np.ndarray:
+        inner = [max(sizes) for sizes in zip(*(arrays[name].shape[1:] for _, arrays in parts), strict=True)]
+        dtype = np.result_type(*(arrays[name] for _, arrays in parts))
+        merged = (np.empty if dtype.kind not in "buif" else buffers.empty)((count, *inner), dtype)
+        for places, arrays in parts:
+            merged[places] = grown(arrays[name], (len(places), *inner), name, self.padding)
+        return merged
+
+    def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
+        bad: dict[int, str] = {}
+        for task, places in self._by_source(rows):
+            chosen = np.flatnonzero(np.isin(runs.places, places))
+            own = runs.take(chosen)._replace(places=np.searchsorted(places, runs.places[chosen]))
+            bad |= {int(chosen[run]): reason for run, reason in task.pack(rows.take(places), own, arrays).items()}
+        return bad
+
+    def collate(self, batch: Batch) -> Batch:
+        return self.first.collate(batch)
+
+    def recipe(self) -> dict[str, Any]:
+        return self.first.recipe()
+
+    def facts(self) -> dict[str, Any]:
+        return self.first.facts()

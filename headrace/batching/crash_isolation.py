@@ -1,0 +1,80 @@
+"""Finds the rows that kill the process which makes them, by trying them in child processes."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+
+import numpy as np
+
+from headrace.order.draws import Keys
+from headrace.samples.base import Made, RowFailure, Samples
+from headrace.samples.rows import Rows
+
+CRASHES = "it crashes the process that decodes it"
+_TRIAL_SECONDS = 60
+_MANY_ROWS = 16  # in one call; with this many, the rows are hardly the cause
+
+
+class EveryRowCrashes(Exception):
+    """None of the rows is sound, so there are no arrays to return."""
+
+
+def make_isolated(samples: Samples, rows: Rows, keys: Keys, *, allowed: int = 0) -> Made:
+    """Calls `samples.make`, but reports a row that would crash this process as bad, and makes a sound one instead.
+
+    Raises `EveryRowCrashes` if so, and `RowFailure` if many do and that is more than are `allowed`.
+    """
+    places, most = np.arange(len(rows)), max(_MANY_ROWS, allowed)
+    search = _crashing_places(lambda subset: samples.make(rows.take(subset), keys[subset]), places)
+    crashing = list(islice(search, most + 1))
+    if len(crashing) > most:
+        raise RowFailure(crashing[0], "Making a sample", CRASHES)
+    if len(crashing) == len(rows):
+        raise EveryRowCrashes
+    places[crashing] = np.delete(places, crashing)[0]
+    made = samples.make(rows.take(places), keys[places])
+    return Made(made.arrays, made.bad | dict.fromkeys(crashing, CRASHES))
+
+
+def check_static_transforms(samples: Samples, rows: Rows) -> None:
+    """Raises `RowFailure` for the first row on which `samples.static` would crash this process."""
+    for place in _crashing_places(lambda subset: samples.static(rows.take(subset)), np.arange(len(rows))):
+        raise RowFailure(place, "The snapshot", f"{CRASHES}. Leave it out with data.filter")
+
+
+def _crashing_places(attempt: Callable[[np.ndarray], object], places: np.ndarray) -> Iterator[int]:
+    """Yields the places at which `attempt` kills its process even when they are tried alone, by bisection."""
+    if not _crashes(attempt, places):
+        return
+    if len(places) == 1:
+        yield int(places[0])
+        return
+    for half in np.array_split(places, 2):
+        yield from _crashing_places(attempt, half)
+
+
+def _crashes(attempt: Callable[[np.ndarray], object], places: np.ndarray) -> bool:
+    """Whether `attempt(places)` kills a forked child process.
+
+    An exception is not a crash. Nor is a hang, since a forked child may inherit a lock that another thread held.
+    SIGKILL is how Linux ends a process when memory runs out, which is no fault of a row's, so that raises MemoryError.
+    """
+    code = exit_code_in_child(lambda: attempt(places))
+    if code == -signal.SIGKILL and len(places) == 1:
+        raise MemoryError
+    return code not in (0, -signal.SIGALRM)
+
+
+def exit_code_in_child(function: Callable[[], object], seconds: int = _TRIAL_SECONDS) -> int:
+    """Calls a function in a forked child, which ends with 0 even if it raises, and by SIGALRM if it takes too long."""
+    child = os.fork()
+    if not child:
+        for signal_number in (signal.SIGALRM, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS):
+            signal.signal(signal_number, signal.SIG_DFL)
+        signal.alarm(seconds)
+        with suppress(BaseException):
+            function()
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -1,0 +1,87 @@
+"""The training rows or the validation rows of a pipeline, with all that decides their batches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headrace.batching.bad_rows import BadRowRecord
+from headrace.batching.batch_steps import BatchSteps
+from headrace.batching.by_source import BySource
+from headrace.imports.aliases import formerly
+from headrace.lake.index import Index
+from headrace.order.base import BasePlan
+from headrace.samples.base import Cost, Samples
+from headrace.samples.kept_columns import KeptColumns
+
+_BATCH_STEP_SECONDS = 0.001  # for each call
+
+
+@formerly(fault="bad_row")
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """One split's rows, their order and its task. Together they decide its batches."""
+
+    index: Index
+    plan: BasePlan
+    samples: Samples
+    kept: KeptColumns
+    batch_steps: BatchSteps
+    training: bool
+    max_bad_rows: int
+    seed: int = 0
+    sources: tuple[str, ...] = ()  # the names of all `data.sources`; validation may read only some
+    measured_bytes: int = 0  # of one finished sample, if the user's code decides that
+
+    @property
+    def name(self) -> str:
+        return "training" if self.training else "validation"
+
+    @property
+    def keep(self) -> tuple[str, ...]:
+        """The columns of `data.keep`."""
+        return tuple(field.name for field in self.kept.fields)
+
+    @property
+    def has_built_in_task(self) -> bool:
+        task = self.samples.first if isinstance(self.samples, BySource) else self.samples
+        return type(task).__module__.startswith("headrace.")
+
+    @property
+    def has_user_collate(self) -> bool:
+        return self.samples.calls_user_collate or not self.has_built_in_task
+
+    @property
+    def narrow(self) -> tuple[str, ...]:
+        """The arrays that are still to be widened when a batch is handed over. See `Samples.narrow`."""
+        return () if self.batch_steps else self.samples.narrow
+
+    @property
+    def cost(self) -> Cost:
+        """A guess at what one sample costs, with its kept columns and `batch_steps`."""
+        task, kept = self.samples.cost, self.kept.cost
+        stored_bytes = int(self.plan.group_bytes.sum()) // self.plan.num_rows if self.keep else 0
+        seconds = task.seconds + kept.seconds + _BATCH_STEP_SECONDS * len(self.batch_steps) / self.plan.batch_size
+        return Cost(seconds, max(self.measured_bytes, task.bytes + max(kept.bytes, stored_bytes)) + 16)
+
+    @property
+    def gil_share(self) -> float:
+        """As `Samples.gil_share`. Making Python objects of kept columns holds the GIL throughout."""
+        object_seconds = self.kept.cost.seconds * self.kept.has_objects
+        return min(1.0, self.samples.gil_share + object_seconds / self.cost.seconds)
+
+    @property
+    def padding(self) -> Mapping[str, Any]:
+        """The padding value of each array, `row_id` included."""
+        return {"row_id": -1, **self.samples.padding}
+
+    def sources_of(self, row_ids: np.ndarray) -> np.ndarray:
+        """The offset in `sources` of each row's own, or −1 for padding."""
+        first_row_ids = np.cumsum([0, *(index.num_rows for index in self.index.tables)])
+        numbers = np.array([-1, *map(self.sources.index, self.index.sources)])
+        return numbers[np.searchsorted(first_row_ids, row_ids, side="right")]
+
+    def bad_row(self, row_id: int, reason: str) -> BadRowRecord:
+        """The record of a bad row, with the file that stores it."""
+        return BadRowRecord(self.name, row_id, *self.index.locate(row_id), reason)

@@ -1,0 +1,40 @@
+"""Chooses how many steps a ticket has."""
+
+from headrace.batching.split import Split
+from headrace.config.pipeline_settings import Loader
+from headrace.samples.base import Cost
+
+_ON_RAY = Cost(seconds=0.5, bytes=48 * 2**20)  # enough to hide Ray's overhead
+_HEADER_BYTES = 2**11
+_UNKNOWN_BYTES = 2**23  # allowed for a block whose task cannot tell the size of its samples
+
+
+def _rank_batch_bytes(split: Split, world_size: int) -> int:
+    """A guess at the size of one rank's batch."""
+    return split.cost.bytes * split.plan.rank_batch_size(world_size)
+
+
+def block_bytes(split: Split, *, steps: int, world_size: int) -> int:
+    """A guess at the size of a built ticket of `steps` steps."""
+    extra = _HEADER_BYTES if split.samples.cost.bytes or split.measured_bytes else _UNKNOWN_BYTES
+    return steps * _rank_batch_bytes(split, world_size) + extra
+
+
+def steps(split: Split, loader: Loader, *, world_size: int, actors: int, room: int, target: Cost = _ON_RAY) -> int:
+    """The steps in a ticket: up to `target` in work and size, yet so few that one epoch keeps every actor busy.
+
+    `loader.ticket_steps` wins unless it is `auto`. `room` is the bytes of all row stores together. If the tickets under
+    way span more rows than that holds, the actors that are ahead evict what the others still need.
+    """
+    if loader.ticket_steps != "auto":
+        return loader.ticket_steps
+    plan, rows = split.plan, split.plan.rank_batch_size(world_size)
+    limits = [
+        target.seconds / (split.cost.seconds * rows),
+        target.bytes / _rank_batch_bytes(split, world_size),
+        plan.steps_per_epoch * world_size / actors,
+    ]
+    if (table_bytes := plan.group_bytes.sum()) > room:
+        spare_rows = plan.num_samples * (room - plan.largest_window_bytes) / table_bytes
+        limits.append(spare_rows / (actors * loader.prefetch_tickets * rows))
+    return max(1, round(min(limits)))

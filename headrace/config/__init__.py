@@ -1,0 +1,1 @@
+"""Settings: composed by Hydra from `conf/`, validated once, and passed on as frozen values."""

@@ -1,0 +1,59 @@
+"""The settings of every command together. The defaults live in `conf/`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from headrace.config.pipeline_settings import Auto, Location, Names, Section, Size
+from headrace.config.training_settings import RunSettings, Tune
+
+
+class Describe(Section):
+    """Settings of the `describe` command."""
+
+    step: NonNegativeInt | None
+    picture: Location | None
+    scan: bool
+
+
+class Bench(Section):
+    """Settings of the `bench` command."""
+
+    model: bool
+
+
+class Cluster(Section):
+    """Settings of the `cluster` command."""
+
+    cpu_nodes: NonNegativeInt
+    trainer_nodes: NonNegativeInt
+    cpus_per_node: PositiveInt
+    object_store_bytes: Annotated[Size, Field(ge=80 * 2**20)]
+    port: Annotated[int, Field(ge=0, lt=2**16)]
+
+
+class Pack(Section):
+    """Settings of the `pack` command, which converts a data set to parquet."""
+
+    source: Location | None
+    out: Location | None
+    format: Literal["auto", "folder", "coco", "csv", "jsonl"]
+    images: Location | None
+    partition_by: Names
+    row_group_bytes: Annotated[Size, Field(gt=0)]
+    file_bytes: Annotated[Size, Field(gt=0)]
+    encoding: str
+    delimiter: str | None
+    quoting: bool | Auto = "auto"
+    skip_lines: NonNegativeInt
+    types: dict[str, Literal["text", "integer", "float"]]
+
+
+class Settings(RunSettings):
+    """The whole config: a training run's settings, and a section for each command that has its own."""
+
+    bench: Bench
+    cluster: Cluster
+    describe: Describe
+    pack: Pack
+    tune: Tune

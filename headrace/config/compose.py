@@ -1,0 +1,112 @@
+"""Composes the Hydra configs with a user's overrides, and validates the result, once, before any work starts."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from headrace.config.command_settings import Settings
+from headrace.config.mistakes import explain_hydra_error, explain_invalid_settings, refuse_ray_settings
+from headrace.config.overrides import translate
+from headrace.errors import HeadraceError
+from headrace.imports import application
+from headrace.urls import redact_url
+
+TRANSFORM_LISTS = ("augment", "val_augment", "batch_steps")
+
+
+def load_settings(
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | Path | None = None,
+    config_name: str = "config",
+    values: Mapping[str, Any] | None = None,
+) -> Settings:
+    """The settings that a command would have with these overrides.
+
+    `values` are applied after the overrides, by top-level key. A dict is merged into its section.
+    """
+    folder = Path(config_dir).expanduser().absolute() if config_dir else None
+    if folder and not folder.is_dir():
+        raise HeadraceError(f"--config-dir {config_dir} is not a folder.")
+    if folder and str(folder) not in sys.path:
+        sys.path.append(str(folder))  # a user's modules may lie beside their configs
+    values = values or {}
+    transforms = {key: values[key] for key in TRANSFORM_LISTS if key in values}  # may hold what OmegaConf cannot
+    plain = {key: _as_config_value(key, value) for key, value in values.items() if key not in transforms}
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    composed = _compose(overrides, plain, folder, config_name.removesuffix(".yaml")) | transforms
+    try:
+        settings = Settings.model_validate(composed)
+    except ValidationError as error:
+        raise HeadraceError(redact_url("\n".join(explain_invalid_settings(error, composed)))) from None
+    if settings.engine == "local":
+        refuse_ray_settings(composed)
+    return settings
+
+
+def _as_config_value(key: str, value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, default=os.fspath))
+    except TypeError:
+        raise HeadraceError(
+            f"{key} may hold only numbers, text, paths, lists and dicts. Name your own code with a `_target_`; "
+            f"only {', '.join(TRANSFORM_LISTS)} take objects."
+        ) from None
+
+
+def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | None, name: str) -> dict[str, Any]:
+    shipped = application.folder("conf")
+    primary, secondary = shipped, folder
+    if folder and name != "config" and (folder / f"{name}.yaml").exists():
+        primary, secondary = folder, shipped
+    search_path = [f"hydra.searchpath=['file://{secondary}']"] if secondary else []
+    models = [path.stem for root in (shipped, folder) if root for path in root.glob("model/*.yaml")]
+    overrides = translate(typed, models=models)
+    keys = {override.partition("=")[0].lstrip("+~") for override in typed} | values.keys()
+    may_name_a_table = folder or keys & {"data", "data.path", "experiment"} or "data.sources" in " ".join(keys)
+
+    def composed(*defaults: str) -> DictConfig:
+        config = compose(name, [*defaults, *overrides.for_hydra, *search_path])
+        with open_dict(config):
+            for key, value in overrides.afterwards.items():
+                OmegaConf.update(config, key, value, merge=False)
+            for key, value in values.items():
+                replaces = key in ("optimizer", "schedule") and isinstance(value, dict) and "_target_" in value
+                OmegaConf.update(config, key, value, merge=not replaces, force_add=True)
+        return config
+
+    try:
+        with _hydra_in(primary):
+            config = composed() if may_name_a_table else None  # a composition takes a fifth of a second
+            if config is None or (
+                isinstance(config.data, DictConfig) and config.data.path is None and not config.data.get("sources")
+            ):
+                config = composed("data=sample")
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        raise HeadraceError(explain_hydra_error(error)) from None
+
+
+@contextmanager
+def _hydra_in(folder: Path) -> Iterator[None]:
+    """Hydra's state is global, and the caller may be a Hydra application too, so its state is put back afterwards."""
+    OmegaConf.register_new_resolver("bundled", lambda name: str(application.bundled(name)), replace=True)
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(folder), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = callers

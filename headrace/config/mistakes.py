@@ -1,0 +1,129 @@
+"""Rewrites the errors of Hydra and pydantic as messages that name the setting and a way out."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import yaml
+from hydra.errors import MissingConfigException
+from pydantic import ValidationError
+
+from headrace.config.pipeline_settings import Source
+from headrace.errors import HeadraceError, suggest
+from headrace.imports import application
+from headrace.urls import redact_url
+
+_RAY_ONLY = (
+    "ray.address", "ray.autoscaler", "ray.verbose", "loader.cpus_per_actor", "loader.on_trainer_nodes",
+    "scale.cpus_per_worker", "scale.max_restarts",
+)  # fmt: skip
+_MAY_BE_SECRET = ("storage.options", "logging.wandb_args")
+_GROUP_SETTINGS = ("optimizer.lr", "optimizer.weight_decay", "optimizer.momentum", "schedule.warmup")
+_ELSEWHERE_CALLED = {"learning_rate": "lr", "num_workers": "actors", "num_epochs": "epochs", "max_epochs": "epochs"}
+
+
+@cache
+def defaults() -> dict[str, Any]:
+    return yaml.safe_load((application.folder("conf") / "config.yaml").read_text())
+
+
+def setting_names(section: Any, prefix: str = "") -> Iterator[str]:
+    """Yields the dotted name of every setting in a nested dict."""
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            yield from setting_names(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}"
+
+
+def _no_such_setting(key: str) -> str:
+    if key == "experiment":
+        return "An experiment's config must start with the line `# @package _global_`."
+    _, *names = setting_names(defaults())  # the first is Hydra's `defaults` list
+    known = [*names, *_GROUP_SETTINGS, "augment", "model", "task", "optimizer", "schedule", "experiment"]
+    section, _, last = key.rpartition(".")
+    if section.startswith("data.sources."):
+        return f"There is no setting {key}. {suggest(last, list(Source.model_fields))}"
+    same_last_part = [name for name in known if name.rpartition(".")[2] == _ELSEWHERE_CALLED.get(last, last)]
+    siblings = [name for name in known if name.startswith(f"{section}.")]
+    if same_last_part:
+        hint = f"Did you mean {' or '.join(same_last_part)}?"
+    else:
+        hint = suggest(key, siblings or known, limit=12)
+    return f"There is no setting {key}. {hint}"
+
+
+def explain_hydra_error(error: Exception) -> str:
+    """A short message for an error that Hydra, OmegaConf or YAML raised while the config was composed."""
+    message = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        return f"{group}={option} has no config. {suggest(option, error.options)} Add your own with --config-dir."
+    if "@experiment" in message:
+        return _no_such_setting("experiment")
+    if "data.sources=" in message and "ListConfig" in f"{message} {error.__cause__}":
+        return "Each source has a name, as in data.sources.web.path=…. For one table of several paths, list data.path."
+    if "Interpolation key" in message:
+        return redact_url(f"{' '.join(message.split()[:7])} Write \\${{…}} for those very characters.")
+    if key := re.match(r"Could not override '([^']+)'", message):
+        return _no_such_setting(key[1])
+    if isinstance(error, yaml.YAMLError | UnicodeDecodeError):
+        return f"A config file is not valid UTF-8 YAML: {message}"
+    for section in _MAY_BE_SECRET:
+        if section in message:  # the override is quoted in the message
+            return f"Cannot read {section}. Write each as {section}.name=value."
+    cause = str(error.__cause__ or "").partition("\n")[0]
+    return redact_url(" ".join([*message.split("\n\n")[0].splitlines()[:2], cause]).strip())
+
+
+def explain_invalid_settings(error: ValidationError, values: dict[str, Any]) -> Iterator[str]:
+    """Yields a line for each invalid setting. `values` is the config that failed validation."""
+    by_setting: dict[str, list[Any]] = {}
+    for problem in error.errors():
+        by_setting.setdefault(_setting_of(problem, values), []).append(problem)
+    for key, problems in by_setting.items():
+        yield _explain_problems(key, problems)
+
+
+def _setting_of(problem: Any, values: dict[str, Any]) -> str:
+    """The dotted name of the setting that one of pydantic's errors is about."""
+    path: list[str] = []
+    value: Any = values
+    for part in problem["loc"]:  # it may go on past the setting's name, to a member of a union
+        if isinstance(value, dict) and (part in value or problem["type"] == "missing"):
+            path.append(str(part))
+            value = value.get(part)
+    return ".".join(path)
+
+
+def _explain_problems(key: str, problems: list[Any]) -> str:
+    """One line for all of a setting's errors. A union has an error for each of its members."""
+    first = problems[0]
+    if first["type"] == "extra_forbidden":
+        return _no_such_setting(key)
+    if key == "data.image_shape":
+        return "data.image_shape must be [height,width,channels], with 1, 3 or 4 channels."
+    if key in ("val_augment", "snapshot.steps", "augment"):
+        return f"{key} must list transforms, like [{{_target_: albumentations.Resize, height: 8, width: 8}}]."
+    if key == "data.fill_value":
+        return f"data.fill_value={first['input']} must be a number, nan or inf."
+    if key == "batch_steps":
+        return "batch_steps must list functions, like [{_target_: my_module.my_step}]."
+    if "byte" in first["type"]:
+        return f"{key}={first['input']} is not a size. Write it like 512MiB or 2GiB."
+    reason, *others = (problem["msg"].removeprefix("Value error, ").removeprefix("Input ") for problem in problems)
+    reason += "".join(f", or {other.removeprefix('should ')}" for other in others if "auto" in other)
+    if isinstance(first["input"], dict) or key.startswith(_MAY_BE_SECRET):  # too long to quote, or a secret
+        return f"{key}: {reason}."
+    return f"{key}={first['input']}: {reason}."
+
+
+def refuse_ray_settings(values: dict[str, Any]) -> None:
+    """Raises if a setting that only Ray acts on has been changed from its default."""
+    unchanged = defaults() | {"ray": defaults()["ray"] | {"address": None}}
+    for key in _RAY_ONLY:
+        section, name = key.split(".")
+        if values[section][name] != unchanged[section][name]:
+            way_out = "Unset it, and RAY_ADDRESS" if key == "ray.address" else "Leave it out"
+            raise HeadraceError(f"{key} has no effect with engine=local. {way_out}, or use engine=ray.")

@@ -1,0 +1,97 @@
+"""Turns overrides, as people type them, into what Hydra's grammar accepts."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from headrace.errors import HeadraceError
+
+# The values of these settings are always text, even if they look like numbers or hold signs of Hydra's grammar.
+_TEXT_SETTINGS = re.compile(
+    r"data\.(sources\.[^.]+\.)?(path|val_path|filter|val_filter|image_root|columns\..+)"
+    r"|(cache|snapshot|run)\.dir|ray\.address"
+    r"|describe\.picture|pack\.(source|out|images|delimiter)|model\.init_from|text\.tokenizer|sampling\.weight"
+    r"|(storage\.options|logging\.wandb_args)\.(.+[._])?(key|secret|token|password)"
+)
+_TABLE_SETTINGS = re.compile(r"data\.(sources\.[^.]+\.)?(path|val_path)")  # these may also list paths
+_LIST_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\s][^,]*""")
+# These sections accept keys that no config lists, without a leading plus.
+_OPEN_SECTIONS = re.compile(
+    r"(storage\.options|model\.args|pack\.types|logging\.wandb_args)(\..+)?|(optimizer|schedule|task\.samples|task\.objective)\..+"
+    r"|data\.sources(\..+)?|data\.columns\.(text_pair|prompt|response|messages)"
+)
+# A list or dict typed for one of these replaces what its config group gave.
+_REPLACED_WHOLE = ("augment", "optimizer", "schedule")
+# The config groups, each with the end of the message for someone who gives it true, false or the like.
+_GROUPS = dict.fromkeys(["data", "task", "model", "optimizer", "schedule", "experiment"], "")
+_GROUPS |= {"shuffle": "; did you mean shuffle.enabled?", "augment": ", such as augment=none"}
+
+
+@dataclass
+class Overrides:
+    """A user's overrides, divided into those that Hydra applies and those that are set after it has composed."""
+
+    for_hydra: list[str] = field(default_factory=list)
+    afterwards: dict[str, Any] = field(default_factory=dict)  # values for a key that is also a config group
+
+
+def parse(key: str, value: str) -> Any:
+    """Hydra's parse of `key=value`, or None if its grammar refuses that."""
+    try:
+        return OverridesParser.create().parse_override(f"{key}={value}")
+    except HydraException:
+        return None
+
+
+def _quoted(key: str, value: str) -> str:
+    """The value, in quotes if Hydra would otherwise refuse it, take it for a sweep, or not keep it as text."""
+    parsed = parse("key", value)
+    already_quoted = parsed and isinstance(parsed._value, QuotedString)
+    if value == "null" or already_quoted:
+        return value
+    is_text = _TEXT_SETTINGS.fullmatch(key)
+    if not is_text and value[:1] in ("[", "{") and not parsed:
+        raise HeadraceError(f"Cannot read the value of {key}. Close its brackets, and quote text with signs in it.")
+    is_plain = parsed and not parsed.is_sweep_override() and not is_text
+    return value if is_plain else QuotedString(value, Quote.single).with_quotes()
+
+
+def translate(typed: Iterable[str], *, models: Iterable[str]) -> Overrides:
+    """Rewrites overrides for Hydra, and raises `HeadraceError` for one that is malformed.
+
+    `models` are the names that have a config file. For any other, `model=NAME` becomes `model.name=NAME`.
+    """
+    result = Overrides()
+    for override in typed:
+        key, equals, value = override.partition("=")
+        if override.startswith("~"):
+            result.for_hydra.append(override)
+            continue
+        if not equals or not parse(key, "0"):
+            raise HeadraceError(
+                f"`{key}` is not an override. Write key=value, such as data.path=photos, "
+                "and quote a value that has spaces."
+            )
+        name = key.lstrip("+")
+        if _TABLE_SETTINGS.fullmatch(name) and value.startswith("[") and value.endswith("]"):
+            value = f"[{','.join(_quoted(name, path.strip()) for path in _LIST_ITEM.findall(value[1:-1]))}]"
+        else:
+            value = _quoted(name, value)
+        if name in _GROUPS and value.lower() in ("true", "false", "null", "off"):
+            raise HeadraceError(f"{name}={value}: {name} is chosen by the name of a config{_GROUPS[name]}.")
+        if name in _REPLACED_WHOLE and value[:1] in ("[", "{"):
+            result.afterwards[name] = parse(name, value).value()
+        elif name == "model" and value not in models and value[:1] != "{":
+            result.for_hydra.append(f"model.name={value}")
+        elif name in ("data", "shuffle", "experiment", "model"):  # groups with no default, which people add with a plus
+            result.for_hydra.append(f"{name}={value}")
+        elif _OPEN_SECTIONS.fullmatch(name):
+            result.for_hydra.append(f"++{name}={value}")
+        else:
+            result.for_hydra.append(f"{key}={value}")
+    return result

@@ -1,0 +1,304 @@
+"""Validated, frozen settings of a pipeline. The defaults live in `conf/`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    TypeAdapter,
+    model_validator,
+)
+
+_BOX_FORMAT_ALIASES = {"xywh": "coco", "xyxy": "voc", "pascal_voc": "voc"}
+
+
+def _absolute(path: str) -> str:
+    """Makes a local path absolute, since workers have another working directory. A URL loses only a final slash.
+
+    Links are not resolved, since their names may hold partition keys.
+    """
+    if not path.strip():
+        raise ValueError("the path is empty")
+    path = path.removeprefix("file://")
+    return path.rstrip("/") if "://" in path else os.path.normpath(Path(path).expanduser().absolute())
+
+
+def _folder_or_name(name: str) -> str:
+    """Makes a model's or tokenizer's folder absolute. Anything else is taken for a name on a hub, and kept."""
+    folder = Path(name).expanduser()
+    return _absolute(name) if folder.is_dir() and any(folder.glob("*.json")) else name
+
+
+def _unwrap_compose(value: Any) -> Any:
+    """Accepts an albumentations `Compose` where a list of its transforms is expected."""
+    if not isinstance(value, dict) or "transforms" not in value:
+        return value
+    is_compose = str(value.get("_target_", ".Compose")).endswith(".Compose")
+    has_no_options = set(value) <= {"_target_", "_convert_", "transforms"}
+    return value["transforms"] if is_compose and has_no_options else [value]
+
+
+def _whole_above_one(cpus: float) -> float:
+    if cpus > 1 and cpus % 1:
+        raise ValueError("above 1, Ray reserves only whole CPUs")
+    return cpus
+
+
+Cpus = Annotated[PositiveFloat, AfterValidator(_whole_above_one)]
+Location = Annotated[str, AfterValidator(_absolute)]
+Locations = Location | Annotated[tuple[Location, ...], Field(min_length=1)]  # several make one table
+NameOrFolder = Annotated[str, AfterValidator(_folder_or_name)]
+Size = Annotated[int, BeforeValidator(TypeAdapter(ByteSize).validate_python)]  # bytes; accepts text like 512MiB
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+Target = dict[str, Any]  # `_target_` and its arguments
+Steps = Annotated[tuple[Target, ...], BeforeValidator(_unwrap_compose)]  # a list of transforms
+Auto = Literal["auto"]
+
+
+class Section(BaseModel):
+    """A frozen section of the config, which refuses unknown keys. docs/configuration.md explains the settings."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Source(Section):
+    """One table of `data.sources`. Its filters add to those of `data`, and its other settings replace theirs."""
+
+    path: Locations
+    weight: Weight | dict[NonNegativeInt, Weight] | None = None  # a dict has the weight from each step on
+    filter: str | None = None
+    columns: dict[str, str] = {}
+    version: NonNegativeInt | None = None
+    val_path: Locations | None = None
+    val_filter: str | None = None
+    image_root: Location | None = None
+
+    @property
+    def schedule(self) -> dict[int, float]:
+        """The weight from each step on, in the order of the steps. It is empty if no weight is given."""
+        if isinstance(self.weight, dict):
+            return dict(sorted(self.weight.items()))
+        return {} if self.weight is None else {0: self.weight}
+
+
+def _both(first: str | None, second: str | None) -> str | None:
+    return f"({first}) AND ({second})" if first and second else first or second
+
+
+class Data(Section):
+    path: Locations | None
+    val_path: Locations | None
+    filter: str | None
+    val_filter: str | None
+    val_fraction: Annotated[float, Field(ge=0, lt=1)]
+    columns: dict[str, str]
+    keep: Names
+    # Settings that came after the first release have defaults here too, for whole configs that were saved without them.
+    version: NonNegativeInt | None = None
+    sources: dict[str, Source] = {}
+    refresh: bool = False
+    nulls: Literal["objects", "fill", "mask"] = "objects"
+    lists: Literal["objects", "padded", "offsets"] = "objects"
+    fill_value: int | float = 0
+    list_length: PositiveInt | None = None
+    confine_paths: bool = False
+    image_bits: Annotated[int, Field(ge=8, le=16)] = 16
+    image_root: Location | None
+    image_shape: tuple[PositiveInt, PositiveInt, Literal[1, 3, 4]] | None
+    box_format: Annotated[
+        Literal["coco", "voc", "yolo"], BeforeValidator(lambda name: _BOX_FORMAT_ALIASES.get(str(name), name))
+    ]
+    max_pixels: PositiveInt
+    max_bad_rows: NonNegativeInt
+    _source_name: str | None = PrivateAttr(None)
+
+    def setting(self, name: str) -> str:
+        """The full name of a setting, as the user wrote it: under `data`, or under the source that this stands for."""
+        return f"data.sources.{self._source_name}.{name}" if self._source_name else f"data.{name}"
+
+    @property
+    def is_a_source(self) -> bool:
+        return self._source_name is not None
+
+    def of_source(self, name: str) -> Self:
+        """The section as if this source were the only table."""
+        source = self.sources[name]
+        own = {
+            "sources": {},
+            "path": source.path,
+            "version": source.version,
+            "filter": _both(self.filter, source.filter),
+            "val_path": source.val_path,
+            "val_filter": _both(self.val_filter, source.val_filter),
+            "val_fraction": 0 if source.val_path or source.val_filter else self.val_fraction,
+            "columns": self.columns | source.columns,
+            "image_root": source.image_root or self.image_root,
+        }
+        data = self.model_copy(update=own)
+        data._source_name = name
+        return data
+
+    @model_validator(mode="after")
+    def _one_table_or_sources(self) -> Self:
+        if self.refresh and (self.sources or self.version is not None):
+            raise ValueError(
+                "data.refresh follows one table's newest files, so leave out data.sources and data.version"
+            )
+        if not self.sources and self.path is None:
+            raise ValueError("give data.path or data.sources")
+        for name in ("path", "val_path", "version") if self.sources else ():
+            if getattr(self, name) is not None:
+                raise ValueError(f"data.{name} has no effect with data.sources; give a source its own {name}")
+        return self
+
+    @model_validator(mode="after")
+    def _weights_make_shares(self) -> Self:
+        schedules = {name: source.schedule for name, source in self.sources.items()}
+        if not any(schedules.values()):
+            return self
+        for name, schedule in schedules.items():
+            if 0 not in schedule:
+                way_out = "add one, such as {0: 0, …}" if schedule else "give every source one, or none"
+                raise ValueError(f"data.sources.{name} has no weight for step 0; {way_out}")
+        current = dict.fromkeys(schedules, 0.0)
+        for step in sorted({step for schedule in schedules.values() for step in schedule}):
+            current |= {name: schedule[step] for name, schedule in schedules.items() if step in schedule}
+            if not any(current.values()):
+                raise ValueError(f"every weight of data.sources is 0 from step {step}")
+        return self
+
+    @model_validator(mode="after")
+    def _one_validation_source(self) -> Self:
+        if self.val_fraction and (self.val_path or self.val_filter):
+            raise ValueError(
+                f"data.val_fraction={self.val_fraction} and data.val_path or data.val_filter both choose "
+                "the validation rows; set those to null (the bundled sample sets data.val_path), or the fraction to 0"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _column_settings_act(self) -> Self:
+        if self.list_length and self.lists != "padded":
+            raise ValueError(f"data.list_length={self.list_length} needs data.lists=padded")
+        if self.fill_value and self.nulls == "objects" and self.lists != "padded":
+            raise ValueError(f"data.fill_value={self.fill_value} needs data.nulls=fill or mask, or data.lists=padded")
+        return self
+
+
+class Task(Section):
+    name: str
+    samples: Target
+    objective: Target | None
+    model: str | None
+
+
+class Text(Section):
+    tokenizer: NameOrFolder | None
+    max_length: Annotated[int, Field(ge=2)]
+    mask_probability: Annotated[float, Field(gt=0, lt=1)]
+    vocab_size: PositiveInt | None
+    pad_id: NonNegativeInt | None
+    mask_id: NonNegativeInt | None
+    special_ids: tuple[NonNegativeInt, ...]
+    eos_id: NonNegativeInt | None = None
+    bucket: bool = False
+
+
+class Sampling(Section):
+    balance: bool
+    weight: str | None
+
+
+class Shuffle(Section):
+    enabled: bool
+    window_bytes: Annotated[Size, Field(gt=0)]
+    window_rows: PositiveInt | None
+
+
+class Loader(Section):
+    batch_size: PositiveInt
+    drop_last: bool
+    fast_path: bool
+    decode: Literal["actors", "device"]
+    actors: PositiveInt | Auto
+    cpus_per_actor: Cpus | Auto
+    on_trainer_nodes: bool
+    ticket_steps: PositiveInt | Auto
+    prefetch_tickets: PositiveInt
+    read_ahead: NonNegativeInt | Auto
+    timeout_seconds: PositiveFloat
+
+
+class Cache(Section):
+    memory_bytes: Size | Auto
+    disk_bytes: Size
+    dir: Location
+
+
+class Storage(Section):
+    options: dict[str, Any] = Field(repr=False)
+    threads: PositiveInt
+    retries: NonNegativeInt
+    timeout_seconds: PositiveFloat
+
+
+class Snapshot(Section):
+    enabled: bool
+    dir: Location
+    size: PositiveInt | None
+    steps: Steps
+    format: Literal["jpeg", "raw"]
+    quality: Annotated[int, Field(ge=1, le=100)]
+    spread: bool
+
+
+class Ray(Section):
+    address: str | None
+    autoscaler: bool | Auto
+    verbose: bool
+
+
+class PipelineSettings(Section):
+    """All that is needed to build batches, without the settings of a model or of training."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    data: Data
+    task: Task
+    image_size: PositiveInt
+    augment: Steps
+    val_augment: Steps | None
+    batch_steps: tuple[Target, ...] = ()
+    text: Text
+    sampling: Sampling
+    shuffle: Shuffle
+    loader: Loader
+    cache: Cache
+    storage: Storage
+    snapshot: Snapshot
+    engine: Literal["ray", "local"] = "ray"
+    ray: Ray
+
+    def by_source(self) -> dict[str, Self]:
+        """The settings of each of `data.sources`, as if it were the only table."""
+        return {name: self.model_copy(update={"data": self.data.of_source(name)}) for name in self.data.sources}
+
+    def each_table(self) -> list[Self]:
+        """The settings of each source, or just these."""
+        return list(self.by_source().values()) or [self]
+
+    def as_stored_in_snapshot(self) -> Self:
+        """The settings for reading the snapshot, whose images record their own shape and need no `data.image_shape`."""
+        return self.model_copy(update={"data": self.data.model_copy(update={"image_shape": None})})

@@ -1,0 +1,94 @@
+"""Validated, frozen settings of a training run. The defaults live in `conf/`."""
+
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from headrace.config.pipeline_settings import (
+    Auto,
+    Cpus,
+    Location,
+    NameOrFolder,
+    Names,
+    PipelineSettings,
+    Section,
+    Target,
+)
+from headrace.urls import HIDDEN, redact_settings
+
+
+class Model(Section):
+    name: Annotated[NameOrFolder, BeforeValidator(lambda name: name or "none")]
+    target: str | None = Field(alias="_target_")
+    args: dict[str, Any]
+    text: NameOrFolder
+    pretrained: bool
+    init_from: Location | None
+    freeze: Names
+
+    @property
+    def label(self) -> str:
+        """What to call the model: its `_target_` if it has one, and otherwise its name."""
+        return self.target or self.name
+
+
+class Train(Section):
+    epochs: PositiveInt
+    max_steps: PositiveInt | None
+    checkpoint_every: PositiveInt
+    precision: Literal["fp32", "bf16", "fp16"]
+    accumulate: PositiveInt
+    clip_grad_norm: PositiveFloat | None
+    monitor: str
+    monitor_mode: Literal["auto", "min", "max"]
+    patience: PositiveInt | None
+
+
+class Logging(Section):
+    tensorboard: bool
+    wandb: bool
+    wandb_args: dict[str, Any]
+
+
+class Tune(Section):
+    search: Literal["auto", "grid", "random", "bayes"]
+    trials: PositiveInt
+    concurrent: PositiveInt
+    early_stop: bool
+    grace_epochs: PositiveInt
+
+
+class Scale(Section):
+    """How many ranks train, which the settings call workers, what each gets, and how often they may restart."""
+
+    workers: PositiveInt | Auto
+    cpus_per_worker: Cpus | Auto
+    gpus_per_worker: Annotated[NonNegativeInt, Field(le=1)] | Auto
+    threads: PositiveInt | Auto
+    max_restarts: NonNegativeInt
+    wait_seconds: PositiveFloat
+
+
+class Run(Section):
+    dir: Location | None
+    accept_changed_code: bool
+
+
+class RunSettings(PipelineSettings):
+    """All that a training run needs: the pipeline's settings, and those of the model and the loop."""
+
+    model: Model
+    optimizer: Target
+    schedule: Target
+    train: Train
+    logging: Logging
+    scale: Scale
+    run: Run
+
+    def as_yaml(self) -> str:
+        """The settings as YAML for people to read, without secrets or the values of `storage.options`."""
+        values = self.model_dump(mode="json", by_alias=True)
+        values["storage"]["options"] = dict.fromkeys(self.storage.options, HIDDEN)
+        values["logging"]["wandb_args"] |= dict.fromkeys(self.logging.wandb_args.keys() & {"key"}, HIDDEN)
+        return yaml.safe_dump(redact_settings(values), sort_keys=False, allow_unicode=True)

@@ -1,0 +1,78 @@
+"""Tracks the bounding boxes of a ticket's images through the transforms."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+Format = Literal["coco", "voc", "yolo"]
+NO_BOX = -1
+
+
+def to_corners(stored: np.ndarray, sizes: np.ndarray, box_format: Format) -> np.ndarray:
+    """Converts N×M×4 boxes from a stored format to xyxy pixels. `sizes` is N×2: each image's height and width."""
+    first, second = stored[..., :2], stored[..., 2:]
+    if box_format == "coco":
+        return np.concatenate([first, first + second], axis=-1)
+    if box_format == "yolo":
+        return np.concatenate([first - second / 2, first + second / 2], axis=-1) * extent(sizes)
+    return stored
+
+
+def extent(sizes: np.ndarray) -> np.ndarray:
+    """Turns N×2 (height, width) into N×1×4 (width, height, width, height), to scale, shift or clip corners with."""
+    return np.tile(sizes[:, None, ::-1], 2)
+
+
+def clipped(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Clips boxes to their images. A box with nothing left becomes NaN."""
+    inside = np.clip(corners, 0, extent(sizes))
+    return np.where((inside[..., 2:] > inside[..., :2]).all(axis=-1, keepdims=True), inside, np.nan)
+
+
+def implausible(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Marks the boxes that rounding cannot explain: under a pixel in their image, or over a tenth outside."""
+    inside = clipped(corners, sizes)
+    area, visible_area = (np.prod(box[..., 2:] - box[..., :2], axis=-1) for box in (corners, inside))
+    return ~((visible_area >= 1) & (visible_area >= 0.9 * area))
+
+
+@dataclass
+class Boxes:
+    """The boxes of N rows, each padded to M. A box that is absent, or has been cut away, is NaN.
+
+    `corners` holds the boxes after the fast path, in xyxy pixels. `finished` overrides that, by place, with the corners
+    and labels after the per-image path. `clipped` and `dropped` count, for each row, the stored boxes that lay partly
+    outside the image and those that had no area inside it.
+    """
+
+    stored: np.ndarray  # N×M×4
+    labels: np.ndarray  # N×M, NO_BOX on padding
+    box_format: Format
+    finished: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.corners = np.full_like(self.stored, np.nan)
+        self.clipped, self.dropped = np.zeros((2, len(self.stored)), np.int64)
+
+    def load(self, places: list[int], sizes: np.ndarray) -> np.ndarray:
+        """Returns these rows' stored boxes as corners clipped to their images, and counts the clipped and dropped."""
+        corners = to_corners(self.stored[places], sizes, self.box_format)
+        inside = clipped(corners, sizes)
+        self.dropped[places] = (np.isnan(inside[..., 0]) & (self.labels[places] != NO_BOX)).sum(axis=1)
+        self.clipped[places] = (np.abs(inside - corners) > 1e-3).any(axis=-1).sum(axis=1)
+        return inside
+
+    def of(self, place: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns one row's current corners (K×4) and labels (K), without padding."""
+        present = ~np.isnan(self.corners[place, :, 0])
+        return self.finished.get(place) or (self.corners[place, present], self.labels[place, present])
+
+    def packed(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns all rows' corners and labels, padded at the end, with 0 and NO_BOX, to the longest row."""
+        rows = [self.of(place) for place in range(len(self.stored))]
+        width = max(len(labels) for _, labels in rows)
+        corners, labels = np.zeros((len(rows), width, 4), np.float32), np.full((len(rows), width), NO_BOX)
+        for place, (row_corners, row_labels) in enumerate(rows):
+            corners[place, : len(row_labels)], labels[place, : len(row_labels)] = row_corners, row_labels
+        return corners, labels

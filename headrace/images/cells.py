@@ -1,0 +1,170 @@
+"""Finds the images in a column, in any of the layouts that writers use, without copying their bytes."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.config.pipeline_settings import Data
+from headrace.errors import BadRow, HeadraceError
+from headrace.images.codecs.decode import Cell
+from headrace.images.paths import ImageFiles
+from headrace.kernel import library
+from headrace.kernel.jpeg import ENTRY_POINT_BYTES, Files
+from headrace.lake import tensors
+from headrace.lake.schema import is_list, tensor_shape, type_name
+from headrace.lake.storage import Storage
+from headrace.samples.rows import Rows, blobs
+from headrace.samples.stage_clock import timing
+
+_SPARK_FIELDS = {"height", "width", "nChannels", "data"}
+_MISSING = "it has no image"
+
+
+class Cells(Sequence[Cell]):
+    """The cells of some rows. Their Python objects are made only if one is asked for, since the kernel needs none."""
+
+    def __init__(self, count: int, make_list: Callable[[], list[Cell]], embedded: Files | None) -> None:
+        self._count, self._make_list, self._embedded = count, make_list, embedded
+
+    @cached_property
+    def _list(self) -> list[Cell]:
+        return self._make_list()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._list[place]
+
+    def files(self) -> Files:
+        """The encoded bytes, as the kernel takes them."""
+        return self._embedded or Files.of(self._list)
+
+
+class CellReader:
+    """Reads the cells of one image column. The layout is chosen once, from the column's type.
+
+    Each layout's method takes a column and the wanted rows of it, and gives for each a `Cell`, a path or None.
+    """
+
+    def __init__(self, field: pa.Field, data: Data, storage: Storage, root: str) -> None:
+        self._name, self._storage = field.name, storage
+        self._files = ImageFiles(data, storage, root)
+        self._shape = data.image_shape or tensor_shape(field)
+        self._axes = layout.axes if (layout := tensors.layout_of(field)) and not data.image_shape else ""
+        kind, list_depth = field.type, 0
+        while is_list(kind):
+            kind, list_depth = kind.value_type, list_depth + 1
+        fields = {f.name: f.type for f in kind} if pa.types.is_struct(kind) else {}
+        is_numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        has_shape = list_depth > 1 or bool(self._shape)
+        has_bytes_or_path = fields.get("bytes") == pa.large_binary() or fields.get("path") == pa.large_string()
+        if tensors.is_ragged(field):
+            self._layout = self._ragged
+        elif list_depth and is_numeric and has_shape:
+            self._layout = self._arrays
+        elif not list_depth and kind == pa.large_binary():
+            self._layout = self._bytes
+        elif not list_depth and kind == pa.large_string():
+            self._layout = self._paths
+        elif not list_depth and fields.keys() >= _SPARK_FIELDS:
+            self._layout = self._spark
+        elif not list_depth and has_bytes_or_path:
+            self._layout = self._hugging_face
+        else:
+            raise HeadraceError(
+                f"data.columns.image={field.name} holds {type_name(field.type)}. Name a column of image bytes, "
+                "paths, image structs or arrays; for flat arrays set data.image_shape=[height,width,channels]."
+            )
+        self._embeds_in_struct = self._layout == self._hugging_face and fields.get("bytes") == pa.large_binary()
+        self.embeds_files = self._embeds_in_struct or (self._layout == self._bytes and not self._shape)
+
+    def __call__(self, rows: Rows) -> Cells:
+        """Returns each row's encoded bytes or pixels, or a BadRow."""
+        embedded = self._embedded(rows) if self.embeds_files and library.find() else None
+        return Cells(len(rows), partial(self._list, rows), embedded)
+
+    def _embedded(self, rows: Rows) -> Files | None:
+        """Finds the files in the column's own buffers. Returns None if a row has none there, as it may have a path."""
+        chunks = rows.chunks(self._name)
+        if self._embeds_in_struct:
+            chunks = [chunk.flatten()[chunk.type.get_field_index("bytes")] for chunk in chunks]
+        addresses, lengths = rows.spans(chunks)
+        lengths = np.maximum(lengths, 0)
+        if self._embeds_in_struct and not lengths.all():
+            return None
+        return Files(addresses, lengths, rows.hint_addresses(ENTRY_POINT_BYTES), rows)
+
+    def _list(self, rows: Rows) -> list[Cell]:
+        """Makes every cell. Images stored as paths are fetched in threads."""
+        cells = rows.map(self._name, self._layout)
+        if paths := {place: cell for place, cell in enumerate(cells) if isinstance(cell, str)}:
+            with timing("storage"), ThreadPoolExecutor(self._storage.threads) as pool:
+                for place, cell in zip(paths, pool.map(self._files.fetch, paths.values()), strict=True):
+                    cells[place] = cell
+        return [BadRow(_MISSING) if cell is None else cell for cell in cells]
+
+    def _bytes(self, column: pa.Array, places: np.ndarray) -> list[Any]:
+        values = blobs(column, places)
+        if not self._shape:
+            return values
+        return [None if value is None else _shaped(np.frombuffer(value, np.uint8), self._shape) for value in values]
+
+    def _paths(self, column: pa.Array, places: np.ndarray) -> list[Any]:
+        return [path or None for path in column.take(places).to_pylist()]
+
+    def _hugging_face(self, column: pa.Array, places: np.ndarray) -> list[Any]:
+        """Reads Hugging Face's image struct: its `bytes`, or its `path` where there are none."""
+        fields = dict(zip(column.type.names, column.flatten(), strict=True))
+        stored, absent = fields.get("bytes"), [None] * len(places)
+        values = blobs(stored, places) if stored is not None and stored.type == pa.large_binary() else absent
+        if "path" not in fields or all(values):
+            return values
+        return [value or path for value, path in zip(values, self._paths(fields["path"], places), strict=True)]
+
+    def _spark(self, column: pa.Array, places: np.ndarray) -> list[Any]:
+        """Reads Spark's image struct: raw BGR(A), with a height of -1 for a file that Spark could not decode."""
+        fields = dict(zip(column.type.names, column.flatten(), strict=True))
+        shapes = zip(*(fields[name].take(places).to_pylist() for name in ("height", "width", "nChannels")), strict=True)
+        cells: list[Any] = []
+        for data, shape in zip(blobs(fields["data"], places), shapes, strict=True):
+            pixels = _shaped(np.frombuffer(data, np.uint8), shape) if data and None not in shape else None
+            in_colour = isinstance(pixels, np.ndarray) and shape[2] in (3, 4)
+            cells.append(pixels[:, :, [2, 1, 0, 3][: shape[2]]] if in_colour else pixels)  # type: ignore[index]
+        return cells
+
+    def _arrays(self, column: pa.Array, places: np.ndarray) -> list[Any]:
+        return [self._array(column[place].values, self._shape) for place in places.tolist()]
+
+    def _ragged(self, column: pa.Array, places: np.ndarray) -> list[Any]:
+        data, shapes = column.flatten()
+        return [self._array(data[n].values, tuple(shapes[n].as_py() or ())) for n in places.tolist()]
+
+    def _array(self, values: pa.Array | None, declared: tuple[int, ...] | None) -> Cell | None:
+        """Turns one cell's list of numbers, flat or nested, into an array of pixels."""
+        if values is None or not len(values):
+            return None
+        shape = [len(values)]
+        while is_list(values.type):
+            lengths = pa.compute.list_value_length(values).unique().to_pylist()
+            if len(lengths) != 1 or not lengths[0]:
+                return BadRow("its array's rows differ in length")
+            shape.append(lengths[0])
+            values = values.flatten()
+        if values.null_count:
+            return BadRow("its array has null pixels")
+        pixels = _shaped(values.to_numpy(), declared or tuple(shape))
+        if isinstance(pixels, np.ndarray) and sorted(self._axes) == sorted("hwc"[: pixels.ndim]):
+            return pixels.transpose([self._axes.index(axis) for axis in "hwc"[: pixels.ndim]])
+        return pixels
+
+
+def _shaped(flat: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | BadRow:
+    if min(shape) < 1 or math.prod(shape) != flat.size:
+        return BadRow(f"its {flat.size} values do not fill the shape {list(shape)}")
+    return flat.reshape(shape)

@@ -1,0 +1,1 @@
+"""Decoders that turn an image's stored bytes into pixels."""

@@ -1,0 +1,103 @@
+"""Decodes any image through Pillow, which has the last word on whether it is sound."""
+
+import io
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import cv2
+import numpy as np
+from PIL import Image, ImageFile
+
+from headrace.errors import BadRow
+from headrace.images.codecs import arrays, png
+from headrace.images.codecs.depth import BitDepth
+
+# The formats that Pillow may open. It knows more, among them EPS, which it would hand to another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+_ORIENTATION_TAG, _BITS_TAG = 0x0112, 0x0102
+_WORKING_BYTES = 8  # for each pixel, which a decoder may need besides its result
+
+_lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """One thread at a time: two that overlapped in `catch_warnings` could leave every warning off for good."""
+    with _lock, warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def knows_format(head: bytes) -> bool:
+    """Whether a file that starts with these 16 bytes may be an image."""
+    Image.init()
+    return any(accept and accept(head) for _, accept in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN))
+
+
+def orientation(exif: bytes) -> int:
+    """Reads the EXIF orientation, 1 to 8. Broken EXIF counts as upright, since the pixels are still sound."""
+    try:
+        with _without_warnings():
+            tags = Image.Exif()
+            tags.load(exif)
+            value = tags.get(_ORIENTATION_TAG, 1)
+        return int(value) if value in range(1, 9) else 1
+    except MemoryError:
+        raise
+    except Exception:
+        return 1
+
+
+def _open(data: memoryview, max_pixels: int) -> ImageFile.ImageFile:
+    content = png.checked(data) if data[: len(png.SIGNATURE)] == png.SIGNATURE else data
+    try:
+        with _without_warnings():
+            # Opening a GIF already fills its frame. Pillow refuses one of more than twice this limit first.
+            Image.MAX_IMAGE_PIXELS = -(-max_pixels // 2) if data[:3] == b"GIF" else None
+            try:
+                return Image.open(io.BytesIO(content), formats=_FORMATS)
+            finally:
+                Image.MAX_IMAGE_PIXELS = None  # data.max_pixels is the limit
+    except Image.DecompressionBombError:
+        raise BadRow(f"the image has more pixels than data.max_pixels={max_pixels}") from None
+
+
+def read_size(data: memoryview, max_pixels: int) -> tuple[tuple[int, int], int]:
+    """Returns the stored height and width, and the orientation. That is 1 for a TIFF, which Pillow turns by itself."""
+    image = _open(data, max_pixels)
+    exif = image.info.get("exif") if image.format != "TIFF" else None
+    return (image.height, image.width), orientation(exif) if exif else 1
+
+
+def decode(data: memoryview, max_pixels: int, depth: BitDepth) -> np.ndarray:
+    """Decodes to 8-bit RGB, without applying the EXIF orientation."""
+    image = _open(data, max_pixels)
+    is_wide_colour = image.mode.startswith("RGB") and any(";16" in str(tile.args) for tile in image.tile)
+    is_wide_colour &= image.format in ("PNG", "TIFF")
+    declared_bits = getattr(image, "tag_v2", {}).get(_BITS_TAG)
+    is_scaled = any(tile.codec_name.startswith("ppm") for tile in image.tile)  # by Pillow, from its declared maximum
+    try:
+        image.load()
+    except OSError:  # libjpeg and others report a lack of memory as damage, so this raises MemoryError if it is that
+        np.empty(_WORKING_BYTES * image.height * image.width, np.uint8)
+        raise
+    if image.mode.startswith(("I", "F")):  # more than 8 bits
+        pixels = np.asarray(image)
+        sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF")
+        depth = BitDepth(12) if declared_bits == (12,) else BitDepth(warns=False) if is_scaled else depth
+        return arrays.as_rgb(pixels.astype(np.uint16) if sixteen_bits else pixels, max_pixels, depth)
+    pixels = (
+        arrays.over_white(image.convert("RGBA")) if image.has_transparency_data else np.asarray(image.convert("RGB"))
+    )
+    if is_wide_colour and (depth.bits < 16 or pixels.max() < 64):  # Pillow has kept only the high bytes
+        wide = cv2.imdecode(
+            np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
+        )
+        if wide is None or wide.shape != pixels.shape:
+            raise ValueError("its low bytes cannot be read")
+        reduced = depth.reduced(wide)
+        return pixels if depth.bits == 16 else reduced
+    return pixels

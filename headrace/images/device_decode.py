@@ -1,0 +1,52 @@
+"""Prepares batches for `loader.decode=device`: encoded images, and the views that the device is to make of them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from headrace.errors import HeadraceError
+from headrace.images.augment import Augmenter
+from headrace.images.boxes import Boxes
+from headrace.images.codecs.decode import Cell
+from headrace.images.ops import Flip
+from headrace.order.draws import Keys
+from headrace.samples.base import Batch
+
+# `image_source` holds JPEG bytes, or the finished view of an image that the device cannot decode.
+# `image_view` is N×12: source region (top, left, height, width), resized size (height, width), the region kept
+# of that (top, left, height, width), and whether to flip vertically and horizontally.
+SOURCE, VIEW = "image_source", "image_view"
+_VERTICAL_FLIP, _HORIZONTAL_FLIP = 10, 11  # columns of `image_view`
+
+
+def check(augmenter: Augmenter, setting: str) -> None:
+    """Raises HeadraceError unless the transforms are what the device can do: a view of a fixed size, then flips."""
+    only_flips = all(isinstance(op, Flip) for op in augmenter.ops[augmenter.leading :])
+    if not (only_flips and augmenter.known_size()):
+        raise HeadraceError(
+            f"loader.decode=device takes crops and one resize to a fixed size, then flips, all on the fast path; "
+            f"{setting} asks for more. Shorten it, or set loader.decode=actors."
+        )
+
+
+def describe(
+    augmenter: Augmenter, cells: Sequence[Cell], keys: Keys, boxes: Boxes | None
+) -> tuple[Batch, dict[int, str]]:
+    """Returns `image_source` and `image_view`, and why each bad row is bad, by place."""
+    sources, view_table = np.full(len(cells), None), np.zeros((len(cells), 12), np.int64)
+    bad: dict[int, str] = {}
+    if drawn := augmenter.draw(cells, keys, boxes, bad):
+        images, places, views, flips = drawn
+        view_table[places, :10] = np.hstack([views.source, views.resized, views.window])
+        for flip, flip_keys in flips:
+            assert isinstance(flip, Flip)
+            view_table[places, _HORIZONTAL_FLIP if flip.horizontal else _VERTICAL_FLIP] ^= flip.chosen(flip_keys)
+        for number, (image, place) in enumerate(zip(images, places, strict=True)):
+            if data := image.plain_jpeg:
+                sources[place] = data.tobytes()
+                continue
+            pixels = np.empty((1, *views.window[number, 2:], 3), np.uint8)
+            if failures := views.render(images, slice(number, number + 1), pixels):
+                bad[place] = failures[number]
+            sources[place] = pixels[0]
+    return {SOURCE: sources, VIEW: view_table}, bad

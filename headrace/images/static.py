@@ -1,0 +1,94 @@
+"""Prepares images for a snapshot: applies the static transforms, caps the size and encodes."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import pyarrow as pa
+import simplejpeg
+
+from headrace.config.pipeline_settings import Snapshot, Target
+from headrace.config.targets import instantiate, walk
+from headrace.errors import BadRow, HeadraceError
+from headrace.images.codecs.decode import BAD_ROW_MARK, Cell, StoredImage
+from headrace.images.codecs.depth import BitDepth
+from headrace.images.fast_path import transform_name
+from headrace.images.ops import TransformError
+from headrace.images.per_image import PerImageTransforms
+from headrace.samples.global_random import generators_restored
+
+_SETTING = "snapshot.steps"
+_TRIALS = 24
+
+
+def refuse_random_transforms(config: Snapshot) -> None:
+    """Raises HeadraceError if a snapshot's transform is random: it has p < 1, or gives two results for one image."""
+    side = max(512, config.size or 0)
+    image = np.random.default_rng(0).integers(0, 256, (side + 88, side + 288, 3), np.uint8)
+    for target in config.steps:
+        transform = PerImageTransforms([target], _SETTING)
+        is_random = any(_has_probability(nested) for nested in walk(target))
+        with generators_restored():
+            try:
+                first = transform(image.copy(), 0)
+                repeats = (transform(image.copy(), key) for key in range(1, _TRIALS))
+                is_random = is_random or any(not np.array_equal(first, repeat) for repeat in repeats)
+            except ValueError as error:
+                raise HeadraceError(f"{_SETTING} failed on a trial image: {error}.") from None
+        if is_random:
+            raise HeadraceError(
+                f"{_SETTING}: {target['_target_']} is random, and a snapshot would freeze one draw for every epoch. "
+                "Move it to augment, or give it p=1 and fixed arguments."
+            )
+        image = first
+
+
+def _has_probability(target: Target) -> bool:
+    """Whether the target is an albumentations transform that is applied only some of the time."""
+    return bool(transform_name(target)) and getattr(instantiate(target, _SETTING), "p", 1) < 1
+
+
+def convert(
+    cells: Sequence[Cell], config: Snapshot, *, max_pixels: int, depth: BitDepth | None = None
+) -> tuple[pa.Array, np.ndarray, dict[int, str]]:
+    """Returns the images as a snapshot stores them, their scale factors in x and y (N×2), and why any rows are bad.
+
+    A bad row is stored as `BAD_ROW_MARK` and its reason, so that it is bad in the snapshot too.
+    """
+    transforms = PerImageTransforms(config.steps, _SETTING) if config.steps else None
+    stored, scales, bad = [], np.ones((len(cells), 2)), {}
+    for place, cell in enumerate(cells):
+        try:
+            image = StoredImage(cell, max_pixels=max_pixels, fast=True, depth=depth)
+            pixels = _transform_and_cap(image, transforms, config.size)
+        except BadRow as error:
+            bad[place] = str(error)
+            stored.append(BAD_ROW_MARK + str(error).encode())
+        except ValueError as error:
+            raise TransformError(place, str(error)) from error
+        else:
+            scales[place] = pixels.shape[1] / image.width, pixels.shape[0] / image.height
+            stored.append(_encoded(np.ascontiguousarray(pixels), config))
+    return pa.array(stored, pa.large_binary()), scales, bad
+
+
+def _transform_and_cap(image: StoredImage, transforms: PerImageTransforms | None, size: int | None) -> np.ndarray:
+    """Decodes an image, applies the transforms, and brings the shorter side down to `size`, never up."""
+    shape = np.array([image.height, image.width])
+    oversize = 1 if transforms or not size else shape.min() // size  # transforms get the full resolution
+    shrink = next(divisor for divisor in (8, 4, 2, 1) if divisor <= max(1, oversize))
+    pixels = image.crop((0, 0, image.height, image.width), shrink=shrink)
+    if transforms:
+        with generators_restored():
+            pixels = transforms(pixels.copy(), 0)
+        shape = np.array(pixels.shape[:2])
+    if not size or shape.min() <= size:
+        return pixels
+    height, width = np.rint(shape * (size / shape.min())).astype(int).tolist()
+    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
+
+
+def _encoded(pixels: np.ndarray, config: Snapshot) -> bytes:
+    if config.format == "jpeg":
+        return simplejpeg.encode_jpeg(pixels, config.quality, colorsubsampling="420")
+    return b"P6\n%d %d\n255\n" % (pixels.shape[1], pixels.shape[0]) + pixels.tobytes()  # PPM: raw RGB, self-describing

@@ -1,0 +1,157 @@
+"""Finds the application's packages, and shares their names with a user's own.
+
+`app`, `conf`, `pipelines` and `train` are installed beside the library, under names that many projects use too.
+
+- In a user's script, each name is the user's if they have a module or folder of that name anywhere on `sys.path`.
+- In a Headrace command, and in the Ray workers that Headrace starts, each name is *claimed*: it is Headrace's.
+- Either way, a submodule that the winner lacks is looked up in the other. So a command finds a user's `app.models`, and
+  a script finds Headrace's `pipelines.stream`.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+from types import ModuleType
+
+from headrace.errors import HeadraceError
+from headrace.imports.aliases import AliasFinder
+
+PACKAGES = ("app", "conf", "pipelines", "train")
+
+_ROOT = Path(__file__).parents[2]
+_CLAIMED = "HEADRACE_CLAIMED_PACKAGES"  # an environment variable, so that child processes agree with their parent
+_RAY_UPLOADS = "py_modules_files"  # Ray unpacks each package of a checkout into a folder of its own under this one
+
+
+def folder(package: str) -> Path:
+    """Where one of Headrace's own top-level packages is."""
+    roots = [_ROOT, *(Path(entry) for entry in sys.path if _RAY_UPLOADS in entry)]
+    return next((root / package for root in roots if (root / package).is_dir()), _ROOT / package)
+
+
+def bundled(name: str) -> Path:
+    """A table that comes with Headrace. Released runs and commands name it by this path, so it stays there."""
+    return folder("pipelines") / name
+
+
+def is_own_file(path: str) -> bool:
+    return any(Path(path).is_relative_to(folder(package)) for package in ("headrace", *PACKAGES))
+
+
+def _users_entries() -> list[str]:
+    """`sys.path` without any copy of Headrace."""
+    return [entry for entry in sys.path if _RAY_UPLOADS not in entry and not _holds_headrace(entry)]
+
+
+def _holds_headrace(entry: str) -> bool:
+    return Path(entry, "pipelines", "sample", "split=train").is_dir()
+
+
+def _is_users_module(module: ModuleType | None) -> bool:
+    return module is not None and not is_own_file(getattr(module, "__file__", None) or "")
+
+
+class _SubmoduleFinder:
+    """Finds a submodule of a shared name in the folders that did not win that name. It is asked last."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        parents = name.split(".")[:-1]
+        if not parents or parents[0] not in PACKAGES:
+            return None
+        roots = [*_users_entries(), str(folder(parents[0]).parent)]
+        return PathFinder.find_spec(name, [str(Path(root, *parents).absolute()) for root in roots])
+
+
+def _install_finders() -> None:
+    sys.meta_path += [finder for finder in (_SubmoduleFinder, AliasFinder) if finder not in sys.meta_path]
+
+
+def share_name(package: str) -> None:
+    """Called by each package as it is imported. Unless the name is claimed, a user's module takes its place."""
+    _install_finders()
+    if package in os.environ.get(_CLAIMED, "").split():
+        return
+    if spec := PathFinder.find_spec(package, _users_entries()):
+        sys.modules[package] = module = module_from_spec(spec)  # an import returns whatever it finds here afterwards
+        if spec.loader:
+            spec.loader.exec_module(module)
+
+
+def _hiding_entries(packages: Iterable[str]) -> set[str]:
+    """The folders that hold a user's module or regular package of one of these names."""
+
+    def hides(entry: str) -> bool:
+        specs = [PathFinder.find_spec(package, [entry]) for package in packages]
+        return any(spec and spec.loader for spec in specs)
+
+    return set(filter(hides, _users_entries()))
+
+
+def _hiding_entries_last(packages: Iterable[str]) -> list[str]:
+    return sorted(sys.path, key=_hiding_entries(packages).__contains__)
+
+
+def claim_names() -> None:
+    """Makes all four names Headrace's, in this process and in those that it starts."""
+    for package in PACKAGES:
+        module = sys.modules.get(package)
+        if _is_users_module(module) and (path := getattr(module, "__file__", None)):
+            raise HeadraceError(
+                f"{path} is imported as `{package}`, a name that Headrace's commands need. Use `headrace COMMAND`."
+            )
+    os.environ[_CLAIMED] = " ".join(PACKAGES)
+    sys.path[:] = _hiding_entries_last(PACKAGES)
+
+
+def is_starting_a_command() -> bool:
+    """Whether Python is importing `app` for `python -m app.NAME`, where NAME is Headrace's and not the user's."""
+    if sys.argv[:1] != ["-m"]:  # which it holds only until the module has been found
+        return False
+    package, _, name = sys.orig_argv[-len(sys.argv)].removeprefix("-m").partition(".")
+    is_users = any(Path(entry, "app", f"{name}.py").exists() for entry in _users_entries())
+    return package == "app" and (folder("app") / f"{name}.py").exists() and not is_users
+
+
+def load(name: str) -> ModuleType:
+    """Imports a module of the application, even if its top-level name is a user's package."""
+    package = name.partition(".")[0]
+    _install_finders()
+    try:
+        module = import_module(name)
+        if _is_users_module(module):
+            raise ImportError(f"it would be {module.__file__}")
+    except ImportError as error:
+        if not _is_users_module(sys.modules.get(package)):
+            raise
+        raise HeadraceError(
+            f"Your own `{package}` hides Headrace's {name}, which runs a pipeline on Ray ({error}). Rename yours."
+        ) from None
+    return module
+
+
+def _names_for_workers() -> list[str]:
+    """Ray's workers need `pipelines`, and the others if this process has claimed them."""
+    return os.environ.get(_CLAIMED, "pipelines").split()
+
+
+def could_be_hidden_from_workers() -> bool:
+    """Whether a folder of the user's would hide Headrace from Ray's workers, if it came first on their path."""
+    return bool(_hiding_entries(_names_for_workers()))
+
+
+def path_for_workers() -> list[str]:
+    return _hiding_entries_last(_names_for_workers())
+
+
+def environment_for_workers() -> dict[str, str]:
+    return {_CLAIMED: " ".join(_names_for_workers())}
+
+
+def is_bundled(path: object) -> bool:
+    """Whether the value of `data.path` lies in the bundled sample."""
+    return f"{path}/".startswith(f"{bundled('sample')}/")

@@ -1,0 +1,1 @@
+"""Finding, indexing, reading and caching tables, on disk or in remote storage."""

@@ -1,0 +1,61 @@
+"""Gives a file's columns the names that its table has for them, which may have changed since it was written."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+DROPPED = "\0dropped "  # goes before the name of a column that the table no longer has, since a new one may take it
+_FIELD_ID = b"PARQUET:field_id"
+
+
+class Column(NamedTuple):
+    """A column of a table, or a field of a struct. As JSON it is a list, which `renamed_schema` takes as well."""
+
+    name: str
+    field_id: int | None  # None if files are matched by `stored_names` alone
+    stored_names: Sequence[str]  # what it may be called in a file that has no field ids
+    fields: Sequence["Column"]  # of the struct that it is, or that its lists or its map's values hold
+
+
+ColumnMapping = Sequence[Column]
+
+
+def renamed_schema(schema: pa.Schema, mapping: ColumnMapping | None) -> pa.Schema:
+    return schema if mapping is None else pa.schema(_renamed_fields(list(schema), mapping), schema.metadata)
+
+
+def renamed_batch(batch: pa.RecordBatch, mapping: ColumnMapping | None) -> pa.RecordBatch:
+    """Some columns of a file, under the table's names. Nothing is copied."""
+    if mapping is None:
+        return batch
+    schema = renamed_schema(batch.schema, mapping)
+    columns = [c.view(f.type) if c.type != f.type else c for c, f in zip(batch.columns, schema, strict=True)]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _renamed_fields(fields: list[pa.Field], mapping: ColumnMapping) -> list[pa.Field]:
+    columns = [Column(*column) for column in mapping]
+    by_id = {str(column.field_id).encode(): column for column in columns if column.field_id is not None}
+    by_name = {name: column for column in columns for name in column.stored_names}
+    renamed = []
+    for field in fields:
+        field_id = (field.metadata or {}).get(_FIELD_ID)
+        if column := by_id.get(field_id) if by_id and field_id else by_name.get(field.name):
+            renamed.append(field.with_name(column.name).with_type(_renamed_type(field.type, column.fields)))
+        else:
+            renamed.append(field.with_name(DROPPED + field.name))
+    return renamed
+
+
+def _renamed_type(kind: pa.DataType, fields: ColumnMapping) -> pa.DataType:
+    if not fields:
+        return kind
+    if pa.types.is_struct(kind):
+        return pa.struct(_renamed_fields(list(kind), fields))
+    if pa.types.is_map(kind):
+        return pa.map_(kind.key_field, kind.item_field.with_type(_renamed_type(kind.item_type, fields)))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        as_list = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return as_list(kind.value_field.with_type(_renamed_type(kind.value_type, fields)))
+    return kind

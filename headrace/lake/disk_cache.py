@@ -1,0 +1,127 @@
+"""A byte-limited cache on a node's disk, shared by its processes and by later jobs."""
+
+import logging
+import os
+import re
+import time
+import uuid
+import zlib
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+from filelock import FileLock
+
+log = logging.getLogger("headrace")
+
+_CACHE_FILE = re.compile(r"[0-9a-f]{64}\.(entry|(\w+\.)?draft)")
+_CHECKSUM_BYTES = 4
+_RECOUNT_SECONDS = 60
+
+
+class DiskCache:
+    """Stores bytes by key. An entry is a file named by its key's hash, written atomically and ending in a checksum.
+
+    To make room it deletes entries that have not been used since this job began, oldest first. Once it is full of the
+    job's own entries it takes no more: every epoch reads all of them, so swapping one for another gains nothing. Any
+    failure of the disk is a miss.
+    """
+
+    def __init__(self, parent: Path, limit_bytes: int) -> None:
+        self._parent, self._limit_bytes = parent, limit_bytes
+        self._job_began = time.time()
+        self._full_at = 0.0
+        self._warned = False
+
+    @property
+    def folder(self) -> Path:
+        """The entries' folder: hidden, so that no listing takes it for data, and per user, so nobody is locked out."""
+        return self._parent / f".headrace-v1-{os.getuid()}"
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{sha256(key.encode(errors='surrogatepass')).hexdigest()}.entry"
+
+    def get(self, key: str) -> memoryview | None:
+        """Return an entry and mark it as used, or return None on a miss. A damaged entry is deleted."""
+        if not self._limit_bytes:
+            return None
+        path = self._path(key)
+        try:
+            entry = memoryview(path.read_bytes())
+            with suppress(OSError):
+                os.utime(path, (time.time(),) * 2)
+            content = entry[:-_CHECKSUM_BYTES]
+            if entry[-_CHECKSUM_BYTES:] == _checksum(content):
+                return content
+            path.unlink()
+        except OSError:
+            pass
+        return None
+
+    def put(self, key: str, content: bytes | memoryview) -> None:
+        """Store an entry, unless the key has one or there is no room. Only the claim of that room takes the lock."""
+        size = len(content) + _CHECKSUM_BYTES
+        if size > self._limit_bytes:
+            return
+        path, checksum = self._path(key), _checksum(content)
+        draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            try:
+                with FileLock(self.folder / "lock").acquire(timeout=30, poll_interval=0.001):
+                    if path.exists() or not self._reserve(size):
+                        return
+                    draft.touch()
+                    os.truncate(draft, size)  # so that a recount sees its whole size while it is being written
+                with draft.open("r+b") as file:
+                    file.writelines([content, checksum])
+                os.utime(draft, (time.time(),) * 2)  # the file system's own clock lags by a tick
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+        except OSError as error:
+            if not self._warned:
+                log.warning(f"Cannot write to cache.dir={self._parent} ({error}); going on without it.")
+            self._warned = True
+
+    def _reserve(self, size: int) -> bool:
+        """Add `size` to the shared tally of used bytes if it fits, and return whether it did. Needs the file lock.
+
+        The tally grows before the write, so a killed writer leaves it too high until the next recount.
+        """
+        tally = self.folder / "used-bytes"
+        try:
+            used = int(tally.read_text())
+        except (FileNotFoundError, ValueError):
+            used = self._make_room(size)
+        if used + size > self._limit_bytes and time.time() > self._full_at + _RECOUNT_SECONDS:
+            used = self._make_room(size)
+        fits = used + size <= self._limit_bytes
+        tally.write_text(str(used + size if fits else used))
+        return fits
+
+    def _make_room(self, size: int) -> int:
+        """Recount the files and return the bytes in use.
+
+        If `size` does not fit, first delete old entries until it does with a tenth of the limit to spare, or none is
+        left.
+        """
+        entries = []
+        for path in self.folder.iterdir():
+            with suppress(FileNotFoundError):  # a draft that has just become an entry
+                entries += [(path, path.stat())] if _CACHE_FILE.fullmatch(path.name) else []
+        used = sum(stat.st_size for _, stat in entries)
+        if used + size <= self._limit_bytes:
+            return used
+        for path, stat in sorted(entries, key=lambda entry: entry[1].st_mtime):
+            if stat.st_mtime >= self._job_began or used + size <= 0.9 * self._limit_bytes:
+                break
+            path.unlink(missing_ok=True)
+            used -= stat.st_size
+        if used + size > self._limit_bytes:
+            self._full_at = time.time()
+        return used
+
+
+def _checksum(content: bytes | memoryview) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)

@@ -1,0 +1,197 @@
+"""Keeps a second job out of a folder that the first is writing.
+
+On disk that is a file lock, which ends with its process. Other storage has only files, so there the holder rewrites a
+*lease* every few seconds, and another job takes over once that has stopped. Leases are numbered, and each is created by
+a write that fails if it exists, so of two jobs that take over at once only one succeeds.
+"""
+
+import errno
+import json
+import logging
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import psutil
+
+from headrace.background import in_background
+from headrace.errors import HeadraceError
+from headrace.lake.storage import Storage
+from headrace.urls import scheme
+
+log = logging.getLogger("headrace")
+
+Check = Callable[[], None]  # raises if the lock has been lost
+
+_NAME = ".lock"
+RENEW_SECONDS, EXPIRY_SECONDS = 5.0, 45.0
+
+
+def is_own(name: str) -> bool:
+    """Return whether a path under a locked folder belongs to the lock."""
+    return name.partition("/")[0] == _NAME
+
+
+@contextmanager
+def locked(storage: Storage, folder: str, subject: str, *, wait: bool = False) -> Iterator[Check]:
+    """Hold the folder's lock. If another job has it, wait or else raise. `subject` is what messages call the folder."""
+    has_said = False
+
+    def when_busy() -> None:
+        nonlocal has_said
+        if not wait:
+            raise HeadraceError(f"{subject} is in use by another run. Wait for it, or give another.")
+        if not has_said:
+            log.info(f"Waiting for another job to finish with {subject}")
+        has_said = True
+
+    with (
+        _on_disk(folder, subject, when_busy)
+        if scheme(folder) == "file"
+        else _leased(storage, folder, subject, when_busy) as check
+    ):
+        yield check
+
+
+@contextmanager
+def _on_disk(folder: str, subject: str, when_busy: Callable[[], None]) -> Iterator[Check]:
+    """A folder that was made just for the lock, and has stayed empty, is removed again."""
+    lock, made = (
+        filelock.FileLock(f"{folder}/{_NAME}"),
+        [p for p in (Path(folder), *Path(folder).parents) if not p.exists()],
+    )
+    while not lock.is_locked:
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=2)
+        except filelock.Timeout:
+            when_busy()
+        except OSError as error:
+            raise HeadraceError(f"{subject} cannot be written: {error}. Give another.") from None
+    try:
+        yield lambda: None
+    finally:
+        with suppress(OSError):
+            if made and os.listdir(folder) == [_NAME]:  # noqa: PTH208
+                Path(lock.lock_file).unlink()
+                for path in made:
+                    path.rmdir()
+        lock.release()
+
+
+@contextmanager
+def _leased(storage: Storage, folder: str, subject: str, when_busy: Callable[[], None]) -> Iterator[Check]:
+    lease = _Lease(storage, f"{folder}/{_NAME}", subject)
+    try:
+        lease.take(when_busy)
+    except FileNotFoundError:
+        raise HeadraceError(f"{subject} is in a bucket that does not exist. Create it first.") from None
+    is_over = threading.Event()
+    renewing = in_background(lease.renew_until, is_over)
+    try:
+        yield lease.check
+    finally:
+        is_over.set()
+        with suppress(HeadraceError, TimeoutError):  # it then expires
+            renewing.result(RENEW_SECONDS)
+
+
+class _Lease:
+    def __init__(self, storage: Storage, folder: str, subject: str) -> None:
+        self._storage, self._folder, self._subject = storage, folder, subject
+        self._number, self._is_lost, self._id = -1, False, uuid.uuid4().hex
+
+    def _content(self) -> bytes:
+        holder = {"version": 1, "id": self._id, "renewed": time.time(), "machine": _machine(), "pid": os.getpid()}
+        return json.dumps(holder).encode()
+
+    def _numbers(self) -> list[int]:
+        return sorted(int(name) for name in self._storage.walk(self._folder) if name.isdecimal())
+
+    def _read(self, number: int) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(self._storage.read(f"{self._folder}/{number}")))
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError):
+            return {}
+
+    def take(self, when_busy: Callable[[], None]) -> None:
+        while self._number < 0:
+            numbers = self._numbers()
+            if not numbers or self._has_ended(numbers[-1], when_busy):
+                self._create(numbers[-1] + 1 if numbers else 0)
+        for number in numbers:
+            self._storage.remove(f"{self._folder}/{number}")
+
+    def _has_ended(self, number: int, when_busy: Callable[[], None]) -> bool:
+        """Watch a lease, by this machine's clock. Returns False if it is renewed or given up meanwhile."""
+        if (holder := self._read(number)) is None:
+            return False
+        if holder.get("machine") == _machine() and not _is_running(holder["pid"]):
+            return True
+        began, has_said = time.monotonic(), False
+        while time.monotonic() < began + EXPIRY_SECONDS:
+            time.sleep(RENEW_SECONDS / 5)
+            if (now := self._read(number)) != holder:
+                if now is not None:
+                    when_busy()
+                return False
+            if not has_said and time.monotonic() > began + 2 * RENEW_SECONDS:
+                log.info(f"{self._subject} is locked by a job that seems to have died. Waiting for that to expire.")
+                has_said = True
+        return True
+
+    def _create(self, number: int) -> None:
+        def create(fs: Any, path: str) -> None:
+            if scheme(self._folder) not in ("s3", "gs"):
+                fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            try:
+                fs.pipe_file(path, self._content(), mode="create")
+            except OSError as error:
+                if error.errno == errno.ENOSYS and not fs.exists(path):  # a server without conditional writes
+                    fs.pipe_file(path, self._content())
+                elif not isinstance(error, FileExistsError) and error.errno != errno.ENOSYS:
+                    raise
+
+        self._storage.call(f"{self._folder}/{number}", create)
+        if (self._read(number) or {}).get("id") == self._id:  # also after a retry of a write that had succeeded
+            self._number = number
+
+    def renew_until(self, is_over: threading.Event) -> None:
+        url = f"{self._folder}/{self._number}"
+        while not is_over.wait(RENEW_SECONDS):
+            with suppress(HeadraceError, OSError):  # in an outage, no other job can take over either
+                if self._numbers()[-1:] != [self._number] or (self._read(self._number) or {}).get("id") != self._id:
+                    self._is_lost = True
+                    return
+                self._storage.call(url, lambda fs, path: fs.pipe_file(path, self._content()))
+        if (self._read(self._number) or {}).get("id") == self._id:
+            self._storage.remove(url)
+
+    def check(self) -> None:
+        if self._is_lost:
+            raise HeadraceError(
+                f"Another run has taken over {self._subject}, since this one stood still. It ends here."
+            )
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _machine() -> str:
+    """Return a name for the processes whose ids this one can see. Off Linux, no other process has the same."""
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return uuid.uuid4().hex

@@ -1,0 +1,208 @@
+"""A byte-limited cache of row groups in memory, which reads ahead and evicts by the known access order."""
+
+import logging
+import sys
+import threading
+import time
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import islice
+from typing import Generic, Literal, TypeVar
+
+from headrace.errors import human_bytes
+from headrace.order.access_order import AccessOrder, GroupKey
+
+log = logging.getLogger("headrace")
+
+Value = TypeVar("Value")
+_COUNTS = ("loaded_bytes", "held_bytes", "peak_bytes", "needed_bytes", "missed_bytes", "waited_ms")
+
+
+class GroupCache(Generic[Value]):
+    """Loads row groups on threads, reads the next window ahead, and evicts the group that is needed last.
+
+    LRU would evict each group just before its next use whenever an epoch exceeds the cache.
+
+    `load` returns a group and its size in bytes. `read_ahead` counts windows. With `auto` it is one, but a table that
+    fits with ease is read whole, in the order in which it is needed. It keeps at most `most_groups`, however small.
+    """
+
+    def __init__(
+        self,
+        access_order: AccessOrder,
+        load: Callable[[GroupKey], tuple[Value, int]],
+        *,
+        limit_bytes: int,
+        threads: int,
+        read_ahead: int | Literal["auto"],
+        most_groups: int = sys.maxsize,
+    ) -> None:
+        self._access_order, self._load = access_order, load
+        self._owns: Callable[[GroupKey], bool] = lambda key: True
+        self._limit_bytes, self._most_groups, self._read_ahead = limit_bytes, most_groups, read_ahead
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="read")
+        self._lock = threading.Lock()
+        self._groups: dict[GroupKey, Future[Value]] = {}  # cached or being loaded
+        self._sizes: dict[GroupKey, int] = {}
+        self._next_visit: dict[GroupKey, int] = {}  # the visit that next needs each cached group
+        self._by_next_visit: dict[int, dict[GroupKey, None]] = {}  # the same, to evict without a search
+        self._requests: deque[tuple[Hashable, int]] = deque(maxlen=2)  # the latest (client, visit) pairs
+        self._active_visits = (0, -1)  # the visits of the slowest and the fastest active client
+        self._furthest_visit = -1  # the last one counted in `needed_bytes`
+        self._has_position = False  # whether any of the present clients has made a request
+        self._is_throttled = self._has_warned = False
+        self._counts: Counter[str] = Counter()
+        self.keeps_all = False  # whether no group is expected to be evicted
+
+    def assign(self, owns: Callable[[GroupKey], bool], *, clients: int, throttled: bool = False) -> None:
+        """Give this cache its share of the groups and a new set of clients, and evict the groups outside that share.
+
+        If `throttled`, it reads no further than its clients' windows until `lift_throttle` is called.
+        """
+        with self._lock:
+            self._owns, self._requests = owns, deque(maxlen=2 * clients)
+            self._active_visits = (self._active_visits[0], -1)
+            self._has_position, self._is_throttled = False, throttled
+            for key in [key for key in self._next_visit if not owns(key)]:
+                self._evict(key)
+
+    def lift_throttle(self) -> None:
+        """End the start-up throttle, if there is one, and start reading ahead."""
+        with self._lock:
+            if self._is_throttled:
+                self._is_throttled = False
+                self._start_read_ahead(first_time=True)
+
+    def get(self, keys: Sequence[GroupKey], *, visit: int, client: Hashable = None) -> list[Value]:
+        """Return the groups that `client` needs at `visit`, in the order of `keys`. Blocks until they are loaded."""
+        with self._lock:
+            futures = [self._groups.get(key) or self._start_load(key) for key in keys]
+            self._note_request(client, visit)
+        began = time.perf_counter()
+        if wait(futures, 0).not_done:
+            for future in futures:
+                future.exception()  # unlike `wait`, this also ends when `close` cancels the load
+            with self._lock:
+                self._counts["waited_ms"] += round(1000 * (time.perf_counter() - began))
+        values = [future.result() for future in futures]
+        if not self._has_warned and (size := sum(map(self._sizes.__getitem__, keys))) > self._limit_bytes:
+            self._has_warned = True
+            log.warning(
+                f"The row groups of one window take {human_bytes(size)} in memory, more than the cache's "
+                f"{human_bytes(self._limit_bytes)}, so they are read again and again. Raise cache.memory_bytes, or "
+                "lower shuffle.window_bytes or shuffle.window_rows."
+            )
+        return values
+
+    def counts(self) -> dict[str, int]:
+        """Return the cache's counters.
+
+        `loaded_bytes`, `held_bytes` and `peak_bytes` are the bytes loaded so far, cached at present and cached at the
+        most. `needed_bytes` (of the windows visited) and `missed_bytes` (of the loads) go by the footers' sizes.
+        `waited_ms` sums the clients' waits, and `reading` is the number of groups being loaded.
+        """
+        with self._lock:
+            reading = len(self._groups) - len(self._next_visit)
+            return {name: self._counts[name] for name in _COUNTS} | {"reading": reading}
+
+    def close(self) -> None:
+        """Drop the loads that have not begun, and let go of every group. The cache cannot be used afterwards."""
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            self._most_groups = 0  # so that a load under way keeps nothing
+            for key in list(self._next_visit):
+                self._evict(key)
+
+    def _note_request(self, client: Hashable, visit: int) -> None:
+        """Record where a client is. If the active visits change, update the eviction order and read ahead."""
+        # Clients work on neighbouring tickets, so the present is where the slowest active one stands.
+        self._requests.append((client, visit))
+        visits = dict(self._requests).values()
+        slowest, fastest = min(visits), max(visits)
+        if (slowest, fastest) == self._active_visits:
+            return
+        went_back = slowest < self._active_visits[0]
+        self._active_visits = (slowest, fastest)
+        for new_visit in range(max(slowest, self._furthest_visit + 1), fastest + 1):
+            owned = filter(self._owns, self._access_order.groups(new_visit))
+            self._counts["needed_bytes"] += sum(map(self._footer_bytes, owned))
+        self._furthest_visit = max(self._furthest_visit, fastest)
+        for key, next_visit in list(self._next_visit.items()):
+            if went_back or next_visit < slowest:
+                self._schedule(key, slowest)
+        if not self._has_position:
+            self.keeps_all = self._share_fits()
+        self._start_read_ahead(first_time=not self._has_position)
+        self._has_position = True
+
+    def _start_read_ahead(self, *, first_time: bool) -> None:
+        (slowest, fastest), windows = self._active_visits, self._read_ahead
+        if not windows:
+            return
+        if self._is_throttled:
+            windows = 0
+        elif windows == "auto":
+            windows = self._access_order.visits_per_epoch if first_time and self.keeps_all else 1
+        self._start_what_fits(range(slowest, fastest + 1 + windows))
+
+    def _share_fits(self) -> bool:
+        """Return whether all owned groups fit in half the limit, since footers understate values that repeat."""
+        owned_bytes = 0
+        for split, plan in enumerate(self._access_order.plans):
+            sizes = plan.group_bytes.tolist()
+            owned_bytes += sum(size for group, size in enumerate(sizes) if self._owns((split, group)))
+        return 2 * owned_bytes <= self._limit_bytes
+
+    def _start_what_fits(self, visits: range) -> None:
+        """Start loading the owned groups of these visits, in order, until they would exceed the limit."""
+        room = self._limit_bytes
+        owned = (key for visit in visits for key in self._access_order.groups(visit) if self._owns(key))
+        for key in islice(dict.fromkeys(owned), self._most_groups):
+            room -= self._sizes.get(key) or self._footer_bytes(key)
+            if room < 0:
+                return
+            if key not in self._groups:
+                self._start_load(key)
+
+    def _footer_bytes(self, key: GroupKey) -> int:
+        return int(self._access_order.plans[key[0]].group_bytes[key[1]])
+
+    def _start_load(self, key: GroupKey) -> Future[Value]:
+        self._groups[key] = future = self._pool.submit(self._load_and_keep, key)
+        return future
+
+    def _schedule(self, key: GroupKey, now: int) -> None:
+        if key in self._next_visit:
+            self._unschedule(key)
+        self._next_visit[key] = visit = self._access_order.next_visit(key, now)
+        self._by_next_visit.setdefault(visit, OrderedDict())[key] = None
+
+    def _unschedule(self, key: GroupKey) -> None:
+        visit = self._next_visit.pop(key)
+        del self._by_next_visit[visit][key]
+        if not self._by_next_visit[visit]:
+            del self._by_next_visit[visit]
+
+    def _evict(self, key: GroupKey) -> None:
+        self._unschedule(key)
+        del self._groups[key]
+        self._counts["held_bytes"] -= self._sizes[key]
+
+    def _load_and_keep(self, key: GroupKey) -> Value:
+        """Load a group on a reader thread, then evict until the cache is within its limit, maybe that very group."""
+        try:
+            value, size = self._load(key)
+        except BaseException:
+            with self._lock:
+                del self._groups[key]  # whoever needs it next tries again, and sees the error
+            raise
+        with self._lock:
+            self._sizes[key] = size
+            self._schedule(key, self._active_visits[0])
+            self._counts.update(loaded_bytes=size, held_bytes=size, missed_bytes=self._footer_bytes(key))
+            while self._counts["held_bytes"] > self._limit_bytes or len(self._next_visit) > self._most_groups:
+                self.keeps_all = False
+                self._evict(next(iter(self._by_next_visit[max(self._by_next_visit)])))
+            self._counts["peak_bytes"] = max(self._counts["peak_bytes"], self._counts["held_bytes"])
+        return value

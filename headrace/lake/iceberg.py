@@ -1,0 +1,202 @@
+"""Reads one snapshot of an Iceberg table through pyiceberg, which is imported with this module."""
+
+import io
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyiceberg import types
+from pyiceberg.catalog import load_catalog
+from pyiceberg.io import FileIO, InputFile
+from pyiceberg.manifest import FileFormat
+from pyiceberg.serializers import FromInputFile
+from pyiceberg.table import DataScan
+from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
+from pyiceberg.table.puffin import PuffinFile
+from pyiceberg.transforms import IdentityTransform
+
+from headrace.errors import HeadraceError, first_line
+from headrace.lake.column_mapping import Column
+from headrace.lake.storage import Storage
+from headrace.lake.table_formats import CATALOG, ICEBERG_METADATA
+from headrace.lake.table_version import TableVersion, UnsupportedFeature
+
+_PARTITION_TYPES = {
+    "boolean": pa.bool_(), "int": pa.int32(), "long": pa.int64(), "date": pa.date32(), "string": pa.large_string()
+}  # fmt: skip
+_LISTED_SNAPSHOTS = 5
+
+
+def _plain_url(location: str) -> str:
+    """Writers spell one place in several ways, such as `file:/t` and `/t`, or `s3a://` and `s3://`."""
+    if location.startswith("file:"):
+        return "/" + location.removeprefix("file:").strip("/")
+    return location.replace("s3a://", "s3://", 1).replace("s3n://", "s3://", 1).rstrip("/")
+
+
+def current_metadata(storage: Storage, table: str) -> str:
+    """Return the URL of the metadata file in a table's folder that has the highest number."""
+    by_number = defaultdict(list)
+    for name in storage.walk(f"{table}/metadata"):
+        if match := ICEBERG_METADATA.fullmatch(name):
+            by_number[int(match["number"])].append(name)
+    newest = sorted(by_number[max(by_number, default=0)])
+    if len(newest) != 1:
+        found = f"both {newest[0]} and {newest[1]}" if newest else "no numbered metadata file"
+        raise HeadraceError(
+            f"The Apache Iceberg table {table} has {found}, so only its catalog knows the current one. "
+            f"Give the metadata file's path, or {CATALOG}CATALOG/NAMESPACE.TABLE."
+        )
+    return f"{table}/metadata/{newest[0]}"
+
+
+def ask_catalog(url: str) -> str:
+    """Return the URL of the current metadata file of `iceberg://CATALOG/NAMESPACE.TABLE`."""
+    catalog, _, name = url.removeprefix(CATALOG).partition("/")
+    try:
+        return _plain_url(load_catalog(catalog).load_table(name).metadata_location)
+    except Exception as error:  # each kind of catalog has its own
+        raise HeadraceError(
+            f"Cannot find {url}: {first_line(error).rstrip('.')}. Write it as {CATALOG}CATALOG/NAMESPACE.TABLE, "
+            "with the catalog set up in .pyiceberg.yaml or in PYICEBERG_CATALOG__ variables."
+        ) from None
+
+
+class _File(InputFile):
+    def __init__(self, storage: Storage, url: str) -> None:
+        super().__init__(url)
+        self._storage = storage
+
+    def __len__(self) -> int:
+        return len(self._storage.read(self.location))
+
+    def exists(self) -> bool:
+        return self._storage.exists(self.location)
+
+    def open(self, seekable: bool = True) -> Any:
+        return io.BytesIO(self._storage.read(self.location))
+
+
+class _Files(FileIO):
+    """Has pyiceberg read through `Storage`, and finds the files of a table that was moved or copied."""
+
+    def __init__(self, storage: Storage, *, recorded_folder: str, folder: str) -> None:
+        super().__init__()
+        self._storage, self._recorded_folder, self._folder = storage, recorded_folder, folder
+
+    def url(self, location: str) -> str:
+        url = _plain_url(location)
+        is_inside = url.startswith(f"{self._recorded_folder}/")
+        return self._folder + url.removeprefix(self._recorded_folder) if is_inside else url
+
+    def new_input(self, location: str) -> _File:
+        return _File(self._storage, self.url(location))
+
+    def new_output(self, location: Any) -> NoReturn:
+        raise PermissionError("Headrace does not change a table.")
+
+    delete = new_output
+
+
+def read_version(storage: Storage, metadata_url: str, snapshot_id: int | None) -> tuple[str, TableVersion]:
+    """Return the table's folder and one of its snapshots, by default the current one."""
+    try:
+        metadata = FromInputFile.table_metadata(_File(storage, metadata_url))
+        above, recorded_folder = metadata_url.rpartition("/")[0], _plain_url(metadata.location)
+        folder = above.removesuffix("/metadata") if above.endswith("/metadata") else recorded_folder
+        files = _Files(storage, recorded_folder=recorded_folder, folder=folder)
+        return folder, _read_snapshot(metadata, files, snapshot_id, folder, storage.threads)
+    except (HeadraceError, MemoryError):
+        raise
+    except Exception as error:
+        if "equality deletes" in str(error):
+            raise _unsupported(metadata_url, "equality deletes", "Compact it with rewrite_data_files") from None
+        reason = f"{error} is missing" if isinstance(error, FileNotFoundError) else first_line(error)
+        raise HeadraceError(f"Cannot read the Apache Iceberg table of {metadata_url}: {reason}") from None
+
+
+def _unsupported(table: str, feature: str, way_out: str = "Write a copy without them") -> UnsupportedFeature:
+    return UnsupportedFeature(
+        f"The Apache Iceberg table {table} has {feature}, which Headrace cannot honour. {way_out}."
+    )
+
+
+def _read_snapshot(metadata: Any, files: _Files, snapshot_id: int | None, folder: str, threads: int) -> TableVersion:
+    if snapshot_id is not None and not metadata.snapshot_by_id(snapshot_id):
+        newest = ", ".join(str(snapshot.snapshot_id) for snapshot in metadata.snapshots[::-1][:_LISTED_SNAPSHOTS])
+        raise HeadraceError(f"The Apache Iceberg table {folder} has no snapshot {snapshot_id}. Its newest: {newest}.")
+    scan = DataScan(metadata, files, snapshot_id=snapshot_id)
+    schema, snapshot, tasks = scan.projection(), scan.snapshot(), list(scan.plan_files())
+    if other := next((task.file.file_format for task in tasks if task.file.file_format != FileFormat.PARQUET), None):
+        raise _unsupported(folder, f"{other.value} data files")
+    if any(schema.find_field(field_id).initial_default is not None for field_id in schema.field_ids):
+        raise _unsupported(folder, "default values for the rows from before a column was added")
+    name_mapping = metadata.name_mapping()
+    return TableVersion(
+        number=snapshot.snapshot_id if snapshot else None,
+        files=[files.url(task.file.file_path) for task in tasks],
+        partitions=_partitions(metadata.specs(), schema, [task.file for task in tasks]),
+        deleted_rows=_deleted_rows(tasks, files, threads),
+        column_mapping=_columns(schema.as_struct(), _stored_names(name_mapping.root if name_mapping else [])),
+    )
+
+
+def _partitions(specs: Any, schema: Any, data_files: list[Any]) -> dict[str, pa.Array]:
+    """Return the values of the columns by which every file is partitioned, with no transform."""
+    places = {
+        spec_id: {f.source_id: n for n, f in enumerate(specs[spec_id].fields) if f.transform == IdentityTransform()}
+        for spec_id in {file.spec_id for file in data_files}
+    }
+    return {
+        column.name: pa.array([file.partition[places[file.spec_id][column.field_id]] for file in data_files], kind)
+        for column in schema.fields
+        if (kind := _PARTITION_TYPES.get(str(column.field_type))) and all(column.field_id in p for p in places.values())
+    }
+
+
+def _deleted_rows(tasks: list[Any], files: _Files, threads: int) -> dict[str, np.ndarray]:
+    """Return the rows that position deletes and deletion vectors name, by their data file's URL."""
+
+    def read(delete_file: Any) -> dict[str, np.ndarray]:
+        content = files.new_input(delete_file.file_path).open().read()
+        if delete_file.file_format == FileFormat.PUFFIN:
+            vectors = deletion_vectors_from_puffin_file(PuffinFile(content))
+            return {vector.referenced_data_file: vector.to_vector().to_numpy() for vector in vectors}
+        if delete_file.file_format != FileFormat.PARQUET:
+            raise _unsupported(delete_file.file_path, f"{delete_file.file_format.value} delete files")
+        rows = pq.ParquetFile(pa.BufferReader(content)).read(["file_path", "pos"])
+        paths, positions = rows.group_by("file_path").aggregate([("pos", "list")]).columns
+        return {path.as_py(): own.values.to_numpy() for path, own in zip(paths, positions, strict=True)}
+
+    delete_files = {file.file_path: file for task in tasks for file in task.delete_files}
+    with ThreadPoolExecutor(threads) as pool:
+        contents = dict(zip(delete_files, pool.map(read, delete_files.values()), strict=True))
+    deleted_rows = {}
+    for task in tasks:
+        path, applying = task.file.file_path, [contents[file.file_path] for file in task.delete_files]
+        if positions := [content[path] for content in applying if path in content]:
+            deleted_rows[files.url(path)] = np.unique(np.concatenate(positions)).astype(np.int64)
+    return deleted_rows
+
+
+def _stored_names(mapped_fields: Sequence[Any]) -> dict[int, list[str]]:
+    """Flatten the table's name mapping, which serves files that were added to it without field ids."""
+    names = {field.field_id: list(field.names) for field in mapped_fields}
+    for field in mapped_fields:
+        names |= _stored_names(field.fields)
+    return names
+
+
+def _columns(kind: Any, stored_names: dict[int, list[str]]) -> list[Column]:
+    if isinstance(kind, types.ListType):
+        return _columns(kind.element_type, stored_names)
+    if isinstance(kind, types.MapType):
+        return _columns(kind.value_type, stored_names)
+    return [
+        Column(f.name, f.field_id, stored_names.get(f.field_id, []), _columns(f.field_type, stored_names))
+        for f in (kind.fields if isinstance(kind, types.StructType) else ())
+    ]

@@ -1,0 +1,221 @@
+"""The frozen description of a table that a run reads: its files, row groups and kept rows."""
+
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.errors import Damaged, HeadraceError, first_line
+from headrace.lake.column_mapping import ColumnMapping
+from headrace.lake.listing import DataFile
+from headrace.lake.row_lengths import RowLengths
+from headrace.urls import redact_url, url_under
+
+VERSION = 1
+_JOINED_VERSION = 2  # an archive of the sources' own
+_OF_LOGGED_TABLES = ("table_version", "column_mapping")
+
+GROUPS = pa.schema(
+    {
+        "file": pa.int64(),  # an offset in `Index.files`
+        "number": pa.int64(),  # within the file
+        "first_row": pa.int64(),  # within the file
+        "rows": pa.int64(),  # kept by the filters
+        "bytes": pa.int64(),  # uncompressed, of the needed columns' kept rows
+        "stratum": pa.int64(),
+        "mask": pa.large_binary(),  # a bit for each stored row; null when all are kept
+    }
+)
+
+
+def to_bytes(table: pa.Table) -> bytes:
+    """Serialise a table as an Arrow IPC stream, which `from_bytes` reads back."""
+    sink = io.BytesIO()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def from_bytes(content: bytes | memoryview) -> pa.Table:
+    return pa.ipc.open_stream(content).read_all()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Index:
+    """The files, row groups and kept rows of a table. Row ids count the kept rows in the order of `groups`."""
+
+    root: str
+    files: list[DataFile]
+    partitions: dict[str, pa.Array]  # the needed keys, a value for each file
+    groups: pa.Table  # only those with a kept row; see GROUPS
+    schema: pa.Schema  # the needed columns, flat; nullable only where a null may occur
+    weights: np.ndarray | None  # by row id, if rows are drawn by weight
+    found_rows: int  # in the files that were opened, before filters
+    pruned_files: int  # ruled out by their partition keys and never opened
+    other_files: list[str]  # listed, but not among `files`
+    table_version: int | None = None  # of a Delta or an Iceberg table
+    column_mapping: ColumnMapping | None = None
+    lengths: RowLengths | None = None  # if the order of rows depends on them; never saved
+    sources: Mapping[str, "Index"] = field(default_factory=dict)  # by name, if this index joins several
+
+    @classmethod
+    def joined(cls, sources: Mapping[str, "Index"]) -> "Index":
+        """One index whose files, row groups and row ids count through several tables. Each is read in its own way."""
+        files, groups = list[DataFile](), []
+        for index in sources.values():
+            groups.append(index.groups.set_column(0, GROUPS.field("file"), pa.array(index.column("file") + len(files))))
+            files += [file._replace(path=index.url(number)) for number, file in enumerate(index.files)]
+        first = next(iter(sources.values()))
+        return cls(
+            root=first.root,
+            files=files,
+            partitions={},
+            groups=pa.concat_tables(groups).combine_chunks(),
+            schema=first.schema,
+            weights=None,
+            found_rows=sum(index.found_rows for index in sources.values()),
+            pruned_files=sum(index.pruned_files for index in sources.values()),
+            other_files=[],
+            sources=sources,
+        )
+
+    @property
+    def tables(self) -> list["Index"]:
+        """The index of each source, or just this one."""
+        return list(self.sources.values()) or [self]
+
+    @cached_property
+    def num_rows(self) -> int:
+        return int(self.column("rows").sum())
+
+    def column(self, name: str) -> np.ndarray:
+        """Return a column of `groups`, with a value for each row group."""
+        return self.groups[name].to_numpy()
+
+    @cached_property
+    def _first_row_ids(self) -> np.ndarray:
+        return np.cumsum(self.column("rows")) - self.column("rows")
+
+    def kept(self, group: int) -> np.ndarray | None:
+        """Return the offsets of a row group's kept rows within it, or None if all are kept."""
+        mask = self.groups["mask"][group].as_py()
+        return None if mask is None else np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8)))
+
+    def locate(self, row_id: int) -> tuple[str, int]:
+        """Return the redacted URL of a row's file, and the row's number in that file."""
+        if not 0 <= row_id < self.num_rows:
+            raise HeadraceError(f"There is no row_id {row_id}; the table has {self.num_rows:,} rows.")
+        group = int(np.searchsorted(self._first_row_ids, row_id, side="right")) - 1
+        offset, kept = int(row_id - self._first_row_ids[group]), self.kept(group)
+        row = self.groups["first_row"][group].as_py() + (offset if kept is None else int(kept[offset]))
+        return redact_url(self.url(self.groups["file"][group].as_py())), row
+
+    def url(self, file: int) -> str:
+        return url_under(self.root, self.files[file].path)
+
+    def group_identity(self, group: int) -> str | None:
+        """Text that differs whenever a row group's kept rows do, or None if its storage gives files no version."""
+        file, number, mask = (self.groups[name][group].as_py() for name in ("file", "number", "mask"))
+        _, size, version = self.files[file]
+        partition = {key: values[file].as_py() for key, values in self.partitions.items()}
+        facts = self.url(file), size, version, number, mask and sha256(mask).hexdigest(), partition, self.column_mapping
+        return json.dumps(facts, default=str) if version else None
+
+    def _groups_by_location(self) -> dict[tuple[str, int], int]:
+        """Map each row group's file URL and number within the file to its offset in `groups`."""
+        pairs = zip(self.column("file").tolist(), self.column("number").tolist(), strict=True)
+        return {(self.url(file), number): group for group, (file, number) in enumerate(pairs)}
+
+    def rows_shared_with(self, other: "Index") -> int:
+        """Count the stored rows that both indexes keep."""
+        ours, theirs, shared = self._groups_by_location(), other._groups_by_location(), 0
+        for location in ours.keys() & theirs.keys():
+            our_rows, their_rows = self.kept(ours[location]), other.kept(theirs[location])
+            if our_rows is None or their_rows is None:
+                shared += min(self.column("rows")[ours[location]], other.column("rows")[theirs[location]])
+            else:
+                shared += len(np.intersect1d(our_rows, their_rows, assume_unique=True))
+        return int(shared)
+
+    def _files_without_secrets(self) -> list[DataFile]:
+        return [file._replace(path=redact_url(file.path)) if "?" in file.path else file for file in self.files]
+
+    def fingerprint(self) -> str:
+        """Hash the files' versions and the rows and columns taken from them. The table's root is left out."""
+        if self.sources:
+            return sha256(
+                repr([(name, index.fingerprint()) for name, index in self.sources.items()]).encode()
+            ).hexdigest()
+        contents: dict[str, Any] = {
+            "files": self._files_without_secrets(),
+            "columns": [(column.name, str(column.type)) for column in self.schema],
+            "partitions": {key: values.to_pylist() for key, values in self.partitions.items()},
+            "groups": [self.column(name).tolist() for name in ("file", "number")],
+            "masks": [mask and sha256(mask).hexdigest() for mask in self.groups["mask"].to_pylist()],
+        }
+        if self.lengths:
+            contents["lengths"] = self.lengths.recipe
+        if self.column_mapping:  # only how the needed columns are found, so that other changes of schema do not count
+            needed = {name.partition(".")[0] for name in self.schema.names} | set(self.schema.names)
+            contents["column_mapping"] = [column for column in self.column_mapping if column[0] in needed]
+        return sha256(json.dumps(contents, sort_keys=True, default=str).encode()).hexdigest()
+
+    def save(self) -> bytes:
+        """Serialise the index as a NumPy archive of JSON and Arrow streams. Nothing in it is pickled."""
+        if self.sources:
+            names = json.dumps({"version": _JOINED_VERSION, "sources": list(self.sources)}).encode()
+            return _archive({"facts": names, **{f"source {n}": index.save() for n, index in enumerate(self.tables)}})
+        header = {"version": VERSION, "root": redact_url(self.root), "files": self._files_without_secrets()}
+        header |= {name: getattr(self, name) for name in ("found_rows", "pruned_files", "other_files")}
+        header |= {name: value for name in _OF_LOGGED_TABLES if (value := getattr(self, name)) is not None}
+        parts = {
+            "facts": json.dumps(header).encode(),
+            "partitions": to_bytes(pa.table(self.partitions)),
+            "groups": to_bytes(self.groups),
+            "schema": to_bytes(self.schema.empty_table()),
+        }
+        if self.weights is not None:
+            parts["weights"] = self.weights.astype("<f4").tobytes()
+        return _archive(parts)
+
+    @classmethod
+    def load(cls, content: bytes, name: str = "The saved index") -> "Index":
+        """Read back what `save` returned. Raises for damage, which its checksums show, or another format version."""
+        try:
+            return cls._load(content)
+        except (HeadraceError, MemoryError):
+            raise
+        except Exception as error:  # zipfile, zlib, NumPy and Arrow each have their own
+            raise Damaged(f"{name} is damaged ({first_line(error)[:120]}). Restore it, or start a new run.") from None
+
+    @classmethod
+    def _load(cls, content: bytes) -> "Index":
+        if damaged := zipfile.ZipFile(io.BytesIO(content)).testzip():
+            raise ValueError(f"{damaged} fails its checksum")
+        parts = {name: array.tobytes() for name, array in np.load(io.BytesIO(content)).items()}
+        header = json.loads(parts["facts"])
+        if (version := header.pop("version")) == _JOINED_VERSION and "sources" in header:
+            return cls.joined({name: cls._load(parts[f"source {n}"]) for n, name in enumerate(header["sources"])})
+        if version != VERSION:
+            raise HeadraceError(f"The saved index has format version {version}; upgrade Headrace to read it.")
+        partitions = from_bytes(parts["partitions"])
+        return cls(
+            **header | {"files": [DataFile(*file) for file in header["files"]]},
+            partitions={name: partitions[name].combine_chunks() for name in partitions.column_names},
+            weights=np.frombuffer(parts["weights"], "<f4") if "weights" in parts else None,
+            groups=from_bytes(parts["groups"]),
+            schema=from_bytes(parts["schema"]).schema,
+        )
+
+
+def _archive(parts: dict[str, bytes]) -> bytes:
+    archive = io.BytesIO()
+    np.savez_compressed(archive, allow_pickle=False, **{k: np.frombuffer(v, np.uint8) for k, v in parts.items()})
+    return archive.getvalue()

@@ -1,0 +1,277 @@
+"""Builds a table's index: lists and prunes its files, reads their footers, settles the types and scans the rows."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.errors import HeadraceError, suggest
+from headrace.lake.filters import Filter
+from headrace.lake.footers import Footers
+from headrace.lake.index import GROUPS, Index
+from headrace.lake.labels import Label, plain_label
+from headrace.lake.listing import NOT_PARQUET, DataFile, Listing, list_table
+from headrace.lake.parquet import ParquetSource
+from headrace.lake.scan import Query, scan_file
+from headrace.lake.schema import column_names, expand_patterns, find_field, type_name, unify
+from headrace.lake.storage import Storage
+from headrace.lake.weights import row_weights
+from headrace.order.mixing import GroupCounts
+from headrace.urls import redact_url
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_QUICK_SECONDS = 0.001
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The rows and columns to index. It carries the names of the settings too, so that errors can quote them."""
+
+    path: str | tuple[str, ...]
+    path_setting: str = "data.path"
+    version: int | None = None
+    filter: Filter | None = None
+    share: tuple[float, float] = (0, 1)  # keeps the rows whose hash is in this part of [0, 1)
+    required: Mapping[str, str] = field(default_factory=dict)  # the setting that names each column
+    optional: tuple[str, ...] = ()  # data.keep: names or patterns, which some files may lack
+    never_matched: frozenset[str] = frozenset()  # by those patterns
+    label: str | None = None
+    minus_one_is_null: bool = False  # as it is anyway in a Hugging Face ClassLabel
+    weight: str | None = None
+    balance: bool = False
+
+    @property
+    def quoted_path(self) -> str:
+        """The path as messages quote it: `setting=path`, redacted."""
+        path = self.path if isinstance(self.path, str) else f"[{', '.join(self.path)}]"
+        return redact_url(f"{self.path_setting}={path}")
+
+
+@dataclass(frozen=True)
+class IndexedTable:
+    """An index, and what else was learned while building it."""
+
+    index: Index
+    listing: Listing
+    schemas: dict[str, pa.Schema]  # each distinct schema, by the first file that has it
+    labels: list[Label | None]  # the distinct ones
+    label_counts: GroupCounts  # for each indexed group: offsets in `labels`, and how often each occurs
+
+
+def index_table(storage: Storage, selection: Selection) -> IndexedTable:
+    """Index the selected rows and columns of a table. Raises if there is no parquet file or no row is kept."""
+    listing = list_table(storage, selection.path, selection.path_setting, selection.version)
+    unpruned = _prune(listing, selection)
+    sources = {
+        number: ParquetSource(storage, listing.root, listing.files[number], listing.column_mapping)
+        for number in unpruned
+    }
+    footers = Footers(selection.label)
+    threads = partial(footers.most_threads, storage.threads)
+    has_footer = dict(zip(sources, _in_parallel(threads, footers.add, sources.values()), strict=True))
+    not_parquet = {source.file.path for number, source in sources.items() if not has_footer[number]}
+    listing = replace(listing, ignored=listing.ignored | dict.fromkeys(not_parquet, NOT_PARQUET))
+    sources = {number: source for number, source in sources.items() if source.file.path not in not_parquet}
+    if not sources:
+        raise HeadraceError(_no_files_message(listing, selection))
+
+    schemas = footers.distinct_schemas(sources.values())
+    optional = expand_patterns(selection.optional, _known_names(listing, schemas), selection.never_matched)
+    selection = replace(selection, optional=tuple(optional))
+    needed = tuple(dict.fromkeys([*selection.required, *selection.optional]))
+    schema = _settle_types(selection, listing, schemas)
+    footers.check_widening(schema)
+    if footers.has_class_label():
+        selection = replace(selection, minus_one_is_null=True)
+    partitions = {key: values for key, values in listing.partitions.items() if schema.get_field_index(key) >= 0}
+    query = Query(
+        schema=schema,
+        filter=selection.filter,
+        share=selection.share,
+        needed=needed,
+        label=selection.label,
+        weight=selection.weight,
+        balance=selection.balance,
+    )
+    stored = _scan_files(threads, sources, partitions, query, listing.deleted_rows)
+    groups = stored if stored["rows"].to_numpy().all() else stored.filter(pc.greater(stored["rows"], 0))
+    found_rows = int(stored["stored_rows"].to_numpy().sum())
+    if not groups.num_rows:
+        raise HeadraceError(_no_rows_message(selection, found_rows))
+
+    files = [source.file for source in sources.values()]
+    labels, label_counts = _count_labels(groups, selection)
+    strata = _strata(groups, files, len(labels), label_counts)
+    with_nulls = set(pc.list_flatten(groups["with_nulls"]).unique().to_pylist())
+    index = Index(
+        root=listing.root,
+        files=files,
+        partitions={key: values.take(list(sources)) for key, values in partitions.items() if key in needed},
+        groups=groups.append_column("stratum", pa.array(strata)).select(GROUPS.names).cast(GROUPS).combine_chunks(),
+        schema=pa.schema([schema.field(name).with_nullable(name in with_nulls) for name in needed]),
+        weights=_weights(groups, selection, labels, label_counts),
+        found_rows=found_rows,
+        pruned_files=len(listing.files) - len(unpruned),
+        other_files=sorted({file.path for file in listing.files} - {file.path for file in files}),
+        table_version=listing.table_version,
+        column_mapping=listing.column_mapping,
+    )
+    return IndexedTable(index, listing, schemas, labels, label_counts)
+
+
+def _scan_files(
+    threads: Callable[[], int],
+    sources: dict[int, ParquetSource],
+    partitions: dict[str, pa.Array],
+    query: Query,
+    deleted_rows: dict[str, np.ndarray],
+) -> pa.Table:
+    """Join the files' scans, adding a `file` column that counts them from 0. `sources` is keyed by listing offset."""
+
+    def scan_one(number: int) -> pa.Table:
+        with closing(sources[number]) as source:
+            partition = {key: values[number] for key, values in partitions.items()}
+            return scan_file(source, partition, query, deleted_rows.get(source.file.path))
+
+    scans = _in_parallel(threads, scan_one, sources)
+    file_of_group = np.repeat(np.arange(len(scans)), [len(scan) for scan in scans])
+    return pa.concat_tables(scans).append_column("file", pa.array(file_of_group))
+
+
+def _strata(groups: pa.Table, files: list[DataFile], num_labels: int, label_counts: GroupCounts) -> np.ndarray:
+    """Return a number for each row group, which is equal where the folder and the commonest label are."""
+    folders = np.unique([file.path.rpartition("/")[0] for file in files], return_inverse=True)[1]
+    commonest = [offsets[counts.argmax()] if len(counts) else 0 for offsets, counts in label_counts]
+    return folders[groups["file"].to_numpy()] * (num_labels + 1) + (commonest or 0)
+
+
+def _in_parallel(threads: Callable[[], int], function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Map a function over items on threads, and return the results in order.
+
+    It stays on the calling thread while items are as quick as cached ones, where threads would only contend for the
+    GIL. `threads` is asked for their number after that.
+    """
+    rest, results, began = iter(items), [], time.perf_counter()
+    for item in rest:
+        results.append(function(item))
+        if time.perf_counter() > began + _QUICK_SECONDS * (20 + len(results)):
+            break
+    pool = ThreadPoolExecutor(threads())
+    try:
+        return results + list(pool.map(function, rest))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _prune(listing: Listing, selection: Selection) -> list[int]:
+    """Return the offsets of the listed files whose partition keys allow a passing row. Raises if none does."""
+    if not selection.filter or not listing.files:
+        return list(range(len(listing.files)))
+    keys = pa.table({"": pa.nulls(len(listing.files)), **listing.partitions})
+    unpruned = np.flatnonzero(selection.filter.possible(keys)).tolist()
+    if not unpruned:
+        hints = [
+            f" {key} is one of: {', '.join(map(str, keys[key].unique().sort()[:12].to_pylist()))}."
+            for key in selection.filter.columns
+            if key in listing.partitions
+        ]
+        raise HeadraceError(
+            f"{selection.filter.label} matches no partition of {selection.quoted_path}.{''.join(hints)}"
+        )
+    return unpruned
+
+
+def _no_files_message(listing: Listing, selection: Selection) -> str:
+    reasons = "; ".join(f"{count} {reason}" for reason, count in Counter(listing.ignored.values()).items())
+    ignored = f" (ignored: {reasons})" if reasons else ""
+    return (
+        f"{selection.quoted_path} holds no parquet file{ignored}. "
+        "Point it at a parquet table, or make one with `headrace pack`."
+    )
+
+
+def _no_rows_message(selection: Selection, found_rows: int) -> str:
+    if not found_rows:
+        return f"{selection.quoted_path} is an empty table: its files hold no rows. Point it at one that has some."
+    settings = selection.filter.label if selection.filter else ""
+    if selection.share != (0, 1):
+        settings += " with data.val_fraction" if settings else "data.val_fraction"
+    if not settings:
+        return f"All {found_rows:,} rows in the files of {selection.quoted_path} have been deleted."
+    return f"{settings} leaves none of the {found_rows:,} rows of {selection.quoted_path}. Loosen it."
+
+
+def _known_names(listing: Listing, schemas: dict[str, pa.Schema]) -> list[str]:
+    return list(dict.fromkeys([*listing.partitions, *(name for s in schemas.values() for name in column_names(s))]))
+
+
+def _settle_types(selection: Selection, listing: Listing, schemas: dict[str, pa.Schema]) -> pa.Schema:
+    """Return one type for each needed or filtered column. Raises if a column is missing or unfit for its use."""
+    asked_by = dict.fromkeys(selection.filter.columns, selection.filter.label) if selection.filter else {}
+    asked_by |= dict.fromkeys(selection.optional, "data.keep")
+    asked_by |= {name: f"{setting}={name}" for name, setting in selection.required.items()}
+    fields = []
+    for name, setting in asked_by.items():
+        if name in listing.partitions:
+            fields.append(pa.field(name, listing.partitions[name].type))
+            continue
+        if not (unified := unify(name, schemas)):
+            known = _known_names(listing, schemas)
+            is_filter = selection.filter and setting == selection.filter.label
+            column = f"column {name}" + (", nor one that it matches," if set("*?[") & set(name) else "")
+            raise HeadraceError(
+                f"{setting}: there is no {column} in {selection.quoted_path}. {suggest(name, known)}"
+                + (f" For the text, write '{name}'." if is_filter else "")
+                + (f" For several, write [{name}]." if setting == "data.keep" and "," in name else "")
+            )
+        lacking = next((path for path, schema in schemas.items() if not find_field(schema, name)), None)
+        if lacking and name in selection.required:
+            having = next(path for path, schema in schemas.items() if find_field(schema, name))
+            raise HeadraceError(
+                f"{setting}: column {name} is in {having} but not in {lacking}. "
+                "Leave that file out with a glob or a filter on a partition key."
+            )
+        if name == selection.label and "struct" in str(unified.type):
+            raise HeadraceError(f"{setting} holds {type_name(unified.type)}. Name one of its fields, as {name}.field.")
+        if name == selection.label and selection.balance and pa.types.is_nested(unified.type):
+            raise HeadraceError(
+                f"sampling.balance needs one label a row, but {setting} holds lists. Use sampling.weight."
+            )
+        fields.append(unified)
+    return pa.schema(fields)
+
+
+def _count_labels(groups: pa.Table, selection: Selection) -> tuple[list[Label | None], GroupCounts]:
+    """Return the distinct labels and, for each row group, its labels' offsets in that list and their counts."""
+    if not selection.label:
+        return [], []
+    values = pc.list_flatten(groups["labels"])
+    distinct = values.unique()
+    try:
+        labels = [plain_label(value) for value in distinct.to_pylist()]
+    except (ValueError, TypeError, OverflowError) as error:
+        setting = f"{selection.required[selection.label]}={selection.label}"
+        raise HeadraceError(f"{setting} does not hold classes ({error}). Name a column of integers or text.") from None
+    labels = [None if label == -1 and selection.minus_one_is_null else label for label in labels]
+    edges = np.cumsum(pc.list_value_length(groups["labels"]).to_numpy())[:-1]
+    offsets = np.split(pc.index_in(values, distinct).to_numpy(), edges)
+    return labels, list(zip(offsets, np.split(pc.list_flatten(groups["counts"]).to_numpy(), edges), strict=True))
+
+
+def _weights(
+    groups: pa.Table, selection: Selection, labels: list[Label | None], counts: GroupCounts
+) -> np.ndarray | None:
+    """Return each kept row's sampling weight, or None if rows are neither weighted nor balanced."""
+    if not selection.balance:
+        return row_weights(groups, None) if selection.weight else None
+    classes = np.array([-1 if label is None else offset for offset, label in enumerate(labels)])
+    return row_weights(groups, [classes[offsets] for offsets, _ in counts])

@@ -1,0 +1,266 @@
+"""Finds the data files of a table, and says what it passed over."""
+
+import logging
+import mimetypes
+import re
+from collections.abc import Container, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.config.extras import require
+from headrace.errors import HeadraceError
+from headrace.lake import delta, table_formats
+from headrace.lake.column_mapping import ColumnMapping
+from headrace.lake.globbing import Found, find
+from headrace.lake.partitions import is_hidden_folder, is_partition, partition_columns
+from headrace.lake.storage import BROKEN_LINK, Stat, Storage
+from headrace.lake.table_formats import Table
+from headrace.lake.table_version import TableVersion
+from headrace.urls import url_under
+
+log = logging.getLogger("headrace")
+
+UNFINISHED = "_partial"  # the folder in which `pack` writes its files on an object store
+# Some of the reasons for which a file is ignored.
+_EMPTY, NOT_PARQUET, NOT_IN_VERSION = "empty", "not parquet", "not in this version of the table"
+_MARKER = "hidden or a writer's marker"
+_DELETES = (".bin", ".puffin", "-deletes.parquet")  # how the names of the files that list deleted rows end
+
+_DATA_NAME = re.compile(r"\.(parquet|parq|orc|avro)\b")
+_SPLIT_WORD = re.compile(r"(?:^|(?<=[/_.-])|(?<=split=))(train|training|test|val|valid|validation|dev)(?=[/_.-])", re.I)
+# Media files beside a table are too many to open, so they are told by name: by Python's table, not the machine's.
+_MIME_TYPES = mimetypes.MimeTypes()
+
+
+class DataFile(NamedTuple):
+    """One version of one file of a table. `size` and `version` are those of its `Stat`."""
+
+    path: str  # see `url_under`
+    size: int
+    version: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files that may hold a table's data, sorted by relative path so that every storage gives the same order."""
+
+    root: str
+    files: list[DataFile]
+    partitions: dict[str, pa.Array]  # a value for each file
+    ignored: dict[str, str]  # the reason, by path
+    # The rest comes from the log of a Delta or an Iceberg table. See `TableVersion`.
+    table_version: int | None = None
+    deleted_rows: dict[str, np.ndarray] = field(default_factory=dict)  # by path
+    column_mapping: ColumnMapping | None = None
+
+
+def list_table(storage: Storage, path: str | Sequence[str], setting: str, version: int | None = None) -> Listing:
+    """List a table's data files without opening them. Several paths make one table.
+
+    It follows the log of a Delta table, an Iceberg table or a Spark stream, and refuses Hudi tables, wherever in one
+    the path points. `setting` is the name under which errors quote `path`. `version` is by default the newest.
+    """
+    if isinstance(path, str):
+        listing = _list_path(storage, path, setting, version)
+    else:
+        listing = _joined({each: _list_path(storage, each, setting, None) for each in path}, setting)
+    if version is not None and listing.table_version is None:
+        raise HeadraceError(
+            f"{setting}={path} has no version {version}: only one Delta or Iceberg table has versions. Leave it out."
+        )
+    return listing
+
+
+def _list_path(storage: Storage, path: str, setting: str, version: int | None) -> Listing:
+    if path.startswith(table_formats.CATALOG) or table_formats.ICEBERG_METADATA.fullmatch(path.rpartition("/")[2]):
+        iceberg = _iceberg(f"{setting}={path}")
+        metadata_url = iceberg.ask_catalog(path) if path.startswith(table_formats.CATALOG) else path
+        folder, snapshot = iceberg.read_version(storage, metadata_url, version)
+        stats = storage.walk(folder)
+        return _of_version(storage, Table(table_formats.ICEBERG, folder), snapshot, Found(folder, stats, stats))
+    root, stats, everything, _ = found = find(storage, path, setting)
+    if stats and not everything:
+        if table := table_formats.table_around(storage, root):
+            log.warning(f"{setting} is one file of the {table.format} table {table.url}, whose log is not honoured.")
+        return Listing(root, [DataFile(name, *stats[name]) for name in stats], partition_columns(root, list(stats)), {})
+    ignored = {name: reason for name, stat in stats.items() if (reason := _why_not_data(name, stat))}
+    if broken := [name for name, reason in ignored.items() if reason == BROKEN_LINK.version]:
+        raise HeadraceError(f"{root}/{broken[0]} is a link to nothing. Fetch what it stands for, or remove it.")
+    if any(name.startswith(f"{UNFINISHED}/") for name in everything) and "_SUCCESS" not in everything:
+        raise HeadraceError(f"{setting}={path} is still being packed, or its packing was cut short. Pack it anew.")
+    names = sorted(stats.keys() - ignored.keys())
+    tables = _tables_with(storage, root, names, everything)
+    table_formats.refuse_links(storage, root, names, tables)
+    of_version = None
+    for table in tables:
+        if table.format == table_formats.SPARK_STREAM:
+            own = [url for name in names if (url := f"{root}/{name}").startswith(f"{table.url}/")]
+            left_out = table_formats.uncommitted(storage, table, own)
+            ignored |= {url.removeprefix(f"{root}/"): "not committed by the Spark stream" for url in left_out}
+        elif logged := _read_log(storage, table, found, version, f"{setting}={path}"):
+            of_version = _of_version(storage, table, logged, found)
+    names = [name for name in names if name not in ignored]
+    files = [DataFile(name, *stats[name]) for name in names]
+    return of_version or Listing(root, files, partition_columns(root, names), ignored)
+
+
+def _iceberg(needed_by: str) -> Any:
+    require("pyiceberg", needed_by)
+    from headrace.lake import iceberg
+
+    return iceberg
+
+
+def _read_log(storage: Storage, table: Table, found: Found, version: int | None, source: str) -> TableVersion | None:
+    """Return a version of the table around the found files, or None if they are merely in a folder inside its own."""
+    if table.format == table_formats.HUDI:
+        raise HeadraceError(
+            f"{source} reads {table.url}, an {table.format} table, whose files include replaced and deleted rows. "
+            "Headrace does not read its log; export it as parquet, Delta or Iceberg."
+        )
+    if len(table.url) > len(found.root):
+        raise HeadraceError(
+            f"{found.root} holds the {table.format} table {table.url.removeprefix(found.root + '/')}. Point at one "
+            f"{table.format} table at a time, or list several, so that its log is honoured."
+        )
+    if table.format == table_formats.ICEBERG:
+        iceberg = _iceberg(source)
+        return iceberg.read_version(storage, iceberg.current_metadata(storage, table.url), version)[1]
+    logged = delta.read_version(storage, table.url, version, found.everything if table.url == found.root else None)
+    folders = found.root.removeprefix(table.url).split("/")[1:]
+    if all(map(is_partition, folders)) or any(url.startswith(f"{found.root}/") for url in logged.files):
+        return logged
+    log.warning(
+        f"{found.root} lies in the Delta table {table.url} but has none of its files, so it is read as plain parquet."
+    )
+    return None
+
+
+def _of_version(storage: Storage, table: Table, version: TableVersion, found: Found) -> Listing:
+    """List those files of a version that the user's path means. For the whole table, some may lie outside it."""
+    root, is_whole = found.root, found.root == table.url and found.matches is found.everything
+    names = [url.removeprefix(f"{root}/") for url in version.files]
+    outside = [name for name, url in zip(names, version.files, strict=True) if name == url]
+    places = {name: place for place, name in enumerate(names) if found.is_meant(name)}
+    if not is_whole:
+        places, outside = {name: places[name] for name in places.keys() - set(outside)}, []
+    with ThreadPoolExecutor(storage.threads) as pool:
+        stats = found.everything | dict(zip(outside, pool.map(partial(_stat_if_there, storage), outside), strict=True))
+    if missing := sorted(name for name in places if not stats.get(name)):
+        raise HeadraceError(f"The {table.format} table {table.url} lists {missing[0]}, which is missing.")
+    names, log_folder = sorted(places), f"{table.log_url.removeprefix(root + '/')}/"
+    taken = pa.array([places[name] for name in names], pa.int64())
+    return Listing(
+        root,
+        [DataFile(name, *stat) for name in names if (stat := stats[name])],
+        {key: values.take(taken) for key, values in version.partitions.items()},
+        ignored={
+            name: _MARKER
+            if name.startswith(log_folder) or name.endswith(_DELETES)
+            else _why_not_data(name, stat) or NOT_IN_VERSION
+            for name, stat in found.matches.items()
+            if name not in places
+        },
+        table_version=version.number,
+        deleted_rows={url.removeprefix(f"{root}/"): rows for url, rows in version.deleted_rows.items()},
+        column_mapping=version.column_mapping,
+    )
+
+
+def _stat_if_there(storage: Storage, url: str) -> Stat | None:
+    try:
+        return storage.stat(url)
+    except FileNotFoundError:
+        return None
+
+
+def _joined(listings: dict[str, Listing], setting: str) -> Listing:
+    """Join the listings of several paths. A file that two of them have is read once."""
+    (first_path, first), *_ = listings.items()
+    for path, listing in listings.items():
+        if not listing.files:
+            raise HeadraceError(f"{setting} lists {path}, which holds no parquet file. Correct it, or leave it out.")
+        if listing.column_mapping != first.column_mapping:
+            raise HeadraceError(
+                f"{setting} lists {first_path} and {path}, which find their columns in different ways (by field ids or "
+                "column mapping). Make each one of data.sources."
+            )
+    levels = zip(*(listing.root.split("/") for listing in listings.values()), strict=False)
+    shared = "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+    root = shared if shared and not shared.endswith(":/") else first.root
+
+    def moved(listing: Listing, path: str) -> str:
+        return url_under(listing.root, path).removeprefix(f"{root}/")
+
+    parts = list(listings.values())
+    files = [file._replace(path=moved(part, file.path)) for part in parts for file in part.files]
+    places = {file.path: place for place, file in enumerate(files)}
+    taken = [places[path] for path in sorted(places)]
+    partitions = {}
+    for key in dict.fromkeys(key for part in parts for key in part.partitions):
+        kinds = {part.partitions[key].type for part in parts if key in part.partitions}
+        kind = kinds.pop() if len(kinds) == 1 else pa.large_string()
+        values = [part.partitions.get(key, pa.nulls(len(part.files))).cast(kind) for part in parts]
+        partitions[key] = pa.concat_arrays(values).take(taken)
+    ignored = {moved(part, path): reason for part in parts for path, reason in part.ignored.items()}
+    return Listing(
+        root,
+        [files[place] for place in taken],
+        partitions,
+        ignored={path: reason for path, reason in ignored.items() if path not in places},
+        deleted_rows={moved(part, path): rows for part in parts for path, rows in part.deleted_rows.items()},
+        column_mapping=first.column_mapping,
+    )
+
+
+def _tables_with(storage: Storage, root: str, names: list[str], everything: dict[str, Stat]) -> list[Table]:
+    """Return the tables that `root` lies in, or that hold any of its files in `names`."""
+    tables = [
+        table
+        for table in table_formats.tables_within(root, everything)
+        if table.url == root or any(f"{root}/{name}".startswith(f"{table.url}/") for name in names)
+    ]
+    if tables and tables[0].url == root:
+        return tables
+    parent, _, name = root.rpartition("/")
+    around = table_formats.table_around(storage, parent, name)
+    return [around, *tables] if around else tables
+
+
+def _why_not_data(path: str, stat: Stat) -> str | None:
+    """Return the reason to ignore a file, or None if it may be parquet."""
+    *folders, name = path.split("/")
+    if name.startswith(("_", ".")) or any(map(is_hidden_folder, folders)):
+        return _MARKER
+    if not stat.size and stat != BROKEN_LINK:
+        return _EMPTY
+    if (_MIME_TYPES.guess_type(name)[0] or "").startswith(("image/", "video/", "audio/")):
+        return NOT_PARQUET
+    return stat.version if stat == BROKEN_LINK else None
+
+
+def notices(listing: Listing, read: list[str], filtered_keys: Container[str]) -> Iterator[str]:
+    """Yield a warning for rows that may be missing from a training table, or may not belong in it.
+
+    `read` are the files that have kept rows. A partition key in `filtered_keys` is the user's own choice.
+    """
+    unread = [name for name, why in listing.ignored.items() if why in (_EMPTY, NOT_PARQUET) and _DATA_NAME.search(name)]
+    if unread:
+        reason = listing.ignored[unread[0]]
+        yield f"{len(unread):,} file(s) of {listing.root} are not read, such as {unread[0]}: {reason}."
+    of_split = {}
+    for name in read:
+        parts = [part for part in name.split("/") if part.partition("=")[0] not in filtered_keys]
+        if words := _SPLIT_WORD.findall("/".join(parts)):
+            of_split[any(word.lower().startswith("train") for word in words)] = name
+    if len(of_split) > 1:
+        yield (
+            f"The training rows come from {of_split[True]} and also from {of_split[False]}, which looks like a test or "
+            "validation split. Narrow data.path with a glob, or set data.filter."
+        )

@@ -1,0 +1,319 @@
+"""Reads the footer and the column chunks of one version of one parquet file."""
+
+import io
+import json
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from headrace.errors import HeadraceError, cure_for, first_line
+from headrace.lake.column_mapping import ColumnMapping, renamed_batch, renamed_schema
+from headrace.lake.listing import DataFile
+from headrace.lake.schema import find_field, has_dictionary, leaf_names, plain_type, select
+from headrace.lake.storage import Stat, Storage
+from headrace.lake.writing import CHECKSUM_BYTES
+from headrace.urls import redact_url, scheme, url_under
+
+FOOTER_BUDGET_BYTES = 8 * 2**20  # of the footers that are kept at once, as stored; in memory they take ten times that
+_MAGIC = b"PAR1"
+_TAIL_BYTES = 1024  # enough for the smallest footers; a larger guess would fetch columns that nobody needs
+# Arrow's 32-bit offsets overflow at 2 GB, so a row group is decoded in slices.
+_SLICE_BYTES = 256 * 2**20
+_SLICE_ROWS_WITH_BLOBS = 1024  # a footer understates blobs that repeat
+_PAGE_HEADER_BYTES = 2**14  # with statistics
+
+
+class NotParquet(Exception):
+    """The file is not parquet, and neither its name nor its first bytes say that it should be."""
+
+
+class _RemoteFile(io.RawIOBase):
+    """A remote file as Arrow sees it. Each read is one byte range, from the disk cache or from storage."""
+
+    def __init__(self, source: "ParquetSource") -> None:
+        self._source, self._position = source, 0
+        self.fetched: dict[str, bytes] = {}  # the ranges that came from storage, by cache key
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._source.file.size)[whence]
+        return self._position
+
+    def read_buffer(self, count: int) -> pa.Buffer:
+        source, start = self._source, self._position
+        self._position = end = min(start + count, source.file.size)
+        key = f"{source.identity} {start}-{end}"
+        content = source.storage.cache.get(key)
+        if content is None and end > start:
+            content = self.fetched[key] = source.storage.read(source.url, start, end)  # type: ignore[assignment]
+        return pa.py_buffer(content or b"")
+
+    def read(self, size: int = -1) -> bytes:
+        return self.read_buffer(size).to_pybytes()
+
+
+class _ReadBegun(Exception):
+    MESSAGE = "the plan of the read is sound"
+
+
+class _NoContent(_RemoteFile):
+    """A file of the right size, of which nothing can be read. See `ParquetSource.check`."""
+
+    def read_buffer(self, count: int) -> NoReturn:
+        raise _ReadBegun(_ReadBegun.MESSAGE)
+
+
+class ParquetSource:
+    """One listed version of a parquet file, local or remote. Call `open` before anything else.
+
+    Bytes from storage are returned or cached only once a check, made after reading them, shows that the file is still
+    the listed version.
+    """
+
+    def __init__(
+        self, storage: Storage, root: str, file: DataFile, column_mapping: ColumnMapping | None = None
+    ) -> None:
+        self.storage, self.file, self.column_mapping = storage, file, column_mapping
+        self.url = url_under(root, file.path)
+        self.remote = scheme(self.url) != "file"
+        self.identity = f"{self.url} {file.size} {file.version}"
+        self._lock = threading.Lock()
+        self._is_open = False
+
+    def open(self) -> Self:
+        """Read the footer, once, into `metadata` and `schema`. Raises NotParquet for a file of some other kind."""
+        with self._lock:
+            if not self._is_open:
+                with self._open_file() as file:
+                    self.metadata = self._read_footer(file)
+                    self.schema: pa.Schema = renamed_schema(self._reader(file).schema_arrow, self.column_mapping)
+                self._leaves, self._checked_leaves = _leaves_by_name(self.schema), set[int]()
+                self._is_open = True
+        return self
+
+    def close(self) -> None:
+        """Let go of the footer, which for a wide table takes megabytes. `open` reads it again."""
+        with self._lock:
+            if self._is_open:
+                del self.metadata, self.schema, self._leaves
+                self._is_open = False
+
+    def _check_unchanged(self) -> None:
+        try:
+            change = None if self.storage.stat(self.url) == Stat(*self.file[1:]) else "rewritten"
+        except FileNotFoundError:
+            change = "removed"
+        if change:
+            raise HeadraceError(
+                f"{redact_url(self.url)} was {change} after the table was indexed. Restore it, or start a new run."
+            )
+
+    @contextmanager
+    def _open_file(self) -> Iterator[Any]:
+        """Yield the open file. On leaving, check its version and put any fetched ranges in the disk cache.
+
+        A failed read is reported as a changed file if the file has changed, and otherwise as an unreadable one.
+        """
+        try:
+            with _RemoteFile(self) if self.remote else pa.OSFile(os.fsencode(self.url)) as file:
+                yield file
+        except MemoryError:
+            raise
+        except (OSError, ValueError, pa.ArrowException) as error:
+            self._check_unchanged()
+            raise self._unreadable(error) from None
+        except HeadraceError as error:
+            if "range" in str(error).lower():  # the object has shrunk
+                self._check_unchanged()
+            raise
+        if not self.remote or file.fetched:
+            self._check_unchanged()
+        if self.remote and self.file.version:
+            for key, content in file.fetched.items():
+                self.storage.cache.put(key, content)
+
+    def _unreadable(self, error: Exception) -> HeadraceError:
+        reason, way_out = first_line(error).rstrip("."), cure_for(error)
+        if "decrypt" in reason.lower():
+            reason = "a column that is needed is encrypted"
+        elif "checksum" in reason:
+            way_out = " The file is damaged. Restore it; a snapshot's part is built again if you remove it."
+        elif "CLOUDPICKLE" in reason:
+            reason = (
+                "Ray 2.49 to 2.54 pickled its tensors' shape, which Ray Data refuses in any process that imports it"
+            )
+            way_out = " Use pipe.loader() or engine=local."
+        return HeadraceError(f"Cannot read {self.url}: {reason}.{way_out}")
+
+    def _read_footer(self, file: Any) -> pq.FileMetaData:
+        size = self.file.size
+        file.seek(max(0, size - _TAIL_BYTES))
+        tail = file.read(_TAIL_BYTES)
+        length = int.from_bytes(tail[-8:-4], "little") + 8  # the footer, its 4-byte length and the magic number
+        if not tail.endswith(_MAGIC) or length > size:
+            file.seek(0)
+            raise self._no_footer_error(file.read(4))
+        file.seek(size - length)
+        return pq.read_metadata(pa.BufferReader(file.read(max(0, length - len(tail))) + tail))
+
+    def _no_footer_error(self, head: bytes) -> Exception:
+        if head == b"PARE":
+            return OSError("it is encrypted")
+        if head == _MAGIC or self.file.path.endswith((".parquet", ".parq")):
+            return OSError("it has no parquet footer. It is cut short, still being written, or not parquet")
+        return NotParquet()
+
+    def _reader(
+        self, file: Any, *, pre_buffer: bool = False, dictionaries: list[str] | None = None
+    ) -> pq.ParquetReader:
+        """Unlike `pq.ParquetFile`, this costs no Python for each of the file's columns."""
+        reader = pq.ParquetReader()
+        reader.open(
+            file,
+            metadata=self.metadata,
+            pre_buffer=pre_buffer,
+            read_dictionary=dictionaries,
+            coerce_int96_timestamp_unit="us",  # Spark's range of years overflows nanoseconds
+            page_checksum_verification=True,
+            arrow_extensions_enabled=True,
+        )
+        return reader
+
+    def leaves(self, name: str) -> list[int]:
+        """Return the numbers of the column chunks that store a column. There are none if the file lacks it."""
+        return self._leaves.get(name, [])
+
+    def check(self, names: Iterable[str]) -> None:
+        """Raise if the footer's entry for a chunk of these columns is damaged or encrypted.
+
+        pyarrow 27 would abort the process on a look at such an entry. But it raises while it plans a read of them all,
+        so this plans one, and lets it fail at the first byte.
+        """
+        leaves = sorted({leaf for name in names for leaf in self.leaves(name)} - self._checked_leaves)
+        if not leaves:
+            return
+        groups = [n for n in range(self.metadata.num_row_groups) if self.metadata.row_group(n).num_rows]
+        try:  # the reader keeps its error, so a name for it here would make a cycle through C++
+            next(
+                self._reader(_NoContent(self), pre_buffer=True).iter_batches(1, groups, leaves, use_threads=False), None
+            )
+        except (OSError, ValueError, pa.ArrowException, _ReadBegun) as error:
+            if _ReadBegun.MESSAGE not in str(error):
+                raise self._unreadable(error) from None
+        self._checked_leaves.update(leaves)
+
+    def chunks(self, group: int, names: Sequence[str]) -> list[pq.ColumnChunkMetaData]:
+        """Return the metadata of the chunks that store these columns in a row group with rows, in the file's order."""
+        self.check(names)
+        row_group, chunks = self.metadata.row_group(group), []
+        stored = pq.ParquetSchema(self.metadata)  # `metadata.schema` makes a cycle, which would outlive `close`
+        for leaf in sorted({leaf for name in names for leaf in self.leaves(name)}):
+            chunks.append(row_group.column(leaf))
+            if chunks[-1].physical_type != stored.column(leaf).physical_type:  # `statistics` would abort
+                raise self._unreadable(OSError("its footer gives a column two types, so it is damaged"))
+        return chunks
+
+    def statistics(self, group: int, name: str) -> pq.Statistics | None:
+        """Return the statistics of a column that one chunk stores, if the row group has any."""
+        return self.chunks(group, [name])[0].statistics if self.metadata.row_group(group).num_rows else None
+
+    def stored_bytes(self, group: int, names: Sequence[str]) -> int:
+        """Return the uncompressed size of these columns in a row group, less any checksums that Headrace wrote."""
+        size = sum(chunk.total_uncompressed_size for chunk in self.chunks(group, names))
+        if self._checksum_bytes is None:
+            return size
+        return size - sum(
+            self._checksum_bytes[group][leaf] for leaf in {n for name in names for n in self.leaves(name)}
+        )
+
+    @cached_property
+    def _checksum_bytes(self) -> list[list[int]] | None:
+        text = (self.metadata.metadata or {}).get(CHECKSUM_BYTES.encode())
+        try:
+            sizes = np.array(json.loads(text), np.int64) if text else None
+        except (ValueError, OverflowError) as error:
+            raise self._unreadable(error) from None
+        is_ours = sizes is not None and sizes.shape == (self.metadata.num_row_groups, self.metadata.num_columns)
+        return sizes.tolist() if sizes is not None and is_ours else None
+
+    def read(
+        self, group: int, schema: pa.Schema, partition: Mapping[str, pa.Scalar], *, keep_dictionaries: bool = False
+    ) -> pa.Table:
+        """Read a row group's columns, in the types of `schema`.
+
+        A partition key wins over a stored column of its name. A column that the file lacks is all null. With
+        `keep_dictionaries`, text and bytes that are stored as a dictionary stay one: see `schema.expanded`.
+        """
+        num_rows = self.metadata.row_group(group).num_rows
+        stored = [f for f in schema if f.name not in partition and find_field(self.schema, f.name)]
+        columns = {name: pa.repeat(partition[name], num_rows) for name in schema.names if name in partition}
+        if stored:
+            self.check(field.name for field in stored)
+            with self._open_file() as file:
+                if keep_dictionaries:
+                    columns |= self._read_dictionaries(file, group, stored)
+                if rest := [field for field in stored if field.name not in columns]:
+                    columns |= self._read_in_slices(file, group, rest)
+                if any(len(values) != num_rows for values in columns.values()):
+                    raise OSError(f"row group {group} does not hold the {num_rows} rows that its footer declares")
+        arrays = [columns[f.name] if f.name in columns else pa.nulls(num_rows, f.type) for f in schema]
+        return pa.table(arrays, names=schema.names)
+
+    def _read_in_slices(self, file: Any, group: int, fields: list[pa.Field]) -> dict[str, pa.ChunkedArray]:
+        leaves = sorted({leaf for field in fields for leaf in self.leaves(field.name)})
+        reader = self._reader(file)
+        batches = reader.iter_batches(self._slice_rows(group, fields), [group], leaves, use_threads=False)
+        renamed = (renamed_batch(batch, self.column_mapping) for batch in batches)
+        slices = [[select(batch, field) for field in fields] for batch in renamed]
+        return {f.name: pa.chunked_array([s[i] for s in slices], f.type) for i, f in enumerate(fields)}
+
+    def _read_dictionaries(self, file: Any, group: int, fields: list[pa.Field]) -> dict[str, pa.ChunkedArray]:
+        """Read those columns whose text or bytes are all in a dictionary, and which need no other conversion."""
+        columns = {}
+        for field in fields:
+            if pa.types.is_primitive(field.type):
+                continue
+            chunks = [chunk for chunk in self.chunks(group, [field.name]) if chunk.physical_type == "BYTE_ARRAY"]
+            path, stored = find_field(self.schema, field.name) or ([], field)
+            is_plain = len(path) == 1 and plain_type(stored.type) == field.type and "extension" not in str(stored.type)
+            if chunks and is_plain and _is_all_in_dictionary(max(chunks, key=lambda c: c.total_compressed_size)):
+                paths = [chunk.path_in_schema for chunk in chunks if _is_all_in_dictionary(chunk)]
+                reader = self._reader(file, dictionaries=paths)
+                values = reader.read_row_group(group, self.leaves(field.name), use_threads=False)[0]
+                if has_dictionary(values.type) and plain_type(values.type) == field.type:
+                    columns[field.name] = values
+        return columns
+
+    def _slice_rows(self, group: int, fields: list[pa.Field]) -> int:
+        """Return how many rows of a row group to decode at a time."""
+        size = sum(chunk.total_uncompressed_size for chunk in self.chunks(group, [f.name for f in fields]))
+        rows = max(1, self.metadata.row_group(group).num_rows * _SLICE_BYTES // max(size, _SLICE_BYTES))
+        return min(rows, _SLICE_ROWS_WITH_BLOBS) if any("binary" in str(f.type) for f in fields) else rows
+
+
+def _is_all_in_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Return whether a chunk's data pages are so small that they can hold only numbers of dictionary entries."""
+    if not chunk.has_dictionary_page:
+        return False
+    data_bytes = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
+    return data_bytes <= 4 * chunk.num_values + _PAGE_HEADER_BYTES
+
+
+def _leaves_by_name(schema: pa.Schema) -> dict[str, list[int]]:
+    """Map each column, and each field within one, to the numbers of its column chunks."""
+    leaves = defaultdict(list)
+    for number, path in enumerate(leaf for field in schema for leaf in leaf_names(field.name, field.type)):
+        for name in accumulate(path.split("."), "{}.{}".format):
+            leaves[name].append(number)
+    return dict(leaves)

@@ -1,0 +1,177 @@
+"""Settles one type for each column across the files of a table."""
+
+import fnmatch
+from collections.abc import Container, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.errors import HeadraceError
+from headrace.lake import tensors
+from headrace.lake.column_mapping import DROPPED
+
+_PICKLED = ("ray.data.arrow_pickled_object", "arrow.py_extension_type")
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """Strip a type of its encoding: no dictionaries or extensions, and 64-bit offsets for windows over 2 GB."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain_type(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if kind in (pa.string(), pa.string_view()):
+        return pa.large_string()
+    if kind in (pa.binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
+        return pa.large_binary()
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(plain_type(kind.value_type))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(plain_type(kind.value_type), kind.list_size)
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, plain_type(field.type)) for field in kind if DROPPED not in field.name])
+    return kind
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _struct_within(kind: pa.DataType) -> pa.StructType | None:
+    """Return the struct type of a struct or of a list of structs, and None for any other type."""
+    kind = kind.value_type if is_list(kind) else kind
+    return kind if pa.types.is_struct(kind) else None
+
+
+def find_field(fields: pa.Schema | pa.StructType, name: str) -> tuple[list[str], pa.Field] | None:
+    """Return a column's path of field names and its field, or None if there is no such column.
+
+    Dots reach into structs and lists of structs, unless a column has the dotted name itself.
+    """
+    if offsets := fields.get_all_field_indices(name):
+        return [name], fields.field(offsets[0])
+    dots = [place for place, character in enumerate(name) if character == "."]
+    for offset in sorted(offset for dot in dots for offset in fields.get_all_field_indices(name[:dot])):
+        field = fields.field(offset)
+        struct = _struct_within(field.type)
+        if struct is not None and (inner := find_field(struct, name[len(field.name) + 1 :])):
+            path, inner_field = inner
+            if is_list(field.type):
+                inner_field = pa.field(name, pa.large_list(inner_field.type))
+            return [field.name, *path], inner_field
+    return None
+
+
+def column_names(fields: pa.Schema | pa.StructType) -> list[str]:
+    """Return every name that `find_field` finds, the top level first."""
+    structs = {field.name: struct for field in fields if (struct := _struct_within(field.type)) is not None}
+    nested = [f"{name}.{inner}" for name, struct in structs.items() for inner in column_names(struct)]
+    return [name for name in [field.name for field in fields] + nested if DROPPED not in name]
+
+
+def expand_patterns(wanted: Sequence[str], names: Sequence[str], never_matched: Container[str]) -> list[str]:
+    """Return the wanted columns once each, with a pattern such as `count_*` replaced by the names that it matches.
+
+    A column's own name is never taken for a pattern. A wildcard matches no dot. A pattern that
+    matches nothing stays, so that it is reported like any other missing column.
+    """
+    known, expanded = set(names), []
+    for pattern in wanted:
+        matches = [] if pattern in known else fnmatch.filter(names, pattern)
+        in_reach = [name for name in matches if name.count(".") == pattern.count(".")]
+        expanded += [name for name in in_reach if name not in never_matched] or [pattern]
+    return list(dict.fromkeys(expanded))
+
+
+def leaf_names(name: str, kind: pa.DataType) -> list[str]:
+    """Return the dotted name of each column chunk that stores a column, in parquet's order. Lists add no part."""
+    kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+    children = [kind.field(number) for number in range(kind.num_fields)]
+    named = [(f"{name}.{child.name}" if pa.types.is_struct(kind) else name, child.type) for child in children]
+    return [leaf for child in named for leaf in leaf_names(*child)] or [name]
+
+
+def _nested_values(values: pa.Array, path: list[str]) -> pa.Array:
+    """Follow a path of struct fields into an array, keeping any lists on the way."""
+    if not path:
+        return values.storage if isinstance(values, pa.ExtensionArray) else values
+    if not is_list(values.type):
+        return _nested_values(pc.struct_field(values, [path[0]]), path[1:])
+    offsets = np.cumsum([0, *pc.list_value_length(values).fill_null(0).to_numpy()])
+    return pa.LargeListArray.from_arrays(offsets, _nested_values(values.flatten(), path), mask=values.is_null())
+
+
+def select(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+    """Take a column from a file's rows, in the table's type and layout. It is all null if the file lacks it."""
+    match = find_field(batch.schema, field.name)
+    if not match or pa.types.is_null(match[1].type):
+        return pa.nulls(batch.num_rows, field.type)
+    (top, *inner), stored = match
+    values, layout = _nested_values(batch[top], inner), field.metadata and tensors.layout_of(stored)
+    return tensors.converted(values, layout, field) if layout else values.cast(field.type)
+
+
+def tensor_shape(field: pa.Field) -> tuple[int, ...] | None:
+    """Return the shape that the writer declared for a settled column of flat arrays, if it declared one."""
+    layout = tensors.layout_of(field)
+    return layout.shape if layout else None
+
+
+def _plain_fields(name: str, schemas: Mapping[str, pa.Schema]) -> dict[str, pa.Field]:
+    """Return the column's field in each file that has it, of the plain type. Raises for pickled objects."""
+    stored = {path: match[1] for path, schema in schemas.items() if (match := find_field(schema, name))}
+    layouts: dict[str, tensors.Layout] = {}
+    for path, field in stored.items():
+        if tensors.extension(field)[0] in _PICKLED:
+            raise HeadraceError(f"Column {name} of {path} holds pickled objects, which Headrace never loads.")
+        try:
+            layouts |= {path: layout} if (layout := tensors.layout_of(field)) else {}
+        except (ValueError, TypeError, LookupError) as error:
+            raise HeadraceError(f"Column {name} of {path} declares no shape that can be read: {error}.") from None
+    metadata = tensors.settled_metadata(name, layouts) if layouts else None
+    plain = {path: pa.field(name, plain_type(field.type), metadata=metadata) for path, field in stored.items()}
+    for path in layouts:
+        if tensors.is_ragged(plain[path]):
+            plain[path] = plain[path].with_type(tensors.ragged_type(plain[path].type))
+    return plain
+
+
+def unify(name: str, schemas: Mapping[str, pa.Schema]) -> pa.Field | None:
+    """Return a field of the narrowest type that holds the column in every file, or None if no file has it.
+
+    `schemas` is keyed by file path. Raises, naming two files, if their types cannot be joined.
+    """
+    first_with: dict[pa.Field, str] = {}
+    for path, field in _plain_fields(name, schemas).items():
+        first_with.setdefault(field, path)
+    if not first_with:
+        return None
+    unified, source = next(iter(first_with.items()))
+    for field, path in first_with.items():
+        try:
+            wider = pa.unify_schemas([pa.schema([unified]), pa.schema([field])], promote_options="permissive")[0]
+        except (pa.ArrowTypeError, pa.ArrowInvalid):
+            raise HeadraceError(
+                f"Column {name} is {type_name(unified.type)} in {source} but {type_name(field.type)} in {path}. "
+                "Rewrite one of them, or leave it out with a glob or a filter on a partition key."
+            ) from None
+        if wider.type != unified.type:
+            unified, source = wider, path
+    return unified
+
+
+def type_name(kind: pa.DataType) -> str:
+    """Name a type for messages, without Arrow's `large_` prefixes."""
+    return str(kind).replace("large_", "")
+
+
+def has_dictionary(kind: pa.DataType) -> bool:
+    return pa.types.is_dictionary(kind) or any(has_dictionary(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def expanded(table: pa.Table) -> pa.Table:
+    """Return the table with plain values in place of its dictionaries, which repeats each as often as it occurs."""
+    fields = [
+        field.with_type(plain_type(field.type)) if has_dictionary(field.type) else field for field in table.schema
+    ]
+    return table.cast(pa.schema(fields))

@@ -1,0 +1,102 @@
+"""Copies batches to the device, and can fetch the next one while the model works on the current one."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from headrace.background import in_background
+from headrace.images.device_decode import SOURCE, VIEW
+from headrace.loader.images import decode_on_device
+from headrace.samples.base import Batch
+
+Tensors = dict[str, Any]  # a batch on the device; columns that are not numbers stay NumPy arrays
+_ALIGNMENT = 64  # bytes, as in Torch's own allocator
+
+
+def without_blank_rows(batch: Batch) -> Batch:
+    """Overwrites rows that are not valid with copies of valid ones, to keep blanks out of batch-norm statistics.
+
+    The `valid` and `row_id` arrays stay as they are, and the batch that was passed in is not changed.
+    """
+    valid = batch.get("valid")
+    if valid is None or valid.all() or not valid.any():
+        return batch
+    rows = np.arange(len(valid))
+    rows[~valid] = np.resize(rows[valid], (~valid).sum())
+    per_row_names = {name for name, array in batch.items() if array.shape[:1] == valid.shape}
+    per_row_names -= {name for name in batch if f"{name}_offsets" in batch}  # the values of `data.lists=offsets`
+    return batch | {name: batch[name][rows] for name in per_row_names - {"valid", "row_id"}}
+
+
+def _to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """For the CPU, it shares the memory of a writable array, and copies any other.
+
+    A read-only array is a view of a cache or of Ray's object store. Floats are also copied unless they are aligned,
+    since the last bit of a matrix product may depend on its input's alignment.
+    """
+    if device.type == "cpu" and (flags := array.flags).writeable and flags.c_contiguous:
+        tensor = torch.from_numpy(array)
+        if array.dtype.kind != "f" or not tensor.data_ptr() % _ALIGNMENT:
+            return tensor
+    dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+    staged = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    staged.numpy()[...] = array
+    return staged.to(device, non_blocking=True)
+
+
+def as_tensors(batch: Batch, device: torch.device, image_size: int | list[int] | None = None) -> Tensors:
+    """Turns a batch's numeric arrays into tensors on the device.
+
+    With `loader.decode=device` the images arrive encoded, and are decoded here into an `image` of `image_size`.
+    """
+    tensors: Tensors = {name: _to_tensor(a, device) if a.dtype.kind in "buif" else a for name, a in batch.items()}
+    if SOURCE in batch and image_size:
+        del tensors[SOURCE], tensors[VIEW]
+        tensors["image"] = decode_on_device(batch[SOURCE], batch[VIEW], device, image_size)
+    return tensors
+
+
+def to_device(batch: Batch, device: torch.device, image_size: int | list[int] | None = None) -> Tensors:
+    """As `as_tensors`, for Headrace's own training loop, whose models get no blank rows."""
+    return as_tensors(without_blank_rows(batch), device, image_size)
+
+
+def on_device(
+    batches: Iterable[Batch], device: torch.device, *, image_size: int | list[int] | None, ahead: bool
+) -> Iterator[Tensors]:
+    """Yields each batch as `to_device` gives it. See `converted` for `ahead`."""
+    return converted(batches, lambda batch: to_device(batch, device, image_size), device, ahead=ahead)
+
+
+def converted(
+    batches: Iterable[Batch], convert: Callable[[Batch], Tensors], device: torch.device, *, ahead: bool
+) -> Iterator[Tensors]:
+    """Yields what `convert` makes of each batch. On a GPU, that runs on a side stream.
+
+    With `ahead`, a thread fetches, pins and copies the next batch while the caller uses the current one. That pays only
+    on a GPU.
+    """
+    if device.type != "cuda" and not ahead:
+        yield from map(convert, batches)
+        return
+    source, device_module = iter(batches), torch.get_device_module(device)
+    side_stream = device_module.Stream(device) if device.type == "cuda" else device_module.Stream()
+
+    def fetch() -> Tensors | None:
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)  # a new thread would pin memory through a context on GPU 0
+        batch = next(source, None)
+        with device_module.stream(side_stream):
+            return None if batch is None else convert(batch)
+
+    upcoming = in_background(fetch) if ahead else None
+    while (tensors := upcoming.result() if upcoming else fetch()) is not None:
+        main_stream = device_module.current_stream(device)
+        main_stream.wait_stream(side_stream)
+        for tensor in tensors.values():
+            if torch.is_tensor(tensor) and tensor.is_cuda:
+                tensor.record_stream(main_stream)  # or the side stream might reuse its memory while the model reads it
+        upcoming = in_background(fetch) if ahead else None
+        yield tensors

@@ -1,0 +1,77 @@
+"""Image work on the device: normalising, and with `loader.decode=device` also decoding and cropping."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from headrace.errors import HeadraceError, first_line
+
+
+class Normalizer:
+    """Turns uint8 N×H×W×3 images into normalised N×3×H×W floats, given a `mean` and `std` on the scale 0..1.
+
+    The memory order stays the same, so the result is channels-last.
+    """
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self._mean, self._std = tuple(mean), tuple(std)
+
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        scale, shift = _coefficients(self._mean, self._std, images.shape[2], images.device)
+        return images.float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
+
+    def contiguous(self, images: torch.Tensor) -> torch.Tensor:
+        """The same values in Torch's default memory order, as torchvision gives them and as `view` needs."""
+        scale, shift = (row.view(3, 1, 1) for row in _coefficients(self._mean, self._std, 1, images.device))
+        return images.permute(0, 3, 1, 2).contiguous().float().mul_(scale).add_(shift)
+
+
+@cache
+def _coefficients(
+    mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
+) -> list[torch.Tensor]:
+    """Returns the scale and the shift that normalise uint8 pixels, each `width`×3.
+
+    They span a whole row of pixels because, on the CPU, Torch does not vectorise a broadcast over just three values.
+    """
+    values = [1 / (255 * np.array(std)), -np.array(mean) / std]
+    return [torch.tensor(value, dtype=torch.float32, device=device).repeat(width, 1) for value in values]
+
+
+def decode_on_device(
+    sources: np.ndarray, views: np.ndarray, device: torch.device, size: int | list[int]
+) -> torch.Tensor:
+    """Decodes, crops, resizes and flips a batch's images, and returns them as uint8 N×H×W×3.
+
+    `headrace.images.device_decode` gives the layout of `sources` and `views`. On a GPU, torchvision uses nvJPEG.
+    """
+    from torchvision.io import ImageReadMode, decode_jpeg
+
+    height, width = [size] * 2 if isinstance(size, int) else size
+    out = torch.zeros((len(sources), height, width, 3), dtype=torch.uint8, device=device)
+    encoded = {
+        place: torch.frombuffer(bytearray(source), dtype=torch.uint8)
+        for place, source in enumerate(sources)
+        if isinstance(source, bytes)
+    }
+    try:
+        decoded = decode_jpeg(list(encoded.values()), ImageReadMode.RGB, device) if encoded else []
+    except RuntimeError as error:
+        raise HeadraceError(
+            f"loader.decode=device failed on a JPEG ({first_line(error)}). Set loader.decode=actors."
+        ) from None
+    for place, image in zip(encoded, decoded, strict=True):
+        y, x, crop_height, crop_width, resized_height, resized_width, top, left = views[place, :8].tolist()
+        crop = image[None, :, y : y + crop_height, x : x + crop_width].float()
+        antialias = crop_height >= 2 * resized_height and crop_width >= 2 * resized_width
+        resized = functional.interpolate(crop, (resized_height, resized_width), mode="bilinear", antialias=antialias)
+        out[place] = resized[0, :, top : top + height, left : left + width].permute(1, 2, 0).round()
+    for place, (source, flips) in enumerate(zip(sources, views[:, 10:], strict=True)):
+        if isinstance(source, np.ndarray):  # the device cannot decode this image, so it came as pixels
+            out[place] = torch.tensor(source, device=device)
+        if flips.any():
+            out[place] = out[place].flip(np.flatnonzero(flips).tolist())
+    return out

@@ -1,0 +1,301 @@
+"""The loader for a user's own training loop, which stands where Torch's DataLoader would."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, Protocol, Self, TypeVar
+
+import torch
+from torch import distributed
+
+from headrace.batching.bad_rows import BadRowLog, BadRowRecord
+from headrace.batching.split import Split
+from headrace.batching.stage_times import STARVED_SHARE, data_verdict
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.errors import HeadraceError
+from headrace.lake.storage import Storage
+from headrace.loader.device import Tensors, as_tensors, converted
+from headrace.loader.images import Normalizer
+from headrace.local import launcher
+from headrace.local.stream import LocalStream
+from headrace.order.tickets import StepRange
+from headrace.samples.base import Batch
+
+log = logging.getLogger("headrace")
+Result = TypeVar("Result")
+
+
+class PipelineLike(Protocol):
+    """What a loader needs of a `Pipeline`."""
+
+    @property
+    def settings(self) -> PipelineSettings: ...
+    @property
+    def storage(self) -> Storage: ...
+    @property
+    def split(self) -> Split: ...
+    def pins(self) -> dict[str, Any]: ...
+    def restored(self, state: Mapping[str, Any]) -> Self: ...
+    def step_range(self) -> StepRange: ...
+    def at_epoch(self, epoch: int, agree: Any) -> Self: ...
+
+
+class Loader:
+    """Gives one rank its batches, as dicts of tensors. `Pipeline.loader` makes one, and explains its arguments.
+
+    Each `for` loop over a training loader takes the rest of the current epoch, so epochs follow one another by
+    themselves. Each loop over a validation loader is a whole pass.
+
+    The workers start with the first loop, and stay for the next epoch. They end when a loop is left early, on `close`,
+    and with the loader or its process.
+    """
+
+    def __init__(
+        self,
+        pipe: PipelineLike,
+        *,
+        device: torch.device | str | int | None,
+        normalize: bool,
+        workers: int | Literal["auto"],
+        rank: int | None,
+        world_size: int | None,
+    ) -> None:
+        if workers != "auto" and not (isinstance(workers, int) and workers > 0):
+            raise HeadraceError(f'workers={workers!r} must be "auto" or at least 1. pipe.batch(step) uses none.')
+        if not isinstance(normalize, bool):
+            raise HeadraceError("normalize is True or False. For another mean and std, end `augment` with a Normalize.")
+        self.pipe = pipe  # after `load_state_dict`, the pipeline on the files that the state pins
+        self._device = _checked_device(device)
+        self._normalize, self._workers = normalize, workers
+        self._rank, self._world_size = rank, world_size
+        if rank is not None and world_size is not None:
+            pipe.split.plan.check_rank(rank, world_size)
+        self._step = 0  # of the next batch
+        self._restored_step = 0  # where `load_state_dict` put the loader, until that epoch has been left
+        self._stays_at_end = False  # whether the next loop is empty, because the restored epoch was finished
+        self._bad_row_log = BadRowLog(pipe.settings.data.max_bad_rows)
+        self._running: _Running | None = None
+        self._verdict = "No batch has been taken yet."
+
+    def __len__(self) -> int:
+        """The number of steps in a whole epoch, which is the same for every rank and world size."""
+        return self.pipe.split.plan.steps_per_epoch
+
+    def __iter__(self) -> Iterator[Tensors]:
+        if not self.pipe.split.training and self._step != self._restored_step:
+            self._step = -(-self._step // len(self)) * len(self)  # every pass is the same, so skip to the next one
+        if not self._stays_at_end:
+            self._move_to(self.epoch)
+        end = self._step if self._stays_at_end else self.pipe.step_range().first_step_of(self.epoch + 1)
+        self._stays_at_end = False
+        running = None
+        try:
+            while self._step < end:
+                if running is not None and running is not self._running and self._running is not None:
+                    raise HeadraceError("Another loop has taken over this loader. Give each loop its own loader.")
+                running = self._running_from(self._step)
+                batch = running.take()
+                self._step += 1
+                if self._step == end:
+                    self._restored_step = 0
+                yield batch
+        finally:
+            if self._step < end and running is self._running:
+                self.close()
+
+    @property
+    def step(self) -> int:
+        """How many batches have been handed over since the start of training, which is the step of the next one."""
+        return self._step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self.pipe.split.plan.place_of(self._step)[0]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Moves to the start of an epoch. For the epoch in which a loaded state was saved, that is the state's step."""
+        if epoch < 0:
+            raise HeadraceError(f"There is no epoch {epoch}; epochs count from 0.")
+        if not self.pipe.split.training:
+            return
+        restored_epoch, _ = self.pipe.split.plan.place_of(self._restored_step)
+        self._move_to(epoch)
+        start, end = map(self.pipe.step_range().first_step_of, (epoch, epoch + 1))
+        if self._restored_step > end:
+            log.warning(
+                f"set_epoch({epoch}) goes back behind the loaded state, which is in epoch "
+                f"{restored_epoch}. To resume, count your epochs from loader.epoch."
+            )
+        if not start <= self._restored_step <= end:
+            self._restored_step = 0
+        self._step = max(start, self._restored_step)
+        self._stays_at_end = self._step == end
+
+    def _move_to(self, epoch: int) -> None:
+        """Takes the files of an epoch, which differ only under `data.refresh`."""
+        pipe = self.pipe.at_epoch(epoch, self._from_rank_0)
+        if pipe.split is not self.pipe.split:
+            self.close()
+        self.pipe = pipe
+
+    def _from_rank_0(self, find: Callable[[], Result]) -> Result:
+        """Ranks that each listed the table might see different files."""
+        if self._world().size == 1:
+            return find()
+        if not (distributed.is_initialized() and distributed.get_world_size() == self._world().size):
+            raise HeadraceError("With data.refresh, the ranks agree on the files through torch.distributed. Start it.")
+        message: list[Any] = [None]
+        if distributed.get_rank() == 0:
+            try:
+                message = [find()]
+            except HeadraceError as error:
+                message = [error]
+        distributed.broadcast_object_list(message)
+        if isinstance(message[0], HeadraceError):
+            raise message[0]
+        return message[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The number of batches handed over, with the recipe and files. It is the same on every rank."""
+        return self.pipe.pins() | {"step": self._step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a saved state, at any world size, on the files that the state pins.
+
+        Raises `HeadraceError`, and changes nothing, if the recipe differs or one of those files has changed.
+        """
+        self.pipe = self.pipe.restored(state)
+        self.close()
+        self._step = self._restored_step = state["step"]
+        self._stays_at_end = False
+
+    @property
+    def bad_rows(self) -> list[BadRowRecord]:
+        """The distinct bad rows that this rank has met."""
+        return list(self._bad_row_log.bad_rows.values())
+
+    def verdict(self) -> str:
+        """Says where the time has gone since the workers started, and what to change if the data sets the pace."""
+        return self._running.verdict() if self._running and self._running.is_ours() else self._verdict
+
+    def close(self) -> None:
+        """Ends the workers and frees their memory. The loader keeps its place, and another loop starts them again."""
+        running, self._running = self._running, None
+        if running and running.is_ours():
+            running.stream.close()
+            self._verdict = running.verdict()
+
+    @property
+    def batch_size(self) -> int:
+        """The number of samples in this rank's batch."""
+        return self.pipe.split.plan.rank_batch_size(self._world().size)
+
+    @property
+    def dataset(self) -> range:
+        """An entry for each sample of an epoch, for code that asks for `len(loader.dataset)`."""
+        return range(self.pipe.split.plan.num_samples)
+
+    @property
+    def sampler(self) -> Self:
+        """The loader itself, for code that calls `loader.sampler.set_epoch`, as Lightning does."""
+        return self
+
+    @property
+    def batch_sampler(self) -> None:
+        """Lightning expects this of anything that has a `sampler`. It would cut each epoch to the first's length."""
+        if self.pipe.settings.data.refresh and self.pipe.split.training:
+            raise HeadraceError("Lightning fixes the length of an epoch, so it cannot follow data.refresh.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": None}
+
+    def _world(self) -> launcher.World:
+        """Found only when it is needed, since Lightning starts its ranks after the loader has been made."""
+        found = launcher.current_world()
+        size = found.size if self._world_size is None else self._world_size
+        if self._rank is None and size not in (1, found.size):
+            raise HeadraceError(f"world_size={size} needs a rank too, since the launcher's world size is {found.size}.")
+        if self._rank is not None:
+            return launcher.World(self._rank, size)
+        return found if size == found.size else launcher.World()
+
+    def _running_from(self, step: int) -> "_Running":
+        if not (self._running and self._running.is_ours() and self._running.step == step):
+            self.close()
+            pipe, count_bad_rows = self.pipe, partial(_count_and_tell, self._bad_row_log)
+            endless = replace(pipe.step_range(), start_step=step, stop_step=sys.maxsize)
+            stream = LocalStream(
+                pipe.settings,
+                pipe.storage,
+                [pipe.split],
+                endless,
+                self._world(),
+                count_bad_rows=count_bad_rows,
+                workers=self._workers,
+            )
+            self._running = _Running(stream, step, pipe, self._device, normalize=self._normalize)
+        return self._running
+
+
+def _checked_device(device: torch.device | str | int | None) -> torch.device:
+    try:
+        checked = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cpu")
+    except (RuntimeError, TypeError):
+        raise HeadraceError(f'device={device!r} is no device. Give one such as "cuda" or "cpu".') from None
+    if checked.type == "cuda" and (checked.index or 0) >= (gpus := torch.cuda.device_count()):
+        raise HeadraceError(f"device={device!r} is not here: Torch sees {gpus} GPU(s). Leave it out for the CPU.")
+    return checked
+
+
+def _count_and_tell(bad_row_log: BadRowLog, bad_rows: list[BadRowRecord]) -> None:
+    new = [bad for bad in bad_rows if (bad.split, bad.row_id) not in bad_row_log.bad_rows]
+    bad_row_log.add(bad_rows)
+    for bad in dict.fromkeys(new):
+        log.warning(f"Bad row {bad.row} of {bad.file} is left out: {bad.reason}.")
+
+
+class _Running:
+    """A running stream whose batches are being turned into tensors, and the clock of the loop that takes them."""
+
+    def __init__(
+        self, stream: LocalStream, step: int, pipe: PipelineLike, device: torch.device, *, normalize: bool
+    ) -> None:
+        self.stream, self.step, self._settings, self._pid = stream, step, pipe.settings, os.getpid()
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        facts = pipe.split.samples.facts()
+        normalizer = Normalizer(facts["mean"], facts["std"]) if normalize and "mean" in facts else None
+
+        def convert(batch: Batch) -> Tensors:
+            tensors = as_tensors(batch, device, facts.get("image_size"))
+            if normalizer and "image" in tensors:
+                tensors["image"] = normalizer.contiguous(tensors["image"])
+            return tensors
+
+        self._batches = converted(stream, convert, device, ahead=device.type == "cuda")
+        self._first_at = self._last_at = self._wait_seconds = 0.0
+
+    def is_ours(self) -> bool:
+        """False in a forked child, which has a copy of this but none of its threads or workers."""
+        return self._pid == os.getpid()
+
+    def take(self) -> Tensors:
+        began = time.perf_counter()
+        batch = next(self._batches)
+        self.step, self._last_at = self.step + 1, time.perf_counter()
+        if self._first_at:  # the wait for the first batch is start-up
+            self._wait_seconds += self._last_at - began
+        else:
+            self._first_at = self._last_at
+        return batch
+
+    def verdict(self) -> str:
+        stage_times = self.stream.stage_times()
+        share = self._wait_seconds / (self._last_at - self._first_at or 1)
+        conclusion = data_verdict(stage_times, self._settings) if share > STARVED_SHARE else "Your loop sets the pace."
+        return f"Your loop waited for data for {share:.0%} of its time.\n{stage_times}\n{conclusion}"

@@ -1,0 +1,83 @@
+"""The cache of row groups behind the local engine's row stores, and the store of a rank that shares it with nobody."""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.batching.split import Split
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.lake import cache_size
+from headrace.lake.group_cache import GroupCache
+from headrace.lake.reader import Reader, count_threads
+from headrace.lake.storage import Storage
+from headrace.local import machine
+from headrace.order.access_order import AccessOrder, GroupKey
+from headrace.samples.rows import Fetch, Part, with_hints
+
+Kept = TypeVar("Kept")
+_AUTO_SHARE_OF_MEMORY = 0.2
+
+
+class RowCache:
+    """What both kinds of row store have in common. `clients` is how many workers use the store, in all ranks."""
+
+    def __init__(self, settings: PipelineSettings, storage: Storage, splits: Sequence[Split], *, clients: int) -> None:
+        self._settings, self._storage, self._splits, self._clients = settings, storage, splits, clients
+        self.access_order = AccessOrder([split.plan for split in splits])
+        limit = settings.cache.memory_bytes
+        share = int(_AUTO_SHARE_OF_MEMORY * machine.memory_bytes())
+        two_windows = cache_size.bytes_for_two_windows(self.access_order.plans)
+        self.limit_bytes = max(share, two_windows) if limit == "auto" else limit
+
+    def _new_cache(
+        self, keep: Callable[[GroupKey, pa.Table, int], Kept], most_groups: int = sys.maxsize
+    ) -> GroupCache[Kept]:
+        """`keep` turns a row group, and the number of bytes for its rows' hints, into what the cache holds."""
+        readers = [Reader(split.index, self._storage) for split in self._splits]
+
+        def load(key: GroupKey) -> tuple[Kept, int]:
+            split, table = self._splits[key[0]], readers[key[0]].read_compact(key[1])
+            if split.has_built_in_task:  # a user's task may read any column for itself
+                table = split.kept.packed(table)
+            hint_bytes = split.samples.hint_bytes * table.num_rows
+            return keep(key, table, hint_bytes), table.nbytes + hint_bytes
+
+        cache = GroupCache(
+            self.access_order,
+            load,
+            limit_bytes=self.limit_bytes,
+            most_groups=most_groups,
+            threads=count_threads([split.index for split in self._splits], self._storage, cores=machine.cores()),
+            read_ahead=self._settings.loader.read_ahead,
+        )
+        cache.assign(lambda key: True, clients=self._clients, throttled=True)
+        return cache
+
+
+class PrivateStore(RowCache):
+    """The row store of a lone rank whose workers are threads. They use the row groups as Arrow read them."""
+
+    def __init__(self, settings: PipelineSettings, storage: Storage, splits: Sequence[Split], *, clients: int) -> None:
+        super().__init__(settings, storage, splits, clients=clients)
+        self._cache = self._new_cache(lambda _, table, size: with_hints(table, pa.py_buffer(np.zeros(size, np.uint8))))
+
+    def client(self) -> Fetch:
+        return self._fetch
+
+    def _fetch(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None) -> list[Part]:
+        tables = self._cache.get(list(wanted), visit=visit, client=threading.get_ident())
+        self._cache.lift_throttle()  # reading further ahead would have delayed the first batch
+        return list(zip(tables, wanted.values(), strict=True))
+
+    def ensure_hosted(self) -> None:
+        """Does nothing, since this store has no host that could be lost."""
+
+    def counts(self) -> dict[str, int]:
+        return self._cache.counts()
+
+    def close(self) -> None:
+        self._cache.close()

@@ -1,0 +1,192 @@
+"""Builds one rank's tickets ahead of it, and hands over their batches in order."""
+
+import os
+import threading
+import time
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
+
+import cv2
+
+from headrace.batching import stalls, ticket_size
+from headrace.batching.bad_rows import BadRowRecord
+from headrace.batching.builder import BatchBuilder, BuiltBatch
+from headrace.batching.split import Split
+from headrace.batching.stage_times import StageTimes
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.lake.storage import Storage
+from headrace.local import machine
+from headrace.local.launcher import World
+from headrace.local.row_cache import PrivateStore
+from headrace.local.row_store import HostGone, RowStore
+from headrace.local.workers import ProcessWorkers, ThreadWorkers, Work
+from headrace.order.tickets import StepRange, Ticket
+from headrace.samples import stage_clock
+from headrace.samples.base import Batch, Cost, widened
+
+_TICKET = Cost(seconds=0.15, bytes=16 * 2**20)  # less than on Ray, since a ticket costs far less to hand over here
+_MOST_GIL_LOAD = 0.5  # threads are used only if together they would hold the GIL for less than this share of the time
+
+
+def count_workers(settings: PipelineSettings, world: World) -> int:
+    """One rank's share of `loader.actors`, or by default of the cores, less one for the rank if there are many."""
+    ranks = world.ranks_sharing_cores()
+    if settings.loader.actors != "auto":
+        return -(-settings.loader.actors // ranks)
+    cores = machine.cores()
+    return max(1, (cores - ranks if cores > 4 else cores) // ranks)
+
+
+def _suits_threads(splits: Sequence[Split], workers: int) -> bool:
+    """A user's code may draw from global generators or hold the GIL, so only Headrace's own tasks run on threads."""
+    are_ours = all(split.has_built_in_task and not split.batch_steps for split in splits)
+    return are_ours and all(workers * split.gil_share < _MOST_GIL_LOAD for split in splits)
+
+
+def _make_work(splits: Sequence[Split], store: RowStore | PrivateStore, world_size: int) -> Work:
+    """Returns one worker's function, which builds a ticket and returns its batches and its seconds by stage."""
+    builder = BatchBuilder(splits, store.client())
+
+    def build(ticket: Ticket, isolate_crashes: bool) -> tuple[list[BuiltBatch], dict[str, float]]:
+        with stage_clock.timing("augment"):
+            built = builder.build(ticket, world_size, isolate_crashes=isolate_crashes)
+        return built, stage_clock.collect()
+
+    return build
+
+
+def _shut_down(owner_pid: int, store: RowStore | PrivateStore, workers: ThreadWorkers | ProcessWorkers) -> None:
+    if os.getpid() == owner_pid:  # a forked child has a copy of the stream, but its workers are not the child's
+        workers.close()
+        store.close()
+
+
+class LocalStream(Iterator[Batch]):
+    """An iterator over one rank's batches of a step range. Its workers start at once, and run until it is closed.
+
+    It closes itself when it is garbage-collected, and when Python exits. `count_bad_rows` is given the bad rows of each
+    batch just before that batch is handed over, and may raise. `meanwhile` is called about once a second during a wait.
+    """
+
+    def __init__(
+        self,
+        settings: PipelineSettings,
+        storage: Storage,
+        splits: Sequence[Split],
+        step_range: StepRange,
+        world: World,
+        *,
+        count_bad_rows: Callable[[list[BadRowRecord]], object],
+        workers: int | Literal["auto"] = "auto",
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> None:
+        machine.require_linux()
+        splits[0].plan.check_rank(*world)
+        self._settings, self._splits, self._world = settings, splits, world
+        self._count_bad_rows, self._meanwhile = count_bad_rows, meanwhile
+        self.workers = count_workers(settings, world) if workers == "auto" else workers
+        self.uses_threads = _suits_threads(splits, self.workers)
+        clients = self.workers * world.ranks_sharing_cores()
+        self._store = (
+            PrivateStore(settings, storage, splits, clients=clients)
+            if self.uses_threads and world.size == 1
+            else RowStore(settings, storage, splits, shared=world.size > 1, clients=clients)
+        )
+        self.ticket_steps = ticket_size.steps(
+            splits[0],
+            settings.loader,
+            world_size=world.size,
+            actors=self.workers * world.size,
+            room=self._store.limit_bytes,
+            target=_TICKET,
+        )
+        if self.uses_threads:
+            cv2.setNumThreads(0)  # each worker would otherwise split every resize among all the cores
+        make_work = partial(_make_work, splits, self._store, world.size)
+        self._pool = (ThreadWorkers if self.uses_threads else ProcessWorkers)(make_work, self.workers)
+        self._shut_down = weakref.finalize(self, _shut_down, os.getpid(), self._store, self._pool)
+        # `atexit` would be too late: Python first waits for every read and ticket that an executor has queued.
+        threading._register_atexit(self._shut_down)  # type: ignore[attr-defined]
+        self._store.ensure_hosted()  # after the fork, so that no worker inherits a reader's half-done work
+
+        tickets = step_range.tickets(ticket_steps=self.ticket_steps, world_size=1)
+        self._tickets = (ticket._replace(rank=world.rank) for ticket in tickets)
+        self._under_way: deque[tuple[Ticket, Future[Any]]] = deque()
+        self._built: deque[BuiltBatch] = deque()
+        self._seconds: Counter[str] = Counter()
+        self._final_counts: dict[str, int] | None = None
+        self._submit(self.workers * settings.loader.prefetch_tickets)
+
+    def __next__(self) -> Batch:
+        if not self._built:
+            if not self._under_way:
+                raise StopIteration
+            self._built.extend(self._take_ticket())
+        batch, bad_rows = self._built.popleft()
+        if bad_rows:
+            self._count_bad_rows(bad_rows)
+        return widened(batch, self._splits[0].narrow)
+
+    def _name(self, ticket: Ticket) -> str:
+        return f"{self._splits[ticket.split].name} step {ticket.step}"
+
+    def _start(self, ticket: Ticket) -> Future[Any]:
+        return self._pool.submit(ticket, self._name(ticket).capitalize())
+
+    def _submit(self, count: int) -> None:
+        self._under_way.extend((ticket, self._start(ticket)) for ticket in islice(self._tickets, count))
+
+    def _take_ticket(self) -> list[BuiltBatch]:
+        ticket, building = self._under_way.popleft()
+        began = time.monotonic()
+        while True:
+            try:
+                built, seconds = stalls.wait_for(
+                    building,
+                    f"Rank {self._world.rank}",
+                    self._name(ticket),
+                    timeout_seconds=self._settings.loader.timeout_seconds,
+                    cause=self._cause_of_wait,
+                    meanwhile=self._meanwhile,
+                )
+                break
+            except HostGone:
+                if time.monotonic() > began + self._settings.loader.timeout_seconds:
+                    raise
+                self._store.ensure_hosted()
+                building = self._start(ticket)
+        self._submit(1)
+        self._seconds.update(seconds, steps=ticket.steps)
+        return built
+
+    def _cause_of_wait(self) -> str:
+        if self._store.counts().get("reading"):
+            return "the row store is still reading from storage"
+        return f"storage is idle, so its {self.workers} worker(s) are slow, stuck or short of CPUs"
+
+    def store_counts(self) -> dict[str, int]:
+        return self._store.counts() if self._final_counts is None else self._final_counts
+
+    def stage_times(self) -> StageTimes:
+        """Where this rank's workers have spent their time so far, scaled up to all ranks."""
+        return StageTimes.from_counts(
+            self._seconds,
+            self.store_counts(),
+            plans=self._store.access_order.plans,
+            world_size=self._world.size,
+            nodes=1,
+            actors=self.workers * self._world.ranks_sharing_cores(),
+            ticket_steps=self.ticket_steps,
+        )
+
+    def close(self) -> None:
+        """Ends the workers and frees the memory. The stream's figures can still be read."""
+        self._final_counts = self.store_counts()
+        self._shut_down()
+        self._under_way.clear()
+        self._built.clear()

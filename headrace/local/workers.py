@@ -1,0 +1,192 @@
+"""Pools that run a function on pieces of work: on threads, or in forked processes that are replaced if they die.
+
+Workers are forked, as those of Torch's DataLoader are. So they start at once, share the parent's imports, and can run
+a function from a notebook or from a script with no `__main__` guard.
+"""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from io import FileIO
+from typing import Any, NoReturn
+
+from headrace.background import in_background
+from headrace.batching.threads import limit_library_threads
+from headrace.errors import HeadraceError
+from headrace.local.channel import Channel, not_inherited
+from headrace.local.row_store import HostGone
+from headrace.local.shared_arrays import Borrower, Lender, Packed
+from headrace.samples import buffers, stage_clock
+
+log = logging.getLogger("headrace")
+
+# Does one piece of work. Its second argument asks it to try the rows in a child process first, after a crash.
+Work = Callable[[Any, bool], Any]
+
+_MAX_ATTEMPTS = 4
+_ORPHAN_CHECK_SECONDS = 0.25
+
+
+class ThreadWorkers:
+    """Runs work on threads of this process. `make_work` is called once on each."""
+
+    def __init__(self, make_work: Callable[[], Work], count: int) -> None:
+        self._make_work, self._own = make_work, threading.local()
+        self._threads = ThreadPoolExecutor(count, "headrace-worker")
+
+    def submit(self, piece: Any, name: str) -> Future[Any]:
+        return self._threads.submit(self._run, piece)
+
+    def _run(self, piece: Any) -> Any:
+        if not hasattr(self._own, "work"):
+            self._own.work = self._make_work()
+        return self._own.work(piece, False)
+
+    def close(self) -> None:
+        """Drops the waiting pieces. Each thread ends after the piece that it is working on."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+class ProcessWorkers:
+    """Runs work in forked processes. `make_work` is called once in each."""
+
+    def __init__(self, make_work: Callable[[], Work], count: int) -> None:
+        self._processes = [_Process(make_work) for _ in range(count)]
+        self._idle = deque(self._processes)
+        self._threads = ThreadPoolExecutor(count, "headrace-worker")
+
+    def submit(self, piece: Any, name: str) -> Future[Any]:
+        """`name` is what an error calls the piece."""
+        return self._threads.submit(self._run, piece, name)
+
+    def _run(self, piece: Any, name: str) -> Any:
+        process = self._idle.popleft()  # there are as many as threads
+        try:
+            return process.run(piece, name)
+        finally:
+            self._idle.append(process)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for process in self._processes:
+            process.close()
+
+
+class _Process:
+    """One worker process, seen from its parent."""
+
+    _forking = threading.Lock()  # or another thread's child could inherit our child's end of the socket
+
+    def __init__(self, make_work: Callable[[], Work]) -> None:
+        self._make_work = make_work
+        self._life = threading.RLock()
+        self._pid, self._is_closed = 0, False
+        self._start()
+
+    def _start(self) -> None:
+        with self._forking:
+            ours, theirs = socket.socketpair()
+            self._channel, parent = Channel(not_inherited(ours)), os.getpid()
+            self._borrower = Borrower()
+            for stream in (sys.stdout, sys.stderr):  # or the child would print what they hold a second time
+                with suppress(AttributeError, ValueError):
+                    stream.flush()
+            self._pid = os.fork()
+            if not self._pid:
+                _be_worker(self._make_work, Channel(theirs), parent)
+            theirs.close()
+
+    def run(self, piece: Any, name: str) -> Any:
+        result = self._call(piece, name)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _call(self, piece: Any, name: str) -> Any:
+        for attempt in range(_MAX_ATTEMPTS):
+            channel, borrower = self._channel, self._borrower
+            try:
+                channel.send((piece, attempt > 0, borrower.give_back()))
+                packed = channel.receive()
+                return borrower.unpack(packed, channel.receive_files(len(packed.new_blocks)))
+            except ConnectionError:
+                self._replace()
+        raise HeadraceError(
+            f"{name} kills its worker again and again, though no single row of it does. "
+            "Check your own collation, and whether the machine runs out of memory."
+        )
+
+    def _replace(self) -> None:
+        with self._life:
+            if self._is_closed:
+                raise CancelledError
+            self._end()
+            log.warning("A worker died, and has been replaced.")
+            self._start()
+
+    def _end(self) -> None:
+        with suppress(ProcessLookupError, ChildProcessError):  # the user's script may reap every child itself
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+
+    def close(self) -> None:
+        with self._life:
+            if not self._is_closed:
+                self._is_closed = True
+                self._end()
+                self._channel.hang_up()
+                self._borrower = Borrower()  # which lets go of every block that no batch is in
+
+
+os.register_at_fork(after_in_child=lambda: setattr(_Process, "_forking", threading.Lock()))
+
+
+def _be_worker(make_work: Callable[[], Work], channel: Channel, parent: int) -> NoReturn:
+    """The whole life of a forked worker. It never returns into the code that forked it."""
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group; the parent decides when we end
+            signal.signal(number, signal.SIG_IGN)
+        gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
+        in_background(_exit_when_orphaned, parent)
+        limit_library_threads(1)
+        stage_clock.collect()  # discards what the parent had timed
+        lender = Lender()
+        buffers.allocate_with(lender.allocate)
+        work = make_work()
+        while True:
+            piece, isolate_crashes, returned = channel.receive()
+            lender.take_back(returned)
+            packed, files = _attempt(work, piece, isolate_crashes, lender)
+            channel.send(packed)
+            channel.send_files(files)
+    finally:
+        os._exit(1)
+
+
+def _exit_when_orphaned(parent: int) -> NoReturn:
+    while os.getppid() == parent:
+        time.sleep(_ORPHAN_CHECK_SECONDS)
+    os._exit(1)
+
+
+def _attempt(work: Work, piece: Any, isolate_crashes: bool, lender: Lender) -> tuple[Packed, list[FileIO]]:
+    """Returns the result or the error, packed for the parent."""
+    try:
+        result = work(piece, isolate_crashes)
+        with stage_clock.timing("transfer"):  # reported with the next ticket
+            return lender.pack(result)
+    except (HeadraceError, HostGone) as error:
+        return lender.pack(error)
+    except Exception:
+        return lender.pack(RuntimeError(f"A worker failed on {piece}:\n{traceback.format_exc()}"))

@@ -1,0 +1,1 @@
+"""Which row reaches which rank at which step. Arithmetic on plain values, with nothing but NumPy."""

@@ -1,0 +1,59 @@
+"""How many samples each source gives to each step, and has given before it. Both take arithmetic, not a replay.
+
+A step's batch is a line of `batch_size` samples, cut where the sources' shares add up. The cuts are moved by a fraction
+of a sample and then rounded down, so each source gets its share rounded one way or the other. From step to step that
+fraction turns by the golden ratio, which spreads the extra samples as evenly as any rotation can.
+"""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+_TURN, _PERIOD = 701_408_733, 1_134_903_170  # neighbouring Fibonacci numbers; a sample has `_PERIOD` parts
+
+
+class Interleave:
+    """`weights` has, for each source, its weight from each step on. Every source has one for step 0."""
+
+    def __init__(self, weights: Sequence[Mapping[int, float]], batch_size: int) -> None:
+        self.changes = sorted({step for schedule in weights for step in schedule})  # the first step of each phase
+        self._cuts = []  # for each phase, in parts of a sample
+        for step in self.changes:
+            current = (Fraction(schedule[max(at for at in schedule if at <= step)]) for schedule in weights)
+            sums = [Fraction(), *accumulate(current)]
+            self._cuts.append([round(total / sums[-1] * batch_size * _PERIOD) for total in sums])
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each source's share of a batch, with a row for each phase."""
+        return np.diff(np.array(self._cuts) / self._cuts[0][-1])
+
+    def counts(self, step: int) -> list[int]:
+        """How many samples of a step's batch come from each source."""
+        cuts, shift = self._cuts[bisect_right(self.changes, step) - 1], step * _TURN % _PERIOD
+        return [end - start for start, end in pairwise((cut + shift) // _PERIOD for cut in cuts)]
+
+    def counts_before(self, step: int) -> list[int]:
+        """The sum of `counts` over all earlier steps."""
+        totals = [0] * len(self._cuts[0])
+        for cuts, first, end in zip(self._cuts, self.changes, [*self.changes[1:], step], strict=True):
+            if (steps := min(end, step) - first) > 0:
+                totals = [sum_ + _floor_sum(steps, cut + first * _TURN) for sum_, cut in zip(totals, cuts, strict=True)]
+        return [end - start for start, end in pairwise(totals)]  # the whole turns, which `counts` drops, cancel out
+
+
+def _floor_sum(count: int, start: int, slope: int = _TURN, divisor: int = _PERIOD) -> int:
+    """The sum of `(start + n * slope) // divisor` for n below `count`, by counting lattice points as Euclid would."""
+    total = count * (start // divisor) + count * (count - 1) // 2 * (slope // divisor)
+    start, slope = start % divisor, slope % divisor
+    rows, rest = divmod(start + count * slope, divisor)
+    return total + _floor_sum(rows, rest, divisor, slope) if rows else total
+
+
+def spread(counts: Sequence[int]) -> np.ndarray:
+    """The place in the batch of each source's samples, end to end, such that any rank's part has a fair share too."""
+    middles = np.concatenate([(np.arange(count) + 0.5) / max(1, count) for count in counts])
+    return np.argsort(np.argsort(middles, kind="stable"))

@@ -1,0 +1,199 @@
+"""Describes a table in words, from its footers and its label column."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from headrace.batching.split import Split
+from headrace.config.mistakes import defaults
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.errors import HeadraceError, human_bytes, printable
+from headrace.lake.column_mapping import DROPPED
+from headrace.lake.indexing import IndexedTable, Selection, index_table
+from headrace.lake.labels import Label, list_classes
+from headrace.lake.schema import find_field, plain_type, type_name
+from headrace.lake.storage import Storage
+from headrace.order import mixing
+from headrace.order.plan import Plan
+from headrace.order.sources import Mixture
+from headrace.pipeline import accounts, idle_settings
+from headrace.pipeline.splits import build_samples, build_splits, counts_by_class, make_plan, mixing_advice
+from headrace.samples.packed import PackedSamples
+from headrace.samples.tables import check_files, selections, tables_of, task_class
+from headrace.urls import redact_url
+
+_LISTED_PARTITION_VALUES = 12
+_LISTED_CLASSES = 30
+
+
+def describe(settings: PipelineSettings, *, epochs: int = 1, max_steps: int | None = None) -> Iterator[str]:
+    """Yields the lines of a report on the tables' files, columns, classes and shuffle.
+
+    Sources are reported as a run of `epochs` or `max_steps` would read them. A table that lacks the task's columns is
+    described too, and the last lines say why it is not ready.
+    """
+    return map(printable, _report(settings, epochs, max_steps))
+
+
+def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> Iterator[str]:
+    storage, each, problems = Storage(settings.storage, settings.cache), [], []
+    is_packed = issubclass(task_class(settings), PackedSamples)
+    for name, own in (settings.by_source() or {"": settings}).items():
+        results = [_index_present_columns(storage, selection) for selection in selections(own)]
+        each.append([table for table, _ in results])
+        problems += [f"{key} is not a column. Name one of those above." for _, absent in results for key in absent]
+        yield from _one_table(own, each[-1], f" of source {name}" if name else "", is_packed=is_packed)
+    if not problems:
+        try:
+            splits = _check_readiness(settings, storage, each, builds_plans=is_packed or bool(settings.data.sources))
+            yield from _plan_of_run(splits[0], epochs, max_steps) if splits else ()
+        except HeadraceError as error:
+            problems = [str(error)]
+    for problem in dict.fromkeys(problems):
+        yield from f"\nNot ready for task={settings.task.name}: {problem}".split("\n")
+
+
+def _one_table(settings: PipelineSettings, tables: list[IndexedTable], of: str, *, is_packed: bool) -> Iterator[str]:
+    classes = list_classes(label for table in tables for label in table.labels if label is not None)
+    for title, table in zip(("Training", "Validation"), tables, strict=False):
+        yield f"{title} table{of}: {redact_url(table.index.root)}"
+        yield from _files_and_rows(table)
+        yield from _partitions(table)
+        yield from _ignored_files(table)
+        if table is tables[0]:
+            yield from ["", "Columns:", *_columns(table)]
+        yield ""
+    if classes:
+        yield from [*_classes(tables, classes), ""]
+    plan = make_plan(settings, tables[0].index, training=True)
+    if not is_packed and not of:
+        yield f"Epoch: {plan.steps_per_epoch:,} steps of {plan.batch_size:,}, {plan.dropped_rows:,} tail rows dropped"
+    yield from _shuffle(plan, tables[0], classes)
+    yield from [""] if of else []
+
+
+def _check_readiness(
+    settings: PipelineSettings, storage: Storage, each: list[list[IndexedTable]], *, builds_plans: bool
+) -> list[Split]:
+    """Raises what training would. With `builds_plans` it returns the splits, for which tokens may be counted."""
+    for own, indexed in zip(settings.each_table(), each, strict=True):
+        check_files(own, indexed[0])
+    tables = tables_of(settings, each)
+    if builds_plans:
+        without_snapshot = {"snapshot": type(settings.snapshot).model_validate(defaults()["snapshot"])}
+        return build_splits(settings.model_copy(update=without_snapshot), storage, replace(tables, indexed_tables=[]))
+    idle_settings.check(settings, has_validation=len(tables.indexes) > 1)
+    build_samples(settings, storage, tables)
+    return []
+
+
+def _plan_of_run(split: Split, epochs: int, max_steps: int | None) -> Iterator[str]:
+    plan = split.plan
+    length = f" sequences of {plan.sequence_length:,} tokens" if plan.sequence_length else ""
+    yield f"Epoch: {plan.steps_per_epoch:,} steps of {plan.batch_size:,}{length}"
+    if packing := accounts.of_packing(split):
+        yield accounts.packing_line(packing)
+    if isinstance(plan, Mixture):
+        for step, shares in zip(plan.interleave.changes, plan.interleave.shares, strict=True):
+            named = zip(split.sources, shares, strict=True)
+            yield f"Shares from step {step:,}: {', '.join(f'{name} {100 * share:.4g}%' for name, share in named)}"
+        steps = min(epochs * plan.steps_per_epoch, max_steps or sys.maxsize)
+        yield f"In the {steps:,} steps of a run:"
+        yield from (f"  {accounts.source_line(*source)}" for source in accounts.of_sources(split, steps).items())
+
+
+def _index_present_columns(storage: Storage, selection: Selection) -> tuple[IndexedTable, list[str]]:
+    """Indexes a table without the required columns that it lacks. Those are returned too, as `setting=column`."""
+    bare = index_table(storage, replace(selection, required={}, optional=(), label=None, weight=None, balance=False))
+    present = {
+        name: setting
+        for name, setting in selection.required.items()
+        if name in bare.listing.partitions or any(find_field(schema, name) for schema in bare.schemas.values())
+    }
+    absent = [f"{setting}={name}" for name, setting in selection.required.items() if name not in present]
+    if absent:
+        selection = replace(selection, weight=None, balance=False)
+    label = selection.label if selection.label in present else None
+    return index_table(storage, replace(selection, required=present, label=label)), absent
+
+
+def _join_with_ellipsis(values: list[str], total: int) -> str:
+    return ", ".join(values) + (", …" if total > len(values) else "")
+
+
+def _files_and_rows(table: IndexedTable) -> Iterator[str]:
+    index = table.index
+    if index.table_version is not None:
+        yield f"  Version: {index.table_version}"
+    left_out = f"{index.found_rows - index.num_rows:,} {'deleted or ' * bool(table.listing.deleted_rows)}filtered"
+    found = f" ({index.found_rows:,} found, {left_out})" if index.found_rows > index.num_rows else ""
+    yield f"  Rows: {index.num_rows:,}{found}"
+    pruned = f"; {index.pruned_files:,} more ruled out by their partition" if index.pruned_files else ""
+    yield f"  Files: {len(index.files):,}, {human_bytes(sum(file.size for file in index.files))}{pruned}"
+    rows, sizes = (np.percentile(index.column(name), [0, 50, 100], method="lower") for name in ("rows", "bytes"))
+    row_counts = ", ".join(f"{count:,}" for count in rows)
+    byte_counts = f"; {', '.join(map(human_bytes, sizes))} of the task's columns" if sizes[2] else ""
+    yield f"  Row groups: {index.groups.num_rows:,}; least, median, most: {row_counts} rows{byte_counts}"
+
+
+def _partitions(table: IndexedTable) -> Iterator[str]:
+    is_data = [file.path not in table.listing.ignored for file in table.listing.files]
+    for key, values in table.listing.partitions.items():
+        distinct = values.filter(is_data).unique().sort()
+        first = ["null" if value is None else str(value) for value in distinct[:_LISTED_PARTITION_VALUES].to_pylist()]
+        listed = _join_with_ellipsis(first, len(distinct))
+        yield f"  Partition {key} ({type_name(values.type)}), {len(distinct):,} value(s): {listed}"
+
+
+def _ignored_files(table: IndexedTable) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for path, reason in sorted(table.listing.ignored.items()):
+        by_reason[reason].append(path)
+    for reason, paths in by_reason.items():
+        yield f"  Ignored, {reason}: {len(paths):,} ({_join_with_ellipsis(paths[:3], len(paths))})"
+
+
+def _columns(table: IndexedTable) -> Iterator[str]:
+    types: dict[str, Counter[str]] = defaultdict(Counter)
+    for schema in table.schemas.values():
+        for field in (field for field in schema if not field.name.startswith(DROPPED)):
+            types[field.name][type_name(plain_type(field.type))] += 1
+    for name, kinds in types.items():
+        partly = " (missing from some files)" if kinds.total() < len(table.schemas) else ""
+        yield f"  {name}: {' or '.join(kinds)}{partly}"
+
+
+def _classes(tables: list[IndexedTable], classes: list[Label]) -> Iterator[str]:
+    """Yields each class's row counts. Of many classes, only the largest and the smallest are listed."""
+    counts = [mixing.class_counts(counts_by_class(table, classes)) for table in tables]
+    counts = [np.pad(count, (0, len(classes) - len(count))) for count in counts]
+    yield f"Classes: {len(classes):,} (rows in {' / '.join(['training', 'validation'][: len(counts)])})"
+    listed = list(range(len(classes)))
+    if len(classes) > _LISTED_CLASSES:
+        by_size = np.argsort(-counts[0], kind="stable").tolist()
+        listed = [*by_size[: _LISTED_CLASSES // 2], -1, *by_size[-_LISTED_CLASSES // 2 :]]  # -1 is the gap
+    for number in listed:
+        yield "  …" if number < 0 else f"  {classes[number]}: {' / '.join(f'{count[number]:,}' for count in counts)}"
+    for table in tables:
+        is_null = np.array([label is None for label in table.labels])
+        if nulls := sum(int(count[is_null[labels]].sum()) for labels, count in table.label_counts):
+            yield f"  {nulls:,} rows have no label: see data.max_bad_rows."
+
+
+def _shuffle(plan: Plan, table: IndexedTable, classes: list[Label]) -> Iterator[str]:
+    if not plan.shuffle:
+        yield "Shuffle: off"
+        return
+    whole = " (a full shuffle)" if plan.num_windows == 1 else ""
+    yield f"Shuffle: {plan.num_windows:,} window(s) of about {plan.num_rows // plan.num_windows:,} rows{whole}"
+    if classes:
+        mixed = mixing.measure(plan, counts_by_class(table, classes))
+        yield (
+            f"Mixing: about {mixed.mean:.1f} distinct labels a batch ({mixed.last_window:.1f} at the epoch's end), "
+            f"against {mixed.full_shuffle:.1f} under a full shuffle: {mixed.share:.0%}"
+        )
+        if advice := mixing_advice(plan, table, classes):
+            yield f"  {advice}"

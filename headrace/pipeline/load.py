@@ -1,0 +1,40 @@
+"""From overrides to a pipeline: the way into the library."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from headrace.config.compose import TRANSFORM_LISTS, load_settings
+from headrace.errors import HeadraceError
+from headrace.images.live import as_targets
+from headrace.pipeline.pipeline import Pipeline, build_pipeline
+
+
+def load(
+    *overrides: str, config_dir: str | Path | None = None, config_name: str = "config", **settings: Any
+) -> Pipeline:
+    """Indexes a table and returns its pipeline, the one that `headrace train` would use with these settings.
+
+        headrace.load("data.path=s3://lake/photos", seed=1, loader={"batch_size": 256}, augment=[A.Resize(64, 64)])
+
+    `overrides` are written as on the command line. Each keyword is a top-level key: a string chooses a config, as in
+    `task="text"`, and a dict is merged into its section. `augment`, `val_augment` and `batch_steps` may list objects.
+    `config_dir` is a folder of your own configs and modules. A mistake raises `HeadraceError`.
+    """
+    if wrong := [override for override in overrides if not isinstance(override, str)]:
+        raise HeadraceError(
+            f'Give each override as a string of its own, like "seed=1", not as a {type(wrong[0]).__name__}.'
+        )
+    choices = [f"{key}={value}" for key, value in settings.items() if isinstance(value, str)]
+    values = {key: value for key, value in settings.items() if not isinstance(value, str)}
+    values |= {key: as_targets(values[key], key) for key in TRANSFORM_LISTS if values.get(key) is not None}
+    composed = load_settings([*overrides, *choices], config_dir=config_dir, config_name=config_name, values=values)
+    return build_pipeline(composed, epochs=composed.train.epochs)
+
+
+def load_pipeline(
+    overrides: Sequence[str] = (), *, config_dir: str | Path | None = None, config_name: str = "config"
+) -> Pipeline:
+    """As `load`, with the overrides in a list."""
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    return load(*overrides, config_dir=config_dir, config_name=config_name)

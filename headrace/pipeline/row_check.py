@@ -1,0 +1,51 @@
+"""Tries every row of a split, to find the bad ones before training does."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from headrace import engine
+from headrace.batching.bad_rows import BadRowRecord
+from headrace.batching.crash_isolation import CRASHES, EveryRowCrashes, make_isolated
+from headrace.batching.split import Split
+from headrace.lake.reader import Reader
+from headrace.lake.storage import Storage
+from headrace.order.draws import derive
+from headrace.pipeline.pipeline import Pipeline
+from headrace.samples.base import RowFailure
+from headrace.samples.rows import Rows
+
+_SLICE_ROWS = 256
+
+
+@dataclass(frozen=True)
+class _RowGroupCheck:
+    """The work of the table job: makes a sample of every row in `groups[number]`, and returns the bad rows."""
+
+    groups: list[tuple[Split, int]]
+    storage: Storage
+
+    def __call__(self, number: int, isolate_crashes: bool) -> list[BadRowRecord]:
+        split, group = self.groups[number]
+        table, bad_rows = Reader(split.index, self.storage).read(group), []
+        make = partial(make_isolated, split.samples, allowed=_SLICE_ROWS) if isolate_crashes else split.samples.make
+        for start in range(0, table.num_rows, _SLICE_ROWS):
+            rows = Rows.of(table.slice(start, _SLICE_ROWS))
+            row_ids = split.plan.group_starts[group] + start + np.arange(len(rows))
+            try:
+                bad = make(rows, derive("audit", row_ids)).bad
+            except EveryRowCrashes:
+                bad = dict.fromkeys(range(len(rows)), CRASHES)
+            except RowFailure as error:
+                raise error.located(split.index, row_ids) from None
+            bad_rows += [split.bad_row(int(row_ids[place]), reason) for place, reason in bad.items()]
+        return bad_rows
+
+
+def find_bad_rows(pipe: Pipeline) -> list[BadRowRecord]:
+    """Tries every training and validation row, in parallel. Returns the bad ones, sorted by split and row id."""
+    groups = [(split, group) for split in pipe.splits for group in range(split.index.groups.num_rows)]
+    work, indexes = _RowGroupCheck(groups, pipe.storage), [split.index for split in pipe.splits]
+    results = engine.run_table_job(pipe.settings, work, range(len(groups)), "Row groups scanned", indexes=indexes)
+    return sorted(bad_row for bad_rows in results for bad_row in bad_rows)

@@ -1,0 +1,173 @@
+"""The interface that a task implements to turn rows into batches."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.errors import HeadraceError
+from headrace.lake.index import Index
+from headrace.lake.labels import Label
+from headrace.lake.reader import Reader
+from headrace.lake.storage import Storage
+from headrace.order.draws import Keys
+from headrace.samples.rows import Rows
+
+Batch = dict[str, np.ndarray]  # arrays by name; the first axis runs over the samples
+
+
+def widened(batch: Batch, narrow: Iterable[str]) -> Batch:
+    """The batch with the arrays named in `narrow` cast to int64, as its user gets it. See `Samples.narrow`."""
+    return batch | {name: batch[name].astype(np.int64, copy=False) for name in narrow}
+
+
+class Cost(NamedTuple):
+    """A rough guess at what one sample costs. It sizes tickets and buffers, so it affects only speed."""
+
+    seconds: float  # to make it
+    bytes: int  # of its arrays; 0 if unknown
+
+
+class Made(NamedTuple):
+    """The result of `Samples.make`: the samples as arrays, and which rows could not become one.
+
+    A row's *place* is its offset in the `Rows` that were given, and so in the arrays. `a | b` merges two results for
+    the same rows, such as their images and their labels.
+    """
+
+    arrays: Batch  # each has an entry for every row, in order; a bad row's entry may hold anything
+    bad: dict[int, str]  # the reason why each bad row is bad, by its place, such as {3: "it has no label"}
+
+    def __or__(self, other: "Made") -> "Made":
+        return Made(self.arrays | other.arrays, self.bad | other.bad)
+
+
+class RowFailure(Exception):
+    """A transform failed on the row at `place`. Unlike a bad row, this always stops the run.
+
+    `setting` names what failed, such as `augment`, and is the subject of the message.
+    """
+
+    def __init__(self, place: int, setting: str, reason: str) -> None:
+        super().__init__(reason)
+        self.place, self.setting = place, setting
+
+    def located(self, index: Index, row_ids: np.ndarray | None = None) -> HeadraceError:
+        """The error to show, which names the row's file. Without `row_ids`, the place is taken to be a row id."""
+        file, row = index.locate(int(self.place if row_ids is None else row_ids[self.place]))
+        return HeadraceError(f"{self.setting} failed on row {row} of {file}: {self}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a `Samples` is told about its split when it is built."""
+
+    settings: PipelineSettings
+    index: Index  # the split's files and rows; `index.schema` has the types of the columns that are read
+    storage: Storage
+    classes: list[Label]  # the labels of both splits, indexed by class number; empty if no label column is read
+    training: "Samples | None"  # the training split's task when the validation split's is built, and otherwise None
+    source: Index | None = None  # if `index` is that of a snapshot, the index of the table that it was made from
+
+    def read_in_order(self, count: int) -> Iterator[tuple[int, Rows]]:
+        """Yields the split's rows in table order, as pairs of the first row id and at most `count` rows.
+
+        Row groups are read one at a time, on demand, so a task can look at the first few rows to check their format.
+        """
+        reader, first = Reader(self.index, self.storage), 0
+        for group in range(self.index.groups.num_rows):
+            table = reader.read(group)
+            for start in range(0, table.num_rows, count):
+                yield first + start, Rows.of(table.slice(start, count))
+            first += table.num_rows
+
+
+class Samples:
+    """The data half of a task, which turns rows into arrays. Subclass it, and name it in `task.samples._target_`.
+
+    A subclass sets `roles` and `padding`, and overrides `make`. The three `static` methods are needed only to store
+    something other than the source's columns in a snapshot. Headrace adds `row_id`, `valid` and the columns of
+    `data.keep` to every batch.
+
+    One instance is built for each split, from a `Context` and the other keys of `task.samples`. It is pickled to the
+    processes that build batches.
+    """
+
+    # The keys of `data.columns` that the task reads. If `label` is one, its values become `Context.classes`.
+    roles: tuple[str, ...] = ()
+    # Further keys that it may read, as `columns_read` decides.
+    optional_roles: tuple[str, ...] = ()
+    # The task's arrays, each with the value that pads it and that it holds where the batch's `valid` is false.
+    padding: Mapping[str, Any] = {}
+    # The arrays that hold a count for each sample, which training adds up and reports.
+    counters: tuple[str, ...] = ()
+    # The arrays that are made in a small integer type, to be cheap to move, and are delivered as int64.
+    narrow: tuple[str, ...] = ()
+    cost = Cost(seconds=2e-6, bytes=0)
+    # A guess at the share of `make`'s time that holds the GIL. If it is low, a built-in task may run on threads.
+    gil_share = 1.0
+    # Bytes for each row in which `make` may leave itself hints for the next epoch. They start as zeros, and last while
+    # the row stays cached. Only the local engine's row store offers them, so they must affect nothing but speed.
+    hint_bytes = 0
+    # Whether a built-in task calls a function of the user's in `collate`.
+    calls_user_collate = False
+    # Whether batches should hold rows of like `lengths`.
+    is_bucketed = False
+
+    def __init__(self, context: Context) -> None:
+        self.columns = context.settings.data.columns
+
+    @classmethod
+    def columns_read(cls, named: Mapping[str, str]) -> dict[str, str | None]:
+        """The column of each role that the task reads, given `data.columns`. None is a mistake of the user's."""
+        return {role: named.get(role) for role in (*cls.roles, *named.keys() & set(cls.optional_roles))}
+
+    def lengths(self, rows: Rows) -> np.ndarray:
+        """The number of tokens in each row, for a task that packs or buckets them. It is cached under `recipe`."""
+        raise NotImplementedError
+
+    def make(self, rows: Rows, keys: Keys) -> Made:
+        """Makes a sample of each row, and reports the rows that cannot become one.
+
+        `keys` has a uint64 for each row, from which all of its random draws must come; see `headrace.order.draws`. A
+        sample may depend on its row and its key, and on nothing else: the rows of one call may be several batches, or a
+        single row.
+
+        Bad rows count towards `data.max_bad_rows`. In training they are replaced by other rows, and in validation they
+        become padding.
+        """
+        return Made({}, {})
+
+    def collate(self, batch: Batch) -> Batch:
+        """Finishes one rank's batch of one step, after bad rows have been replaced and the tail has been padded."""
+        return batch
+
+    def recipe(self) -> dict[str, Any]:
+        """The task's own settings that change batches, by name. A resume with other values is refused."""
+        return {}
+
+    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+        """Applies the static transforms to some rows, for a snapshot.
+
+        Returns the arrays to store in place of source columns, by column name, and the reason why each bad row is bad,
+        by its place. The other columns are stored as they are.
+        """
+        return {}, {}
+
+    def static_recipe(self) -> dict[str, Any]:
+        """All that `static` depends on besides the rows. A change in it gives a new snapshot.
+
+        An override should raise `HeadraceError` if its transforms are random.
+        """
+        return {}
+
+    def static_bytes(self) -> float | None:
+        """A guess at the size of one row in the snapshot, or None if it is about the same as in the source."""
+        return None
+
+    def facts(self) -> dict[str, Any]:
+        """Plain values that the model half needs, such as the image size. `model.pt` records them."""
+        return {}

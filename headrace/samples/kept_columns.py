@@ -1,0 +1,217 @@
+"""Converts the columns of `data.keep` to NumPy. The result's type depends on the table, never on the batch."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.config.pipeline_settings import Data
+from headrace.errors import HeadraceError
+from headrace.kernel import columns, library, records
+from headrace.lake import tensors
+from headrace.lake.schema import is_list, tensor_shape, type_name
+from headrace.samples.base import Batch, Cost
+from headrace.samples.rows import Rows
+
+_SPARK_VECTOR_FIELDS = {"type", "size", "indices", "values"}
+_FEWEST_PACKED_COLUMNS = 4
+
+
+def objects(values: list[Any]) -> np.ndarray:
+    """A one-dimensional array of Python objects, even if they are lists that happen to be equally long."""
+    return np.fromiter(values, object, len(values))
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def _fixed_shape(field: pa.Field) -> tuple[int, ...] | None:
+    """The shape of each cell, if the column holds arrays of numbers that all have one."""
+    kind, sizes = field.type, list[int]()
+    while pa.types.is_fixed_size_list(kind):  # polars nests one for each axis
+        kind, sizes = kind.value_type, [*sizes, kind.list_size]
+    if is_list(field.type) and _is_number(field.type.value_type) and (declared := tensor_shape(field)):
+        return declared
+    return tuple(sizes) if sizes and _is_number(kind) else None
+
+
+def _item_type(kind: pa.DataType) -> pa.DataType:
+    return _item_type(kind.value_type) if is_list(kind) else kind
+
+
+def _as_flat_lists(values: pa.Array) -> pa.Array:
+    """Fixed-size lists of any depth, as one list for each row."""
+    if not is_list(values.type.value_type):
+        return values
+    inner = values.values.slice(values.offset * values.type.list_size, len(values) * values.type.list_size)
+    inner = _as_flat_lists(inner)
+    items = inner.values.slice(inner.offset * inner.type.list_size, len(inner) * inner.type.list_size)
+    return pa.FixedSizeListArray.from_arrays(items, values.type.list_size * inner.type.list_size, mask=values.is_null())
+
+
+def _is_typed(field: pa.Field) -> bool:
+    """Whether NumPy can hold a column's values as they are: it has no nulls, or has NaN or NaT for them."""
+    kind = field.type
+    has_nan_or_nat = pa.types.is_floating(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+    return has_nan_or_nat or (not field.nullable and (_is_number(kind) or bool(_fixed_shape(field))))
+
+
+def _numbers(values: pa.Array) -> np.ndarray:
+    """As `to_numpy`, but the result may be written to. Pass only a copy, never what a row store holds."""
+    array = values.to_numpy(zero_copy_only=False)
+    if array.flags.writeable or not len(array):
+        return array
+    return np.frombuffer(values.buffers()[1], array.dtype, len(array), values.offset * array.itemsize)
+
+
+def to_numpy(values: pa.Array, field: pa.Field) -> np.ndarray:
+    """Converts one column's values to an array with an entry for each row.
+
+    Floats, timestamps and dates become typed arrays. So do integers, booleans and fixed-shape tensors, unless the
+    column may hold nulls. Ragged tensors become an array for each row, and all else becomes Python objects.
+    """
+    if _is_typed(field):
+        shape = _fixed_shape(field)
+        return _numbers(_as_flat_lists(values).flatten()).reshape(len(values), *shape) if shape else _numbers(values)
+    if pa.types.is_struct(field.type) and set(field.type.names) == _SPARK_VECTOR_FIELDS:
+        return objects([vector and _dense(vector) for vector in values.to_pylist()])
+    try:
+        return objects(tensors.arrays(*values.flatten()) if tensors.is_ragged(field) else values.to_pylist())
+    except (OverflowError, ValueError) as error:
+        raise HeadraceError(
+            f"data.keep: column {field.name} holds a value that Python cannot ({error}). "
+            "Keep its fields one by one, with dots, or leave it out."
+        ) from None
+
+
+def _dense(vector: dict[str, Any]) -> np.ndarray:
+    """Converts a Spark ML vector to a dense array. Type 0 marks a sparse one."""
+    if vector["type"]:
+        return np.array(vector["values"], np.float64)
+    dense = np.zeros(vector["size"])
+    dense[vector["indices"]] = vector["values"]
+    return dense
+
+
+class KeptColumns:
+    """Makes the arrays of the kept columns, as `data.nulls` and `data.lists` ask.
+
+    Raises `HeadraceError` if those settings cannot act on these columns.
+    """
+
+    def __init__(self, fields: Sequence[pa.Field], data: Data) -> None:
+        self.fields, self._data = list(fields), data
+        numbers = [field for field in fields if _is_number(field.type) or _fixed_shape(field)]
+        lists = [f for f in fields if is_list(f.type) and _is_number(f.type.value_type) and not _fixed_shape(f)]
+        self._lists = {field.name for field in lists if data.lists != "objects"}
+        self._filled = {field.name for field in numbers if data.nulls != "objects"}
+        if data.lists != "objects" and not lists:
+            raise HeadraceError(f"data.lists={data.lists} needs a column of lists of numbers in data.keep.")
+        if data.nulls != "objects" and not (self._filled or self._lists):
+            raise HeadraceError(f"data.nulls={data.nulls} needs a column of numbers in data.keep.")
+        self._fills = {f.name: self._fill_value(f) for f in fields if f.name in self._filled or f.name in self._lists}
+        added = {field.name + suffix for field in fields for suffix in self._suffixes(field.name)}
+        if taken := [field.name for field in fields if field.name in added]:
+            raise HeadraceError(f"data.keep names {taken[0]}, but data.nulls or data.lists makes one. Leave it out.")
+        of_task = {*data.columns.values(), *(name for own in data.sources.values() for name in own.columns.values())}
+        self._packable = [field for field in fields if columns.is_number(field.type) and field.name not in of_task]
+        typed = [field for field in fields if field.name in self._fills or _is_typed(field)]
+        self.has_objects = len(typed) < len(fields)
+        self.cost = Cost(5e-9 * len(typed) + 1e-6 * (len(fields) - len(typed)), sum(map(self._row_bytes, typed)))
+
+    def _suffixes(self, name: str) -> list[str]:
+        is_masked = name in self._fills and self._data.nulls == "mask"
+        return ["_mask"] * is_masked + ["_lengths", "_offsets"] * (name in self._lists)
+
+    def _row_bytes(self, field: pa.Field) -> int:
+        item = _item_type(field.type)
+        return math.prod(_fixed_shape(field) or (self._data.list_length or 1,)) * max(1, item.bit_width // 8)
+
+    def _fill_value(self, field: pa.Field) -> pa.Scalar:
+        kind, value = _item_type(field.type), self._data.fill_value
+        if not field.nullable and not is_list(field.type):  # it has nothing to fill
+            return pa.scalar(0).cast(kind)
+        with suppress(pa.ArrowException, OverflowError):
+            fill = pa.scalar(value).cast(kind)
+            if fill.as_py() == value or (
+                pa.types.is_floating(kind) and math.isfinite(fill.as_py()) == math.isfinite(value)
+            ):
+                return fill
+        raise HeadraceError(
+            f"data.fill_value={value} does not fit {field.name}, a column of {type_name(kind)}. To give each column "
+            "a value of its own, set data.nulls=mask and fill in a batch step."
+        )
+
+    def packed(self, table: pa.Table) -> pa.Table:
+        """A row group with its kept numbers as records, if they are many. Only `batches` can then read those."""
+        if len(self._packable) < _FEWEST_PACKED_COLUMNS or not library.find():
+            return table
+        return records.pack(table, [field.name for field in self._packable])
+
+    def batches(self, rows: Rows, *, size: int, steps: int, padding_rows: int = 0) -> list[Batch]:
+        """The arrays of `steps` batches of `size` rows. The last `padding_rows` of those lie past the end of `rows`."""
+        batches: list[Batch] = [{} for _ in range(steps)]
+        unpacked = rows.unpacked(self._packable) if self._packable else {}
+        for field in self.fields:
+            name = field.name
+            values = (unpacked[name] if name in unpacked else rows.column(name)).slice(0, size * steps - padding_rows)
+            whole = {f"{name}_mask": _numbers(values.is_valid())} if "_mask" in self._suffixes(name) else {}
+            if name in self._lists:
+                lists = (
+                    pa.concat_arrays([values, pa.array([[]] * padding_rows, values.type)]) if padding_rows else values
+                )
+                for n, batch in enumerate(batches):
+                    batch |= self._list_arrays(lists.slice(n * size, size), name)
+            else:
+                whole = {name: self._array(values, field), **whole}
+            for key, array in whole.items():
+                if padding_rows:
+                    blank = None if array.dtype == object else np.zeros((), array.dtype)
+                    array = np.concatenate([array, np.full((padding_rows, *array.shape[1:]), blank, array.dtype)])
+                for n, batch in enumerate(batches):
+                    batch[key] = array[n * size : (n + 1) * size]
+        return batches
+
+    def _array(self, values: pa.Array, field: pa.Field) -> np.ndarray:
+        if field.name not in self._filled:
+            return to_numpy(values, field)
+        if shape := _fixed_shape(field):
+            return self._padded(_as_flat_lists(values), field.name, math.prod(shape))[0].reshape(len(values), *shape)
+        return self._without_nulls(values, field.name)
+
+    def _without_nulls(self, values: pa.Array, name: str) -> np.ndarray:
+        self._allow_nulls(values, name)
+        return _numbers(values.fill_null(self._fills[name]) if values.null_count else values)
+
+    def _allow_nulls(self, values: pa.Array, name: str) -> None:
+        if values.null_count and self._data.nulls == "objects":
+            raise HeadraceError(
+                f"data.lists={self._data.lists} cannot hold the nulls in {name}. Set data.nulls to fill or mask."
+            )
+
+    def _flat(self, lists: pa.Array, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The lists' values end to end, and their lengths. A null list is empty."""
+        self._allow_nulls(lists, name)
+        lengths = pc.list_value_length(lists).fill_null(0).cast(pa.int64())
+        return self._without_nulls(lists.flatten(), name), _numbers(lengths)
+
+    def _padded(self, lists: pa.Array, name: str, width: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """The lists cut or padded to `width`, or else to the longest, and their lengths."""
+        values, lengths = self._flat(lists, name)
+        longest = int(lengths.max(initial=0))
+        if width and longest > width:
+            values, lengths = self._flat(pc.list_slice(lists, 0, width, return_fixed_size_list=False), name)
+        padded = np.full((len(lists), width or longest), self._fills[name].as_py(), values.dtype)
+        padded[np.arange(padded.shape[1]) < lengths[:, None]] = values
+        return padded, lengths
+
+    def _list_arrays(self, lists: pa.Array, name: str) -> Batch:
+        if self._data.lists == "padded":
+            return dict(zip((name, f"{name}_lengths"), self._padded(lists, name, self._data.list_length), strict=True))
+        values, lengths = self._flat(lists, name)
+        return {name: values, f"{name}_offsets": np.concatenate([[0], np.cumsum(lengths)])}

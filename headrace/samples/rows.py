@@ -1,0 +1,210 @@
+"""The rows that a task is given, which stay in their row groups until a column is asked for."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.kernel import columns, library, records, sorting
+from headrace.lake.schema import expanded, has_dictionary
+from headrace.order.access_order import AccessOrder, GroupKey
+from headrace.order.base import Picks, Pieces
+from headrace.samples import buffers
+from headrace.samples.stage_clock import timing
+
+Part = tuple[pa.Table, np.ndarray]  # a table whose columns have one chunk each, and the numbers of its wanted rows
+
+
+class Fetch(Protocol):
+    def __call__(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None, /) -> list[Part]:
+        """Takes the wanted rows of each row group, and the visit that needs them. Returns a part for each, in order.
+
+        If `only` names a column, the parts need have no other.
+        """
+
+
+HINTS = "\0hints"  # the column in which a row store may offer the memory of `Samples.hint_bytes`
+
+
+def with_hints(table: pa.Table, memory: pa.Buffer) -> pa.Table:
+    """A row group with the memory for its rows' hints, unless that is empty."""
+    if not memory.size:
+        return table
+    kind = pa.binary(memory.size // table.num_rows)
+    return table.append_column(HINTS, pa.Array.from_buffers(kind, table.num_rows, [None, memory]))
+
+
+class Rows:
+    """The rows that are built together, such as those of one ticket, in the order of their samples.
+
+    A row's *place* is its offset in that order. `column` gives a column's values in that order, as a copy. `map` and
+    `pieces` read them where they lie, which suits large cells such as images. All three take the column's name in the
+    table, such as `self.columns["image"]` in a `Samples`.
+    """
+
+    def __init__(self, parts: Sequence[Part], places: np.ndarray) -> None:
+        """Takes the wanted rows of each row group. If they are laid end to end, the k-th has place `places[k]`."""
+        self._parts, self._places = parts, places
+
+    @classmethod
+    def of(cls, table: pa.Table) -> "Rows":
+        """All rows of a table, in its order. Each of its columns must have a single chunk."""
+        return cls([(table, np.arange(table.num_rows))], np.arange(table.num_rows))
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def replaced(self, others: Mapping[int, "Rows"]) -> "Rows":
+        """These rows, with the one at each of some places replaced by the only row of another `Rows`."""
+        if not others:
+            return self
+        parts = [*self._parts, *(part for other in others.values() for part in other._parts)]
+        added, places = len(self) + np.arange(len(others)), np.arange(len(self))
+        places[list(others)] = added
+        return Rows(parts, np.concatenate([self._places, added])).take(places)
+
+    def take(self, places: np.ndarray) -> "Rows":
+        """The rows at these places, which may repeat."""
+        sources = self._order[places]
+        bounds = np.cumsum([0, *(len(rows) for _, rows in self._parts)])
+        order = np.argsort(sources, kind="stable")
+        sources, edges = sources[order], np.searchsorted(sources[order], bounds).tolist()
+        parts = [
+            (table, rows[sources[first:end] - start])
+            for (table, rows), start, (first, end) in zip(self._parts, bounds, pairwise(edges), strict=False)
+            if end > first
+        ]
+        return Rows(parts, order)
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        """The inverse of `_places`: for each place, the row's offset when the parts are laid end to end."""
+        order = np.empty_like(self._places)
+        order[self._places] = np.arange(len(self))
+        return order
+
+    def column(self, name: str) -> pa.Array:
+        """A copy of a column's values, one for each place."""
+        chunks = self.chunks(name)
+        if library.find() and columns.is_number(kind := chunks[0].type):
+            numbers = buffers.empty((len(self),), kind.to_pandas_dtype())
+            return _as_arrow(kind, numbers, columns.take_numbers(chunks, self._wanted, numbers))
+        if library.find() and columns.has_spans(chunks):
+            return _joined_lists(chunks[0].type, self.spans(chunks))
+        if pa.types.is_integer(chunks[0].type) and not any(chunk.null_count for chunk in chunks):
+            # A shortcut for labels and ids: there is a `take` for each row group, and Arrow's costs ten times NumPy's.
+            taken = [chunk.to_numpy()[rows] for chunk, (_, rows) in zip(chunks, self._parts, strict=True)]
+            return pa.array(np.concatenate(taken)[self._order])
+        taken = [chunk.take(rows) for chunk, (_, rows) in zip(chunks, self._parts, strict=True)]
+        return pa.concat_arrays(taken).take(self._order)
+
+    def unpacked(self, fields: Sequence[pa.Field]) -> dict[str, pa.Array]:
+        """As `column` for each of these, if the row store has packed them into records. Otherwise it is empty."""
+        tables = [table for table, _ in self._parts]
+        if tables[0].schema.get_field_index(records.RECORDS) < 0:
+            return {}
+        dtypes = [np.dtype(field.type.to_pandas_dtype()) for field in fields]
+        arrays = records.unpack(tables, self._wanted, dtypes, lambda size: buffers.empty((size,), np.uint8))
+        return {field.name: _as_arrow(field.type, *pair) for field, pair in zip(fields, arrays, strict=True)}
+
+    def chunks(self, name: str) -> list[pa.Array]:
+        """A column of each row group, whole."""
+        return [table[name].chunk(0) for table, _ in self._parts]
+
+    def spans(self, chunks: Sequence[pa.Array]) -> columns.Spans:
+        """Where each place's cell lies in memory, given a column as `chunks` returns it. This needs the kernel."""
+        return columns.find_spans(chunks, self._wanted)
+
+    @cached_property
+    def _wanted(self) -> columns.Wanted:
+        """The rows as the kernel takes them. It trusts these numbers, so they are checked here."""
+        counts = [len(rows) for _, rows in self._parts]
+        rows = np.concatenate([rows for _, rows in self._parts], dtype=np.int64)
+        places = np.ascontiguousarray(self._places, np.int64)
+        group_rows = np.repeat([table.num_rows for table, _ in self._parts], counts).astype(np.uint64)
+        rows_exist = len(rows) == len(places) and (rows.view(np.uint64) < group_rows).all()
+        if not (rows_exist and (places.view(np.uint64) < len(places)).all()):
+            raise IndexError("A wanted row is not in its row group.")
+        return columns.Wanted(list(accumulate(counts)), rows, places)
+
+    def pieces(self, name: str) -> Iterator[tuple[pa.Array, np.ndarray, np.ndarray]]:
+        """Yields, for each row group: its whole column, the numbers of its wanted rows, and those rows' places."""
+        end = 0
+        for table, rows in self._parts:
+            start, end = end, end + len(rows)
+            yield table[name].chunk(0), rows, self._places[start:end]
+
+    def hint_addresses(self, size: int) -> np.ndarray:
+        """The address of the `size` bytes that the row store keeps for each row, or zeros. See `Samples.hint_bytes`."""
+        addresses = np.zeros(len(self), np.uintp)
+        schema = self._parts[0][0].schema
+        if HINTS in schema.names and schema.field(HINTS).type == pa.binary(size):
+            for column, rows, places in self.pieces(HINTS):
+                addresses[places] = column.buffers()[1].address + size * rows
+        return addresses
+
+    def map(self, name: str, function: Callable[[pa.Array, np.ndarray], list[Any]]) -> list[Any]:
+        """Applies a function to a column without copying it, and returns a result for each place.
+
+        `function(column, rows)` is called once for each row group, with its whole column and the numbers of its wanted
+        rows. It returns a list with a result for each of those, as `blobs` does.
+        """
+        joined = [value for table, rows in self._parts for value in function(table[name].chunk(0), rows)]
+        return [joined[source] for source in self._order.tolist()]
+
+
+def _as_arrow(kind: pa.DataType, values: np.ndarray, valid: np.ndarray | None, *children: pa.Array) -> pa.Array:
+    """Wraps numbers, or the offsets of lists, without a copy."""
+    validity = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    length = len(values) - len(children)
+    return pa.Array.from_buffers(kind, length, [validity, pa.py_buffer(values)], children=list(children) or None)
+
+
+def _joined_lists(kind: pa.DataType, spans: columns.Spans) -> pa.Array:
+    offsets = np.concatenate([[0], np.cumsum(np.maximum(spans.lengths, 0))])
+    values = buffers.empty((int(offsets[-1]),), kind.value_type.to_pandas_dtype())
+    columns.join_spans(spans, values)
+    return _as_arrow(kind, offsets, spans.lengths >= 0, _as_arrow(kind.value_type, values, None))
+
+
+def blobs(column: pa.Array, places: np.ndarray) -> list[memoryview | None]:
+    """The values at these offsets of a `large_binary` array, without a copy. A null gives None."""
+    _, offsets, data = column.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[column.offset :]
+    view = memoryview(data or b"").cast("B")
+    values: list[Any] = [view[a:b] for a, b in zip(bounds[places].tolist(), bounds[places + 1].tolist(), strict=True)]
+    if column.null_count:
+        for place in np.flatnonzero(column.is_null().to_numpy(zero_copy_only=False)[places]):
+            values[place] = None
+    return values
+
+
+def gather(access_order: AccessOrder, fetch: Fetch, *, split: int, epoch: int, picks: Sequence[Picks | Pieces]) -> Rows:
+    """Fetches the picked rows, with one call of `fetch` for each window. They keep the order of `picks`."""
+    starts = access_order.plans[split].group_starts
+    parts, places, num_gathered = [], [], 0
+    for pick in picks:
+        order = sorting.argsort(pick.row_ids)
+        row_ids = pick.row_ids[order]
+        groups = access_order.plans[split].window_groups(epoch, pick.window)
+        firsts, ends = np.searchsorted(row_ids, starts[groups]), np.searchsorted(row_ids, starts[groups + 1])
+        wanted = {
+            (split, group): row_ids[first:end] - starts[group]
+            for group, first, end in np.column_stack([groups, firsts, ends])[ends > firsts].tolist()
+        }
+        with timing("store"):
+            parts += fetch(wanted, access_order.visit(split=split, epoch=epoch, window=pick.window))
+        places.append(num_gathered + order)
+        num_gathered += len(order)
+    return Rows(list(map(_plain, parts)), np.concatenate(places))
+
+
+def _plain(part: Part) -> Part:
+    """Copies the wanted rows out of a row group that `Reader.read_compact` has left with dictionaries."""
+    table, rows = part
+    if not any(map(has_dictionary, table.schema.types)):
+        return part
+    return expanded(table.take(rows)), np.arange(len(rows))

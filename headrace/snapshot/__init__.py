@@ -1,0 +1,1 @@
+"""Snapshots: a copy of a table, as ordinary parquet, with the transforms that never change already applied."""

@@ -1,0 +1,166 @@
+"""Finds the snapshot of a table by its fingerprint, and builds whatever of it is missing."""
+
+import json
+import logging
+import re
+from dataclasses import replace
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+
+from headrace import engine
+from headrace.batching.bad_rows import BadRowLog
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.errors import Damaged, HeadraceError
+from headrace.lake import folder_lock
+from headrace.lake.index import Index
+from headrace.lake.indexing import index_table
+from headrace.lake.storage import Storage
+from headrace.order import windows
+from headrace.samples.base import Samples
+from headrace.samples.tables import Tables, selections
+from headrace.snapshot.parts import STAGING, Parts, part_name
+from headrace.urls import redact_url
+
+log = logging.getLogger("headrace")
+
+VERSION = 1
+MANIFEST = "_snapshot.json"
+_PART = re.compile(r"part-\d+\.parquet")
+_PART_BYTES = 256 * 2**20
+_FEWEST_PARTS = 16  # so that a small table keeps a pool busy too, and an interruption loses little
+
+
+def snapshot_tables(settings: PipelineSettings, storage: Storage, source: Tables, samples: list[Samples]) -> Tables:
+    """Finds or builds each split's snapshot, and indexes it to be read in place of `source`.
+
+    `samples` has the task of each split of `source`.
+    """
+    indexed = []
+    for split, index, task, selection in zip(
+        ("training", "validation"), source.indexes, samples, selections(settings), strict=False
+    ):
+        folder = _find_or_build(settings, storage, index, task, split)
+        stored = replace(selection, path=folder, path_setting="snapshot.dir", version=None, filter=None, share=(0, 1))
+        stored = replace(stored, minus_one_is_null="-1" not in map(str, source.classes))
+        indexed.append(index_table(storage, stored))
+        if (rows := indexed[-1].index.num_rows) != index.num_rows:
+            raise Damaged(
+                f"The snapshot {folder} has {rows:,} rows, not {index.num_rows:,}. Remove it to build it anew."
+            )
+    return Tables([table.index for table in indexed], source.classes, indexed)
+
+
+def fingerprint(index: Index, steps: dict[str, Any]) -> str:
+    """The name of a snapshot's folder: a hash of all that decides its contents.
+
+    That is the source files' versions, the rows and columns taken from them, and `steps`, the recipe of the static
+    transforms.
+    """
+    identity = {"version": VERSION, "source": index.fingerprint(), "steps": steps}
+    return sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def _find_or_build(settings: PipelineSettings, storage: Storage, index: Index, samples: Samples, split: str) -> str:
+    """Returns the folder of a split's complete snapshot."""
+    if not index.schema.names:
+        raise HeadraceError("snapshot.enabled=true has no columns to store. Name some in data.keep.")
+    spread = settings.snapshot.spread and split == "training"
+    recipe = samples.static_recipe() | {"spread": spread}
+    folder = f"{settings.snapshot.dir}/{fingerprint(index, recipe)}"
+    if not _is_complete(storage, folder):
+        with folder_lock.locked(storage, folder, f"snapshot.dir={folder}", wait=True):
+            if not _is_complete(storage, folder):
+                _remove_leftovers(storage, folder)
+                parts = Parts(
+                    index=index,
+                    storage=storage,
+                    samples=samples,
+                    split=split,
+                    folder=folder,
+                    groups=_cut_parts(index, samples.static_bytes()),
+                    spread=spread,
+                    max_bad_rows=settings.data.max_bad_rows,
+                )
+                _build(settings, parts, recipe)
+                return folder
+    log.info(f"Found the {split} snapshot in {redact_url(folder)}")
+    return folder
+
+
+def _cut_parts(index: Index, row_bytes: float | None) -> list[np.ndarray]:
+    """Divides the source's row groups into consecutive runs of about equal size, one for each part."""
+    sizes = index.column("rows") * row_bytes if row_bytes else np.maximum(index.column("bytes"), 1)
+    part_of = windows.cut(sizes, max(_FEWEST_PARTS, int(sizes.sum() // _PART_BYTES) + 1))
+    return np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(part_of)) + 1)
+
+
+def _file_sizes(storage: Storage, folder: str) -> dict[str, int]:
+    try:
+        return {name: stat.size for name, stat in storage.walk(folder).items()}
+    except FileNotFoundError:
+        raise HeadraceError(
+            redact_url(f"snapshot.dir: the bucket of {folder} does not exist. Create it first.")
+        ) from None
+
+
+def _is_complete(storage: Storage, folder: str) -> bool:
+    return _changed_parts(storage, folder, _file_sizes(storage, folder)) == []
+
+
+def _changed_parts(storage: Storage, folder: str, present: dict[str, int]) -> list[str] | None:
+    """The parts that do not have the size that the manifest lists, or None if there is none. It is written last."""
+    if MANIFEST not in present:
+        return None
+    try:
+        files = json.loads(storage.read(f"{folder}/{MANIFEST}"))["files"]
+        return [name for name, size in files.items() if _PART.fullmatch(name) and present.get(name) != size]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def _remove_leftovers(storage: Storage, folder: str) -> None:
+    """Removes the drafts that a kill has left, any manifest, and the parts that lack the size that it lists."""
+    present = _file_sizes(storage, folder)
+    drafts = [name for name in present if name.rpartition("/")[2].startswith(".part-")]
+    for name in [*[MANIFEST] * (MANIFEST in present), *drafts, *(_changed_parts(storage, folder, present) or ())]:
+        storage.remove(f"{folder}/{name}")
+
+
+def _build(settings: PipelineSettings, parts: Parts, recipe: dict[str, Any]) -> None:
+    """Writes the parts that are missing, and then the manifest."""
+    numbers = range(len(parts.groups))
+    present = _file_sizes(parts.storage, parts.folder)
+    missing = to_convert = [n for n in numbers if part_name(n) not in present]
+    if parts.spread and missing:  # a spread part draws on all the staged ones
+        to_convert = [n for n in numbers if f"{STAGING}/{part_name(n)}" not in present]
+    done = len(numbers) - len(to_convert)
+    progress = f", going on after {done} of {len(numbers)} parts" if done else ""
+    log.info(f"Building the {parts.split} snapshot in {redact_url(parts.folder)}{progress}")
+
+    run_job = partial(engine.run_table_job, settings, indexes=[parts.index], writes=True)
+    bad_row_log = BadRowLog(parts.max_bad_rows)
+    for bad_rows in run_job(parts.convert, to_convert, "Parts converted"):
+        bad_row_log.add(bad_rows)
+    if bad_row_log.bad_rows:
+        log.warning(
+            f"{len(bad_row_log.bad_rows):,} bad row(s) are marked as such in the snapshot, and count when trained on."
+        )
+    if parts.spread:
+        list(run_job(lambda number, _: parts.collect(number), missing, "Parts spread"))
+    _write_manifest(parts, recipe)
+    parts.storage.remove(f"{parts.folder}/{STAGING}")
+
+
+def _write_manifest(parts: Parts, recipe: dict[str, Any]) -> None:
+    sizes = _file_sizes(parts.storage, parts.folder)
+    manifest = {
+        "version": VERSION,
+        "source": redact_url(parts.index.root),
+        "rows": parts.index.num_rows,
+        "steps": recipe,
+        "files": {part_name(n): sizes[part_name(n)] for n in range(len(parts.groups))},
+    }
+    parts.storage.write(f"{parts.folder}/{MANIFEST}", json.dumps(manifest, indent=2).encode())

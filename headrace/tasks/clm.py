@@ -1,0 +1,89 @@
+"""Causal language modelling: documents, as text or as token ids, joined and cut into full sequences."""
+
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.kernel import columns as kernel
+from headrace.kernel import library
+from headrace.samples.base import Batch, Context
+from headrace.samples.packed import Runs
+from headrace.samples.rows import Rows
+from headrace.tasks.language import OUTSIDE, PackedLanguage
+from headrace.text.column import holds_text
+
+_LONG_TEXT = 2**16  # characters. Such a text spans several tickets, so its ids are kept for the next
+_KEPT_TEXTS = 8
+
+
+class CausalLanguage(PackedLanguage):
+    """A document is its ids and then the end token, unless they end with that already."""
+
+    roles = ("text",)
+
+    def __init__(self, context: Context) -> None:
+        self._holds_text = holds_text(context)
+        super().__init__(context, tokenises=self._holds_text)
+        self._name, self._recent = self.columns["text"], dict[str, list[int]]()
+        if self._holds_text:
+            self._require_eos()
+        self.gil_share = 0.2 if library.find() and not self._holds_text else 1.0
+
+    def _token_lists(self, rows: Rows) -> pa.Array:
+        """Each row's ids, or null where it has no text."""
+        column = rows.column(self._name)
+        if not self._holds_text:
+            return column.cast(pa.large_list(column.type.value_type))
+        texts, recent = column.fill_null("").to_pylist(), self._recent
+        known = {place: recent[text] for place, text in enumerate(texts) if len(text) > _LONG_TEXT and text in recent}
+        encodings = self._tokenizer.encode_batch_fast(["" if n in known else text for n, text in enumerate(texts)])
+        ids = [known.get(place) or encoding.ids for place, encoding in enumerate(encodings)]
+        long_texts = [(text, own) for text, own in zip(texts, ids, strict=True) if len(text) > _LONG_TEXT]
+        self._recent = dict([*recent.items(), *long_texts][-_KEPT_TEXTS:])
+        offsets = np.cumsum([0, *map(len, ids)])
+        values = np.fromiter(chain.from_iterable(ids), np.int32, offsets[-1])
+        return pa.LargeListArray.from_arrays(offsets, values, mask=column.is_null())
+
+    def lengths(self, rows: Rows) -> np.ndarray:
+        lists = self._token_lists(rows)
+        values, ends, lengths = _flat(lists)
+        if self.vocabulary.eos_id is not None:
+            lengths = lengths + ((lengths == 0) | (np.append(-1, values)[ends] != self.vocabulary.eos_id))
+        return np.where(lists.is_null().to_numpy(zero_copy_only=False), 1, lengths)
+
+    def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
+        """A run that reaches past its row's ids ends with the end token."""
+        rows = Rows.of(pa.table({self._name: self._token_lists(rows)})) if self._holds_text else rows
+        chunks, eos_id = rows.chunks(self._name), self.vocabulary.eos_id or 0
+        stored = chunks[0].type.value_type
+        if library.find() and kernel.has_spans(chunks) and kernel.packs_tokens(stored):
+            spans = kernel.Spans(*(values[runs.places] for values in rows.spans(chunks)))
+            is_null = spans.lengths < 0
+            outside = kernel.pack_tokens(spans, stored, *runs[1:], self._id_limit - 1, eos_id, arrays)
+        else:
+            lists = rows.column(self._name).cast(pa.large_list(stored))
+            is_null = lists.is_null().to_numpy(zero_copy_only=False)[runs.places]
+            values, ends, lengths = _flat(lists)
+            sources = np.repeat((ends - lengths)[runs.places] + runs.starts, runs.counts) + runs.expanded()[0]
+            is_stored = sources < np.repeat(ends[runs.places], runs.counts)
+            ids = np.full(len(sources), eos_id)
+            ids[is_stored] = values[sources[is_stored]]
+            outside = self._write(runs, ids, ids, arrays)
+        return dict.fromkeys(outside.tolist(), OUTSIDE) | dict.fromkeys(
+            np.flatnonzero(is_null).tolist(), "it has no text"
+        )
+
+    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+        return {self._name: self._token_lists(rows)}, {}
+
+    def static_recipe(self) -> dict[str, Any]:
+        return {"whole texts": self._name, "tokenizer": [self.vocabulary.digest, self.vocabulary.splits_special_tokens]}
+
+
+def _flat(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The lists' ids end to end, with −1 for a null one, and where each list ends, and its length."""
+    lengths, values = pc.list_value_length(lists).fill_null(0).to_numpy(), lists.flatten()
+    return values.cast(pa.int64(), safe=False).fill_null(-1).to_numpy(), np.cumsum(lengths), lengths

@@ -1,0 +1,85 @@
+"""Loads a tokenizer, and keeps what tokenising and masking need of it."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from headrace.config.extras import optional
+from headrace.config.pipeline_settings import Text
+from headrace.errors import HeadraceError, first_line
+
+_ROLES = (("eos", "sep"), ("bos", "cls", "unk"))  # the special tokens that close a text, and the others
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A tokenizer as plain values, so that the processes that build batches import neither transformers nor Torch."""
+
+    definition: str | None  # the tokenizer as JSON for the `tokenizers` library; None without `text.tokenizer`
+    size: int | None
+    pad_id: int | None
+    mask_id: int | None
+    special_ids: tuple[int, ...]
+    # The tokenizer's settings that its definition lacks, if they are not the usual ones.
+    pads_left: bool = False
+    truncates_left: bool = False
+    splits_special_tokens: bool = False  # in a text, such as "[SEP]", as if they were ordinary words
+    pad_is_also_a_token: bool = False  # such as that for an unknown word, or the end
+    pad_closes_texts: bool = False
+    eos_id: int | None = None  # closes a packed document
+    chat_template: str | None = None
+    named_tokens: tuple[tuple[str, str], ...] = ()  # such as `eos_token`, which a chat template may use
+
+    @property
+    def digest(self) -> str | None:
+        """Stands for the tokenizer in a recipe, where it counts by its content and not by its name."""
+        return self.definition and f"sha256:{sha256(self.definition.encode()).hexdigest()[:12]}"
+
+    def new_tokenizer(self) -> Any:
+        """A `tokenizers.Tokenizer` that neither pads nor truncates."""
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_str(str(self.definition))
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = self.splits_special_tokens
+        return tokenizer
+
+    @classmethod
+    def load(cls, config: Text) -> "Vocabulary":
+        """Loads `text.tokenizer`, if set. The config's size, pad id and mask id win; its special ids are added."""
+        tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
+        pad_id = getattr(tokenizer, "pad_token_id", None) if config.pad_id is None else config.pad_id
+        mask_id = getattr(tokenizer, "mask_token_id", None) if config.mask_id is None else config.mask_id
+        special = {*config.special_ids, *getattr(tokenizer, "all_special_ids", ()), pad_id, mask_id}
+        closing, others = ([getattr(tokenizer, f"{name}_token_id", None) for name in names] for names in _ROLES)
+        template = getattr(tokenizer, "chat_template", None)
+        named = getattr(tokenizer, "special_tokens_map", {})
+        return cls(
+            eos_id=next((token for token in (config.eos_id, *closing) if token is not None), None),
+            chat_template=template.get("default") if isinstance(template, dict) else template,
+            named_tokens=tuple((name, token) for name, token in named.items() if isinstance(token, str)),
+            pads_left=getattr(tokenizer, "padding_side", "") == "left",
+            truncates_left=getattr(tokenizer, "truncation_side", "") == "left",
+            splits_special_tokens=bool(getattr(tokenizer, "split_special_tokens", False)),
+            pad_is_also_a_token=pad_id is not None and pad_id in closing + others,
+            pad_closes_texts=pad_id is not None and pad_id in closing,
+            definition=tokenizer.backend_tokenizer.to_str() if tokenizer is not None else None,
+            size=config.vocab_size or (len(tokenizer) if tokenizer is not None else None),
+            pad_id=pad_id,
+            mask_id=mask_id,
+            special_ids=tuple(sorted(token for token in special if token is not None)),
+        )
+
+
+def load_tokenizer(name: str) -> Any:
+    transformers = optional("transformers", f"text.tokenizer={name}")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids) or not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError("it has no vocabulary for the `tokenizers` library")
+    except (OSError, ValueError, ImportError) as error:
+        raise HeadraceError(
+            f"Cannot load text.tokenizer={name}: {first_line(error)} Give a Hugging Face name or a folder."
+        ) from None
+    return tokenizer

@@ -1,1 +1,0 @@
-"""Arithmetic on plain values: which sample reaches which rank at which step."""

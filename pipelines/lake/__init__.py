@@ -1,1 +1,0 @@
-"""Finding, indexing and reading tables, on disk or in remote storage."""

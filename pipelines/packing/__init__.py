@@ -1,1 +1,0 @@
-"""Turns folders and lists of samples into partitioned parquet."""

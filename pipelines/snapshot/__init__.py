@@ -1,1 +1,0 @@
-"""Runs the static steps once, into ordinary parquet."""

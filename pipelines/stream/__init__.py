@@ -1,0 +1,1 @@
+"""Streaming tickets through the actor pool, and the finished batches to the ranks."""

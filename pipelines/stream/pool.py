@@ -1,0 +1,104 @@
+"""The actors of the pool: a ticket comes in, a block goes out."""
+
+import gc
+import time
+import traceback
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from headrace.batching.builder import BatchBuilder, BuiltBatch
+from headrace.batching.padding import grown
+from headrace.batching.threads import limit_library_threads
+from headrace.errors import HeadraceError
+from headrace.order.access_order import AccessOrder
+from headrace.order.tickets import Ticket
+from headrace.samples import stage_clock
+from headrace.samples.base import Batch, widened
+from pipelines.cluster.monitor import count_bad_rows, forward_logs
+from pipelines.cluster.remote_errors import unwrapped
+from pipelines.cluster.retries import Retries
+from pipelines.store.row_store import StoreClient
+from pipelines.store.stores import Stores
+from pipelines.stream import blocks
+from pipelines.stream.spec import StartupThrottle, StreamSpec
+
+# The longest that an actor waits for the throttle to lift. After a crash, one of the early tickets that the ranks need
+# first may be queued behind the ticket that is waiting.
+_THROTTLE_SECONDS = 30
+
+
+class _Actor:
+    """The common part of the pool's actors: a batch builder that fetches its rows from the row stores."""
+
+    def __init__(self, spec: StreamSpec, stores: Stores, monitor: Any, throttle: StartupThrottle | None) -> None:
+        forward_logs(monitor)
+        limit_library_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
+        self._splits, self._monitor, self._world_size = ray.get(spec.splits), monitor, spec.world_size
+        access_order = AccessOrder([split.plan for split in self._splits])
+        self._builder = BatchBuilder(self._splits, StoreClient(access_order, stores.by_node, stores.owners))
+        self._retries = Retries(monitor, in_flight=spec.prefetch_tickets)
+        self._throttle = throttle
+        gc.freeze()  # or the collector walks all of Ray and pandas several times a ticket
+        monitor.note_pool.remote(ready=True)
+
+    def _build(self, ticket: Ticket) -> list[BuiltBatch]:
+        name = f"{self._splits[ticket.split].name.capitalize()} step {ticket.step}"
+        with self._retries.attempt(ticket, name) as isolate_crashes:
+            return self._builder.build(ticket, self._world_size, isolate_crashes=isolate_crashes)
+
+
+def _read_ticket(block: pa.Table) -> Ticket:
+    (fields,) = block.to_pylist()
+    return Ticket(**fields)
+
+
+class BuildTicket(_Actor):
+    """The actor that feeds ranks: it packs each built ticket, or the error that building it raised, into one row."""
+
+    # This process's CPU time when it last returned a block. What it spends until the next call is Ray storing that
+    # block, and counts as the "transfer" stage.
+    _returned_at: float | None = None
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        ticket, began = _read_ticket(block), time.process_time()
+        if self._throttle and ticket not in self._throttle.early:
+            ray.wait([self._throttle.lifted], timeout=_THROTTLE_SECONDS)
+            self._throttle = None
+        result: list[BuiltBatch] | Exception
+        try:
+            with stage_clock.timing("augment"):
+                result = self._build(ticket)
+        except HeadraceError as error:
+            result = unwrapped(error)
+        except ray.exceptions.RayError:  # a store is gone, which a new stream will mend
+            raise
+        except Exception:
+            result = RuntimeError(f"An actor failed on {ticket}:\n{traceback.format_exc()}")
+        stage_seconds = stage_clock.collect() | {"transfer": began - (self._returned_at or began)}
+        self._returned_at = time.process_time()
+        return blocks.pack(ticket, result, stage_seconds)
+
+
+class BuildSamples(_Actor):
+    """The actor behind `pipe.dataset`: it returns a row for each sample, with a ticket's arrays padded to one shape."""
+
+    def __call__(self, block: pa.Table) -> Batch:
+        ticket = _read_ticket(block)
+        steps = self._build(ticket)
+        count_bad_rows(self._monitor, [bad_row for step in steps for bad_row in step.bad_rows])
+        split, samples = self._splits[ticket.split], {}
+        batch_size = len(steps[0].batch["valid"])
+        for name in steps[0].batch:
+            arrays = [step.batch[name] for step in steps]
+            if any(len(np.atleast_1d(array)) != batch_size for array in arrays):
+                raise HeadraceError(
+                    f"pipe.dataset needs a row of {name} for each sample. "
+                    "Check task.samples.collate, batch_steps and data.lists."
+                )
+            shape = np.max([array.shape for array in arrays], axis=0).tolist()
+            flat = blocks.joined([grown(array, shape, name, split.padding) for array in arrays])
+            samples[name] = flat.reshape(len(arrays) * shape[0], *shape[1:])
+        return widened(samples, split.narrow)

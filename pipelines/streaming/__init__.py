@@ -1,1 +1,0 @@
-"""The pipeline on Ray: session, row stores, actor pool and streams."""

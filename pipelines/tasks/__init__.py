@@ -1,1 +1,0 @@
-"""The data half of each task: its columns, and how rows become arrays."""

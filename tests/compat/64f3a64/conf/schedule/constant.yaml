@@ -1,0 +1,2 @@
+_target_: train.schedules.constant
+warmup: 0.05

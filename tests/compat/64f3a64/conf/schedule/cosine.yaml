@@ -1,0 +1,2 @@
+_target_: train.schedules.cosine
+warmup: 0.05

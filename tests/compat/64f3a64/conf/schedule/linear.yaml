@@ -1,0 +1,2 @@
+_target_: train.schedules.linear
+warmup: 0.05

@@ -1,0 +1,6 @@
+name: classify
+model: cnn
+samples:
+  _target_: pipelines.tasks.classify.Classify
+objective:
+  _target_: train.tasks.classify.Classifier

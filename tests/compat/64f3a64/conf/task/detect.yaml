@@ -1,0 +1,11 @@
+# @package _global_
+defaults:
+  - override /augment: coco
+
+task:
+  name: detect
+  model: cnn
+  samples:
+    _target_: pipelines.tasks.detect.Detect
+  objective:
+    _target_: train.tasks.detect.Detector

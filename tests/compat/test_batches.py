@@ -1,0 +1,47 @@
+"""A seed gives the batches that it gave in the release."""
+
+import json
+
+import pytest
+
+from headrace.images.codecs import jpeg
+from headrace.kernel import jpeg as kernel
+from headrace.pipeline.load import load_pipeline
+from tests.compat import cases
+from tests.compat.record import write_coco
+from tests.support.tables import SHARED, needs_real_files
+
+DIGESTS = json.loads((cases.PINNED / "batches.json").read_text())
+
+
+@pytest.mark.parametrize("name", cases.BATCH_CASES)
+def test_batches_are_those_of_the_release(name):
+    cases.copy_lake()
+    assert cases.batch_digests(cases.BATCH_CASES[name]) == DIGESTS[name]
+
+
+@needs_real_files
+@pytest.mark.parametrize("name", cases.COCO_CASES)
+def test_crops_of_coco_photos_are_those_of_the_release(name):
+    write_coco(SHARED / "coco")
+    assert cases.batch_digests(cases.COCO_CASES[name]) == DIGESTS[name]
+
+
+def test_the_pinned_crops_are_decoded_at_every_scale(monkeypatch):
+    cases.copy_lake()
+    decode_region, render, shrinks = jpeg.decode_region, kernel.render, []
+
+    def noting_the_scale(*arguments, shrink):
+        shrinks.append(shrink)
+        return decode_region(*arguments, shrink=shrink)
+
+    def noting_the_kernels_scales(files, views, out):
+        done = render(files, views, out)
+        shrinks.extend(views[done, 4].tolist())
+        return done
+
+    monkeypatch.setattr(jpeg, "decode_region", noting_the_scale)
+    monkeypatch.setattr(kernel, "render", noting_the_kernels_scales)
+    for size in cases.CROP_SIZES:
+        load_pipeline(cases.BATCH_CASES[f"crops to {size}"]).batch(0)
+    assert set(shrinks) == {1, 2, 4, 8}

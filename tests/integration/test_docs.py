@@ -1,0 +1,78 @@
+"""Runs the examples of docs/extending.md, and checks that the manual lists every setting."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+import headrace
+from headrace.config.compose import load_settings
+from headrace.config.mistakes import setting_names
+from tests.support.runs import train_here
+from tests.support.tables import ROOT, photo_table
+
+PAGE = (ROOT / "docs/extending.md").read_text()
+EXAMPLES = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE, re.DOTALL))
+
+
+def saved(name):
+    Path(name).write_text(EXAMPLES[name])
+    return name
+
+
+def test_a_new_task_in_one_file_learns(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(saved("rotation.py")).absolute().parent)
+    typed = shlex.split(re.search(r"headrace train (.*)", PAGE)[1])
+    assert train_here(tmp_path, *typed)["val_accuracy"] > 0.8
+
+
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.slow
+def test_a_users_own_loop_is_fed():
+    finished = runpy.run_path(saved("own_loop.py"), run_name="__main__")
+    assert (finished["state"]["step"], finished["loss"] < 1) == (186, True)
+
+
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.release
+def test_a_users_own_trainer_is_fed(capsys):
+    runpy.run_path(saved("own_trainer.py"), run_name="__main__")
+    assert "done" in capsys.readouterr().out
+
+
+def test_the_manuals_experiment_files_compose(tmp_path):
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    (tmp_path / "experiment").mkdir()
+    for text, name in re.findall(r"```yaml\n(# @package.*?experiment/(\w+).*?)```", manual, re.DOTALL):
+        (tmp_path / "experiment" / f"{name}.yaml").write_text(text)
+    assert load_settings(["experiment=shop"], config_dir=tmp_path).model.name == "resnet50"
+    assert load_settings(["experiment=prices"], config_dir=tmp_path).task.name == "raw"
+
+
+def test_every_setting_is_in_the_manual():
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    defaults = yaml.safe_load((ROOT / "conf/config.yaml").read_text())
+    assert [key for key in setting_names(defaults) if key not in manual and key != "defaults"] == []
+
+
+def test_the_api_page_lists_every_public_name_and_its_example_runs():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in headrace.__all__ if f"headrace.{name}" not in page or not hasattr(headrace, name)] == []
+    photo_table(Path("photos"))
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["batch"]["image"].shape == (32, 224, 224, 3)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+                assert anchor in anchors, page.name

@@ -1,0 +1,151 @@
+"""What is particular to Ray, on a real cluster that these tests share. test_engines.py has the rest."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+
+from headrace.config.compose import load_settings
+from headrace.errors import HeadraceError
+from pipelines.cluster.placement import Demand
+from pipelines.stream.feed import Feed
+from pipelines.stream.spec import StreamSpec
+from tests.support.loaders import RECIPE, assert_stream_is_the_reference, drain
+from tests.support.s3 import SECRET
+from tests.support.tables import assert_same, joined, photo_table, photos
+from train.state.run_dir import RunDir
+from train.workflows.fit import train
+
+pytestmark = pytest.mark.usefixtures("cluster")
+RESIZE = "{_target_: albumentations.Resize, height: 8, width: 8}"
+
+
+@pytest.mark.slow
+def test_s3_is_read_once_across_epochs_and_segments(table, s3, upload, monkeypatch):
+    monkeypatch.setattr("pipelines.stream.feed.StreamSpec", partial(StreamSpec, first_segment_tickets=4))
+    pipe = photos(
+        upload(table),
+        *RECIPE,
+        *s3.overrides,
+        "cache.disk_bytes=0",
+        "loader.actors=1",
+        "loader.ticket_steps=7",
+        "data.val_fraction=0",
+    )
+    s3.reset()
+    s3.fail_reads("throttle", "cut")
+    batches = drain(Feed.open(pipe, pipe.step_range(stop_step=36), world_size=1))
+    assert s3.bytes_read() < 1.2 * sum(path.stat().st_size for path in table.rglob("*.parquet"))
+    assert_stream_is_the_reference(
+        batches, photos(table, *RECIPE, "data.val_fraction=0"), pipe.step_range(stop_step=36)
+    )
+
+
+def test_a_dataset_has_a_row_for_each_sample_from_one_quiet_pool(table):
+    pipe = photos(table, *RECIPE, "loader.actors=2", "loader.ticket_steps=3")
+    splits = pipe.dataset(world_size=2, start_step=5).streaming_split(2)
+    with ThreadPoolExecutor(2) as pool:
+        for rank, batches in enumerate(pool.map(lambda split: list(split.iter_batches(batch_size=4)), splits)):
+            assert len(batches) == 3 * pipe.steps_per_epoch - 5
+            for step, batch in enumerate(batches, 5):
+                assert_same(batch, pipe.batch(step, rank, 2))
+
+
+@pytest.mark.slow
+def test_actors_live_across_epochs_with_one_thread_and_no_torch(table):
+    pipe = photos(
+        table, "augment=[{_target_: tests.support.user_code.stamp_process}]", "loader.actors=1", "train.epochs=3"
+    )
+    stamps = joined(drain(Feed.open(pipe, pipe.step_range(), world_size=1)))["image"][:, 0, :2]
+    assert len(np.unique(stamps, axis=0)) == 1
+    assert stamps[0, 1].tolist() == [1, 0, 0]
+
+
+@pytest.mark.slow
+def test_bad_rows_stop_training_are_reported_and_a_resume_may_raise_the_cap(tmp_path, s3, upload, caplog):
+    url = upload(photo_table(tmp_path / "lake", broken={33: b"<html>", 70: None, 115: b"junk"}))
+    typed = [
+        f"data.path={url}",
+        f"run.dir={url}-run",
+        *s3.overrides,
+        "image_size=16",
+        "loader.batch_size=8",
+        "train.epochs=2",
+    ]
+    typed += ["shuffle.enabled=false", "data.filter=id < 104", "data.val_filter=id >= 107", "train.checkpoint_every=2"]
+
+    def run(*overrides):
+        settings = load_settings([*typed, "loader.actors=1", *overrides])
+        return train(settings, RunDir(settings), lambda event: None)
+
+    with pytest.raises(
+        HeadraceError, match=r"^Bad row 10 of s3://.*label=2/0.parquet.*That makes 2, and data.max_bad_rows=1"
+    ):
+        run("data.max_bad_rows=1")
+    found = run("data.max_bad_rows=3", "scale.workers=2")
+    assert (found["resumed_from_step"], found["steps"], found["val_rows"]) == (8, 26, 12)
+    assert (found["rows"]["replaced"], found["rows"]["masked_in_validation"]) == (2, 1)
+    report = [json.loads(line) for line in s3.fs.cat(f"{url}-run/bad_rows.jsonl").splitlines()]
+    assert [(fault["split"], fault["row"]) for fault in report] == [
+        ("training", 3),
+        ("training", 10),
+        ("validation", 25),
+    ]
+    logs = ray._private.worker._global_node.get_session_dir_path()
+    assert not [path for path in Path(logs).rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+    assert SECRET not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_stall_is_named_and_ends_the_wait_but_the_start_of_the_pool_is_no_stall(table, tmp_path):
+    tally, sleeping = tmp_path / "tally", "{_target_: tests.support.user_code.sleep, seconds: 100}"
+    stalling = f"augment=[{{_target_: tests.support.user_code.tally, path: {tally}}}, {sleeping}]"
+    feed = photos(table, stalling, "loader.timeout_seconds=6", "loader.actors=1").feed(stop_step=1)
+    tally.write_bytes(b"")
+    with pytest.raises(HeadraceError, match=r"Rank 0 has waited .* step 0: .* is slow, stuck .*timeout_seconds=6\."):
+        next(feed.batches())
+    assert tally.read_bytes() == b"."
+
+
+@pytest.mark.release
+def test_ranks_may_go_back_and_a_slow_one_holds_the_pool_back(table, tmp_path):
+    counting = f"augment=[{{_target_: tests.support.user_code.tally, path: {tmp_path}/tally}}, {RESIZE}]"
+    pipe = photos(table, counting, "train.epochs=200", "loader.ticket_steps=2", "loader.timeout_seconds=20")
+    feed = pipe.feed(world_size=2)
+    with pytest.raises(HeadraceError, match=r"Rank 0 has waited \d+ s .*: rank 1 is not taking its batches"):
+        list(feed.batches(0))
+    assert (tmp_path / "tally").stat().st_size < 50 * 8
+    for start_step in (21, 5):
+        for step, *batches in zip(range(start_step, 30), *(feed.batches(r, start_step) for r in (0, 1)), strict=False):
+            assert_same(joined(batches), pipe.batch(step))
+
+
+@pytest.mark.release
+def test_beside_starting_ranks_the_pool_makes_two_rounds_and_then_waits(table, tmp_path):
+    tally = tmp_path / "tally"
+    counting = f"augment=[{{_target_: tests.support.user_code.tally, path: {tally}}}, {RESIZE}]"
+    pipe = photos(table, counting, "loader.ticket_steps=1")
+    tally.write_bytes(b"")
+    demand = Demand(loader=pipe.settings.loader, ranks=1, cpus_per_rank="auto")
+    batches = Feed.open(pipe, pipe.step_range(stop_step=12), world_size=1, demand=demand).batches()
+    first = next(batches)
+    time.sleep(2)
+    assert tally.stat().st_size <= 2 * 8
+    assert_stream_is_the_reference([first, *batches], pipe, pipe.step_range(stop_step=12))
+
+
+@pytest.mark.release
+def test_a_validation_feed_runs_while_a_training_feed_holds_every_cpu(table, caplog):
+    cpus = int(ray.cluster_resources()["CPU"])
+    training = photos(table, *RECIPE, "train.epochs=500", "loader.cpus_per_actor=1", f"loader.actors={cpus}")
+    next(holding := training.feed().batches())
+    pipe = photos(table, *RECIPE, "loader.actors=1").validation
+    with caplog.at_level("INFO", "headrace"):
+        assert_same(next(pipe.feed(stop_step=1).batches()), pipe.batch(0))
+    assert "so it shares them" in caplog.text
+    holding.close()

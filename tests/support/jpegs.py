@@ -1,0 +1,109 @@
+"""Makes seeded JPEGs of every kind that the kernel takes, damages them, and draws views of them."""
+
+from unittest import mock
+
+import cv2
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from headrace.errors import BadRow
+from headrace.images.codecs.decode import StoredImage
+from tests.support.tables import encode, pixels
+
+
+def _content(rng, height, width):
+    """Noise, smooth colours, flat colour or hard black and white: long blocks, short ones and extreme values."""
+    noise = rng.integers(0, 256, (height, width, 3), np.uint8)
+    kind = rng.integers(5)
+    if kind == 0:
+        return noise
+    if kind == 1:
+        return np.where(noise > 127, 255, 0).astype(np.uint8)
+    smooth = cv2.resize(noise[: 1 + height // 12, : 1 + width // 12], (width, height), interpolation=cv2.INTER_CUBIC)
+    return [smooth, smooth // 2 + noise // 16, np.full_like(noise, noise[0, 0])][kind - 2]
+
+
+def random_jpeg(rng, longest=200):
+    height, width = rng.integers(1, rng.choice([20, longest]), 2)
+    image = _content(rng, height, width)
+    options = {"quality": int(rng.choice([1, 10, 50, 75, 90, 96, 100])), "subsampling": int(rng.integers(3))}
+    options["optimize"] = bool(rng.integers(2)) and options["quality"] < 96  # Pillow's buffer is too small otherwise
+    if rng.random() < 0.3:
+        options["restart_marker_blocks"] = int(rng.integers(1, 12))
+    with mock.patch("PIL.ImageFile.MAXBLOCK", 2**22):  # to optimise its tables, Pillow needs room for the whole file
+        return encode(image[..., 0].copy() if rng.random() < 0.15 else image, **options)
+
+
+def damaged(rng, data):
+    """Flips, overwrites, inserts or removes a few bytes, in the header or in the scan."""
+    scan = data.index(b"\xff\xda") + 4
+    place = int(rng.integers(2, scan + 10) if rng.random() < 0.4 else rng.integers(scan, len(data) - 2))
+    place = min(place, len(data) - 3)
+    patches = [
+        bytes([data[place] ^ 1 << rng.integers(8)]),
+        rng.bytes(rng.integers(1, 6)),
+        *(b"", b"\0\0\0", b"\xff\x00\xff\x00", b"\xff\xd3", b"\xff\xc0", b"\xff\x02", b"\xff\xff", b"\xff\xd9"),
+    ]
+    patch = patches[rng.integers(2) if rng.random() < 0.7 else rng.integers(len(patches))]
+    removed = len(patch) if rng.random() < 0.8 else rng.integers(20)
+    return data[:place] + patch + data[min(place + removed, len(data) - 2) :]
+
+
+def random_view(rng, height, width):
+    """The kernel's ten integers, the source region at full scale, and the size of the output."""
+    shrink = int(rng.choice([factor for factor in (1, 1, 2, 4, 8) if factor <= min(height, width)]))
+    extent = rng.integers(shrink, [height + 1, width + 1])
+    corner = rng.integers(0, [height, width] - extent + 1)
+    first, end = (corner + shrink // 2) // shrink, (corner + extent + shrink // 2) // shrink
+    resized = [end - first, np.maximum((end - first) // 2, 1), rng.integers(1, 100, 2)][min(rng.integers(5), 2)]
+    size = resized if rng.random() < 0.6 else rng.integers(1, resized + 1)
+    view = [*first, *(end - first), shrink, *resized, *rng.integers(0, resized - size + 1), rng.integers(2)]
+    return [int(number) for number in view], (*corner.tolist(), *extent.tolist()), tuple(size.tolist())
+
+
+def released_view(data, view, box, size):
+    """What libjpeg-turbo, Pillow and OpenCV make of a view without the kernel, or None for a bad row."""
+    shrink, resized_height, resized_width, top, left, flip = view[4:]
+    try:
+        crop = StoredImage(memoryview(data), max_pixels=10**7, fast=True).crop(box, shrink=shrink)
+    except BadRow:
+        return None
+    kept = cv2.resize(crop, (resized_width, resized_height))[top : top + size[0], left : left + size[1]]
+    return kept[:, ::-1] if flip else kept
+
+
+def with_segment(data, marker, content):
+    """The JPEG with one more marker segment, straight after its start."""
+    return data[:2] + bytes([0xFF, marker]) + (len(content) + 2).to_bytes(2) + content + data[2:]
+
+
+def subsampled(image, subsampling):
+    return simplejpeg.encode_jpeg(image, colorsubsampling=subsampling)
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags
+
+
+PLAIN = encode(pixels(0))
+# A file of each kind, and whether the kernel takes it.
+KINDS = {
+    "plain": (PLAIN, True),
+    "upright": (encode(pixels(0), exif=exif(1)), True),
+    "a profile in two parts": (encode(pixels(0), icc_profile=bytes(70_000)), True),
+    "a comment": (encode(pixels(0), comment="hello"), True),
+    "Adobe's YCbCr": (with_segment(PLAIN, 0xEE, b"Adobe\0d\0\0\0\0\1"), True),
+    "turned": (encode(pixels(0), exif=exif(6)), False),
+    "half a profile": (with_segment(PLAIN, 0xE2, b"ICC_PROFILE\0\1\2data"), False),
+    "progressive": (encode(pixels(0), progressive=True), False),
+    "RGB": (encode(pixels(0), keep_rgb=True), False),
+    "CMYK": (encode(Image.fromarray(pixels(0)).convert("CMYK")), False),
+    "4:4:0": (subsampled(pixels(0), "440"), False),
+    "4:1:1": (subsampled(pixels(0), "411"), False),
+    "cut short": (PLAIN[:-40], False),
+    "a PNG": (encode(pixels(0), "PNG"), False),
+    "empty": (b"", False),
+}

@@ -1,0 +1,146 @@
+"""The compiled kernel against libjpeg-turbo and OpenCV. Wherever it does not decline, it must give their pixels."""
+
+import os
+
+import numpy as np
+import pytest
+
+from headrace.errors import HeadraceError
+from headrace.images.codecs.decode import StoredImage
+from headrace.kernel import build, jpeg, library
+from tests.support.jpegs import KINDS, PLAIN, damaged, random_jpeg, random_view, released_view
+from tests.support.tables import SHARED, assert_same, epoch, needs_real_files, photos, write
+
+CASES = int(os.environ.get("HEADRACE_TEST_CASES", "1500"))
+
+
+@pytest.fixture(params=list(build.VARIANTS))
+def variant(request, monkeypatch):
+    loaded = library.load(request.param) or pytest.skip(f"the {request.param} kernel is not built, or cannot run here")
+    monkeypatch.setattr(library, "find", lambda: loaded)
+
+
+def check_view(rng, data, entry_points=None):
+    """Returns whether the kernel took a random view of the file."""
+    files = jpeg.Files.of([memoryview(data)])
+    if entry_points is not None:
+        files.entry_points[0] = entry_points.ctypes.data
+    height, width = jpeg.read_sizes(files)[0].tolist()
+    if not 0 < height * width <= 10**7:
+        return False
+    stored = StoredImage(memoryview(data), max_pixels=10**7, fast=True)
+    assert (stored.height, stored.width, bool(stored.plain_jpeg)) == (height, width, True)
+    view, box, size = random_view(rng, height, width)
+    if not jpeg.resizes_as_opencv():
+        view, size = [*view[:5], *view[2:4], 0, 0, view[9]], tuple(view[2:4])
+    out = np.empty((1, *size, 3), np.uint8)
+    if is_taken := jpeg.render(files, np.array([view]), out)[0]:
+        assert np.array_equal(out[0], released_view(data, view, box, size)), (view, size, data.hex())
+    return is_taken
+
+
+def test_views_of_sound_files_have_the_released_pixels(variant):
+    rng = np.random.default_rng(0)
+    taken = [check_view(rng, data) for _ in range(CASES) for data in [random_jpeg(rng)] * 3]
+    assert np.mean(taken) > 0.9
+
+
+def test_a_damaged_file_is_declined_or_has_the_released_pixels(variant):
+    rng = np.random.default_rng(1)
+    taken = [check_view(rng, damaged(rng, data)) for _ in range(CASES) for data in [random_jpeg(rng, 100)] * 4]
+    assert 0.2 < np.mean(taken) < 0.8
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_entry_points_from_earlier_visits_change_no_pixel(variant, is_damaged):
+    rng, remembered = np.random.default_rng(2), 0
+    for _ in range(CASES // 10):
+        data, entry_points = random_jpeg(rng, 300), np.zeros(jpeg.ENTRY_POINT_BYTES // 8, np.uint64)
+        data = damaged(rng, data) if is_damaged else data
+        for _ in range(6):
+            check_view(rng, data, entry_points)
+        remembered += np.count_nonzero(entry_points)
+    assert remembered > CASES
+
+
+@needs_real_files
+def test_real_photos_are_taken_and_have_the_released_pixels(variant):
+    rng = np.random.default_rng(3)
+    taken = [check_view(rng, path.read_bytes()) for path in sorted(SHARED.glob("coco/*/*.jpg")) * 2]
+    assert np.mean(taken) > 0.95
+    for path in sorted(SHARED.glob("images/**/*.jp*g")) * 5:
+        check_view(rng, path.read_bytes())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_takes_only_ordinary_jpegs(variant, kind):
+    data, is_ordinary = KINDS[kind]
+    assert check_view(np.random.default_rng(0), data) == is_ordinary
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        [-1, 0, 8, 8, 1, 8, 8, 0, 0, 0],
+        [0, 41, 8, 8, 1, 8, 8, 0, 0, 0],
+        [0, 0, 21, 8, 2, 8, 8, 0, 0, 0],
+        [0, 0, 8, 8, 3, 8, 8, 0, 0, 0],
+        [0, 0, 8, 8, 1, 8, 8, 1, 0, 0],
+        [0, 0, 0, 8, 1, 8, 8, 0, 0, 0],
+    ],
+)
+def test_a_view_that_leaves_its_image_is_declined(variant, view):
+    out = np.zeros((1, 8, 8, 3), np.uint8)
+    assert not jpeg.render(jpeg.Files.of([memoryview(PLAIN)]), np.array([view]), out)[0]
+    assert not out.any()
+
+
+def albumentations(*transforms):
+    return f"augment=[{', '.join(f'{{_target_: albumentations.{transform}}}' for transform in transforms)}]"
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [
+        "augment=imagenet",
+        "augment=cifar",
+        "augment=none",
+        albumentations("RandomResizedCrop, size: [16, 24], interpolation: 2", "HorizontalFlip", "VerticalFlip"),
+        albumentations("HorizontalFlip", "Resize, height: 16, width: 16"),
+        albumentations("ToGray", "Resize, height: 16, width: 16"),
+    ],
+)
+def test_a_mixed_table_gives_the_same_batches_without_the_kernel(variant, augment, tmp_path, monkeypatch):
+    rng = np.random.default_rng(4)
+    files = [random_jpeg(rng) for _ in range(60)]
+    files += [damaged(rng, data) for data in files[:20]] + [data for data, _ in KINDS.values()] + [None]
+    write(tmp_path / "0.parquet", {"image": files, "label": [0] * len(files)}, 16)
+
+    def run():
+        pipe = photos(tmp_path, augment, "data.max_bad_rows=40")
+        return epoch(pipe), dict(pipe.bad_row_log.bad_rows)
+
+    batches, bad_rows = run()
+    monkeypatch.setattr(library, "find", lambda: None)
+    monkeypatch.setattr(library, "say_if_missing", lambda: None)
+    released_batches, released_bad_rows = run()
+    assert_same(batches, released_batches)
+    assert bad_rows == released_bad_rows != {}
+
+
+def test_it_says_once_that_the_kernel_is_missing(tmp_path, monkeypatch, caplog):
+    write(tmp_path / "0.parquet", {"image": [PLAIN] * 8, "label": [0] * 8})
+    monkeypatch.setattr(library, "find", lambda: None)
+    monkeypatch.delenv("HEADRACE_KERNEL", raising=False)
+    library.say_if_missing.cache_clear()
+    assert photos(tmp_path).batch(0)["image"].any()
+    photos(tmp_path)
+    assert caplog.text.count("kernel is not built") == 1
+
+
+def test_the_variable_that_chooses_a_build_is_checked(monkeypatch):
+    monkeypatch.setenv("HEADRACE_KERNEL", "off")
+    assert library.find.__wrapped__() is None
+    monkeypatch.setenv("HEADRACE_KERNEL", "fast")
+    with pytest.raises(HeadraceError, match="must be auto, portable or off"):
+        library.find.__wrapped__()

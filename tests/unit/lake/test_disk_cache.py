@@ -1,0 +1,70 @@
+import os
+import uuid
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+from headrace.lake.disk_cache import DiskCache
+
+
+def used(cache):
+    return sum(path.stat().st_size for path in cache.folder.glob("*.entry"))
+
+
+def fill(cache, prefix, count):
+    for number in range(count):
+        cache.put(f"{prefix}{number}", bytes([number]) * 996)
+    return [number for number in range(count) if cache.get(f"{prefix}{number}") == bytes([number]) * 996]
+
+
+def test_a_full_cache_keeps_what_this_job_stored(tmp_path):
+    cache = DiskCache(tmp_path, 10_000)
+    assert fill(cache, "a", 20) == fill(cache, "a", 20) == list(range(10))
+
+
+def test_a_later_job_evicts_only_the_entries_it_has_not_used(tmp_path):
+    first = DiskCache(tmp_path, 10_000)
+    fill(first, "old", 10)
+    bystanders = [tmp_path / "data.parquet", first.folder / "notes.entry"]
+    for path in bystanders:
+        path.write_text("")
+        os.utime(path, (0, 0))
+    second = DiskCache(tmp_path, 10_000)
+    assert second.get("old3")
+    assert fill(second, "new", 20) == list(range(9))
+    assert second.get("old3")
+    assert all(path.exists() for path in bystanders)
+
+
+def test_processes_share_one_limit(tmp_path):
+    cache = DiskCache(tmp_path, 50_000)
+    with ProcessPoolExecutor(3, get_context("spawn")) as pool:
+        kept = list(pool.map(fill, [cache] * 3, "abc", [40] * 3))
+    assert sum(map(len, kept)) == 50
+    assert used(cache) == 50_000
+
+
+def test_a_torn_entry_is_a_miss_and_is_stored_again(tmp_path):
+    cache = DiskCache(tmp_path, 10_000)
+    cache.put("key", b"0123456789")
+    (entry,) = cache.folder.glob("*.entry")
+    entry.write_bytes(entry.read_bytes()[1:])
+    assert cache.get("key") is None
+    cache.put("key", b"0123456789")
+    assert cache.get("key") == b"0123456789"
+
+
+def test_an_entry_above_the_limit_is_passed_by(tmp_path):
+    cache = DiskCache(tmp_path, 100)
+    cache.put("large", bytes(500))
+    assert cache.get("large") is None
+
+
+def test_a_full_disk_is_one_warning(tmp_path, caplog, monkeypatch):
+    cache = DiskCache(tmp_path, 10_000)
+    cache.folder.mkdir()
+    monkeypatch.setattr("uuid.uuid4", lambda: uuid.UUID(int=0))
+    for key in "ab":
+        cache._path(key).with_suffix(f".{0:032}.draft").symlink_to("/dev/full")
+        cache.put(key, b"content")
+        assert cache.get(key) is None
+    assert caplog.text.count("going on without it") == 1

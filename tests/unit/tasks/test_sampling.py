@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace.errors import HeadraceError
+from tests.support.plans import epoch_of, make_plan, rows_of
+from tests.support.tables import assert_same, epoch, joined, photos
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([0, 0.1, 1, 50]), min_size=1, max_size=20), min_size=1, max_size=20),
+    st.integers(1, 60),
+    st.integers(0, 9),
+)
+def test_an_epoch_is_num_rows_draws_near_each_rows_share_and_within_windows(groups, window_rows, seed):
+    weights = np.float32([1, *sum(groups, [])])  # noqa: RUF017
+    plan = make_plan([1, *map(len, groups)], weights=weights, window_rows=window_rows, seed=seed)
+    times = np.bincount(epoch_of(plan, 1), minlength=len(weights))
+    assert times.sum() == plan.num_rows
+    assert np.abs(times - weights / weights.sum() * plan.num_rows).max() < 2.01
+    assert not times[weights == 0].any()
+    assert rows_of(plan, 5, 0, 2) + rows_of(plan, 5, 1, 2) == rows_of(plan, 5)
+    for pick in plan.picks(1, np.arange(plan.num_rows)):
+        assert set(np.searchsorted(plan.group_starts, pick.row_ids, side="right") - 1) <= set(
+            plan.layout(1).groups[pick.window]
+        )
+
+
+def test_balance_draws_classes_equally_and_augments_each_repeat_afresh(skewed):
+    pipe = photos(skewed, "sampling.balance=true", "shuffle.window_rows=80", "data.val_filter=w = 0")
+    rows = epoch(pipe)
+    assert np.abs(np.bincount(rows["label"]) - 80).max() <= 12
+    assert np.abs(np.bincount(joined(epoch(pipe, n) for n in range(10))["label"]) - 800).max() <= 30
+    assert len({image.tobytes() for image in rows["image"][rows["row_id"] == 203]}) >= 9
+    assert_same(joined(pipe.batch(33, rank, 4) for rank in range(4)), pipe.batch(33))
+    assert epoch(pipe.validation)["row_id"].tolist() == list(range(80))
+
+
+def test_a_weight_column_sets_each_rows_chance(skewed):
+    drawn = epoch(photos(skewed, "sampling.weight=w"))["row_id"]
+    assert np.bincount(drawn % 3).tolist() == [0, 80, 160]
+    both = epoch(photos(skewed, "sampling.weight=w", "sampling.balance=true"))
+    assert (both["row_id"] % 3).min() == 1
+    assert np.abs(np.bincount(both["label"]) - 80).max() <= 12
+
+
+@pytest.mark.parametrize(
+    ("column", "message"), [("bad", "0 or more"), ("label", "0 or more"), ("weight", "no column weight")]
+)
+def test_a_column_that_holds_no_weights_is_refused(skewed, column, message):
+    with pytest.raises(HeadraceError, match=f"sampling.weight={column}.*{message}"):
+        photos(skewed, f"sampling.weight={column}")

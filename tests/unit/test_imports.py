@@ -1,0 +1,130 @@
+"""Headrace beside a user's modules of the same names, its aliases, and its layers."""
+
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import headrace
+from headrace.__main__ import COMMANDS
+from headrace.imports.aliases import current_names
+from tests.support.processes import command
+from tests.support.projects import NAMES, write_project
+from tests.support.tables import ROOT
+
+LAYOUTS = ["modules", "packages", "folders"]
+
+
+def python(code, **options):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_library_gives_batches_beside_a_users_project_and_imports_nothing_heavy(layout):
+    write_project(layout)
+    unwanted = {"ray", "torch", *NAMES}
+    code = f"import headrace, sys; print(len(headrace.load().batch(0)['image']), *{unwanted} & set(sys.modules))"
+    assert python(code) == ["64"]
+
+
+@pytest.mark.parametrize("comes_first", [True, False])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_users_modules_are_never_hidden_wherever_they_are_on_the_path(layout, comes_first, tmp_path):
+    write_project(layout, tmp_path)
+    inner = [""] if layout == "modules" else [".mine", ".config", ".models.mine"]
+    modules = [name + suffix for name in NAMES for suffix in inner]
+    path = os.pathsep.join(map(str, [tmp_path, ROOT] if comes_first else [ROOT, tmp_path]))
+    code = f"import headrace, importlib; print(*(importlib.import_module(name).OWNER for name in {modules}))"
+    assert python(code, env=os.environ | {"PYTHONPATH": path}) == ["user"] * len(modules)
+
+
+def test_old_imports_work_beside_folders_of_data_and_of_configs():
+    for name in ("train/cats", "conf", "pipelines"):
+        Path(name).mkdir(parents=True)
+    code = "from train.schedules import constant; from pipelines.core.errors import BadRow as B; print(B.__module__)"
+    assert python(code) == ["headrace.errors"]
+
+
+def test_a_users_train_py_is_not_run_by_mistake():
+    Path("train.py").write_text("raise RuntimeError")
+    assert "batch_size: 64" in command("app.train", "--cfg")
+
+
+def test_a_users_own_app_train_is_the_one_that_runs():
+    Path("app").mkdir()
+    Path("app/train.py").write_text("print('mine')")
+    assert command("app.train").strip() == "mine"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_script_runs_its_own_command_beside_a_users_project(layout):
+    write_project(layout)
+    assert "batch_size: 64" in command("headrace", "train", "--cfg")
+
+
+def test_a_module_that_leaves_no_room_for_the_ray_pipelines_is_named():
+    write_project("modules")
+    code = "import headrace\ntry: headrace.load().feed()\nexcept headrace.HeadraceError as error: print(error)"
+    assert " ".join(python(code)).startswith("Your own `pipelines` hides Headrace's")
+
+
+def test_the_help_lists_every_command_and_a_typo_gets_a_hint():
+    runnable = {path.stem for path in (ROOT / "app").glob("*.py") if '__name__ == "__main__"' in path.read_text()}
+    assert runnable == set(COMMANDS)
+    assert runnable <= set(command("headrace", "--help").split())
+    assert "Did you mean train?" in command("headrace", "trian", status=2)
+
+
+def test_an_old_path_gives_the_same_object():
+    assert import_module("pipelines.core.errors") is import_module("headrace.errors")
+    assert import_module("pipelines.tasks.base").Samples is headrace.Samples
+    assert import_module("pipelines.verdict").Account is import_module("headrace.batching.stage_times").StageTimes
+    assert pickle.loads(b"cpipelines.core.errors\nBadRow\n.") is headrace.BadRow
+    with pytest.raises(ModuleNotFoundError):
+        import_module("pipelines.core.nothing")
+
+
+def test_old_attributes_and_arguments_still_work():
+    pipe = headrace.load()
+    assert pipe.ledger.faults is pipe.bad_row_log.bad_rows
+    assert list(pipe.course(stop_step=3).legs()) == [(0, range(3))]
+    pipe.ledger.add(faults=[])
+
+
+def test_only_released_names_are_rewritten_for_comparison():
+    others = ["my.tasks.Mine", "pipelines.tasks.classify.Nothing", "split = 'a.b'", "", 3, None]
+    assert current_names(others) == others
+    assert current_names({"_target_": "pipelines.tasks.raw.Raw"}) == {"_target_": "headrace.tasks.raw.Raw"}
+
+
+def lint_imports(folder):
+    linter = Path(sys.executable).with_name("lint-imports")
+    return subprocess.run([linter, "--no-cache"], cwd=folder, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(
+    ("module", "imported"),
+    [
+        (None, None),
+        ("headrace/order/plan.py", "headrace.lake.labels"),
+        ("headrace/lake/storage.py", "headrace.lake.reader"),
+        ("train/state/resume.py", "pipelines.cluster.nodes"),
+    ],
+    ids=["as it is", "upwards", "a cycle in one package", "Ray by way of another module"],
+)
+def test_imports_run_one_way_even_inside_functions(module, imported, tmp_path):
+    for name in ("headrace", *NAMES):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__", "*.parquet"))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    if module:
+        with (tmp_path / module).open("a") as file:
+            file.write(f"\ndef hidden():\n    import {imported}\n")
+    done = lint_imports(tmp_path)
+    assert (done.returncode, " BROKEN" in done.stdout) == ((1, True) if module else (0, False)), done.stdout

@@ -1,0 +1,69 @@
+"""The heartbeats by which each rank tells the driver what it is doing, and learns whether to stop."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from headrace.background import in_background
+from headrace.samples.base import Batch
+from train.events import StopRequested
+
+_BEAT_SECONDS = 0.5
+WAITS_FOR_DATA, WAITS_FOR_RANKS = "waits for data", "waits for the other ranks"
+# A rank whose innermost Python frame is in one of these Torch files is taken to be waiting for its peers.
+_COLLECTIVE_FILES = ("distributed_c10d.py", "parallel/distributed.py", "autograd/graph.py")
+
+
+class Heartbeat(NamedTuple):
+    rank: int
+    batches: int  # taken since this rank started
+    doing: str  # completes "rank 3 ..." in the watchdog's message
+
+
+class HeartbeatSender:
+    """Sends a rank's heartbeats from a background thread, until it is closed.
+
+    Create it on the thread that trains, whose stack it samples. `send` returns whether the run should stop.
+    """
+
+    def __init__(self, rank: int, send: Callable[[Heartbeat], bool]) -> None:
+        self._rank, self._send, self._rank_thread = rank, send, threading.get_ident()
+        self._batches, self._fetching = 0, False
+        self._stop_requested, self._closed = False, threading.Event()
+        in_background(self._beat)
+
+    def _beat(self) -> None:
+        while not self._closed.wait(_BEAT_SECONDS):
+            doing = WAITS_FOR_DATA if self._fetching else _describe_activity(sys._current_frames()[self._rank_thread])
+            self._stop_requested = self._send(Heartbeat(self._rank, self._batches, doing))
+
+    def check(self) -> None:
+        """Raises `StopRequested` on rank 0 if the driver has asked the run to stop.
+
+        The other ranks carry on, since only rank 0 saves, and it may need them to finish its step.
+        """
+        if self._stop_requested and self._rank == 0:
+            raise StopRequested
+
+    def counting(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yields the batches, counting them, noting when the rank waits for one, and checking for a request to stop."""
+        self._fetching = True
+        for batch in batches:
+            self._batches, self._fetching = self._batches + 1, False
+            self.check()
+            yield batch
+            self._fetching = True
+        self._fetching = False
+
+    def close(self) -> None:
+        self._closed.set()
+
+
+def _describe_activity(frame: FrameType) -> str:
+    (innermost,) = traceback.extract_stack(frame, limit=1)
+    if innermost.filename.endswith(_COLLECTIVE_FILES):
+        return WAITS_FOR_RANKS
+    return f"is in {innermost.name} ({innermost.filename}:{innermost.lineno})"

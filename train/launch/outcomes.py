@@ -1,0 +1,29 @@
+"""How a rank's last event or exception ends a run, on either engine."""
+
+from typing import Any
+
+import torch
+
+from headrace.errors import HeadraceError
+from train.events import Failed, OnEvent, Stopped
+from train.launch.termination import Termination
+
+
+class RankError(Exception):
+    """A rank raised something other than a `HeadraceError`. The message holds its traceback."""
+
+
+def relay(event: Any, on_event: OnEvent, termination: Termination | None = None) -> None:
+    """Passes a rank's event to the caller, or raises if the event ends the run."""
+    if isinstance(event, Stopped):
+        (termination or Termination()).end(f", with a checkpoint at step {event.step}. The same command goes on.")
+    if isinstance(event, Failed):
+        if event.expected:
+            raise HeadraceError(event.message)
+        raise RankError(f"Rank {event.rank} failed:\n{event.message}")
+    on_event(event)
+
+
+def lost_a_peer(error: BaseException) -> bool:
+    """Whether the error only says that another rank has gone. Gloo reports that as a plain RuntimeError."""
+    return isinstance(error, torch.distributed.DistError) or (type(error) is RuntimeError and "/gloo/" in str(error))

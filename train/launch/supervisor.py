@@ -1,0 +1,156 @@
+"""Supervises a job on Ray: starts its feed and ranks, relays their events, and restarts the ranks if one is lost."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+from headrace.background import in_background, until_done
+from headrace.batching.bad_rows import BadRowLog
+from headrace.errors import HeadraceError, last_line
+from headrace.pipeline.pipeline import Pipeline
+from pipelines.cluster import nodes, session
+from pipelines.cluster.monitor import events
+from pipelines.cluster.placement import Demand
+from pipelines.cluster.resources import LEAST_CPUS
+from pipelines.store.stores import Stores
+from pipelines.stream.feed import Feed, connect
+from train.events import OnEvent, PoolTimed, Progress, Started
+from train.launch import hosts, termination
+from train.launch.heartbeat import Heartbeat
+from train.launch.outcomes import relay
+from train.launch.ranks import Ranks, settle_ranks
+from train.launch.termination import Termination
+from train.launch.watchdog import Watchdog
+from train.rank.job import Job
+from train.rank.memory import out_of_memory
+from train.state.checkpoints import Checkpoints
+from train.state.resume import steps_left
+
+log = logging.getLogger("headrace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterShare:
+    """A run's share of the cluster, when `parts` runs go side by side and read from the same row `stores`."""
+
+    parts: int = 1
+    stores: Stores | None = None
+
+
+WHOLE_CLUSTER = ClusterShare()
+
+
+def launch(job: Job, pipe: Pipeline, on_event: OnEvent, share: ClusterShare = WHOLE_CLUSTER) -> None:
+    """Runs the job's step range to its end, from the driver. Raises the first error of any rank.
+
+    When a rank is lost, all ranks restart from the last checkpoint, up to `scale.max_restarts` times without a new one.
+    """
+    with termination.deferred(partial(connect, pipe)) as sigterm:
+        ranks, feed = _open_feed(job, pipe, share, sigterm)
+        on_event(Started(pipe, job.step_range, ranks.world_size, bool(ranks.gpus)))
+        times_lost = 0
+        while cause := _attempt(job, feed, ranks, on_event, sigterm):
+            step_range = job.step_range
+            if step_range.stop_step:  # a job that only evaluates has no checkpoint, and starts over
+                remaining = steps_left(pipe, job.settings.train, Checkpoints(job.run.storage, job.run.url).latest())
+                if not remaining:
+                    return
+                step_range = remaining
+            made_progress = step_range.start_step > job.step_range.start_step
+            times_lost = 1 if made_progress else times_lost + 1
+            if times_lost > (limit := job.settings.scale.max_restarts):
+                raise HeadraceError(
+                    f"Lost a rank {times_lost} time(s) since step {step_range.start_step}, "
+                    f"and scale.max_restarts={limit}. The last cause: {cause}"
+                )
+            log.warning(f"Lost a rank; restarting from step {step_range.start_step}. {cause}")
+            job = replace(job, step_range=step_range)
+        on_event(PoolTimed(feed.stage_times()))
+
+
+def _open_feed(job: Job, pipe: Pipeline, share: ClusterShare, sigterm: Termination) -> tuple[Ranks, Feed]:
+    """Decides the ranks, and opens the feed that serves them through every restart."""
+    settings, can_grow = job.settings, nodes.can_grow(job.settings.ray)
+    ranks = settle_ranks(settings.scale, nodes.alive(), parts=share.parts, can_grow=can_grow)
+    pipe.split.plan.rank_batch_size(ranks.world_size)  # raises if the batch does not divide among the ranks
+    if can_grow and settings.scale.gpus_per_worker == "auto" and not ranks.gpus:
+        log.warning("No GPU is up, so training is on the CPU. scale.gpus_per_worker=1 asks the autoscaler for GPUs.")
+    demand = Demand(
+        loader=settings.loader,
+        ranks=ranks.world_size,
+        cpus_per_rank=settings.scale.cpus_per_worker,
+        on_gpu=bool(ranks.gpus),
+        can_grow=can_grow,
+        parts=share.parts,
+    )
+    if can_grow:  # first, since the pool is placed around the ranks' nodes
+        cpus = LEAST_CPUS if settings.scale.cpus_per_worker == "auto" else settings.scale.cpus_per_worker
+        hosts.wait_for_room(ranks, cpus=cpus, seconds=settings.scale.wait_seconds, meanwhile=sigterm.check)
+    feed = Feed.open(
+        pipe,
+        job.step_range,
+        world_size=ranks.world_size,
+        demand=demand,
+        bad_row_log=BadRowLog(settings.data.max_bad_rows, job.run.bad_rows()),
+        report=job.run.save_bad_rows,
+        stores=share.stores,
+    )
+    return ranks, feed
+
+
+def _attempt(job: Job, feed: Feed, ranks: Ranks, on_event: OnEvent, sigterm: Termination) -> str | None:
+    """Runs the ranks once. Returns None if they finished, or the cause if one of them was lost."""
+    settings = job.settings
+    feed.warm_up(job.first_step)
+    from train.launch import rank_group  # here, so that the pool starts while Ray Train is imported
+
+    hosts.wait_for_room(
+        ranks, cpus=feed.placement.cpus_per_rank, seconds=settings.scale.wait_seconds, meanwhile=sigterm.check
+    )
+    if not session.is_private(settings.ray):
+        hosts.check(job, [node for node in nodes.alive() if ranks.can_use(node)])
+    watchdog = Watchdog(
+        world_size=ranks.world_size,
+        timeout_seconds=settings.loader.timeout_seconds,
+        start_up_seconds=settings.scale.wait_seconds,
+    )
+    with rank_group.trainer(job, feed, ranks) as trainer, _stopping_on_error(feed):
+        fitting = in_background(trainer.fit)
+        for _ in until_done([fitting]):
+            for event in events(feed.monitor):
+                if isinstance(event, Heartbeat):
+                    watchdog.note(event)
+                else:
+                    watchdog.has_trained |= isinstance(event, Progress)
+                    relay(event, on_event, sigterm)
+            watchdog.check()
+            sigterm.check_grace(has_trained=watchdog.has_trained)
+            if sigterm.requested_at:
+                feed.monitor.ask_to_stop.remote()
+    if not (error := fitting.exception()):
+        return None
+    if "low on memory" in str(error) or "OutOfMemoryError" in str(error):
+        raise HeadraceError(out_of_memory(settings))
+    return _describe_loss(error)
+
+
+@contextmanager
+def _stopping_on_error(feed: Feed) -> Iterator[None]:
+    """Asks the ranks to stop if the block raises. In a notebook the cluster lives on, and they would keep training."""
+    try:
+        yield
+    except BaseException:
+        feed.monitor.ask_to_stop.remote()
+        raise
+
+
+def _describe_loss(error: BaseException) -> str:
+    """Says in one line why a rank was lost. Ray Train nests the first failure in others, each with its traceback."""
+    failures = list(getattr(error, "worker_failures", {}).items())
+    dead_ranks = [rank for rank, failure in failures if "health check" in str(failure)]
+    if dead_ranks:
+        return f"Rank {dead_ranks[0]} or its node died."
+    first_failure = failures[0][1] if failures else error
+    return last_line(first_failure)[:300]

@@ -1,0 +1,1 @@
+"""The model half of each built-in task: its model, loss and metrics."""

@@ -1,0 +1,100 @@
+"""The base class of a task's model half: what the training loop needs to learn from the task's batches."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from headrace.config.targets import resolve
+from headrace.config.training_settings import Model
+from headrace.errors import HeadraceError, first_line
+from headrace.loader.device import Tensors
+from headrace.urls import HIDDEN, redact_settings
+
+
+class Objective(ABC):
+    """The model half of a task: it builds the model, and computes the loss and the metrics.
+
+    `facts` holds what the data half reports, and also `task`, `classes` and `counters`. The last names the batch arrays
+    that hold a count for each row, which training adds up and reports.
+    """
+
+    monitor = "loss"  # the metric that picks the best epoch
+
+    def __init__(self, model: Model, facts: Mapping[str, Any]) -> None:
+        self.config, self.facts = model, facts
+        self.counters: list[str] = facts["counters"]
+        if model.target:
+            resolve({"_target_": model.target}, "model._target_")
+        else:
+            self.check_model()
+
+    def check_model(self) -> None:  # noqa: B027
+        """Raises, before any rank starts, if `model.name` is unknown."""
+
+    def build_model(self) -> nn.Module:
+        """Builds the model that `model.name` names. A task with models of its own overrides this."""
+        raise HeadraceError(f"task={self.facts['task']} has no model of its own. Give yours with model._target_.")
+
+    def create_model(self) -> nn.Module:
+        """Builds the user's `model._target_` if there is one, and otherwise calls `build_model`.
+
+        Besides `model.args`, the user's target is given `num_classes` and each fact, if it has a parameter of that
+        name.
+        """
+        try:
+            if not self.config.target:
+                return self.build_model()
+            factory = resolve({"_target_": self.config.target}, "model._target_")
+            offered = {"num_classes": len(self.facts["classes"]), **self.facts}
+            accepted = {name: offered[name] for name in inspect.signature(factory).parameters if name in offered}
+            return factory(**accepted | self.config.args)
+        except (TypeError, ValueError, OSError, RuntimeError) as error:
+            if "allocate memory" in str(error):
+                raise
+            raise HeadraceError(
+                f"Cannot build model={self.config.label}: {first_line(error)} "
+                "(see also model.args and model.pretrained)."
+            ) from None
+
+    def description(self) -> dict[str, Any]:
+        """Returns what `model.pt` records beside the weights, which is no secret of `model.args`."""
+        config = redact_settings(self.config.model_dump(by_alias=True))
+        config["args"] = {name: value for name, value in config["args"].items() if value != HIDDEN}
+        model = {"model_name": self.config.label, "model_args": config["args"], "model_config": config}
+        return {**model, **self.facts}
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the loss summed over the batch's valid rows, and the number of terms in that sum."""
+
+    def step_weight(self, terms: torch.Tensor, batch_size: int) -> torch.Tensor | None:
+        """How much a step with so many terms counts under `train.accumulate`. By default, all steps count alike."""
+        return None
+
+    def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
+        """Returns sums over the batch's valid rows. Validation adds them up, with `+`, over all batches and ranks."""
+        total, count = self.loss(model, batch)
+        return {"loss": total, "terms": count}
+
+    def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
+        """Turns the totals of `evaluate` into metrics. By default, each is divided by `terms`."""
+        return {name: float(value) / max(1, int(sums["terms"])) for name, value in sums.items() if name != "terms"}
+
+    def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:  # noqa: B027
+        """Writes the final model in another library's format, as files that go beside `model.pt`."""
+
+    def show(self, model: nn.Module, batch: Tensors) -> tuple[Tensors, list[str] | None] | None:
+        """Returns predictions for TensorBoard's contact sheet of the batch, or None to draw no sheet.
+
+        They are a pair: arrays to draw in place of the batch's own, and a note for each row or None.
+        """
+        return None
+
+    def traceable(self, model: nn.Module, batch: Tensors) -> tuple[nn.Module, tuple[torch.Tensor, ...]] | None:
+        """Returns a module and its inputs, from which TensorBoard draws the graph, or None to draw none."""
+        return None

@@ -1,0 +1,114 @@
+"""Object detection with torchvision's detectors, judged by COCO's mean average precision."""
+
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from io import StringIO
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+from headrace.config.extras import require
+from headrace.config.training_settings import Model
+from headrace.images.boxes import NO_BOX
+from headrace.loader.device import Tensors
+from train.models.detection import check_detector, detector
+from train.objectives.base import Objective
+
+_SHOWN_SCORE = 0.3  # a predicted box is drawn only if it scores more
+
+
+def _images(batch: Tensors) -> torch.Tensor:
+    """Converts uint8 N×H×W×3 images to N×3×H×W floats in 0..1."""
+    return batch["image"].permute(0, 3, 1, 2).float().div_(255)
+
+
+def _targets(batch: Tensors) -> list[dict[str, torch.Tensor]]:
+    """Returns each row's boxes and labels in torchvision's form, without the padding.
+
+    torchvision keeps class 0 for the background, and refuses a box that rounding has flattened.
+    """
+    has_area = (batch["boxes"][..., 2:] > batch["boxes"][..., :2]).all(dim=2)
+    kept = (batch["box_labels"] != NO_BOX) & has_area
+    rows = zip(batch["boxes"], batch["box_labels"], kept, strict=True)
+    return [{"boxes": boxes[keep], "labels": labels[keep] + 1} for boxes, labels, keep in rows]
+
+
+def _coco_records(row_id: int, row: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
+    """Converts one row's true or predicted boxes to COCO annotations."""
+    scores = row["scores"].tolist() if "scores" in row else [1.0] * len(row["labels"])
+    records = []
+    for (x, y, right, bottom), label, score in zip(row["boxes"].tolist(), row["labels"].tolist(), scores, strict=True):
+        width, height = right - x, bottom - y
+        record = {"image_id": row_id, "category_id": label, "score": score, "iscrowd": 0}
+        records.append(record | {"bbox": [x, y, width, height], "area": width * height})
+    return records
+
+
+class Detector(Objective):
+    """Trains a detector with torchvision's interface, which returns its own losses in training mode."""
+
+    monitor = "map"
+
+    def __init__(self, model: Model, facts: Mapping[str, Any]) -> None:
+        require("pycocotools", "task=detect")
+        super().__init__(model, facts)
+
+    def check_model(self) -> None:
+        check_detector(self.config)
+
+    def build_model(self) -> nn.Module:
+        return detector(self.config, self.facts)
+
+    def loss(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+        """Gives the model only the valid rows, since a detector averages its losses over all that it is given."""
+        valid, count = batch["valid"], batch["valid"].sum()
+        used = valid if count else ~valid  # with no valid row the model still runs, and its loss is multiplied by 0
+        rows = {name: batch[name][used] for name in ("image", "boxes", "box_labels")}
+        return sum(model(list(_images(rows)), _targets(rows)).values()) * count, count
+
+    def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
+        """Returns lists of row ids, true boxes and predicted boxes, which validation's `+` concatenates."""
+        sums: dict[str, list[Any]] = {"images": [], "truth": [], "found": []}
+        rows = zip(batch["row_id"].tolist(), batch["valid"], _targets(batch), model(list(_images(batch))), strict=True)
+        for row_id, valid, truth, predicted in rows:
+            if valid:
+                sums["images"].append(row_id)
+                sums["truth"] += _coco_records(row_id, truth)
+                sums["found"] += _coco_records(row_id, predicted)
+        return sums
+
+    def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
+        from pycocotools.coco import COCO
+        from pycocotools.cocoeval import COCOeval
+
+        def dataset(records: list[dict[str, Any]]) -> Any:
+            coco = COCO()
+            coco.dataset = {
+                "images": [{"id": row_id} for row_id in sums["images"]],
+                "categories": [{"id": label} for label in sorted({record["category_id"] for record in sums["truth"]})],
+                "annotations": [record | {"id": number} for number, record in enumerate(records, 1)],
+            }
+            coco.createIndex()
+            return coco
+
+        if not sums["truth"]:
+            return {"map": 0.0, "map_50": 0.0}
+        with redirect_stdout(StringIO()):
+            scoring = COCOeval(dataset(sums["truth"]), dataset(sums["found"]), "bbox")
+            scoring.evaluate()
+            scoring.accumulate()
+            scoring.summarize()
+        return {"map": float(scoring.stats[0]), "map_50": float(scoring.stats[1])}
+
+    def show(self, model: nn.Module, batch: Tensors) -> tuple[Tensors, None]:
+        predicted = model(list(_images(batch)))
+        boxes = [row["boxes"][row["scores"] > _SHOWN_SCORE].float() for row in predicted]
+        labels = [row["labels"][row["scores"] > _SHOWN_SCORE] - 1 for row in predicted]
+        return {"boxes": pad_sequence(boxes, True), "box_labels": pad_sequence(labels, True, NO_BOX)}, None
+
+    def traceable(self, model: nn.Module, batch: Tensors) -> tuple[nn.Module, tuple[torch.Tensor, ...]] | None:
+        """Offers only the backbone, since the rest of a detector's graph depends on the data."""
+        backbone = getattr(model, "backbone", None)
+        return (backbone, (_images(batch)[:1],)) if backbone is not None else None

@@ -1,0 +1,1 @@
+"""What one rank does: the training loop and its parts. Nothing here imports Ray."""

@@ -1,0 +1,121 @@
+"""Writes rank 0's records to TensorBoard and to Weights & Biases."""
+
+import copy
+import logging
+import tempfile
+import warnings
+from contextlib import ExitStack, redirect_stdout
+from hashlib import sha256
+from io import StringIO
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+
+from headrace.config.extras import optional
+from headrace.config.training_settings import RunSettings
+from headrace.errors import first_line
+from headrace.images.contact_sheet import contact_sheet
+from headrace.loader.device import Tensors
+from headrace.urls import scheme
+from train.events import Progress, Validated
+from train.rank.learner import Learner
+from train.state.run_dir import RunDir
+
+log = logging.getLogger("headrace")
+
+_SHOWN_SAMPLES = 16
+_HISTOGRAM_VALUES = 100_000  # a larger parameter is subsampled
+
+
+class Dashboards:
+    """The dashboards that `logging` enables. `cleanup` closes them.
+
+    Their files are written on this node. For a remote `run.dir`, `flush` copies them there at each checkpoint.
+    """
+
+    def __init__(self, settings: RunSettings, run: RunDir, learner: Learner, cleanup: ExitStack) -> None:
+        self._run, self._learner = run, learner
+        self._is_remote = scheme(run.url) != "file"
+        self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._is_remote else run.url)
+        self._needs_graph = learner.step == 0
+        self._previous_progress: Progress | None = None
+        self._writer = self._wandb = None
+        cleanup.callback(self.flush)
+        if settings.logging.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # A resumed run hides what was logged after its checkpoint.
+            writer = SummaryWriter(self._folder / "tensorboard", purge_step=learner.step + 1 if learner.step else 0)
+            self._writer = cleanup.enter_context(writer)
+        if settings.logging.wandb:
+            options = {"project": "headrace", "name": run.url.rpartition("/")[2], "resume": "allow"}
+            options |= {"id": sha256(f"{run}{run.record()}".encode()).hexdigest()[:16], "dir": str(self._folder)}
+            wandb = optional("wandb", "logging.wandb=true")
+            # wandb's own metadata would record the command line, secrets included.
+            quiet = wandb.Settings(silent=True, x_disable_meta=True, console="off")
+            config = yaml.safe_load(settings.as_yaml())
+            self._wandb = wandb.init(**{**options, "settings": quiet, "config": config, **settings.logging.wandb_args})
+            cleanup.callback(self._wandb.finish)
+
+    def log(self, event: Progress | Validated) -> None:
+        """Writes an event's scalars. Speeds are measured since the previous `Progress`."""
+        if isinstance(event, Validated):
+            scalars = {f"validation/{name}": value for name, value in event.metrics.items()}
+        else:
+            scalars = {"train/loss": event.loss, "train/learning_rate": self._learner.updater.rate}
+            before, self._previous_progress = self._previous_progress, event
+            if before and (seconds := event.seconds - before.seconds):
+                scalars["speed/samples_per_second"] = (event.samples - before.samples) / seconds
+                scalars["speed/data_wait"] = (event.wait_seconds - before.wait_seconds) / seconds
+        if self._writer:
+            for name, value in scalars.items():
+                self._writer.add_scalar(name, value, event.step)
+        if self._wandb:
+            self._wandb.log(scalars, step=event.step)
+
+    @torch.no_grad()
+    def inspect(self, batch: Tensors) -> None:
+        """Writes histograms of the weights, and the batch's first rows with the model's predictions, to TensorBoard.
+
+        In a new run, the first call also writes the graph. The model is left in evaluation mode, with its weights
+        unchanged.
+        """
+        if not self._writer:
+            return
+        learner, step = self._learner, self._learner.step
+        for name, parameter in learner.model.named_parameters():
+            stride = 1 + parameter.numel() // _HISTOGRAM_VALUES
+            values = parameter.detach().flatten()[::stride].float()
+            if parameter.requires_grad and len(values) and values.isfinite().all():
+                self._writer.add_histogram(f"weights/{name}", values, step, bins=64)
+        first_rows = {name: value[:_SHOWN_SAMPLES] if np.ndim(value) else value for name, value in batch.items()}
+        learner.model.eval()
+        if shown := learner.objective.show(learner.model, first_rows):
+            predictions, notes = shown
+            drawn = first_rows | predictions
+            arrays = {name: value.cpu().numpy() for name, value in drawn.items() if torch.is_tensor(value)}
+            sheet = contact_sheet(arrays, learner.objective.facts["classes"], notes)
+            self._writer.add_image("samples", np.array(sheet), step, dataformats="HWC")
+        if self._needs_graph:
+            self._needs_graph = False
+            self._add_graph(first_rows)
+
+    def _add_graph(self, batch: Tensors) -> None:
+        traceable = self._learner.objective.traceable(copy.deepcopy(self._learner.model), batch)
+        if traceable and self._writer:
+            try:
+                with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
+                    self._writer.add_graph(*traceable, use_strict_trace=False)
+            except Exception as error:  # tracing fails in as many ways as there are models
+                log.info(f"TensorBoard gets no graph: the model cannot be traced ({first_line(error)[:100]}).")
+
+    def flush(self) -> None:
+        if self._writer:
+            self._writer.flush()
+        if not self._is_remote:
+            return
+        for path in self._folder.rglob("*"):
+            if path.is_file() and (path.suffix == ".wandb" or "tfevents" in path.name):
+                self._run.storage.write(f"{self._run.url}/{path.relative_to(self._folder)}", path.read_bytes())

@@ -1,0 +1,210 @@
+"""Trains and validates a model on one rank. The ranks cooperate if `torch.distributed` is initialised."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from headrace.config.training_settings import RunSettings
+from headrace.errors import HeadraceError, suggest
+from headrace.loader.device import Tensors
+from headrace.order.draws import derive
+from headrace.samples.global_random import seed_globals
+from train.events import Validated, metric_sign
+from train.objectives.base import Objective
+from train.rank import weights
+from train.rank.updates import Updater
+
+log = logging.getLogger("headrace")
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _seed(*parts: int | str) -> None:
+    """Seeds the global generators. Doing so at every step makes dropout repeatable with no random state to save."""
+    key = int(derive(*parts)[0])
+    seed_globals(key)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(key)
+
+
+def _accumulate(sums: dict[str, Any], more: Mapping[str, Any]) -> None:
+    """Adds each of `more` to the entry of the same name in `sums`, in place."""
+    for name, value in more.items():
+        sums[name] = sums[name] + value if name in sums else value
+
+
+def _each_source(batch: Tensors) -> list[tuple[int, Tensors]]:
+    """The batch once for each source in it, with only that source's rows valid. Few batches have more than one."""
+    sources = batch["source"][batch["valid"]].unique().tolist()
+    return [(source, batch | {"valid": batch["valid"] & (batch["source"] == source)}) for source in sources]
+
+
+def _with_contiguous_inputs(model: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(value.contiguous() if torch.is_tensor(value) else value for value in inputs)
+
+
+class Learner:
+    """One rank's model, its optimizer, and the progress that a checkpoint saves with them."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        objective: Objective,
+        device: torch.device,
+        *,
+        total_steps: int,
+        start: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Builds the model on `device`. `start` is the content of a `model.pt` to take the first weights from."""
+        self._settings, self.objective, self.device = settings, objective, device
+        self.rank = distributed.get_rank() if distributed.is_initialized() else 0
+        self._world_size = distributed.get_world_size() if distributed.is_initialized() else 1
+        _seed(settings.seed, "weights")
+        self.model = objective.create_model()
+        if start:
+            weights.start_from(self.model, start, objective.facts["classes"])
+        self._frozen_norms = weights.freeze(self.model, settings.model.freeze)
+        self.model.to(device)
+        if not any(parameter.ndim > 4 for parameter in self.model.parameters()):
+            self.model.to(memory_format=torch.channels_last)
+        self.updater = Updater(settings, self.model, device, total_steps)
+        self._is_layout_settled = not settings.model.target  # Headrace's own models all take channels-last
+        self.step = 0  # the number of steps done
+        self.validated: Validated | None = None  # the latest validation
+        self.best: dict[str, Any] | None = None  # the metric, value and step of the best validation that ended an epoch
+        self._counts = torch.zeros(len(objective.counters), dtype=torch.int64, device=device)
+
+    @cached_property
+    def _training_model(self) -> torch.nn.Module:
+        """The model, wrapped in DDP if there are several ranks. All of them must first ask for it together."""
+        if self._world_size == 1:
+            return self.model
+        # Looking for unused parameters also stops DDP from regrouping gradients after its first step,
+        # which would give a resumed run another order of addition.
+        ids = [self.device] if self.device.type == "cuda" else None
+        return DistributedDataParallel(self.model, device_ids=ids, find_unused_parameters=True)
+
+    def _settle_layout(self, batch: Tensors) -> None:
+        """Tries a user's model on its first batch of images, and gives up channels-last if it calls `view` on that."""
+        is_settled, self._is_layout_settled = self._is_layout_settled, True
+        if is_settled or "image" not in batch:
+            return
+        try:
+            with torch.no_grad(), self.autocast():
+                self.objective.loss(self.model.eval(), batch)
+        except Exception as error:  # any other error is for the real step to show, if it has it too
+            if "view size is not compatible" in str(error):
+                log.info("The model calls `view` on its images, so it does not use the faster channels-last layout.")
+                self.model.to(memory_format=torch.contiguous_format)
+                self.model.register_forward_pre_hook(_with_contiguous_inputs)
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        return {name: tensor.cpu().contiguous() for name, tensor in self.model.state_dict().items()}
+
+    def state(self) -> dict[str, Any]:
+        """Returns the content of a checkpoint, which `restore` takes back."""
+        return {
+            "step": self.step,
+            "model": self.weights(),
+            "validated": self.validated and self.validated._asdict(),
+            "best": self.best,
+            "counts": dict(zip(self.objective.counters, self._counts.tolist(), strict=True)),
+            **self.updater.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.step, self.best = state["step"], state["best"]
+        self.model.load_state_dict(state["model"])
+        self.updater.restore(state)
+        self.validated = state["validated"] and Validated(**state["validated"])
+        self._counts = self._counts.new_tensor([state["counts"][name] for name in self.objective.counters])
+
+    def autocast(self) -> torch.autocast:
+        dtype = _DTYPES[self._settings.train.precision]
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+
+    def train_step(self, batch: Tensors) -> torch.Tensor:
+        """Trains on this rank's part of a step, and returns the global batch's mean loss. Every rank must call it."""
+        _seed(self._settings.seed, "step", self.step, self.rank)
+        if not self._is_layout_settled:
+            self._settle_layout(batch)
+            _seed(self._settings.seed, "step", self.step, self.rank)
+        self._training_model.train()
+        for module in self._frozen_norms:
+            module.eval()
+        with self.autocast():
+            total, terms = self.objective.loss(self._training_model, batch)
+        counts = [(batch[name] * batch["valid"]).sum() for name in self.objective.counters]
+        sums = torch.stack([value.detach().float() for value in (total, terms, *counts)])
+        if self._world_size > 1:  # ranks may hold different numbers of terms, and DDP averages over ranks
+            distributed.all_reduce(sums)
+        self._counts += sums[2:].long()
+        global_terms = sums[1].clamp(min=1)
+        weight = self.objective.step_weight(sums[1], self._settings.loader.batch_size)
+        self.updater.learn(total * self._world_size / global_terms, self.step, weight)
+        self.step += 1
+        return sums[0] / global_terms
+
+    @torch.no_grad()
+    def validate(self, batches: Iterable[Tensors]) -> Validated:
+        """Scores this rank's batches, and returns the metrics of all ranks together. Every rank must call it."""
+        if self._world_size > 1:
+            self._wait_for_ranks()  # an error here would end the run while rank 0 is still saving its checkpoint
+            for buffer in self.model.buffers():  # every rank scores the model that is saved: rank 0's
+                if buffer.is_contiguous():
+                    distributed.broadcast(buffer, 0)
+        self.model.eval()
+        sources = self.objective.facts.get("sources", [])
+        by_source: list[dict[str, Any]] = [{} for _ in sources or [None]]
+        for batch in batches:
+            self._settle_layout(batch)
+            for source, own in _each_source(batch) if sources else [(0, batch)]:
+                with self.autocast():
+                    sums = {"rows": own["valid"].sum(), **self.objective.evaluate(self.model, own)}
+                _accumulate(by_source[source], sums)
+        by_source, totals = [self._sum_over_ranks(sums) for sums in by_source], dict[str, Any]()
+        for sums in by_source:
+            _accumulate(totals, sums)
+        rows, scored = totals.pop("rows"), {name: sums for name, sums in zip(sources, by_source, strict=False) if sums}
+        source_rows, metrics = {name: sums.pop("rows") for name, sums in scored.items()}, self.objective.metrics(totals)
+        for source, sums in scored.items():
+            metrics |= {f"{source}/{name}": value for name, value in self.objective.metrics(sums).items()}
+        self.validated = Validated(self.step, rows, metrics, source_rows or None)
+        return self.validated
+
+    def _wait_for_ranks(self) -> None:
+        distributed.all_reduce(token := self._counts.new_zeros(1))
+        token.item()
+
+    def _sum_over_ranks(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds up every rank's sums, in the order of the ranks. Tensors become plain numbers."""
+        rank_sums = {name: value.item() if torch.is_tensor(value) else value for name, value in sums.items()}
+        gathered: list[Any] = [rank_sums]
+        if self._world_size > 1:
+            gathered = [None] * self._world_size
+            distributed.all_gather_object(gathered, rank_sums)
+        totals: dict[str, Any] = {}
+        for part in gathered:
+            _accumulate(totals, part)
+        return totals
+
+    def note_epoch(self, validated: Validated) -> bool:
+        """Returns whether this epoch's validation is the best so far, and if so records it in `best`."""
+        config = self._settings.train
+        name = self.objective.monitor if config.monitor == "auto" else config.monitor
+        if name not in validated.metrics:
+            raise HeadraceError(f"train.monitor={name} is not a metric. {suggest(name, validated.metrics)}")
+        value, sign = validated.metrics[name], metric_sign(name, config.monitor_mode)
+        if math.isnan(value):
+            return False
+        # A resume may monitor another metric, whose values cannot be compared with the saved best.
+        if self.best and self.best["metric"] == name and sign * value <= sign * self.best["value"]:
+            return False
+        self.best = {"metric": name, "value": value, "step": self.step}
+        return True

@@ -1,0 +1,108 @@
+"""The training loop of one rank. It takes any iterable of batches and knows nothing of Ray."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import islice
+
+import torch
+
+from headrace.errors import HeadraceError
+from headrace.loader.device import Tensors, on_device
+from headrace.order.tickets import TRAINING
+from headrace.samples.base import Batch
+from train.events import OnEvent, Progress, Stopped, StopRequested, out_of_patience
+from train.rank.job import Job
+from train.rank.learner import Learner
+from train.rank.memory import explaining_memory
+from train.rank.recorder import Recorder
+from train.rank.weights import read_model_file
+from train.state.checkpoints import Checkpoints
+
+_PROGRESS_SECONDS = 0.25
+
+
+def run_rank(
+    job: Job, batches: Iterable[Batch], device: torch.device, on_event: OnEvent, *, threads: int | None = None
+) -> None:
+    """Trains and validates through the job's step range, starting from the checkpoint at its first step, if any.
+
+    `batches` are this rank's, in the order of the step range's phases. Only rank 0 saves and reports events.
+    `threads` is the number of Torch's CPU threads, on which the weights depend.
+    """
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if threads:
+        torch.set_num_threads(threads)
+    torch.backends.cudnn.benchmark = "image_size" in job.objective.facts  # every batch has one shape
+    with explaining_memory(job.settings), ExitStack() as cleanup:
+        learner = _load_learner(job, device)
+        image_size = job.objective.facts.get("image_size")
+        device_batches = on_device(batches, device, image_size=image_size, ahead=device.type != "cpu")
+        recorder = Recorder(job, learner, on_event if learner.rank == 0 else None, cleanup)
+        try:
+            if _fit(learner, device_batches, job, recorder):
+                next(device_batches, None)  # lets the stream finish and free its actors
+        except StopRequested:
+            if learner.step:
+                recorder.save()
+            on_event(Stopped(learner.step))
+
+
+def _load_learner(job: Job, device: torch.device) -> Learner:
+    """Builds the learner, from the checkpoint if the job resumes, and otherwise from any `model.init_from`."""
+    settings, run, start_step = job.settings, job.run, job.step_range.start_step
+    checkpoint = Checkpoints(run.storage, run.url).at(start_step) if start_step else None
+    init_from = None if checkpoint else settings.model.init_from
+    start = read_model_file(run.storage, init_from) if init_from else None
+    total_steps = job.step_range.first_step_of(settings.train.epochs)
+    learner = Learner(settings, job.objective, device, total_steps=total_steps, start=start)
+    if checkpoint:
+        learner.restore(checkpoint)
+    return learner
+
+
+def _fit(learner: Learner, batches: Iterator[Tensors], job: Job, recorder: Recorder) -> bool:
+    """Runs the phases of the step range. Returns True if it ran them all, and False if `train.patience` ended it."""
+    step_range, config = job.step_range, job.settings.train
+    seconds = wait_seconds = reported_at = 0.0
+    for split, steps in step_range.phases():
+        if split != TRAINING:
+            validated = learner.validate(islice(batches, len(steps)))
+            # Only whole epochs compete for best.pt, so that stopping mid-epoch changes nothing that follows.
+            recorder.save(best=step_range.ends_epoch(learner.step) and learner.note_epoch(validated))
+            recorder.report(validated)
+            if out_of_patience(learner.best, learner.step, step_range.steps_per_epoch, config.patience):
+                return False
+            continue
+        for step in steps:
+            began = time.perf_counter()
+            batch = next(batches)
+            fetched = time.perf_counter()
+            loss = learner.train_step(batch)
+            ended = time.perf_counter()
+            if step > step_range.start_step:  # the first step is mostly start-up
+                seconds, wait_seconds = seconds + ended - began, wait_seconds + fetched - began
+
+            ends_phase = step == steps[-1]
+            checkpoint_due = ends_phase or learner.step % config.checkpoint_every == 0
+            progress_due = ended > reported_at + _PROGRESS_SECONDS
+            if checkpoint_due or progress_due:
+                _check_finite(loss, step)
+                samples = (step - step_range.start_step) * job.settings.loader.batch_size
+                recorder.report(Progress(learner.step, loss.item(), samples, seconds, wait_seconds))
+                reported_at = time.perf_counter()
+                seconds += reported_at - ended  # reading the loss waits for a GPU to catch up
+            if checkpoint_due:
+                recorder.save()  # also before a validation, which may fail; a resume then begins with it
+            if ends_phase:
+                recorder.inspect(batch)
+    return True
+
+
+def _check_finite(loss: torch.Tensor, step: int) -> None:
+    if not loss.isfinite():
+        raise HeadraceError(
+            f"The loss is {loss.item()} at step {step}. Lower optimizer.lr, or set train.clip_grad_norm; "
+            "the last checkpoint is from before."
+        )

@@ -1,0 +1,29 @@
+"""Turns running out of memory into a message that names the settings to lower."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from headrace.config.training_settings import RunSettings
+from headrace.errors import HeadraceError
+
+
+@contextmanager
+def explaining_memory(settings: RunSettings) -> Iterator[None]:
+    """Turns a failed allocation in the block, on the CPU or a GPU, into a `HeadraceError`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise HeadraceError(out_of_memory(settings)) from None
+        raise
+
+
+def out_of_memory(settings: RunSettings) -> str:
+    """Returns the message for a run that is out of memory."""
+    size, accumulate = settings.loader.batch_size, settings.train.accumulate
+    return (
+        f"Out of memory. Lower loader.batch_size={size} to {max(1, size // 2)}, with train.accumulate={2 * accumulate} "
+        "for the same updates; or lower image_size or text.max_length, or set train.precision=bf16."
+    )

@@ -1,0 +1,126 @@
+"""Turns losses into weight updates: schedule, loss scaling, accumulation and clipping."""
+
+import inspect
+import json
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from headrace.config.pipeline_settings import Target
+from headrace.config.targets import instantiate, resolve
+from headrace.config.training_settings import RunSettings
+from headrace.errors import HeadraceError
+from headrace.pipeline.recipe import as_json
+
+
+class Updater:
+    """Owns the optimizer, and updates the weights once in every `train.accumulate` steps.
+
+    The schedule counts updates, not steps. It is either a Torch scheduler class, or a function like those of
+    `train.schedules`.
+    """
+
+    def __init__(self, settings: RunSettings, model: nn.Module, device: torch.device, total_steps: int) -> None:
+        self._config, self._total_steps = settings.train, total_steps
+        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._optimizer = instantiate(settings.optimizer, "optimizer", list(self._parameters.values()))
+        self._group_weight = torch.zeros((), device=device)  # the mean weight of the group's steps, so far
+        self._base_rates = [group["lr"] for group in self._optimizer.param_groups]
+        self._scaler = torch.amp.GradScaler(device.type, enabled=settings.train.precision == "fp16")
+        is_torch_scheduler = inspect.isclass(resolve(settings.schedule, "schedule"))
+        self._scheduler = (
+            instantiate(self._with_total_updates(settings.schedule), "schedule", self._optimizer)
+            if is_torch_scheduler
+            else None
+        )
+        self._chosen = json.dumps(
+            as_json({"schedule": settings.schedule, "optimizer": settings.optimizer}), sort_keys=True
+        )
+        self._rate_factor = None if is_torch_scheduler else instantiate(settings.schedule, "schedule")
+
+    @property
+    def _total_updates(self) -> int:
+        return math.ceil(self._total_steps / self._config.accumulate)
+
+    def _with_total_updates(self, schedule: Target) -> Target:
+        """Gives a Torch scheduler the run's number of updates, if it takes one and the user has not set it."""
+        parameters = inspect.signature(resolve(schedule, "schedule")).parameters
+        return {name: self._total_updates for name in ("total_steps", "T_max") if name in parameters} | schedule
+
+    @property
+    def rate(self) -> float:
+        """The learning rate of the first parameter group."""
+        return self._optimizer.param_groups[0]["lr"]
+
+    def learn(self, loss: torch.Tensor, step: int, weight: torch.Tensor | None = None) -> None:
+        """Backpropagates a step's loss, and updates the weights if the step is the last of its accumulation group.
+
+        Gradients are averaged over the ranks at every step, so that rank 0's checkpoint is complete between updates
+        too. If each step has a `weight`, which should be near 1, the group's gradient is their weighted mean.
+        """
+        accumulate = self._config.accumulate
+        update, step_in_group = divmod(step, accumulate)
+        group_steps = min(accumulate, self._total_steps - update * accumulate)  # the run's last group may be short
+        if weight is not None and accumulate > 1:
+            loss = loss * weight
+            self._group_weight = weight / group_steps + (self._group_weight if step_in_group else 0)
+        self._scaler.scale(loss / group_steps).backward()
+        if step_in_group + 1 >= group_steps:
+            if weight is not None and accumulate > 1:
+                gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
+                torch._foreach_div_(gradients, torch.where(self._group_weight > 0, self._group_weight, 1))
+            self._update_weights(update)
+
+    def _update_weights(self, update: int) -> None:
+        if self._rate_factor:
+            factor = self._rate_factor(update, self._total_updates)
+            for group, rate in zip(self._optimizer.param_groups, self._base_rates, strict=True):
+                group["lr"] = rate * factor
+        if self._config.clip_grad_norm:
+            self._scaler.unscale_(self._optimizer)
+            nn.utils.clip_grad_norm_(self._parameters.values(), self._config.clip_grad_norm)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        self._advance_scheduler()
+
+    def _advance_scheduler(self) -> None:
+        if self._scheduler:
+            try:
+                self._scheduler.step()
+            except ValueError as error:
+                raise HeadraceError(f"schedule has run out ({error}). Lengthen it, in a new run.dir.") from None
+
+    def state(self) -> dict[str, Any]:
+        """Returns the updater's part of a checkpoint, with any gradients accumulated since the last update."""
+        return {
+            "optimizer": self._optimizer.state_dict(),
+            "gradients": {name: p.grad for name, p in self._parameters.items() if p.grad is not None},
+            "group_weight": self._group_weight.item(),
+            "scaler": self._scaler.state_dict(),
+            "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "scheduler_settings": self._chosen,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Loads what `state` returned, from a checkpoint that also has its `step`.
+
+        The optimizer's settings come from the config, so that a resume may change them. Under a Torch scheduler they
+        come from the checkpoint, unless the scheduler is new. It is then advanced to that step.
+        """
+        if self._scheduler and state["scheduler"] and state.get("scheduler_settings", self._chosen) == self._chosen:
+            self._optimizer.load_state_dict(state["optimizer"])
+            self._scheduler.load_state_dict(state["scheduler"])
+        else:
+            self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["optimizer"]["state"]})
+            with warnings.catch_warnings(action="ignore"):  # Torch warns that the optimizer has not stepped
+                for _ in range(state["step"] // self._config.accumulate if self._scheduler else 0):
+                    self._advance_scheduler()
+        for name, gradient in state["gradients"].items():
+            self._parameters[name].grad = torch.empty_like(self._parameters[name]).copy_(gradient)
+        self._group_weight.fill_(state.get("group_weight", 0))
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,156 @@
+"""A run's folder: the recipe and indexes that it began with, its bad rows, and its results."""
+
+import json
+import logging
+import uuid
+from contextlib import AbstractContextManager, suppress
+from datetime import datetime
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from headrace.batching.bad_rows import BadRowRecord
+from headrace.config.training_settings import RunSettings
+from headrace.errors import Damaged, HeadraceError
+from headrace.imports.aliases import formerly
+from headrace.lake import folder_lock
+from headrace.lake.index import Index
+from headrace.lake.storage import Storage
+from headrace.pipeline.history import History
+from headrace.pipeline.recipe import as_json, changed_settings
+from headrace.samples.tables import Tables
+from headrace.urls import redact_url
+
+log = logging.getLogger("headrace")
+
+VERSION = 1
+_FIELDS = {"version": int, "recipe": dict, "splits": list, "classes": list}  # of `run.json`
+_CHECKSUM = "checksum"  # of those fields. The first release wrote none
+_BAD_ROW = TypeAdapter(BadRowRecord)
+_STATE = "index/state.json"
+_SPLITS = ("training", "validation")
+
+
+def _strict(value: Any) -> Any:
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)  # JSON has no NaN
+
+
+def _checksum(record: dict[str, Any]) -> str:
+    return sha256(json.dumps(_strict(record), sort_keys=True).encode()).hexdigest()[:16]
+
+
+class RunDir:
+    """Reads and writes the folder `run.dir`, on any storage. If that is not set, it is a new one under `runs/`."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        default = Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}").absolute()
+        self.url = settings.run.dir or str(default)
+        self.storage = Storage(settings.storage, settings.cache)
+        self._accept_changed_code = settings.run.accept_changed_code
+
+    def __str__(self) -> str:
+        return redact_url(self.url)
+
+    def read(self, name: str) -> bytes | None:
+        """Returns the content of a file in the folder, or None if there is no such file."""
+        try:
+            return self.storage.read(f"{self.url}/{name}")
+        except FileNotFoundError:
+            return None
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.storage.write(f"{self.url}/{name}", json.dumps(_strict(value), indent=2).encode() + b"\n")
+
+    def locked(self) -> AbstractContextManager[folder_lock.Check]:
+        """Keeps a second run out of the folder. It gives a function that raises if one has taken over all the same."""
+        return folder_lock.locked(self.storage, self.url, f"run.dir={self}")
+
+    def has_checkpoint(self) -> bool:
+        """Whether there is a checkpoint. A run without one has nothing to lose, and may restart with any settings."""
+        try:
+            return any(name.endswith(".pt") for name in self.storage.walk(f"{self.url}/checkpoints"))
+        except FileNotFoundError:
+            raise HeadraceError(f"run.dir={self} is in a bucket that does not exist. Create it first.") from None
+
+    def record(self) -> dict[str, Any] | None:
+        """Returns the `run.json` that `begin` saved, or None if the folder holds no run."""
+        content = self.read("run.json")
+        if content is None:
+            return None
+        try:
+            record = json.loads(content)
+            version = record["version"]
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"{self}/run.json is damaged, or is not a Headrace run's. Give another run.dir.") from None
+        if version != VERSION:
+            raise HeadraceError(f"run.dir={self} has format version {version}; upgrade Headrace to open it.")
+        checksum = record.pop(_CHECKSUM, None)
+        if {name: type(value) for name, value in record.items()} != _FIELDS or checksum not in (
+            None,
+            _checksum(record),
+        ):
+            raise Damaged(f"{self}/run.json is damaged, or has been edited. Restore it, or give a new run.dir.")
+        return record
+
+    def refuse_if_training_run(self) -> None:
+        if self.record():
+            raise HeadraceError(f"run.dir={self} holds a training run, whose reports would be lost. Give another.")
+
+    def begin(self, tables: Tables, recipe: dict[str, Any]) -> None:
+        """Saves a new run's indexes and recipe. `run.json` comes last, since it marks the folder as holding a run."""
+        self.storage.remove(f"{self.url}/bad_rows.jsonl")
+        for name, index in zip(_SPLITS, tables.indexes, strict=False):
+            self.storage.write(f"{self.url}/index/{name}.npz", index.save())
+        splits = _SPLITS[: len(tables.indexes)]
+        record = {"version": VERSION, "recipe": as_json(recipe), "splits": splits, "classes": tables.classes}
+        self.write_json("run.json", record | {_CHECKSUM: _checksum(record)})
+
+    def tables(self, record: dict[str, Any]) -> Tables:
+        """Loads the indexes and classes that the run began with."""
+        saved = {name: self.read(f"index/{name}.npz") for name in record["splits"]}
+        if None in saved.values():
+            raise HeadraceError(
+                f"Cannot resume {self}: its index folder is missing. Restore it, or give a new run.dir."
+            )
+        indexes = [Index.load(content or b"", f"{self}/index/{name}.npz") for name, content in saved.items()]
+        return Tables(indexes, record["classes"], [])
+
+    def save_state(self, state: dict[str, Any]) -> None:
+        """Saves the pipeline's state under `data.refresh`, which has the files of every epoch so far."""
+        self.write_json(_STATE, state | {_CHECKSUM: _checksum(state["history"])})
+
+    def history(self) -> History:
+        with suppress(ValueError, LookupError, TypeError):
+            state = json.loads(self.read(_STATE) or b"")
+            if state[_CHECKSUM] == _checksum(state["history"]):
+                return History.from_json(state["history"])
+        raise Damaged(f"{self}/{_STATE} is missing or damaged. Restore it, or give a new run.dir.")
+
+    def check_recipe(self, record: dict[str, Any], recipe: dict[str, Any]) -> None:
+        """Raises, listing the differences, if `recipe` is not the one that the run recorded."""
+        if changes := changed_settings(record["recipe"], recipe, accept_changed_code=self._accept_changed_code):
+            lines = [f"Cannot resume {self} with other settings:", *changes, "Restore them, or give a new run.dir."]
+            raise HeadraceError("\n".join(lines))
+
+    def save_settings(self, settings: RunSettings) -> None:
+        self.storage.write(f"{self.url}/config.yaml", settings.as_yaml().encode())
+
+    def bad_rows(self) -> list[BadRowRecord]:
+        """Returns the rows of the report. A damaged line is left out, and its row is found again when it is met."""
+        lines, bad_rows = (self.read("bad_rows.jsonl") or b"").splitlines(), []
+        for line in lines:
+            with suppress(ValidationError):
+                bad_rows.append(_BAD_ROW.validate_json(line))
+        if len(bad_rows) < len(lines):
+            self.save_bad_rows(bad_rows)
+            log.warning(
+                f"{self}/bad_rows.jsonl has {len(lines) - len(bad_rows):,} damaged line(s), which are left out."
+            )
+        return bad_rows
+
+    @formerly(faults="bad_rows")
+    def save_bad_rows(self, bad_rows: list[BadRowRecord]) -> None:
+        report = "".join(json.dumps(bad_row._asdict()) + "\n" for bad_row in bad_rows)
+        self.storage.write(f"{self.url}/bad_rows.jsonl", report.encode())

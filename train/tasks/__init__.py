@@ -1,1 +1,0 @@
-"""The model half of each task: its model, loss and metrics."""

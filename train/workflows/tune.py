@@ -1,0 +1,179 @@
+"""Searches over settings on Ray Tune. Each trial is an ordinary run in its own folder, fed from shared row stores."""
+
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+
+from headrace.background import in_background, until_done
+from headrace.config.extras import require
+from headrace.config.training_settings import RunSettings, Tune
+from headrace.errors import HeadraceError, last_line
+from headrace.pipeline.pipeline import build_pipeline
+from pipelines.cluster import monitor, nodes
+from pipelines.cluster.placement import Demand, plan_placement
+from pipelines.stream import feed
+from train.events import Validated, metric_sign
+from train.launch.supervisor import ClusterShare, launch
+from train.state.run_dir import RunDir
+from train.workflows.fit import build_objective, train
+
+log = logging.getLogger("headrace")
+
+Compose = Callable[[dict[str, Any]], RunSettings]  # makes a trial's settings from its searched values
+
+
+class Interval(NamedTuple):
+    """A continuous range to draw a setting from, on a log scale if `log` is true."""
+
+    low: float
+    high: float
+    log: bool
+
+
+def _trial(config: dict[str, Any], *, compose: Compose, folder: str, metric: str, cluster: ClusterShare) -> None:
+    """Trains one trial, in a process of Tune's, and reports `metric` after each validation."""
+    assert cluster.stores
+    monitor.forward_logs(cluster.stores.monitor, logging.WARNING)
+    url, validations = f"{folder}/trial-{tune.get_context().get_trial_id()}", []
+
+    def on_event(event: Any) -> None:
+        if isinstance(event, Validated):
+            validations.append(event)
+            tune.report({"score": event.metrics[metric], "epoch": len(validations), "dir": url})
+
+    settings = compose(config)
+    settings = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": url})})
+    try:
+        train(settings, RunDir(settings), on_event, partial(launch, share=cluster))
+    except Exception as error:
+        log.warning(f"Trial {tune.get_context().get_trial_id()} ({_describe(config)}) failed: {_cause(error)}")
+        raise
+
+
+class _ResultLogger(tune.Callback):
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
+        log.info(f"Trial {trial.trial_id} ({_describe(trial.config)}), epoch {result['epoch']}: {result['score']:.4f}")
+
+
+def _describe(values: dict[str, Any]) -> str:
+    return " ".join(
+        f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}" for key, value in values.items()
+    )
+
+
+def _cause(error: Any) -> str:
+    return last_line(getattr(error, "cause", error))
+
+
+def _domains(space: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Translates the search space into Tune's terms, for a `kind` of search: grid, random or bayes."""
+    domains = {}
+    for key, values in space.items():
+        if not isinstance(values, Interval):
+            domains[key] = tune.grid_search(values) if kind == "grid" else tune.choice(values)
+        elif kind == "grid":
+            raise HeadraceError(f"tune.search=grid cannot list the interval of {key}. Use random or bayes.")
+        elif values.low >= values.high or (values.log and values.low <= 0):
+            raise HeadraceError(f"The interval of {key} must rise, and on a log scale start above 0.")
+        else:
+            domains[key] = (tune.loguniform if values.log else tune.uniform)(values.low, values.high)
+    return domains
+
+
+def _searcher(kind: str, config: Tune, seed: int) -> Any:
+    if kind != "bayes":
+        return tune.search.BasicVariantGenerator(random_state=seed % 2**32, max_concurrent=config.concurrent)
+    require("optuna", "tune.search=bayes")
+    import optuna
+    from ray.tune.search.optuna import OptunaSearch
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    sampler = optuna.samplers.TPESampler(n_startup_trials=max(2, min(10, config.trials // 3)), seed=seed % 2**32)
+    return tune.search.ConcurrencyLimiter(OptunaSearch(sampler=sampler), config.concurrent)
+
+
+def _probe_settings(space: dict[str, Any], compose: Compose) -> list[RunSettings]:
+    """Composes settings for each key's values, one key at a time, so that a typing mistake fails before any trial.
+
+    It tries both ends of an interval, and the first 20 values of a list.
+    """
+    probes = {key: values[:2] if isinstance(values, Interval) else values[:20] for key, values in space.items()}
+    first = {key: values[0] for key, values in probes.items()}
+    return [compose(first | {key: value}) for key, values in probes.items() for value in values]
+
+
+def _summarize_trial(result: Any) -> dict[str, Any]:
+    metrics = result.metrics or {}
+    summary = {"values": result.config, "error": result.error and _cause(result.error)}
+    return summary | {name: metrics.get(name) for name in ("score", "epoch", "dir")}
+
+
+def _best_trial(trials: list[dict[str, Any]], sign: int) -> dict[str, Any]:
+    finished = [trial for trial in trials if not trial["error"]]
+    scored = [trial for trial in finished if trial["score"] is not None and not math.isnan(trial["score"])]
+    if not scored:
+        raise HeadraceError(f"No trial gave a score. The first said: {trials[0]['error']}")
+    return max(scored, key=lambda trial: sign * trial["score"])
+
+
+def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, Any], compose: Compose) -> dict[str, Any]:
+    """Runs the trials, and returns a summary of each and of the best one.
+
+    `space` maps each searched setting to an `Interval` or a list of values.
+    """
+    kind = config.search
+    if kind == "auto":
+        kind = "random" if any(isinstance(values, Interval) for values in space.values()) else "grid"
+    domains, searcher = _domains(space, kind), _searcher(kind, config, settings.seed)
+    probes = _probe_settings(space, compose)
+    run.refuse_if_training_run()
+    pipe = build_pipeline(probes[0], epochs=probes[0].train.epochs)
+    if not pipe.validation:
+        raise HeadraceError("A search needs validation rows. Set data.val_fraction, data.val_filter or data.val_path.")
+    monitored = settings.train.monitor
+    metric = build_objective(probes[0], pipe).monitor if monitored == "auto" else monitored
+
+    sign = metric_sign(metric, settings.train.monitor_mode)
+    feed.connect(pipe)
+    monitor_actor = monitor.start(pipe.bad_row_log)
+    placement = plan_placement(
+        Demand(loader=settings.loader, ranks=0),
+        nodes.at_least_one(settings.ray, settings.scale.wait_seconds),
+        shrink_to_fit=True,
+    )
+    stores = feed.start_stores(pipe, pipe.splits, placement, monitor_actor, pipe.step_range())
+    cluster = ClusterShare(parts=config.concurrent, stores=stores)
+    run_trial = partial(_trial, compose=compose, folder=run.url, metric=metric, cluster=cluster)
+    driver_node = f"node:{ray.util.get_node_ip_address()}"  # where the user's configs and modules are
+    max_epochs = max(config.grace_epochs, *(probe.train.epochs for probe in probes))
+    halving = ASHAScheduler("epoch", max_t=max_epochs + 1, grace_period=config.grace_epochs, reduction_factor=2)
+    with tempfile.TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as scratch:
+        tuner = tune.Tuner(
+            tune.with_resources(lambda values: run_trial(values), {"CPU": 0, driver_node: 0.001}),
+            param_space=domains,
+            tune_config=tune.TuneConfig(
+                metric="score",
+                mode="max" if sign > 0 else "min",
+                search_alg=searcher,
+                scheduler=halving if config.early_stop else None,
+                num_samples=1 if kind == "grid" else config.trials,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(name="search", storage_path=scratch, verbose=0, callbacks=[_ResultLogger()]),
+        )
+        os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # the new output prints its banner whatever `verbose` says
+        fitting = in_background(tuner.fit)
+        for _ in until_done([fitting]):
+            monitor.events(monitor_actor)  # logs the trials' notices
+        results = list(fitting.result())
+    trials = [_summarize_trial(result) for result in results]
+    best = _best_trial(trials, sign)
+    return {"version": 1, "metric": metric, "best": best, "trials": trials, "store": stores.counts()}
