@@ -52,6 +52,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.environments
 	scripts/offline $(BIN)/python -m benchmarks.speed --photos '$(PHOTOS)' $(ARGS)
+	scripts/offline $(BIN)/python -m benchmarks.recipes --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.columns
 	$(BIN)/hf download --quiet distilbert/distilgpt2 --include '*.json' --include '*.txt'
 	scripts/offline $(BIN)/python -m benchmarks.packing

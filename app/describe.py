@@ -11,8 +11,8 @@ from pathlib import Path
 from app import command
 from headrace.config.command_settings import Settings
 from headrace.errors import printable
-from headrace.images.contact_sheet import contact_sheet
 from headrace.pipeline.describe import describe
+from headrace.pipeline.pictures import picture
 from headrace.pipeline.pipeline import Pipeline, build_pipeline
 from headrace.pipeline.row_check import find_bad_rows
 from headrace.urls import redact_url
@@ -37,7 +37,7 @@ def _save_contact_sheet(pipe: Pipeline, step: int, url: str | None) -> None:
     url = url or str(Path(f"batch-{step}.png").absolute())
     image_format = "JPEG" if url.endswith((".jpg", ".jpeg")) else "PNG"
     content = io.BytesIO()
-    contact_sheet(pipe.batch(step), pipe.classes).save(content, image_format)
+    picture(pipe, pipe.batch(step)).save(content, image_format)
     pipe.storage.write(url, content.getbuffer())
     print(f"\nSaved the batch of step {step} as {redact_url(url)}")
 

@@ -14,7 +14,8 @@ def main(settings: Settings) -> None:
 
     run = RunDir(settings)
     print(validation_line(evaluate(settings, run, lambda event: None)))
-    print(f"Saved result.json in {run}")
+    picture = " and confusion.png" if run.storage.exists(f"{run.url}/confusion.png") else ""
+    print(f"Saved result.json{picture} in {run}")
 
 
 if __name__ == "__main__":

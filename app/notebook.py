@@ -8,10 +8,10 @@ from PIL import Image
 from headrace.batching.stage_times import StageTimes
 from headrace.config.compose import load_settings
 from headrace.config.extras import require
-from headrace.images.contact_sheet import contact_sheet
 from headrace.imports import application
 from headrace.pipeline.describe import describe as describe_table
 from headrace.pipeline.load import load_pipeline
+from headrace.pipeline.pictures import picture
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,14 +35,14 @@ def train(*overrides: str) -> StageTimes | None:
 def show_batch(step: int, *overrides: str) -> Image.Image:
     """Draws the global batch of a step as a contact sheet."""
     pipe = load_pipeline(overrides)
-    return contact_sheet(pipe.batch(step), pipe.classes)
+    return picture(pipe, pipe.batch(step))
 
 
 def show_epochs(epochs: int, *overrides: str) -> Image.Image:
     """Draws the table's first row as each of the first `epochs` epochs augments it."""
     pipe = load_pipeline([*overrides, "shuffle.enabled=false", "loader.batch_size=1"])
     batches = [pipe.batch(epoch * pipe.steps_per_epoch) for epoch in range(epochs)]
-    return contact_sheet({name: np.concatenate([b[name] for b in batches]) for name in batches[0]}, pipe.classes)
+    return picture(pipe, {name: np.concatenate([b[name] for b in batches]) for name in batches[0]})
 
 
 def show_mixing(*overrides: str, steps: int = 100) -> "Figure":

@@ -1,4 +1,4 @@
-"""Packs a folder of images, COCO JSON, CSV or JSON Lines into partitioned parquet. It never overwrites.
+"""Packs image folders, COCO, VOC, YOLO, masks, CSV or JSON Lines into partitioned parquet. It never overwrites.
 
 headrace pack pack.source=pets/ pack.out=lake/pets
 headrace pack pack.source=reviews.csv pack.out=lake/reviews pack.partition_by=[year]

@@ -12,9 +12,15 @@ defaults:
 
 # Settings that decide the batches. A resume must keep them.
 seed: 0
-image_size: 224
+image_size: 224  # or [height, width]
 val_augment: null  # null: shorter side to the training size, centre crop
+views: 2  # of task=contrastive: how many of `augment`, or a list of transforms for each
 batch_steps: []
+
+batch_mix:
+  mixup: 0  # the alphas of their Beta distributions; 0 is off
+  cutmix: 0
+  probability: 1
 
 data:
   path: null  # or a list
@@ -135,6 +141,9 @@ train:
   precision: fp32
   accumulate: 1
   clip_grad_norm: null
+  decay_norms_and_biases: true
+  ema_decay: null  # such as 0.999: validate and save an average of the weights
+  compile: false
   monitor: auto
   monitor_mode: auto
   patience: null
@@ -170,11 +179,19 @@ describe:
   picture: null
   scan: false
 
+predict:
+  out: null
+  top: 5  # classes to list for each row
+  min_score: null  # null: 0.05 for boxes, 0.5 for task=multilabel
+  embeddings: false  # true: also what goes into the model's last layer
+  file_rows: auto
+
 pack:
   source: null
   out: null
   format: auto
   images: null
+  masks: null
   partition_by: auto
   row_group_bytes: 16MiB
   file_bytes: 256MiB

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
     from headrace.config.compose import load_settings as load_settings
     from headrace.errors import BadRow as BadRow
     from headrace.errors import HeadraceError as HeadraceError
+    from headrace.images.annotations import Annotations as Annotations
+    from headrace.images.annotations import Points as Points
     from headrace.images.column import ImageColumn as ImageColumn
+    from headrace.images.framing import Cover as Cover
+    from headrace.images.framing import Letterbox as Letterbox
     from headrace.loader.loader import Loader as Loader
     from headrace.order.draws import derive as derive
     from headrace.order.draws import uniform as uniform
@@ -24,19 +28,25 @@ if TYPE_CHECKING:
     from headrace.samples.base import Made as Made
     from headrace.samples.base import Samples as Samples
     from headrace.samples.rows import Rows as Rows
+    from headrace.saved_model import load_model as load_model
 
 _MODULE_OF = {
+    "Annotations": "images.annotations",
     "BadRow": "errors",
     "Context": "samples.base",
+    "Cover": "images.framing",
     "HeadraceError": "errors",
     "ImageColumn": "images.column",
+    "Letterbox": "images.framing",
     "Loader": "loader.loader",
     "Made": "samples.base",
     "Pipeline": "pipeline.pipeline",
+    "Points": "images.annotations",
     "Rows": "samples.rows",
     "Samples": "samples.base",
     "derive": "order.draws",
     "load": "pipeline.load",
+    "load_model": "saved_model",
     "load_settings": "config.compose",
     "uniform": "order.draws",
 }

@@ -37,6 +37,7 @@ class Validated(NamedTuple):
     rows: int
     metrics: dict[str, float]  # those of one of `data.sources` are named like `web/loss`
     source_rows: dict[str, int] | None = None
+    per_class: dict[str, Any] | None = None  # see `Objective.per_class`
 
 
 class PoolTimed(NamedTuple):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.batching.bad_rows import BadRowRecord
+from headrace.batching.batch_mix import partners_of
 from headrace.batching.crash_isolation import CRASHES, EveryRowCrashes, make_isolated
 from headrace.batching.padding import blank_row, grown, overwrite_row
 from headrace.batching.sequences import make_sequences
@@ -37,6 +38,13 @@ class _MadeRows(NamedTuple):
     rows: Rows
     keys: Keys
     made: Made
+
+
+class _Samples(NamedTuple):
+    rows: Rows
+    keys: Keys
+    arrays: Batch
+    bad_rows: dict[int, list[BadRowRecord]]  # those that were met at each place
 
 
 class _BadRun(NamedTuple):
@@ -115,42 +123,58 @@ class BatchBuilder:
     def _build(
         self, ticket: Ticket, size: int, epoch: int, positions: np.ndarray, isolate_crashes: bool
     ) -> list[BuiltBatch]:
-        split, plan = self._splits[ticket.split], self._plans[ticket.split]
-        # A rank with nothing but padding still needs the arrays' types, so it makes the last row and drops it.
-        only_padding = len(positions) == 0
-        picks = plan.picks(epoch, np.array([plan.num_samples - 1]) if only_padding else positions)
-        try:
-            rows, keys, (arrays, bad) = self._make(ticket.split, epoch, picks, isolate_crashes)
-        except EveryRowCrashes:
-            last = plan.num_samples - 1 if only_padding else int(positions[-1])
-            rows, keys, (arrays, bad) = self._all_bad(ticket.split, epoch, picks, last)
-
+        split = self._splits[ticket.split]
+        make = partial(self._samples_at, ticket.split, epoch, isolate_crashes=isolate_crashes)
+        rows, keys, arrays, bad_rows = make(positions)
         bad_rows_by_step: list[list[BadRowRecord]] = [[] for _ in range(ticket.steps)]
-        substitutes: dict[int, Rows] = {}
-        is_past_cap = False  # training will then end at that row, so later ones need no substitute
-        for place in () if only_padding else sorted(bad):
-            bad_rows = [split.bad_row(int(arrays["row_id"][place]), bad[place])]
-            substitute = None
-            if split.training and not is_past_cap:
-                substitute = self._substitute(ticket.split, epoch, int(positions[place]), bad_rows, isolate_crashes)
-                is_past_cap = substitute is None
-            if substitute:
-                substitutes[place], keys[place], sample = substitute.rows, substitute.keys[0], substitute.made.arrays
-            else:
-                sample = blank_row(arrays, split.samples.padding) | {"valid": np.zeros(1, bool)}
-            overwrite_row(arrays, place, sample, split.padding)
-            bad_rows_by_step[place // size] += bad_rows
-
+        for place, own in bad_rows.items():
+            bad_rows_by_step[place // size] += own
+        if split.mix:
+            # A rank of an odd size makes for itself the partners that its neighbours have. Those count any bad rows.
+            own_positions = positions if len(positions) else np.array([split.plan.num_samples - 1])
+            partners = partners_of(own_positions, split.plan.num_samples)
+            is_missing = ~np.isin(partners, own_positions)
+            others = make(partners[is_missing]).arrays if is_missing.any() else {}
+            places = np.where(
+                is_missing, len(keys) + np.cumsum(is_missing) - 1, np.searchsorted(own_positions, partners)
+            )
+            arrays |= split.mix(arrays, epoch, own_positions, places, others)
         if padding_rows := ticket.steps * size - len(positions):
             keys = np.resize(keys, ticket.steps * size)
             arrays = {
                 name: grown(array[: len(positions)], (ticket.steps * size, *array.shape[1:]), name, split.padding)
                 for name, array in arrays.items()
             }
-        batches = split.kept.batches(
-            rows.replaced(substitutes), size=size, steps=ticket.steps, padding_rows=padding_rows
-        )
+        batches = split.kept.batches(rows, size=size, steps=ticket.steps, padding_rows=padding_rows)
         return _finished(split, arrays, keys, batches, bad_rows_by_step)
+
+    def _samples_at(self, split_number: int, epoch: int, positions: np.ndarray, *, isolate_crashes: bool) -> _Samples:
+        """Makes the samples at these positions, with each bad row replaced or blank."""
+        split, plan = self._splits[split_number], self._plans[split_number]
+        # A rank with nothing but padding still needs the arrays' types, so it makes the last row and drops it.
+        only_padding = len(positions) == 0
+        picks = plan.picks(epoch, np.array([plan.num_samples - 1]) if only_padding else positions)
+        try:
+            rows, keys, (arrays, bad) = self._make(split_number, epoch, picks, isolate_crashes)
+        except EveryRowCrashes:
+            last = plan.num_samples - 1 if only_padding else int(positions[-1])
+            rows, keys, (arrays, bad) = self._all_bad(split_number, epoch, picks, last)
+
+        bad_rows: dict[int, list[BadRowRecord]] = {}
+        substitutes: dict[int, Rows] = {}
+        is_past_cap = False  # training will then end at that row, so later ones need no substitute
+        for place in () if only_padding else sorted(bad):
+            bad_rows[place] = own = [split.bad_row(int(arrays["row_id"][place]), bad[place])]
+            substitute = None
+            if split.training and not is_past_cap:
+                substitute = self._substitute(split_number, epoch, int(positions[place]), own, isolate_crashes)
+                is_past_cap = substitute is None
+            if substitute:
+                substitutes[place], keys[place], sample = substitute.rows, substitute.keys[0], substitute.made.arrays
+            else:
+                sample = blank_row(arrays, split.samples.padding) | {"valid": np.zeros(1, bool)}
+            overwrite_row(arrays, place, sample, split.padding)
+        return _Samples(rows.replaced(substitutes), keys, arrays, bad_rows)
 
     def _make(self, split_number: int, epoch: int, picks: Sequence[Picks], isolate_crashes: bool) -> _MadeRows:
         """Makes the task's arrays for the picked rows, and adds `row_id` and `valid`."""

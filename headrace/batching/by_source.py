@@ -14,6 +14,8 @@ from headrace.samples.base import Batch, Cost, Made, RowFailure, Samples
 from headrace.samples.packed import PackedSamples, Runs
 from headrace.samples.rows import Rows
 
+_MAY_DIFFER = ("label_mean", "label_std")  # facts that only scale the model, for which the first source's will do
+
 
 class BySource(PackedSamples):
     """Stands for the tasks of a split's sources, which it takes by name. The first finishes every batch."""
@@ -33,7 +35,7 @@ class BySource(PackedSamples):
                     "the same arrays for all. Name the same roles in their columns."
                 )
             for fact, value in self.first.facts().items():
-                if (own := task.facts().get(fact)) != value:
+                if fact not in _MAY_DIFFER and (own := task.facts().get(fact)) != value:
                     raise HeadraceError(
                         f"data.sources.{name} gives {fact}={own}, but data.sources.{first_name} gives {value}. "
                         "Make them alike; for images, with a resize in `augment`."

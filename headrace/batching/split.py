@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from headrace.batching.bad_rows import BadRowRecord
+from headrace.batching.batch_mix import BatchMix
 from headrace.batching.batch_steps import BatchSteps
 from headrace.batching.by_source import BySource
 from headrace.imports.aliases import formerly
@@ -32,6 +33,7 @@ class Split:
     max_bad_rows: int
     seed: int = 0
     sources: tuple[str, ...] = ()  # the names of all `data.sources`; validation may read only some
+    mix: BatchMix | None = None
     measured_bytes: int = 0  # of one finished sample, if the user's code decides that
 
     @property
@@ -74,7 +76,8 @@ class Split:
     @property
     def padding(self) -> Mapping[str, Any]:
         """The padding value of each array, `row_id` included."""
-        return {"row_id": -1, **self.samples.padding}
+        mixed = {"mix_label": self.samples.padding["label"]} if self.mix else {}
+        return {"row_id": -1, **self.samples.padding, **mixed}
 
     def sources_of(self, row_ids: np.ndarray) -> np.ndarray:
         """The offset in `sources` of each row's own, or −1 for padding."""

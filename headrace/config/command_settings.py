@@ -37,8 +37,9 @@ class Pack(Section):
 
     source: Location | None
     out: Location | None
-    format: Literal["auto", "folder", "coco", "csv", "jsonl"]
+    format: Literal["auto", "folder", "coco", "coco_masks", "voc", "voc_masks", "yolo", "masks", "csv", "jsonl"]
     images: Location | None
+    masks: Location | None = None
     partition_by: Names
     row_group_bytes: Annotated[Size, Field(gt=0)]
     file_bytes: Annotated[Size, Field(gt=0)]
@@ -49,6 +50,16 @@ class Pack(Section):
     types: dict[str, Literal["text", "integer", "float"]]
 
 
+class Predict(Section):
+    """Settings of the `predict` command."""
+
+    out: Location | None = None
+    top: PositiveInt = 5
+    min_score: Annotated[float, Field(ge=0, le=1)] | None = None
+    embeddings: bool = False
+    file_rows: PositiveInt | Auto = "auto"
+
+
 class Settings(RunSettings):
     """The whole config: a training run's settings, and a section for each command that has its own."""
 
@@ -56,4 +67,5 @@ class Settings(RunSettings):
     cluster: Cluster
     describe: Describe
     pack: Pack
+    predict: Predict = Predict()
     tune: Tune

@@ -17,13 +17,14 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from headrace.config.command_settings import Settings
+from headrace.config.image_size import with_height_and_width
 from headrace.config.mistakes import explain_hydra_error, explain_invalid_settings, refuse_ray_settings
 from headrace.config.overrides import translate
 from headrace.errors import HeadraceError
 from headrace.imports import application
 from headrace.urls import redact_url
 
-TRANSFORM_LISTS = ("augment", "val_augment", "batch_steps")
+TRANSFORM_LISTS = ("augment", "val_augment", "views", "batch_steps")
 
 
 def load_settings(
@@ -46,7 +47,10 @@ def load_settings(
     transforms = {key: values[key] for key in TRANSFORM_LISTS if key in values}  # may hold what OmegaConf cannot
     plain = {key: _as_config_value(key, value) for key, value in values.items() if key not in transforms}
     overrides = [overrides] if isinstance(overrides, str) else overrides
-    composed = _compose(overrides, plain, folder, config_name.removesuffix(".yaml")) | transforms
+    composed = _compose(overrides, plain, folder, config_name.removesuffix(".yaml"))
+    if isinstance(size := composed.get("image_size"), list) and len(size) == 2:
+        composed |= {key: with_height_and_width(composed[key], size) for key in TRANSFORM_LISTS if key in composed}
+    composed |= transforms
     try:
         settings = Settings.model_validate(composed)
     except ValidationError as error:

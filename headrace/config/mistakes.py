@@ -105,7 +105,11 @@ def _explain_problems(key: str, problems: list[Any]) -> str:
     if key == "data.image_shape":
         return "data.image_shape must be [height,width,channels], with 1, 3 or 4 channels."
     if key in ("val_augment", "snapshot.steps", "augment"):
-        return f"{key} must list transforms, like [{{_target_: albumentations.Resize, height: 8, width: 8}}]."
+        return f"{key} must list transforms, like [{{_target_: torchvision.transforms.v2.Resize, size: [8, 8]}}]."
+    if key == "views":
+        return "views must be their number, 2 or more, or a list of transforms for each."
+    if key == "image_size":
+        return f"image_size={first['input']} must be a side in pixels, or [height,width]."
     if key == "data.fill_value":
         return f"data.fill_value={first['input']} must be a number, nan or inf."
     if key == "batch_steps":

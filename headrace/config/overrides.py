@@ -15,7 +15,8 @@ from headrace.errors import HeadraceError
 _TEXT_SETTINGS = re.compile(
     r"data\.(sources\.[^.]+\.)?(path|val_path|filter|val_filter|image_root|columns\..+)"
     r"|(cache|snapshot|run)\.dir|ray\.address"
-    r"|describe\.picture|pack\.(source|out|images|delimiter)|model\.init_from|text\.tokenizer|sampling\.weight"
+    r"|describe\.picture|pack\.(source|out|images|masks|delimiter)|predict\.out"
+    r"|model\.init_from|text\.tokenizer|sampling\.weight"
     r"|(storage\.options|logging\.wandb_args)\.(.+[._])?(key|secret|token|password)"
 )
 _TABLE_SETTINGS = re.compile(r"data\.(sources\.[^.]+\.)?(path|val_path)")  # these may also list paths
@@ -23,7 +24,7 @@ _LIST_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\s][^,]*""")
 # These sections accept keys that no config lists, without a leading plus.
 _OPEN_SECTIONS = re.compile(
     r"(storage\.options|model\.args|pack\.types|logging\.wandb_args)(\..+)?|(optimizer|schedule|task\.samples|task\.objective)\..+"
-    r"|data\.sources(\..+)?|data\.columns\.(text_pair|prompt|response|messages)"
+    r"|data\.sources(\..+)?|data\.columns\.(text_pair|prompt|response|messages|mask)"
 )
 # A list or dict typed for one of these replaces what its config group gave.
 _REPLACED_WHOLE = ("augment", "optimizer", "schedule")

@@ -217,6 +217,16 @@ class Text(Section):
     bucket: bool = False
 
 
+class BatchMix(Section):
+    mixup: Weight = 0
+    cutmix: Weight = 0
+    probability: Annotated[float, Field(ge=0, le=1)] = 1
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+
 class Sampling(Section):
     balance: bool
     weight: str | None
@@ -277,9 +287,11 @@ class PipelineSettings(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     data: Data
     task: Task
-    image_size: PositiveInt
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt]
     augment: Steps
     val_augment: Steps | None
+    views: Annotated[int, Field(ge=2)] | Annotated[tuple[Steps, ...], Field(min_length=2)] = 2
+    batch_mix: BatchMix = BatchMix()
     batch_steps: tuple[Target, ...] = ()
     text: Text
     sampling: Sampling

@@ -1,6 +1,7 @@
 """Builds the objects that a config names with `_target_`."""
 
 import inspect
+import json
 import os
 import pkgutil
 import re
@@ -88,6 +89,14 @@ def walk(value: Any) -> Iterator[Target]:
     if isinstance(value, list | tuple):
         for item in value:
             yield from walk(item)
+
+
+def as_plain(value: Any) -> Any:
+    """A config value as JSON would hold it, or None if it holds an object of the user's script."""
+    try:
+        return json.loads(json.dumps(value))
+    except TypeError:
+        return None
 
 
 def user_modules(value: Any) -> set[str]:

@@ -7,12 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from headrace.convert.source import Source
+from headrace.convert.source import BOXES, Source
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 from headrace.urls import redact_url
-
-_BOXES = pa.large_list(pa.large_list(pa.float64()))
 
 
 def is_coco(document: Any) -> bool:
@@ -82,7 +80,7 @@ def _box_columns(by_image: list[list[dict[str, Any]]], categories: dict[str, str
         return pa.array([[value_of(box) for box in boxes] for boxes in by_image], kind)
 
     return {
-        "boxes": column(lambda box: list(map(float, box["bbox"])), _BOXES),
+        "boxes": column(lambda box: list(map(float, box["bbox"])), BOXES),
         "label": column(lambda box: categories[str(box["category_id"])], pa.list_(pa.string())),
         "category_id": column(lambda box: int(box["category_id"]), pa.list_(pa.int64())),
         "iscrowd": column(lambda box: bool(int(box.get("iscrowd", 0))), pa.list_(pa.bool_())),

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 import pyarrow as pa
 
@@ -31,18 +32,30 @@ _SUFFIXES = (
 )
 # Such as train, val2017, seg_test or training_set.
 _SPLIT = re.compile(r"(?:[a-z]+_)?(train|val|dev|test)(?:ing|id|idation)?(?:[_-]?(?:\d+|set|data|images))?", re.I)
-_VOC_IMAGES = "JPEGImages"
 
 
-def read_folder(storage: Storage, root: str, *, may_be_other_layout: bool = True) -> Source:
-    """Return a row for each image: its `path`, and its `split` and `label` where the folders give them.
+def is_visible(path: str) -> bool:
+    return not any(part.startswith((".", "__MACOSX")) for part in path.split("/"))
 
-    The rows come in a fixed shuffled order, so that every row group holds many classes. With `may_be_other_layout`, a
-    folder that looks like a detection data set is refused.
-    """
+
+def images_among(paths: Iterable[str]) -> list[str]:
+    return sorted(path for path in paths if is_visible(path) and path.lower().endswith(_SUFFIXES))
+
+
+def shuffled(paths: list[str]) -> list[str]:
+    """A fixed order in which every row group holds many classes."""
+    return [paths[number] for number in permutation(derive("pack"), len(paths))]
+
+
+def split_of(path: str) -> str | None:
+    """The last of a file's folders that is named like a split."""
+    return next((name for name in reversed(path.split("/")[:-1]) if _SPLIT.fullmatch(name)), None)
+
+
+def read_folder(storage: Storage, root: str) -> Source:
+    """Return a row for each image: its `path`, and its `split` and `label` where the folders give them."""
     listed = sorted(storage.walk(root))
-    visible = [path for path in listed if not any(part.startswith((".", "__MACOSX")) for part in path.split("/"))]
-    paths = [path for path in visible if path.lower().endswith(_SUFFIXES)]
+    paths = images_among(listed)
     if not paths:
         raise HeadraceError(
             redact_url(f"pack.source={root} holds no images. Give a folder of them, or a .csv, .jsonl or COCO .json.")
@@ -52,12 +65,10 @@ def read_folder(storage: Storage, root: str, *, may_be_other_layout: bool = True
     if left_out:
         notes.append(f"Left out {len(left_out):,} file(s) that are hidden or not images, such as {left_out[0]}.")
 
-    paths = [paths[number] for number in permutation(derive("pack"), len(paths))]
+    paths = shuffled(paths)
     # macOS decomposes accents in file names, which would make two classes of one.
     folders = [unicodedata.normalize("NFC", path.encode(errors="replace").decode()).split("/")[:-1] for path in paths]
     columns = {"path": pa.array([path.encode(errors="replace").decode() for path in paths])}
-    if may_be_other_layout:
-        _refuse_detection_layout(root, paths, left_out)
     if _has_splits(root, folders):
         columns["split"] = pa.array([names.pop(0) for names in folders])
     if any(folders):
@@ -85,17 +96,6 @@ def _has_splits(root: str, folders: list[list[str]]) -> bool:
             "that folder away, or pack each split by itself."
         )
     return False
-
-
-def _refuse_detection_layout(root: str, images: list[str], others: list[str]) -> None:
-    """Raise for Pascal VOC's or YOLO's folders, whose names are not classes."""
-    has_yolo_labels = any("/labels/" in f"/{path}" and path.endswith(".txt") for path in others)
-    for folder, layout in {_VOC_IMAGES: "Pascal VOC", **({"images": "YOLO"} if has_yolo_labels else {})}.items():
-        if any(f"/{folder}/" in f"/{path}" for path in images):
-            raise HeadraceError(
-                f"pack.source={root} has the layout of {layout}, whose annotations are not read, and whose folder "
-                f"{folder} is no class. Convert them to COCO JSON, or set pack.format=folder to pack it all the same."
-            )
 
 
 def _check_all_labelled(root: str, paths: list[str], splits: list[str], folders: list[list[str]]) -> None:

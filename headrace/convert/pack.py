@@ -1,36 +1,27 @@
-"""Chooses the reader for `pack.source`, and writes its rows as a new Hive-partitioned table."""
+"""Writes the rows of `pack.source` as a new Hive-partitioned table."""
 
 import itertools
-import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.config.command_settings import Pack
-from headrace.config.mistakes import defaults
-from headrace.convert.coco import is_coco, read_coco
-from headrace.convert.delimited import read_delimited
-from headrace.convert.folders import read_folder
 from headrace.convert.publishing import draft_of, refuse_to_overwrite
-from headrace.convert.records import read_records
-from headrace.convert.source import Source, parse_json, read_text
-from headrace.errors import BadRow, HeadraceError, suggest
-from headrace.images.codecs.decode import StoredImage
+from headrace.convert.reading import read_source
+from headrace.convert.source import Source, upright_size
+from headrace.errors import HeadraceError, suggest
 from headrace.lake.partitions import partition_folder
 from headrace.lake.schema import type_name
 from headrace.lake.storage import Storage
 from headrace.lake.writing import slices, to_parquet
-from headrace.urls import redact_url, scheme
+from headrace.urls import redact_url
 
 _MOST_GROUP_ROWS = 20_000
 _MOST_PARTITIONS = 10_000
-_FORMATS = {"csv": "csv", "tsv": "csv", "txt": "csv", "jsonl": "jsonl", "ndjson": "jsonl", "json": "json"}
 
 
 class Packed(NamedTuple):
@@ -54,7 +45,7 @@ def pack(config: Pack, storage: Storage, *, image_column: str) -> Packed:
             "Give pack.source, a folder of images or a .csv, .jsonl or COCO .json, and pack.out, a new folder."
         )
     refuse_to_overwrite(storage, config.out)
-    source = _read_source(storage, config.source, config, image_column)
+    source = read_source(storage, config.source, config, image_column)
     keys = _partition_keys(source.table, config)
     sizes = []
     with draft_of(storage, config.out) as draft:
@@ -63,93 +54,9 @@ def pack(config: Pack, storage: Storage, *, image_column: str) -> Packed:
             for number, content in enumerate(_parquet_files(groups, config.file_bytes)):
                 storage.write(f"{draft}/{folder}part-{number:05d}.parquet", content)
                 sizes.append(len(content))
-    columns = [image_column] if source.images else []
-    columns += [f"{field.name} ({type_name(field.type)})" for field in source.table.schema]
+    columns, late = [image_column] if source.images else [], [source.late.field] if source.late else []
+    columns += [f"{field.name} ({type_name(field.type)})" for field in [*source.table.schema, *late]]
     return Packed(source.table.num_rows, len(sizes), sum(sizes), columns, keys, source.notes)
-
-
-def _read_source(storage: Storage, url: str, config: Pack, image_column: str) -> Source:
-    """Read `url` in the format that `pack.format` names or, with `auto`, that its name and content suggest."""
-    if not storage.exists(url):
-        raise HeadraceError(redact_url(f"pack.source={url} does not exist."))
-    is_folder = storage.stat(url) is None
-    kind = "folder" if is_folder else _FORMATS.get(url.rpartition(".")[2].lower())
-    kind = kind if config.format == "auto" else config.format
-    if kind is None or is_folder != (kind == "folder"):
-        raise HeadraceError(
-            redact_url(f"Cannot tell what pack.source={url} is. Set pack.format to folder, coco, csv or jsonl.")
-        )
-    _refuse_idle_settings(config, kind)
-    if is_folder:
-        coco_files = sorted(name for name in storage.walk(f"{url}/annotations") if name.endswith(".json"))
-        if coco_files and config.format == "auto":
-            raise HeadraceError(
-                redact_url(
-                    f"pack.source={url} holds annotations/{coco_files[-1]}. Give such a file to pack its boxes or "
-                )
-                + "captions, or set pack.format=folder to take the folders as classes."
-            )
-        return read_folder(storage, url, may_be_other_layout=config.format == "auto")
-    text = read_text(storage, url, config.encoding)
-    if kind == "csv":
-        table, lines, notes = read_delimited(text, redact_url(url), config)
-        source = _with_images(table, [f"line {line}" for line in lines], storage, url, config, image_column)
-        return replace(source, notes=notes)
-    if kind == "coco" or (kind == "json" and _looks_like_one_object(text)):
-        document = parse_json(text, url)
-        if kind == "coco" or is_coco(document) or "\n" in text.strip():
-            return read_coco(storage, url, document, config.images)
-    return _with_images(*read_records(text, redact_url(url)), storage, url, config, image_column)
-
-
-def _refuse_idle_settings(config: Pack, kind: str) -> None:
-    idle = dict.fromkeys(("types", "delimiter", "quoting", "skip_lines") if kind != "csv" else (), "CSV")
-    idle |= dict.fromkeys(("images", "encoding") if kind == "folder" else (), "CSV and JSON")
-    for name, formats in idle.items():
-        if getattr(config, name) != defaults()["pack"][name]:
-            raise HeadraceError(f"pack.{name} is for {formats}, which pack.source is not. Leave it out.")
-
-
-def _looks_like_one_object(text: str) -> bool:
-    """Tell one JSON object from JSON Lines, where a line that ends an object is followed by one that begins one."""
-    head = "\n".join(map(str.strip, text[: 2**20].splitlines()))
-    return text.lstrip().startswith("{") and "}\n{" not in head
-
-
-def _with_images(
-    table: pa.Table, locations: list[str], storage: Storage, url: str, config: Pack, column: str
-) -> Source:
-    """Make a `Source`, resolving the image paths in `column` (`data.columns.image`) if the table has it.
-
-    The images will take the column's name, so the paths are kept as `<column>_path`. `locations` says where in the file
-    each row is, for errors.
-    """
-    if column not in table.column_names:
-        if config.images:
-            raise HeadraceError(
-                f"pack.images is set, but data.columns.image={column} is not a column. "
-                + suggest(column, table.column_names)
-            )
-        return Source(table)
-    if table[column].type != pa.string():
-        raise HeadraceError(
-            redact_url(f"In {url}, {column} holds {table[column].type}, not paths. See data.columns.image.")
-        )
-    if f"{column}_path" in table.column_names:
-        raise HeadraceError(
-            redact_url(f"In {url}, rename {column}_path: the paths in {column} are kept under that name.")
-        )
-    folder, images = config.images or url.rpartition("/")[0], []
-    for location, path in zip(locations, table[column].to_pylist(), strict=True):
-        path = path and path.strip().replace("\\", "/")
-        image = path and (path if "://" in path else posixpath.join(folder, path))
-        if image and (scheme(image) != scheme(folder) or not storage.exists(image)):
-            raise HeadraceError(
-                redact_url(f"In {url}, {location} names {path[:200]}, but there is no such file in {folder}. ")
-                + "Name the images' folder with pack.images; nothing is downloaded from elsewhere."
-            )
-        images.append(image or None)
-    return Source(table.rename_columns({column: f"{column}_path"}), images)
 
 
 def _partition_keys(table: pa.Table, config: Pack) -> list[str]:
@@ -188,48 +95,53 @@ def _row_groups(
     source: Source, rows: np.ndarray, keys: list[str], group_bytes: int, storage: Storage, image_column: str
 ) -> Iterator[pa.Table]:
     """Yield one partition's rows as row groups, without the partition keys and with any images read in."""
-    table, urls = source.table.drop_columns(keys).take(rows), source.images
-    if not urls:
+    table = source.table.drop_columns(keys).take(rows)
+    if not source.images:
         yield from slices(table, group_bytes=group_bytes, most_rows=_MOST_GROUP_ROWS)
         return
-    images: list[bytes | None] = []
+    cells: list[tuple[bytes | None, Any]] = []
     size = 0
-    for done, image in enumerate(_read_images(storage, [urls[row] for row in rows]), 1):
-        if image and (declared := source.sizes.get(url := str(urls[rows[done - 1]]))):
-            _check_size(url, image, declared)
-        images.append(image)
-        size += len(image or b"")
-        if size >= group_bytes or len(images) == _MOST_GROUP_ROWS or done == len(rows):
-            group = table.slice(done - len(images), len(images))
-            yield group.add_column(0, image_column, pa.array(images, pa.large_binary()))
-            images, size = [], 0
+    for done, pair in enumerate(_read_cells(storage, source, rows.tolist()), 1):
+        cells.append(pair)
+        size += sum(len(cell) for cell in pair if isinstance(cell, bytes))
+        if size >= group_bytes or len(cells) == _MOST_GROUP_ROWS or done == len(rows):
+            images, late = zip(*cells, strict=True)
+            group = table.slice(done - len(cells), len(cells))
+            group = group.add_column(0, image_column, pa.array(images, pa.large_binary()))
+            yield (
+                group.append_column(source.late.field, pa.array(late, source.late.field.type)) if source.late else group
+            )
+            cells, size = [], 0
 
 
 def _check_size(url: str, content: bytes, declared: tuple[int, int]) -> None:
     """Raise if an image, once upright, is not of the width and height for which its boxes were drawn."""
-    with suppress(BadRow):  # training reports that
-        image = StoredImage(memoryview(content), max_pixels=defaults()["data"]["max_pixels"], fast=True)
-        if (image.width, image.height) != declared:
-            turned = " once its EXIF orientation is applied" if (image.height, image.width) == declared else ""
-            raise HeadraceError(
-                f"The JSON says that {url} is {declared[0]}×{declared[1]}, but it is {image.width}×{image.height}"
-                f"{turned}, so its boxes would miss their objects. Mend the image or its boxes; if the boxes are "
-                "right, mend its width and height."
-            )
+    if (size := upright_size(content)) and size != declared:
+        turned = " once its EXIF orientation is applied" if size[::-1] == declared else ""
+        raise HeadraceError(
+            f"The annotations say that {url} is {declared[0]}×{declared[1]}, but it is {size[0]}×{size[1]}"
+            f"{turned}, so its boxes would miss their objects. Mend the image or its boxes; if the boxes are "
+            "right, mend its width and height."
+        )
 
 
-def _read_images(storage: Storage, urls: list[str | None]) -> Iterator[bytes | None]:
-    """Yield the files' bytes in order, reading a few for each thread at a time to bound memory."""
+def _read_cells(storage: Storage, source: Source, rows: list[int]) -> Iterator[tuple[bytes | None, Any]]:
+    """Yield each row's image and its value in any late column, reading a few for each thread at a time."""
 
-    def read(url: str | None) -> bytes | None:
+    def read(row: int) -> tuple[bytes | None, Any]:
+        if not (url := source.images and source.images[row]):
+            return None, None
         try:
-            return storage.read(url) if url else None
+            image = storage.read(url)
         except FileNotFoundError:
             raise HeadraceError(redact_url(f"The image {url} does not exist. Check pack.images.")) from None
+        if declared := source.sizes.get(url):
+            _check_size(url, image, declared)
+        return image, source.late and source.late.value(row, image)
 
     with ThreadPoolExecutor(storage.threads) as pool:
-        for start in range(0, len(urls), 4 * storage.threads):
-            yield from pool.map(read, urls[start : start + 4 * storage.threads])
+        for start in range(0, len(rows), 4 * storage.threads):
+            yield from pool.map(read, rows[start : start + 4 * storage.threads])
 
 
 def _parquet_files(groups: Iterator[pa.Table], file_bytes: int) -> Iterator[memoryview]:

@@ -1,14 +1,28 @@
 """What the readers of `headrace pack` share: the `Source` that they produce, and the reading of text and JSON."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
-from headrace.errors import HeadraceError
+from headrace.config.mistakes import defaults
+from headrace.errors import BadRow, HeadraceError
+from headrace.images.codecs.decode import StoredImage
 from headrace.lake.storage import Storage
 from headrace.urls import redact_url
+
+BOXES = pa.large_list(pa.large_list(pa.float64()))
+
+
+@dataclass(frozen=True)
+class LateColumn:
+    """A column that is made only as its rows are written: `value(row, image)`, where `image` is the file's content."""
+
+    field: pa.Field
+    value: Callable[[int, bytes], Any]
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,15 @@ class Source:
     images: list[str | None] | None = None  # a URL for each row
     notes: list[str] = field(default_factory=list)  # remarks for the user, such as which files were left out
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # the width and height that boxes assume, by URL
+    late: "LateColumn | None" = None
+
+
+def upright_size(content: bytes) -> tuple[int, int] | None:
+    """An image's width and height, or None if it is bad, which training reports."""
+    with suppress(BadRow):
+        image = StoredImage(memoryview(content), max_pixels=defaults()["data"]["max_pixels"], fast=True)
+        return image.width, image.height
+    return None
 
 
 def read_text(storage: Storage, url: str, encoding: str) -> str:

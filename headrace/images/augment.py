@@ -1,7 +1,6 @@
 """Decodes stored images and runs a list of transforms on them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,14 +9,14 @@ import numpy as np
 
 from headrace.config.pipeline_settings import Target
 from headrace.errors import BadRow
-from headrace.images.boxes import Boxes, clipped
+from headrace.images.annotations import Annotations
 from headrace.images.codecs.decode import Cell
 from headrace.images.codecs.depth import BitDepth
 from headrace.images.fast_path import fast_ops
-from headrace.images.ops import BoxSafeCrop, Flip, Op, TransformError
+from headrace.images.ops import BoxSafeCrop, Flip, Op, PadForCrop, TransformError
 from headrace.images.per_image import PerImageTransforms
 from headrace.images.stored import StoredImages
-from headrace.images.views import Views, count_leading
+from headrace.images.views import Croppable, Views, count_leading
 from headrace.order.draws import Keys, derive
 from headrace.samples import buffers
 from headrace.samples.global_random import generators_restored
@@ -29,17 +28,19 @@ _CHUNK_BYTES = 2 * 2**20  # images pass through the operations while they are st
 class DrawnViews(NamedTuple):
     """What is drawn before any image is decoded. It covers only the rows whose headers are good."""
 
-    stored_images: StoredImages
-    places: list[int]  # the place of each image among all the rows
+    stored_images: Sequence[Croppable]
+    places: np.ndarray  # the place of each image among all the rows
     views: Views
     rest: list[tuple[Op, Keys]]  # the operations after the view, each with a key for every image
+    keys: Keys  # each image's own
 
 
 class Augmenter:
     """Runs transforms on the fast path up to the first that it cannot take, and from there on the per-image path.
 
     The fast path's operations are `ops`. The first `leading` of them make up the view, and are applied in decoding.
-    `setting` is the config key that errors quote. Without `fast`, every transform takes the per-image path.
+    `setting` is the config key that errors quote. Without `fast`, every transform takes the per-image path. `entries`
+    are those of the `Annotations` that will follow the images.
     """
 
     def __init__(
@@ -49,34 +50,38 @@ class Augmenter:
         *,
         fast: bool,
         max_pixels: int,
-        with_boxes: bool = False,
+        entries: tuple[str, ...] = (),
         depth: BitDepth | None = None,
     ) -> None:
-        self._setting, self._fast, self._max_pixels, self._with_boxes = setting, fast, max_pixels, with_boxes
+        self.setting, self._fast, self._max_pixels, self._entries = setting, fast, max_pixels, entries
         self._depth = depth
         self.ops: list[Op] = []
         self.per_image_transforms = list(transforms)
         while fast and self.per_image_transforms:
             ops = fast_ops(self.per_image_transforms[0])
-            if not ops or not all(map(self._can_append, ops)):
+            if ops is None or not all(map(self._can_append, ops)):
                 break
-            self.ops += ops
+            self.ops += [op for op in ops if not self._is_idle(op)]
             del self.per_image_transforms[0]
         self.leading = count_leading(self.ops)
 
     def _can_append(self, op: Op) -> bool:
-        """Whether this operation can follow those in `self.ops` and still treat any boxes correctly."""
+        """Whether this operation can follow those in `self.ops` and still treat any annotations correctly."""
         if isinstance(op, BoxSafeCrop):  # it is given the boxes of the stored image, so it must come first
-            return self._with_boxes and not self.ops
-        return op.moves_boxes or not self._with_boxes
+            return "bboxes" in self._entries and not self.ops
+        return op.can_be_followed or not self._entries
+
+    def _is_idle(self, op: Op) -> bool:
+        """Padding that cannot act would still keep the crop after it out of the view."""
+        return isinstance(op, PadForCrop) and bool(self.ops) and op.is_idle_after(self.ops[-1])
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the built transforms out of a pickle: each process builds them for itself."""
-        return {name: value for name, value in vars(self).items() if name != "_per_image"}
+        return {name: value for name, value in vars(self).items() if name != "per_image"}
 
     @cached_property
-    def _per_image(self) -> PerImageTransforms:
-        return PerImageTransforms(self.per_image_transforms, self._setting, with_boxes=self._with_boxes)
+    def per_image(self) -> PerImageTransforms:
+        return PerImageTransforms(self.per_image_transforms, self.setting, entries=self._entries)
 
     def known_size(self) -> tuple[int, int] | None:
         """The output's height and width, if they are known without running the transforms."""
@@ -86,77 +91,88 @@ class Augmenter:
         return None if self.per_image_transforms else size
 
     def batch(
-        self, cells: Sequence[Cell], keys: Keys, size: tuple[int, int], boxes: Boxes | None = None
+        self, cells: Sequence[Cell], keys: Keys, size: tuple[int, int], annotations: Annotations | None = None
     ) -> tuple[np.ndarray, dict[int, str]]:
         """Returns uint8 N×H×W×3 pixels, zero on bad rows, and why each bad row is bad, by place.
 
-        `boxes` is updated to match. Raises TransformError if a transform fails or an image does not come out at `size`.
+        `annotations` are moved to match. Raises TransformError if a transform fails or an image does not come out at
+        `size`.
         """
-        out = buffers.empty((len(cells), *size, 3), np.uint8)
-        bad: dict[int, str] = {}
-        for places, images in self._chunks(cells, keys, boxes, bad, out):
-            if images.shape[1:3] != size:
-                raise TransformError(
-                    places[0],
-                    f"it comes out {images.shape[2]}×{images.shape[1]} pixels, but other rows {size[1]}×{size[0]}. "
-                    "Add a resize or a crop that gives every image one size",
-                )
-            if not np.may_share_memory(images, out):
-                out[places] = images
+        out, images = buffers.empty((len(cells), *size, 3), np.uint8), self.open(cells)
+        bad = dict(images.bad)
+        if images:
+            self.fill(out, self.draw(images, keys, annotations), slice(0, len(images)), annotations, bad)
         out[list(bad)] = 0
         return out, bad
 
     def each(
-        self, cells: Sequence[Cell], keys: Keys, boxes: Boxes | None = None
+        self, cells: Sequence[Cell], keys: Keys, annotations: Annotations | None = None
     ) -> Iterator[tuple[int, np.ndarray | BadRow]]:
         """Yields each place with its image, of whatever size that comes out. Bad rows come last."""
-        bad: dict[int, str] = {}
-        for places, images in self._chunks(cells, keys, boxes, bad, None):
-            yield from ((place, image) for place, image in zip(places, images, strict=True) if place not in bad)
+        stored_images = self.open(cells)
+        bad = dict(stored_images.bad)
+        if stored_images:
+            drawn = self.draw(stored_images, keys, annotations)
+            for places, images in self._chunks(drawn, slice(0, len(stored_images)), annotations, bad, None):
+                yield from ((place, image) for place, image in zip(places, images, strict=True) if place not in bad)
         yield from ((place, BadRow(reason)) for place, reason in bad.items())
 
-    def draw(self, cells: Sequence[Cell], keys: Keys, boxes: Boxes | None, bad: dict[int, str]) -> DrawnViews | None:
-        """Reads the headers, draws the views and moves the boxes through the fast path.
+    def open(self, cells: Sequence[Cell]) -> StoredImages:
+        """Reads the headers."""
+        return StoredImages(cells, max_pixels=self._max_pixels, fast=self._fast, depth=self._depth)
 
-        Rows that have no usable header are added to `bad`. Returns None if that is all of them.
-        """
-        stored_images = StoredImages(cells, max_pixels=self._max_pixels, fast=self._fast, depth=self._depth)
-        bad |= stored_images.bad
-        if not stored_images:
-            return None
-        places, sizes, ops = stored_images.places.tolist(), stored_images.sizes, self.ops
-        if boxes:
-            corners = boxes.load(places, sizes)
-            ops = [replace(op, corners=corners) if isinstance(op, BoxSafeCrop) else op for op in ops]
-        good_keys = keys[stored_images.places]
-        keyed_ops = [(op, derive(good_keys, "op", number)) for number, op in enumerate(ops)]
+    def draw(self, images: StoredImages, keys: Keys, annotations: Annotations | None) -> DrawnViews:
+        """Draws the views of one image or more, and moves the annotations through the fast path."""
+        places, sizes, ops = images.places, images.sizes, self.ops
+        if annotations:
+            annotations.start(places.tolist(), sizes)
+            ops = [op.given(annotations) for op in ops]
+        keys = keys[places]
+        keyed_ops = [(op, derive(keys, "op", number)) for number, op in enumerate(ops)]
         try:
             views = Views.draw(sizes, keyed_ops[: self.leading])
-            if boxes:
-                for op, op_keys in keyed_ops:
-                    corners, sizes = op.move(corners, sizes, op_keys)
-                boxes.corners[places] = clipped(corners, sizes)
+            for op, op_keys in keyed_ops:
+                if annotations and (geometry := op.geometry(sizes, op_keys)):
+                    annotations.follow(geometry)
+                    sizes = geometry.sizes
         except TransformError as error:
-            raise TransformError(places[error.place], str(error)) from None
-        return DrawnViews(stored_images, places, views, keyed_ops[self.leading :])
+            raise TransformError(int(places[error.place]), str(error)) from None
+        return DrawnViews(images, places, views, keyed_ops[self.leading :], keys)
+
+    def fill(
+        self, out: np.ndarray, drawn: DrawnViews, part: slice, annotations: Annotations | None, bad: dict[int, str]
+    ) -> None:
+        """Writes a part of the drawn images to their places in `out`, and adds bad rows to `bad`."""
+        for places, images in self._chunks(drawn, part, annotations, bad, out):
+            if images.shape[1:] != out.shape[1:]:
+                raise TransformError(
+                    places[0],
+                    f"it comes out {images.shape[2]}×{images.shape[1]} pixels, but other rows "
+                    f"{out.shape[2]}×{out.shape[1]}. Add a resize or a crop that gives every image one size",
+                )
+            if not np.may_share_memory(images, out):
+                out[places] = images
 
     def _chunks(
-        self, cells: Sequence[Cell], keys: Keys, boxes: Boxes | None, bad: dict[int, str], out: np.ndarray | None
+        self,
+        drawn: DrawnViews,
+        within: slice,
+        annotations: Annotations | None,
+        bad: dict[int, str],
+        out: np.ndarray | None,
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         """Yields the places and finished pixels of a few images of one size at a time, and adds bad rows to `bad`.
 
         Views that have the size of `out` are decoded straight into it. A chunk may include rows that failed to decode.
         """
-        if not (drawn := self.draw(cells, keys, boxes, bad)):
-            return
-        stored_images, places, views, later_ops = drawn
+        stored_images, places, views, later_ops, keys = drawn
         flips = np.zeros(len(places), bool)
         if later_ops and isinstance(flip := later_ops[0][0], Flip) and flip.horizontal:  # decoding does this for free
-            flips = flip.chosen(later_ops.pop(0)[1])
+            flips[within], later_ops = flip.chosen(later_ops[0][1][within]), later_ops[1:]
         only_decodes = not later_ops and not self.per_image_transforms
         chunk_bytes = out.nbytes if out is not None and only_decodes else _CHUNK_BYTES
-        for part in _chunk_slices(views.window[:, 2:], stored_images.places, chunk_bytes):
-            chunk_places = places[part]
+        for part in _chunk_slices(views.window[:, 2:], places, within, chunk_bytes):
+            chunk_places = places[part].tolist()
             shape = (len(chunk_places), *views.window[part.start, 2:].tolist(), 3)
             if shape[1] * shape[2] > max(self._max_pixels, 0 if out is None else out[0].size):
                 reason = f"resizing gives it {shape[2]}×{shape[1]} pixels, more than data.max_pixels={self._max_pixels}"
@@ -168,49 +184,44 @@ class Augmenter:
                 images = np.empty(shape, np.uint8)
             with timing("decode"):
                 failures = views.render(stored_images, part, images, flips[part])
-                bad |= {places[number]: reason for number, reason in failures.items()}
+                bad |= {int(places[number]): reason for number, reason in failures.items()}
             try:
                 for op, op_keys in later_ops:
                     images = op.apply(images, op_keys[part])
             except TransformError as error:
                 raise TransformError(chunk_places[error.place], str(error)) from None
-            if not self.per_image_transforms:
+            if self.per_image_transforms:
+                yield from self._one_by_one(images, chunk_places, keys[part], annotations, bad)
+            else:
                 yield chunk_places, images
-                continue
-            transforms = self._per_image
-            with generators_restored():
-                finished = [
-                    ([place], _apply_per_image(transforms, image, place, keys, boxes))
-                    for place, image in zip(chunk_places, images, strict=True)
-                    if place not in bad
-                ]
-            yield from finished
+
+    def _one_by_one(
+        self, images: np.ndarray, places: list[int], keys: Keys, annotations: Annotations | None, bad: dict[int, str]
+    ) -> list[tuple[list[int], np.ndarray]]:
+        """Takes the good rows of a chunk through the per-image path. Each comes out as a chunk of one."""
+        transforms, finished = self.per_image, []
+        with generators_restored():
+            for place, image, key in zip(places, images, keys.tolist(), strict=True):
+                if place in bad:
+                    continue
+                try:
+                    sample = {"image": image.copy(), **(annotations.sample(place) if annotations else {})}
+                    sample = transforms.apply(sample, key, annotations)
+                    if annotations:
+                        annotations.finish(place, sample)
+                    finished.append(([place], sample["image"][None]))
+                except BadRow as error:
+                    bad[place] = str(error)
+                except ValueError as error:
+                    raise TransformError(place, str(error)) from error
+        return finished
 
 
-def _apply_per_image(
-    transforms: PerImageTransforms, image: np.ndarray, place: int, keys: Keys, boxes: Boxes | None
-) -> np.ndarray:
-    """Takes one row through the per-image path. Returns 1×H×W×3 pixels, and puts its boxes in `boxes.finished`."""
-    sample = {"image": image.copy()}
-    if boxes:
-        sample["bboxes"], sample["labels"] = boxes.of(place)
-    try:
-        sample = transforms.apply(sample, int(keys[place]))
-        if boxes:
-            corners, labels = np.reshape(sample["bboxes"], (-1, 4)), np.asarray(sample["labels"], np.int64)
-            if len(corners) != len(labels):
-                raise ValueError("the transforms left boxes and labels out of step; return both")
-            boxes.finished[place] = corners, labels
-    except ValueError as error:
-        raise TransformError(place, str(error)) from error
-    return sample["image"][None]
-
-
-def _chunk_slices(sizes: np.ndarray, places: np.ndarray, chunk_bytes: int) -> Iterator[slice]:
+def _chunk_slices(sizes: np.ndarray, places: np.ndarray, within: slice, chunk_bytes: int) -> Iterator[slice]:
     """Splits images into runs of one size and consecutive places, each at most `chunk_bytes` or one image."""
-    size_changes = np.diff(sizes, axis=0).any(axis=1)
-    skips_a_place = np.diff(places) != 1
-    breaks = np.flatnonzero(size_changes | skips_a_place) + 1
-    for first, end in pairwise([0, *breaks.tolist(), len(places)]):
+    size_changes = np.diff(sizes[within], axis=0).any(axis=1)
+    skips_a_place = np.diff(places[within]) != 1
+    breaks = within.start + np.flatnonzero(size_changes | skips_a_place) + 1
+    for first, end in pairwise([within.start, *breaks.tolist(), within.stop]):
         length = max(1, chunk_bytes // (3 * int(sizes[first].prod())))
         yield from (slice(start, min(start + length, end)) for start in range(first, end, length))

@@ -1,9 +1,12 @@
 """Tracks the bounding boxes of a ticket's images through the transforms."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
+
+from headrace.images.annotations import Annotations, Sample
+from headrace.images.geometry import Geometry, Sizes, whole
 
 Format = Literal["coco", "voc", "yolo"]
 NO_BOX = -1
@@ -37,8 +40,22 @@ def implausible(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return ~((visible_area >= 1) & (visible_area >= 0.9 * area))
 
 
+def _moved(corners: np.ndarray, geometry: Geometry) -> np.ndarray:
+    sizes = geometry.source[:, 2:]
+    inside = clipped(corners - extent(geometry.source[:, :2]), sizes)
+    first, second = map(replace(geometry, source=whole(sizes)).move, (inside[..., :2], inside[..., 2:]))
+    moved = np.concatenate([np.minimum(first, second), np.maximum(first, second)], axis=2)  # a flip swaps them
+    return clipped(moved, geometry.sizes)
+
+
+def without_empty_boxes(sample: Sample, corners: np.ndarray) -> Sample:
+    """The sample with new corners, as `clipped` gives them, less the boxes that have nothing left."""
+    kept = ~np.isnan(corners[:, 0])
+    return sample | {"bboxes": corners[kept], "labels": np.asarray(sample["labels"])[kept]}
+
+
 @dataclass
-class Boxes:
+class Boxes(Annotations):
     """The boxes of N rows, each padded to M. A box that is absent, or has been cut away, is NaN.
 
     `corners` holds the boxes after the fast path, in xyxy pixels. `finished` overrides that, by place, with the corners
@@ -51,17 +68,39 @@ class Boxes:
     box_format: Format
     finished: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
 
+    entries = ("bboxes", "labels")
+
     def __post_init__(self) -> None:
         self.corners = np.full_like(self.stored, np.nan)
         self.clipped, self.dropped = np.zeros((2, len(self.stored)), np.int64)
 
-    def load(self, places: list[int], sizes: np.ndarray) -> np.ndarray:
-        """Returns these rows' stored boxes as corners clipped to their images, and counts the clipped and dropped."""
+    def start(self, places: list[int], sizes: Sizes) -> None:
+        """Turns the stored boxes into corners clipped to their images, and counts the clipped and dropped."""
         corners = to_corners(self.stored[places], sizes, self.box_format)
         inside = clipped(corners, sizes)
         self.dropped[places] = (np.isnan(inside[..., 0]) & (self.labels[places] != NO_BOX)).sum(axis=1)
         self.clipped[places] = (np.abs(inside - corners) > 1e-3).any(axis=-1).sum(axis=1)
-        return inside
+        self._places, self.corners[places] = places, inside
+
+    @property
+    def of_good_images(self) -> np.ndarray:
+        """The corners of the rows that `start` was given."""
+        return self.corners[self._places]
+
+    def follow(self, geometry: Geometry) -> None:
+        self.corners[self._places] = _moved(self.of_good_images, geometry)
+
+    def moved(self, sample: Sample, geometry: Geometry) -> Sample:
+        return without_empty_boxes(sample, _moved(np.reshape(sample["bboxes"], (1, -1, 4)), geometry)[0])
+
+    def sample(self, place: int) -> Sample:
+        return dict(zip(self.entries, self.of(place), strict=True))
+
+    def finish(self, place: int, sample: Sample) -> None:
+        corners, labels = np.reshape(sample["bboxes"], (-1, 4)), np.asarray(sample["labels"], np.int64)
+        if len(corners) != len(labels):
+            raise ValueError("the transforms left boxes and labels out of step; return both")
+        self.finished[place] = corners, labels
 
     def of(self, place: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns one row's current corners (K×4) and labels (K), without padding."""

@@ -22,7 +22,6 @@ from headrace.samples.rows import Rows, blobs
 from headrace.samples.stage_clock import timing
 
 _SPARK_FIELDS = {"height", "width", "nChannels", "data"}
-_MISSING = "it has no image"
 
 
 class Cells(Sequence[Cell]):
@@ -52,8 +51,8 @@ class CellReader:
     Each layout's method takes a column and the wanted rows of it, and gives for each a `Cell`, a path or None.
     """
 
-    def __init__(self, field: pa.Field, data: Data, storage: Storage, root: str) -> None:
-        self._name, self._storage = field.name, storage
+    def __init__(self, field: pa.Field, data: Data, storage: Storage, root: str, role: str = "image") -> None:
+        self._name, self._storage, self._role = field.name, storage, role
         self._files = ImageFiles(data, storage, root)
         self._shape = data.image_shape or tensor_shape(field)
         self._axes = layout.axes if (layout := tensors.layout_of(field)) and not data.image_shape else ""
@@ -78,7 +77,7 @@ class CellReader:
             self._layout = self._hugging_face
         else:
             raise HeadraceError(
-                f"data.columns.image={field.name} holds {type_name(field.type)}. Name a column of image bytes, "
+                f"data.columns.{role}={field.name} holds {type_name(field.type)}. Name a column of image bytes, "
                 "paths, image structs or arrays; for flat arrays set data.image_shape=[height,width,channels]."
             )
         self._embeds_in_struct = self._layout == self._hugging_face and fields.get("bytes") == pa.large_binary()
@@ -107,7 +106,7 @@ class CellReader:
             with timing("storage"), ThreadPoolExecutor(self._storage.threads) as pool:
                 for place, cell in zip(paths, pool.map(self._files.fetch, paths.values()), strict=True):
                     cells[place] = cell
-        return [BadRow(_MISSING) if cell is None else cell for cell in cells]
+        return [BadRow(f"it has no {self._role}") if cell is None else cell for cell in cells]
 
     def _bytes(self, column: pa.Array, places: np.ndarray) -> list[Any]:
         values = blobs(column, places)

@@ -9,17 +9,21 @@ import pyarrow as pa
 
 from headrace.config.mistakes import defaults
 from headrace.config.pipeline_settings import Target
-from headrace.config.targets import code_digests
+from headrace.config.targets import as_plain, code_digests
 from headrace.errors import HeadraceError
 from headrace.images import device_decode, static
+from headrace.images.annotations import Annotations
 from headrace.images.augment import Augmenter
-from headrace.images.boxes import Boxes
 from headrace.images.cells import CellReader
 from headrace.images.codecs.depth import BitDepth
-from headrace.images.fast_path import Normalize, split_off_normalize, transform_name
+from headrace.images.evaluation import Evaluation, fit, like_training
+from headrace.images.fast_path import transform_name
+from headrace.images.live import expanded
+from headrace.images.normalize import Normalize, split_off_normalize
 from headrace.images.ops import TransformError
 from headrace.images.stored import StoredImages
 from headrace.imports import application
+from headrace.imports.aliases import formerly
 from headrace.kernel import jpeg, library
 from headrace.order.draws import Keys, derive
 from headrace.samples.base import Batch, Context, Cost, RowFailure
@@ -28,30 +32,21 @@ from headrace.urls import redact_url
 
 log = logging.getLogger("headrace")
 
+ReadAnnotations = Callable[[Rows], tuple[Annotations, Any]]  # the second is for the task itself, such as bad rows
+
 _PYTHON_SECONDS = 100e-6  # the most that the fast path spends on one image with the GIL held
 _PROBED_ROWS = 8
 _HINTED_BYTES = 2**15  # in a smaller JPEG, there is too little to skip for entry points to be worth their memory
 
 
-def fit(height: int, width: int) -> tuple[Target, ...]:
-    """Returns validation transforms that resize the shorter side and crop the centre."""
-    return (
-        {"_target_": "albumentations.SmallestMaxSize", "max_size": max(height, width)},
-        {"_target_": "albumentations.CenterCrop", "height": height, "width": width},
-    )
-
-
-def stretch(height: int, width: int) -> tuple[Target, ...]:
-    """Returns validation transforms that resize the whole image, so that no box is cut away."""
-    return ({"_target_": "albumentations.Resize", "height": height, "width": width},)
-
-
+@formerly(objects="annotations")
 class ImageColumn:
     """The image part of a task's data half. Its methods serve those of the same names on `Samples`.
 
     The training split applies the setting `augment`. The validation split passes the training split's column as
     `training`, and applies `val_augment` or, if that is unset, `evaluation(height, width)` for the training size.
-    A task with boxes passes `objects`, a function that reads them from rows.
+    A task with boxes or masks passes `annotations`, a function that reads them from rows. One with lists of its own
+    passes `transforms`: the name of a setting, and its list.
     """
 
     def __init__(
@@ -59,51 +54,58 @@ class ImageColumn:
         context: Context,
         training: "ImageColumn | None" = None,
         *,
-        evaluation: Callable[[int, int], tuple[Target, ...]] = fit,
-        objects: Callable[[Rows], tuple[Boxes, Any]] | None = None,
+        evaluation: Evaluation = fit,
+        annotations: ReadAnnotations | None = None,
+        transforms: tuple[str, tuple[Target, ...]] | None = None,
     ) -> None:
         settings = self._settings = context.settings
         field = context.index.schema.field(settings.data.columns["image"])
-        self._cells = CellReader(field, settings.data, context.storage, context.index.root)
-        self._setting = "val_augment" if training else "augment"
-        if not training:
-            transforms = settings.augment
-        elif settings.val_augment is None:
-            transforms = evaluation(*training.size)
-        else:
-            transforms = settings.val_augment
-        transforms, normalize = split_off_normalize(transforms, self._setting)
-        if not objects and any("BBox" in (transform_name(target) or "") for target in transforms):
+        self.cells = CellReader(field, settings.data, context.storage, context.index.root)
+        default = ("val_augment", training.validation_transforms) if training else ("augment", settings.augment)
+        self._setting, listed = transforms or default
+        listed, normalize = split_off_normalize(expanded(listed, self._setting), self._setting)
+        entries = annotations(next(context.read_in_order(1))[1])[0].entries if annotations else ()
+        if "bboxes" not in entries and any("BBox" in (transform_name(target) or "") for target in listed):
             raise HeadraceError(f"{self._setting} crops around boxes, which only task=detect has. Choose another.")
         self.normalize: Normalize = training.normalize if training else normalize
         self._depth = BitDepth(settings.data.image_bits)
-        self._augmenter = Augmenter(
-            transforms,
+        self.augmenter = Augmenter(
+            listed,
             self._setting,
             fast=settings.loader.fast_path,
             max_pixels=settings.data.max_pixels,
-            with_boxes=bool(objects),
+            entries=entries,
             depth=self._depth,
         )
         if settings.loader.decode == "device":
-            device_decode.check(self._augmenter, self._setting)
-        self.size: tuple[int, int] = self._augmenter.known_size() or self._probe_size(context, objects)
-        if not training and not context.source:
+            device_decode.check(self.augmenter, self._setting)
+        self.size: tuple[int, int] = self.augmenter.known_size() or self._probe_size(context, annotations)
+        self.transforms = listed
+        self.validation_transforms: tuple[Target, ...] = listed
+        if not training and settings.val_augment is None:
+            is_oblong = not isinstance(settings.image_size, int)
+            self.validation_transforms = like_training(listed, self.size, evaluation, is_oblong=is_oblong)
+        elif not training:
+            given = expanded(settings.val_augment or (), "val_augment")
+            self.validation_transforms, _ = split_off_normalize(given, "val_augment")
+        if not training and not context.source and not transforms:
             self._warn_of_size()
         self._stored_bytes = context.index.column("bytes").sum() / context.index.num_rows
         self.cost = self._estimate_cost()
-        decodes_in_c = not self._augmenter.per_image_transforms and settings.loader.decode == "actors"
-        is_worth_hints = self._stored_bytes > _HINTED_BYTES and self._cells.embeds_files and settings.loader.fast_path
+        decodes_in_c = not self.augmenter.per_image_transforms and settings.loader.decode == "actors"
+        is_worth_hints = self._stored_bytes > _HINTED_BYTES and self.cells.embeds_files and settings.loader.fast_path
         # Only training crops at random, and a raw snapshot holds no JPEGs.
         keeps_hints = is_worth_hints and not training and not self._is_raw() and library.find()
         self.hint_bytes = jpeg.ENTRY_POINT_BYTES if keeps_hints else 0
-        self.gil_share = min(1.0, _PYTHON_SECONDS / self.cost.seconds) if decodes_in_c else 1.0
+        python_seconds = _PYTHON_SECONDS * (1 + sum(op.seconds > 0 for op in self.augmenter.ops) / 2)
+        self.gil_share = min(1.0, python_seconds / self.cost.seconds) if decodes_in_c else 1.0
 
     def _warn_of_size(self) -> None:
         """Warns if `image_size` is not the size that comes out, or if a snapshot would have to be enlarged to it."""
         settings, (height, width) = self._settings, self.size
         is_chosen = settings.image_size != defaults()["image_size"]
-        if is_chosen and settings.image_size not in self.size and not application.is_bundled(settings.data.path):
+        is_met = settings.image_size in (*self.size, self.size)
+        if is_chosen and not is_met and not application.is_bundled(settings.data.path):
             log.warning(f"image_size={settings.image_size} has no effect, since augment gives {width}×{height} pixels.")
         if settings.snapshot.enabled and (stored := settings.snapshot.size) and stored < min(self.size):
             log.warning(
@@ -116,19 +118,19 @@ class ImageColumn:
 
     def _estimate_cost(self) -> Cost:
         output_bytes = 3 * self.size[0] * self.size[1]
-        transform_seconds = 200e-6 * len(self._augmenter.per_image_transforms)
+        transform_seconds = 200e-6 * len(self.augmenter.per_image_transforms)
+        transform_seconds += sum(op.seconds for op in self.augmenter.ops) * self.size[0] * self.size[1]
         decode_seconds = 0 if self._is_raw() else 5e-9 * self._stored_bytes
         return Cost(25e-6 + 2e-9 * output_bytes + decode_seconds + transform_seconds, output_bytes)
 
-    def _probe_size(self, context: Context, read_boxes: Callable[[Rows], tuple[Boxes, Any]] | None) -> tuple[int, int]:
+    def _probe_size(self, context: Context, read: ReadAnnotations | None) -> tuple[int, int]:
         """Finds the output size by transforming the first good row. That also checks the transforms before a launch."""
         reason = ""
         for first, rows in context.read_in_order(1):
             try:
                 keys = derive("probe", np.arange(len(rows)))
-                cells = self._cells(rows)
-                boxes = read_boxes(rows)[0] if read_boxes else None
-                for _, image in self._augmenter.each(cells, keys, boxes):
+                cells = self.cells(rows)
+                for _, image in self.augmenter.each(cells, keys, read(rows)[0] if read else None):
                     if isinstance(image, np.ndarray):
                         return image.shape[0], image.shape[1]
                     reason = reason or str(image)
@@ -142,15 +144,16 @@ class ImageColumn:
             f"data.max_bad_rows={self._settings.data.max_bad_rows}. Check data.columns.image."
         )
 
-    def make(self, rows: Rows, keys: Keys, objects: Boxes | None = None) -> tuple[Batch, dict[int, str]]:
-        """Returns `image` (uint8, N×H×W×3), and why each bad row is bad. The boxes in `objects` are moved to match.
+    @formerly(objects="annotations")
+    def make(self, rows: Rows, keys: Keys, annotations: Annotations | None = None) -> tuple[Batch, dict[int, str]]:
+        """Returns `image` (uint8, N×H×W×3), and why each bad row is bad. The `annotations` are moved to match.
 
         With `loader.decode=device`, the arrays are instead what the device needs to make `image`.
         """
         try:
             if self._settings.loader.decode == "device":
-                return device_decode.describe(self._augmenter, self._cells(rows), keys, objects)
-            images, bad = self._augmenter.batch(self._cells(rows), keys, self.size, objects)
+                return device_decode.describe(self.augmenter, self.cells(rows), keys, annotations)
+            images, bad = self.augmenter.batch(self.cells(rows), keys, self.size, annotations)
         except TransformError as error:
             raise RowFailure(error.place, self._setting, str(error)) from error
         return {"image": images}, bad
@@ -158,9 +161,7 @@ class ImageColumn:
     def sizes(self, rows: Rows) -> np.ndarray:
         """Returns the upright height and width of each stored image, N×2, with zeros where the header is bad."""
         sizes = np.zeros((len(rows), 2), np.int64)
-        images = StoredImages(
-            self._cells(rows), max_pixels=self._settings.data.max_pixels, fast=True, depth=self._depth
-        )
+        images = StoredImages(self.cells(rows), max_pixels=self._settings.data.max_pixels, fast=True, depth=self._depth)
         sizes[images.places] = images.sizes
         return sizes
 
@@ -181,7 +182,7 @@ class ImageColumn:
         """Returns the images as a snapshot stores them, their scale factors and any bad rows: see `static.convert`."""
         try:
             return static.convert(
-                self._cells(rows), self._settings.snapshot, max_pixels=self._settings.data.max_pixels, depth=self._depth
+                self.cells(rows), self._settings.snapshot, max_pixels=self._settings.data.max_pixels, depth=self._depth
             )
         except TransformError as error:
             raise RowFailure(error.place, "snapshot.steps", str(error)) from error
@@ -218,4 +219,7 @@ class ImageColumn:
         }
         if self._settings.val_augment is not None:
             facts["val_augment"] = list(self._settings.val_augment)
-        return facts
+        if (plain := as_plain(self.validation_transforms)) is not None:
+            facts["validation_transforms"] = plain
+        data, fast_path = self._settings.data, self._settings.loader.fast_path
+        return facts | {"decoding": {"fast_path": fast_path, "image_bits": data.image_bits}}

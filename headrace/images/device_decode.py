@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.errors import HeadraceError
+from headrace.images.annotations import Annotations
 from headrace.images.augment import Augmenter
-from headrace.images.boxes import Boxes
 from headrace.images.codecs.decode import Cell
 from headrace.images.ops import Flip
 from headrace.order.draws import Keys
@@ -30,18 +30,19 @@ def check(augmenter: Augmenter, setting: str) -> None:
 
 
 def describe(
-    augmenter: Augmenter, cells: Sequence[Cell], keys: Keys, boxes: Boxes | None
+    augmenter: Augmenter, cells: Sequence[Cell], keys: Keys, annotations: Annotations | None
 ) -> tuple[Batch, dict[int, str]]:
     """Returns `image_source` and `image_view`, and why each bad row is bad, by place."""
     sources, view_table = np.full(len(cells), None), np.zeros((len(cells), 12), np.int64)
-    bad: dict[int, str] = {}
-    if drawn := augmenter.draw(cells, keys, boxes, bad):
-        images, places, views, flips = drawn
+    images = augmenter.open(cells)
+    bad = dict(images.bad)
+    if images:
+        _, places, views, flips, _ = augmenter.draw(images, keys, annotations)
         view_table[places, :10] = np.hstack([views.source, views.resized, views.window])
         for flip, flip_keys in flips:
             assert isinstance(flip, Flip)
             view_table[places, _HORIZONTAL_FLIP if flip.horizontal else _VERTICAL_FLIP] ^= flip.chosen(flip_keys)
-        for number, (image, place) in enumerate(zip(images, places, strict=True)):
+        for number, (image, place) in enumerate(zip(images, places.tolist(), strict=True)):
             if data := image.plain_jpeg:
                 sources[place] = data.tobytes()
                 continue

@@ -1,79 +1,108 @@
-"""Turns the transform objects of a user's script into targets, the form in which a config lists transforms."""
+"""Turns transform objects into targets, the form in which a config lists transforms."""
 
 import inspect
+from enum import Enum
 from typing import Any
 
 from headrace.config.pipeline_settings import Target
-from headrace.config.targets import INSTANCE
+from headrace.config.targets import INSTANCE, arguments, instantiate, resolve
 from headrace.errors import HeadraceError
-from headrace.images.fast_path import fast_ops
+from headrace.images.fast_path import V2, fast_ops, is_timms, torchvision_name
 
-_RUN_ON_THE_DEVICE = ("Normalize", "ToTensorV2")
+_RUN_ON_THE_DEVICE = ("Normalize", "ToTensorV2", "ToTensor", "ToDtype", "ConvertImageDtype", "RandomErasing")
 
 
 def as_targets(transforms: Any, setting: str) -> list[Target]:
     """`transforms` is one transform or a list. Each is a callable, a `Compose`, or a dict with a `_target_`."""
-    rest, normalize = _split_off_torchvision_scaling(_flattened(transforms))
-    return [*(_as_target(transform, setting) for transform in rest), *normalize]
+    return [_as_target(transform, setting) for transform in _flattened(transforms)]
+
+
+def expanded(transforms: tuple[Target, ...], setting: str) -> tuple[Target, ...]:
+    """A config's list, with the transforms of torchvision's `Compose` and of timm's factories each listed alone."""
+    listed: list[Target] = []
+    for target in transforms:
+        if torchvision_name(target) == "Compose" and list(arguments(target)) == ["transforms"]:
+            listed += expanded(tuple(as_targets(target["transforms"], setting)), setting)
+        elif str(target.get("_target_")).startswith("timm.") and INSTANCE not in target:
+            listed += as_targets(_built_by_timm(target, setting), setting)
+        else:
+            listed.append(target)
+    return tuple(listed)
+
+
+def _built_by_timm(target: Target, setting: str) -> Any:
+    built = instantiate(target, setting)
+    try:
+        return built if inspect.isclass(resolve(target, setting)) else built()
+    except (AssertionError, LookupError, TypeError, ValueError) as error:
+        raise HeadraceError(f"{setting}: cannot build {target['_target_']}: {error!r}") from None
 
 
 def _flattened(transforms: Any) -> list[Any]:
     if isinstance(transforms, list | tuple):
         return [inner for transform in transforms for inner in _flattened(transform)]
-    always_runs = _albumentations_name(transforms) == "Compose" and transforms.p == 1  # the task gives box parameters
-    return _flattened(transforms.transforms) if always_runs or _v2_name(transforms) == "Compose" else [transforms]
-
-
-def _split_off_torchvision_scaling(transforms: list[Any]) -> tuple[list[Any], list[Target]]:
-    """Turns the usual end of a torchvision list, to float and then normalised, into a `Normalize` for the device."""
-    rest, arguments = list(transforms), None
-
-    def last_name() -> str | None:
-        return _v2_name(rest[-1]) if rest else None
-
-    if last_name() == "ToPureTensor":
-        rest.pop()
-    if last_name() == "Normalize":
-        normalize = rest.pop()
-        arguments = {"mean": list(map(float, normalize.mean)), "std": list(map(float, normalize.std))}
-    to_float = last_name() == "ToDtype" and rest[-1].scale and str(rest[-1].dtype) == "torch.float32"
-    if to_float or last_name() == "ToTensor":
-        rest.pop()
-        arguments = arguments or {"mean": [0.0] * 3, "std": [1.0] * 3}
-    return rest, [{"_target_": "albumentations.Normalize", **arguments}] if arguments else []
+    library, name = _library(transforms), type(transforms).__name__
+    always_runs = library == V2 or (library and transforms.p == 1) if name == "Compose" else False
+    return _flattened(transforms.transforms) if always_runs else [transforms]  # the task gives box parameters
 
 
 def _as_target(transform: Any, setting: str) -> Target:
     if isinstance(transform, dict):
         return transform
-    if not callable(transform) or inspect.isclass(transform):
-        raise HeadraceError(f"{setting} must list transform objects or functions, but holds {transform!r}.")
     code = transform if inspect.isroutine(transform) else type(transform)
     module = str(code.__module__).replace("__mp_main__", "__main__")  # a script's name in a spawned process
-    return _by_arguments(transform) or {"_target_": f"{module}.{code.__qualname__}", INSTANCE: transform}
+    target = _by_arguments(transform, setting) or {"_target_": f"{module}.{code.__qualname__}", INSTANCE: transform}
+    if inspect.isclass(transform) or not (callable(transform) or fast_ops(target)):
+        raise HeadraceError(f"{setting} must list transform objects or functions, but holds {transform!r}.")
+    return target
 
 
-def _v2_name(transform: Any) -> str | None:
-    kind = type(transform)
-    return kind.__name__ if kind.__module__.startswith("torchvision.transforms.v2") else None
+def _library(transform: Any) -> str | None:
+    """The module under which a config would name this object's class. A user's subclass has none."""
+    module = type(transform).__module__
+    if module.startswith("torchvision.transforms."):
+        return V2
+    return "albumentations" if module.startswith("albumentations.") else None
 
 
-def _albumentations_name(transform: Any) -> str | None:
-    kind = type(transform)
-    return kind.__name__ if kind.__module__.startswith("albumentations.") else None
-
-
-def _by_arguments(transform: Any) -> Target | None:
+def _by_arguments(transform: Any, setting: str) -> Target | None:
     """The target that a config would have, if the transform is one that Headrace runs itself. So both draw alike."""
-    if not (name := _albumentations_name(transform)):
+    library, name = _library(transform), type(transform).__name__
+    if is_timms(transform) and name in ("MaybeToTensor", "MaybePILToTensor"):
+        return {"_target_": f"{V2}.{name.removeprefix('Maybe')}"}
+    if not library:
         return None
-    parameters = inspect.signature(type(transform).__init__).parameters
-    arguments = {key: getattr(transform, key, None) for key in list(parameters)[1:]}
-    changed = {key: value for key, value in arguments.items() if not _is_default(value, parameters[key])}
-    target = {"_target_": f"albumentations.{name}", **changed}
-    return target if name in _RUN_ON_THE_DEVICE or fast_ops(target) else None
+    parameters = list(inspect.signature(type(transform).__init__).parameters.values())[1:]
+    parameters = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    values = {p.name: getattr(transform, p.name, None) for p in parameters}
+    if library == V2:
+        values = _as_given_to_torchvision(transform, values, setting)
+    changed = {p.name: values[p.name] for p in parameters if not _is_default(values[p.name], p)}
+    target = {"_target_": f"{library}.{name}", **changed}
+    return target if name in _RUN_ON_THE_DEVICE or fast_ops(target) is not None else None
+
+
+def _as_given_to_torchvision(transform: Any, values: dict[str, Any], setting: str) -> dict[str, Any]:
+    """Undoes what torchvision's constructors make of their arguments, and leaves only plain values."""
+    name, values = type(transform).__name__, {key: _plain(value) for key, value in values.items()}
+    if name == "RandomApply":
+        values["transforms"] = as_targets(list(transform.transforms), setting)
+    elif name == "RandomCrop" and values["padding"] and type(transform).__module__.startswith(V2):
+        left, right, top, bottom = values["padding"]
+        values["padding"] = [left, top, right, bottom]
+    elif name == "RandomErasing" and values["value"] is None:
+        values["value"] = "random"
+    elif name == "SanitizeBoundingBoxes" and values["labels_getter"] is None:
+        values["labels_getter"] = "default"
+    elif "dtype" in values:
+        values["dtype"] = str(values["dtype"])
+    return values
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, Enum) else value.tolist() if hasattr(value, "tolist") else value
 
 
 def _is_default(value: Any, parameter: inspect.Parameter) -> bool:
     is_plain = value is None or isinstance(value, int | float | str | tuple)
-    return is_plain and value == parameter.default
+    return is_plain and value == _plain(parameter.default)

@@ -1,20 +1,21 @@
-"""The fast path's operations: crops, resizes, flips, padding and cutout.
+"""The fast path's operations on geometry: crops, resizes, flips, padding and cutout. `pixel_ops.py` has the others.
 
 Each makes its random draws for many images at once, from one key for each image.
-The draws have the distributions of albumentations' own, though not the same numbers.
+The draws have the distributions of the libraries' own, though not the same numbers.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
-from headrace.images.boxes import clipped, extent
-from headrace.order.draws import Keys, uniform
+from headrace.images.annotations import Annotations
+from headrace.images.boxes import Boxes
+from headrace.images.geometry import Geometry, Regions, Sizes, whole
+from headrace.images.resize import resize
+from headrace.order.draws import Keys, derive, uniform
 
-Sizes = np.ndarray  # N×2: height, width
-Regions = np.ndarray  # N×4: top, left, height, width
 Colour = tuple[int, int, int]
 
 _CROP_ATTEMPTS = 10
@@ -30,7 +31,10 @@ class TransformError(Exception):
 
 
 class Op(ABC):
-    """One operation of the fast path. Given the same keys, `apply` and `move` make the same draws."""
+    """One operation of the fast path. Given the same keys, `apply` and `geometry` make the same draws."""
+
+    can_be_followed = True  # whether `geometry` says all that its transform would do to boxes and masks
+    seconds = 0.0  # a guess at the cost for each pixel, beyond a copy
 
     @abstractmethod
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
@@ -40,26 +44,20 @@ class Op(ABC):
         """Returns the output's height and width, given the input's. None, for either, means unknown."""
         return size
 
-    @property
-    def moves_boxes(self) -> bool:
-        """Whether `move` does to boxes what albumentations would."""
-        return True
+    def geometry(self, sizes: Sizes, keys: Keys) -> Geometry | None:
+        """Returns what becomes of images of these sizes, or None if nothing in them moves."""
+        return None
 
-    def move(self, corners: np.ndarray, sizes: Sizes, keys: Keys) -> tuple[np.ndarray, Sizes]:
-        """Returns where N×M×4 box corners (xyxy pixels) end up, and the images' new sizes."""
-        raise NotImplementedError
-
-
-def _crop_boxes(corners: np.ndarray, regions: Regions) -> np.ndarray:
-    """Moves box corners into the coordinates of each image's region, and clips them to it."""
-    return clipped(corners - extent(regions[:, :2]), regions[:, 2:])
+    def given(self, annotations: Annotations) -> "Op":
+        """The operation to run on images with these annotations, if its draws depend on them."""
+        return self
 
 
 def _sizes(images: np.ndarray) -> Sizes:
     return np.tile(images.shape[1:3], (len(images), 1))
 
 
-def _integers_up_to(largest: np.ndarray, draws: np.ndarray) -> np.ndarray:
+def integers_up_to(largest: np.ndarray, draws: np.ndarray) -> np.ndarray:
     """Turns uniform draws in [0, 1) into uniform integers from 0 to `largest`, inclusive."""
     return ((largest + 1) * draws).astype(np.int64)
 
@@ -71,6 +69,7 @@ class Crop(Op):
     height: int
     width: int
     random: bool
+    rounds_to_even: bool = False  # an odd margin, as torchvision does. albumentations rounds it down
 
     def regions(self, sizes: Sizes, keys: Keys) -> Regions:
         """Returns the part of each image that is kept. Raises TransformError if an image is too small."""
@@ -80,7 +79,8 @@ class Crop(Op):
             raise TransformError(
                 too_small[0], f"a crop of {self.width}×{self.height} does not fit in {width}×{height} pixels"
             )
-        corners = _integers_up_to(room, uniform(keys, 2)) if self.random else room // 2
+        centred = np.rint(room / 2).astype(np.int64) if self.rounds_to_even else room // 2
+        corners = integers_up_to(room, uniform(keys, 2)) if self.random else centred
         return np.hstack([corners, sizes - room])
 
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
@@ -93,9 +93,8 @@ class Crop(Op):
     def size_after(self, size: tuple[int, int] | None) -> tuple[int, int]:
         return self.height, self.width
 
-    def move(self, corners: np.ndarray, sizes: Sizes, keys: Keys) -> tuple[np.ndarray, Sizes]:
-        regions = self.regions(sizes, keys)
-        return _crop_boxes(corners, regions), regions[:, 2:]
+    def geometry(self, sizes: Sizes, keys: Keys) -> Geometry:
+        return Geometry.of(self.regions(sizes, keys))
 
 
 @dataclass(frozen=True)
@@ -103,11 +102,26 @@ class Resize(Op):
     """Resizes to a fixed height and width or, if `size` is an integer, so that the shorter side has that length."""
 
     size: tuple[int, int] | int
-    interpolation: int
+    interpolation: int | tuple[int, ...]  # a filter of `resize.py`, or several to draw one from
+
+    @property
+    def fixed_size(self) -> tuple[int, int] | None:
+        return None if isinstance(self.size, int) else self.size
+
+    @property
+    def least_size(self) -> tuple[int, int]:
+        """A height and a width that every result reaches."""
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+    def filters(self, keys: Keys) -> np.ndarray:
+        if isinstance(self.interpolation, int):
+            return np.full(len(keys), self.interpolation)
+        draws = uniform(derive(keys, "filter"), 1)[:, 0]
+        return np.array(self.interpolation)[(draws * len(self.interpolation)).astype(np.int64)]
 
     def regions(self, sizes: Sizes, keys: Keys) -> Regions:
         """Returns the part of each image that is resized: all of it, unless a subclass crops."""
-        return np.hstack([np.zeros_like(sizes), sizes])
+        return whole(sizes)
 
     def sizes(self, sizes: Sizes) -> Sizes:
         """Returns the output size for each input size."""
@@ -118,26 +132,69 @@ class Resize(Op):
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
         height, width = self.sizes(_sizes(images))[0].tolist()
         out = np.empty((len(images), height, width, 3), np.uint8)
-        for image, target, (y, x, h, w) in zip(images, out, self.regions(_sizes(images), keys).tolist(), strict=True):
-            cv2.resize(image[y : y + h, x : x + w], (width, height), dst=target, interpolation=self.interpolation)
+        jobs = np.column_stack([self.regions(_sizes(images), keys), self.filters(keys)]).tolist()
+        for image, target, (y, x, h, w, interpolation) in zip(images, out, jobs, strict=True):
+            resize(image[y : y + h, x : x + w], (height, width), interpolation, target)
         return out
 
     def size_after(self, size: tuple[int, int] | None) -> tuple[int, int] | None:
-        if not isinstance(self.size, int):
-            return self.size
-        return tuple(self.sizes(np.array([size]))[0].tolist()) if size else None
+        return self.fixed_size or (tuple(self.sizes(np.array([size]))[0].tolist()) if size else None)
 
-    def move(self, corners: np.ndarray, sizes: Sizes, keys: Keys) -> tuple[np.ndarray, Sizes]:
+    def geometry(self, sizes: Sizes, keys: Keys) -> Geometry:
         regions = self.regions(sizes, keys)
-        resized = self.sizes(regions[:, 2:])
-        return _crop_boxes(corners, regions) * extent(resized / regions[:, 2:]), resized
+        return Geometry.of(regions, self.sizes(regions[:, 2:]))
+
+
+@dataclass(frozen=True)
+class ResizeSides(Resize):
+    """Brings the shorter side to `size`, unless the longer would pass `longest`. It rounds down, as torchvision does.
+
+    With a `size` of 0, the longer side is brought to `longest`.
+    """
+
+    longest: int | None = None
+
+    @property
+    def least_size(self) -> tuple[int, int]:
+        return (1, 1) if self.longest else super().least_size
+
+    def sizes(self, sizes: Sizes) -> Sizes:
+        if self.size:
+            sizes = sizes * self.size // sizes.min(axis=1, keepdims=True)
+        if self.longest:
+            longer = sizes.max(axis=1, keepdims=True)
+            sizes = np.where((longer > self.longest) | (not self.size), sizes * self.longest // longer, sizes)
+        return np.maximum(sizes, 1)
+
+
+@dataclass(frozen=True)
+class ResizeToFrame(Resize):
+    """Keeps the aspect ratio, and makes an image just fit inside a frame of `size`, or with `covers` just cover it."""
+
+    covers: bool
+
+    @property
+    def fixed_size(self) -> None:
+        return None
+
+    @property
+    def least_size(self) -> tuple[int, int]:
+        return super().least_size if self.covers else (1, 1)
+
+    def sizes(self, sizes: Sizes) -> Sizes:
+        scales = (np.max if self.covers else np.min)(np.divide(self.size, sizes), axis=1, keepdims=True)
+        return np.maximum(np.rint(sizes * scales).astype(np.int64), 1)
 
 
 @dataclass(frozen=True)
 class BoxSafeCrop(Resize):
     """Resizes a random region that holds every box. It must be the first operation."""
 
-    corners: np.ndarray | None = None  # the N×M×4 boxes of the images at hand, which `Augmenter.draw` supplies
+    corners: np.ndarray | None = None  # the N×M×4 boxes of the images at hand
+
+    def given(self, annotations: Annotations) -> "BoxSafeCrop":
+        assert isinstance(annotations, Boxes)
+        return replace(self, corners=annotations.of_good_images)
 
     def regions(self, sizes: Sizes, keys: Keys) -> Regions:
         assert self.corners is not None
@@ -170,7 +227,7 @@ class RandomResizedCrop(Resize):
         centred = np.clip(np.rint(largest_allowed).astype(np.int64), 1, sizes)
         return np.where(
             fits.any(axis=1, keepdims=True),
-            np.hstack([_integers_up_to(sizes - drawn, draws[:, :2]), drawn]),
+            np.hstack([integers_up_to(sizes - drawn, draws[:, :2]), drawn]),
             np.hstack([(sizes - centred) // 2, centred]),
         )
 
@@ -200,11 +257,9 @@ class Flip(Op):
         mirror(images, np.flatnonzero(self.chosen(keys)), horizontal=self.horizontal)
         return images
 
-    def move(self, corners: np.ndarray, sizes: Sizes, keys: Keys) -> tuple[np.ndarray, Sizes]:
-        axis = [0, 2] if self.horizontal else [1, 3]
-        mirrored = corners.copy()
-        mirrored[:, :, axis] = (extent(sizes) - corners)[:, :, axis[::-1]]
-        return np.where(self.chosen(keys)[:, None, None], mirrored, corners), sizes
+    def geometry(self, sizes: Sizes, keys: Keys) -> Geometry:
+        flips = self.chosen(keys)[:, None] & (not self.horizontal, self.horizontal)
+        return replace(Geometry.of(whole(sizes)), flips=flips)
 
 
 @dataclass(frozen=True)
@@ -215,12 +270,13 @@ class Pad(Op):
     least: tuple[int, int]  # height, width
     border_mode: int
     fill: Colour
+    centred: bool = True  # or else the image stays at the top left
 
     def margins_for(self, height: int, width: int) -> list[int]:
         """Returns the top, bottom, left and right margins for an image of this size."""
         rows, columns = max(0, self.least[0] - height), max(0, self.least[1] - width)
-        centring = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
-        return np.add(self.margins, centring).tolist()
+        above, beside = (rows // 2, columns // 2) if self.centred else (0, 0)
+        return np.add(self.margins, (above, rows - above, beside, columns - beside)).tolist()
 
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
         count, height, width, _ = images.shape
@@ -237,12 +293,26 @@ class Pad(Op):
         return size[0] + top + bottom, size[1] + left + right
 
     @property
-    def moves_boxes(self) -> bool:
+    def can_be_followed(self) -> bool:  # type: ignore[override]
         return self.border_mode == cv2.BORDER_CONSTANT  # a mirrored border repeats boxes
 
-    def move(self, corners: np.ndarray, sizes: Sizes, keys: Keys) -> tuple[np.ndarray, Sizes]:
+    def geometry(self, sizes: Sizes, keys: Keys) -> Geometry:
         margins = np.array([self.margins_for(*size) for size in sizes.tolist()])
-        return corners + extent(margins[:, ::2]), sizes + margins[:, ::2] + margins[:, 1::2]
+        return replace(Geometry.of(whole(sizes)), margins=margins)
+
+
+@dataclass(frozen=True)
+class PadForCrop(Pad):
+    """What torchvision's crops add to an image that is too small. For a `random` one, it doubles each margin."""
+
+    random: bool = False
+
+    def margins_for(self, height: int, width: int) -> list[int]:
+        top, bottom, left, right = super().margins_for(height, width)
+        return [top + bottom] * 2 + [left + right] * 2 if self.random else [top, bottom, left, right]
+
+    def is_idle_after(self, op: Op) -> bool:
+        return isinstance(op, Resize) and bool(np.all(np.greater_equal(op.least_size, self.least)))
 
 
 @dataclass(frozen=True)
@@ -258,24 +328,22 @@ class Cutout(Op):
     fill: Colour
     p: float
 
-    @property
-    def moves_boxes(self) -> bool:
-        return False  # albumentations drops the boxes that holes hide
+    can_be_followed = False  # albumentations drops the boxes that holes hide
 
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
         fewest, most = self.holes
         size = np.array(images.shape[1:3])
         draws = uniform(keys, 2 + 4 * most)
-        counts = np.where(draws[:, 0] < self.p, fewest + _integers_up_to(np.array(most - fewest), draws[:, 1]), 0)
+        counts = np.where(draws[:, 0] < self.p, fewest + integers_up_to(np.array(most - fewest), draws[:, 1]), 0)
         places, holes = np.nonzero(np.arange(most) < counts[:, None])
         draws = draws[:, 2:].reshape(len(keys), most, 4)[places, holes]
         smallest, largest = np.transpose([self.heights, self.widths])
         if self.heights[1] >= 1:
             smallest, largest = np.minimum(smallest, size).astype(np.int64), np.minimum(largest, size).astype(np.int64)
-            shapes = smallest + _integers_up_to(largest - smallest, draws[:, :2])
+            shapes = smallest + integers_up_to(largest - smallest, draws[:, :2])
         else:
             shapes = np.minimum((size * (smallest + (largest - smallest) * draws[:, :2])).astype(np.int64), size)
-        corners = _integers_up_to(size - shapes, draws[:, 2:])
+        corners = integers_up_to(size - shapes, draws[:, 2:])
         fill = self.fill[0] if len(set(self.fill)) == 1 else np.array(self.fill, np.uint8)
         for place, top, left, bottom, right in np.column_stack([places, corners, corners + shapes]).tolist():
             images[place, top:bottom, left:right] = fill

@@ -1,8 +1,41 @@
-"""Computes one window of a bilinear resize, with OpenCV's arithmetic. `kernel/src/resize.c` does the same for JPEGs."""
+"""Resizes pixels with a filter of OpenCV's or of Pillow's, and keeps a window of the result.
 
+A filter is one of `cv2.INTER_*`, or `ANTIALIASED` plus one of Pillow's `Resampling`. Those widen when they shrink an
+image, and are what torchvision and timm use.
+"""
+
+import cv2
 import numpy as np
+from PIL import Image
 
+from headrace.errors import BadRow
+from headrace.kernel import resampling
+
+ANTIALIASED = 100
+ANTIALIASED_LINEAR, ANTIALIASED_CUBIC = ANTIALIASED + Image.Resampling.BILINEAR, ANTIALIASED + Image.Resampling.BICUBIC
+
+_MOST_RESIZED_PIXELS = 2**25  # a very thin image that would have more is resized only inside its window
 _WEIGHT_ONE = 2048
+
+
+def resize(
+    pixels: np.ndarray, size: tuple[int, int], interpolation: int, out: np.ndarray, corner: tuple[int, int] = (0, 0)
+) -> None:
+    """Resizes H×W×3 pixels to the height and width `size`, and fills `out` from the top and left `corner` of that."""
+    (height, width), (top, left) = size, corner
+    window = slice(top, top + out.shape[0]), slice(left, left + out.shape[1])
+    if size != out.shape[:2] and height * width > _MOST_RESIZED_PIXELS:
+        if interpolation != cv2.INTER_LINEAR:
+            raise BadRow(f"it is too thin to resize: that gives {width}×{height} pixels")
+        out[:] = resized_window(pixels, size, (top, left, *out.shape[:2]))
+    elif interpolation >= ANTIALIASED:
+        pillow_filter = Image.Resampling(interpolation - ANTIALIASED)
+        if not resampling.resample(pixels, size, pillow_filter, out, corner):
+            out[:] = np.asarray(Image.fromarray(pixels).resize((width, height), pillow_filter))[window]
+    elif size == out.shape[:2]:
+        cv2.resize(pixels, (width, height), dst=out, interpolation=interpolation)
+    else:
+        out[:] = cv2.resize(pixels, (width, height), interpolation=interpolation)[window]
 
 
 def _taps(source: int, resized: int, first: int, count: int, *, is_column: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -17,7 +50,7 @@ def _taps(source: int, resized: int, first: int, count: int, *, is_column: bool)
 
 
 def resized_window(pixels: np.ndarray, size: tuple[int, int], window: tuple[int, ...]) -> np.ndarray:
-    """The top, left, height and width `window` of H×W×3 pixels that are resized to the height and width `size`."""
+    """Only the top, left, height and width `window` of OpenCV's bilinear resize, as `kernel/src/resize.c` makes it."""
     top, left, height, width = window
     rows, row_weights = _taps(pixels.shape[0], size[0], top, height, is_column=False)
     columns, column_weights = _taps(pixels.shape[1], size[1], left, width, is_column=True)

@@ -2,21 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
 import cv2
 import numpy as np
 
 from headrace.errors import BadRow
-from headrace.images.codecs.decode import StoredImage
-from headrace.images.ops import Crop, Op, Regions, Resize, Sizes, mirror
-from headrace.images.resize import resized_window
+from headrace.images.codecs.decode import Box
+from headrace.images.geometry import Regions, Sizes, whole
+from headrace.images.ops import Crop, Op, Resize, mirror
+from headrace.images.resize import resize
 from headrace.images.stored import StoredImages
 from headrace.kernel import jpeg
 from headrace.order.draws import Keys
 
 # A JPEG can be decoded at 1/2, 1/4 or 1/8 scale. Entry n is the divisor for a source n times the output's side.
 _SHRINKS = np.array([1, 1, 2, 2, 4, 4, 4, 4, 8])
-_MOST_RESIZED_PIXELS = 2**25  # a very thin image that would have more is resized only inside its window
+
+
+class Croppable(Protocol):
+    """What a view needs of an image. `StoredImage` explains it."""
+
+    height: int
+    width: int
+
+    def crop(self, box: Box, *, shrink: int = 1, out: np.ndarray | None = None) -> np.ndarray: ...
 
 
 def count_leading(ops: Sequence[Op]) -> int:
@@ -29,16 +40,12 @@ def count_leading(ops: Sequence[Op]) -> int:
     return len(ops)
 
 
-def _whole(sizes: Sizes) -> Regions:
-    return np.hstack([np.zeros_like(sizes), sizes])
-
-
 def _within(outer: Regions, inner: Regions) -> Regions:
     """Converts regions that are relative to `outer` into the coordinates that `outer` is in."""
     return np.hstack([outer[:, :2] + inner[:, :2], inner[:, 2:]])
 
 
-def _shrunk(regions: Regions, shrinks: np.ndarray) -> Regions:
+def shrunk(regions: Regions, shrinks: np.ndarray) -> Regions:
     """The regions in images decoded at 1/`shrinks` scale, with their edges rounded as in `StoredImage.crop`."""
     starts = regions[:, :2] + shrinks // 2
     first, end = starts // shrinks, (starts + regions[:, 2:]) // shrinks
@@ -52,25 +59,30 @@ class Views:
     source: Regions
     resized: Sizes
     window: Regions
-    interpolation: int
+    interpolation: np.ndarray  # the filter of each resize
 
     @classmethod
     def draw(cls, sizes: Sizes, transforms: Sequence[tuple[Op, Keys]]) -> "Views":
         """Folds the operations that `count_leading` counts, each with its keys, into one view for each image."""
-        source = window = _whole(sizes)
-        resized, interpolation = None, cv2.INTER_LINEAR
+        source = window = whole(sizes)
+        resized, interpolation = None, np.full(len(sizes), cv2.INTER_LINEAR)
         for op, keys in transforms:
             assert isinstance(op, Crop | Resize)
             window = _within(window, op.regions(window[:, 2:], keys))
             if isinstance(op, Resize):
-                source, resized, interpolation = window, op.sizes(window[:, 2:]), op.interpolation
-                window = _whole(resized)
+                source, resized, interpolation = window, op.sizes(window[:, 2:]), op.filters(keys)
+                window = whole(resized)
         if resized is None:
-            return cls(window, window[:, 2:], _whole(window[:, 2:]), interpolation)
+            return cls(window, window[:, 2:], whole(window[:, 2:]), interpolation)
         return cls(source, resized, window, interpolation)
 
+    @cached_property
+    def shrinks(self) -> np.ndarray:
+        """The divisor of the scale at which a JPEG is decoded. That never goes below the output's resolution."""
+        return _SHRINKS[np.minimum(np.minimum(*(self.source[:, 2:] // self.resized).T), 8)]
+
     def render(
-        self, stored_images: Sequence[StoredImage], part: slice, out: np.ndarray, flips: np.ndarray | None = None
+        self, stored_images: Sequence[Croppable], part: slice, out: np.ndarray, flips: np.ndarray | None = None
     ) -> dict[int, str]:
         """Decodes the views of `stored_images[part]`, which must all have one size, into `out`.
 
@@ -79,42 +91,32 @@ class Views:
         """
         source, resized, window = self.source[part], self.resized[part], self.window[part]
         flips = np.zeros(len(out), bool) if flips is None else flips
-        # Decoding at a reduced scale never goes below the output's resolution.
-        shrinks = _SHRINKS[np.minimum(np.minimum(*(source[:, 2:] // resized).T), 8)]
+        shrinks, filters = self.shrinks[part], self.interpolation[part]
         files = stored_images.files if isinstance(stored_images, StoredImages) else None
-        rest, regions = np.arange(len(out)), _shrunk(source, shrinks[:, None])
+        rest, regions = np.arange(len(out)), shrunk(source, shrinks[:, None])
         if files:
-            resizes = self.interpolation == cv2.INTER_LINEAR and jpeg.resizes_as_opencv()
+            resizes = (filters == cv2.INTER_LINEAR) & jpeg.resizes_as_opencv()
             is_whole_job = resizes | (regions[:, 2:] == resized).all(axis=1)
             views = np.column_stack([regions, shrinks, resized, window[:, :2], flips])
             rest = np.flatnonzero(~jpeg.render(files[part].only(is_whole_job), views, out))
             files = files[part].only(~is_whole_job)  # of these, the kernel can still decode the region
 
         size, bad = out.shape[1:3], {}
-        jobs = np.column_stack([rest, shrinks[rest], resized[rest], window[rest, :2], source[rest]])
-        for n, shrink, height, width, top, left, *region in jobs.tolist():
-            target, pixels = out[n], None
+        jobs = np.column_stack([rest, shrinks[rest], filters[rest], resized[rest], window[rest, :2], source[rest]])
+        for n, shrink, interpolation, height, width, top, left, *region in jobs.tolist():
+            target, pixels, as_stored = out[n], None, False
             if files and files.lengths[n]:
                 pixels = jpeg.decode_region(files[n : n + 1], regions[n].tolist(), shrink)
             try:
-                image = stored_images[part.start + n]
-                as_stored = (image.height, image.width) == size == (region[2], region[3]) == (height, width)
                 if pixels is None:
+                    image = stored_images[part.start + n]
+                    as_stored = (image.height, image.width) == size == (region[2], region[3]) == (height, width)
                     pixels = image.crop(region, shrink=shrink, out=target if as_stored else None)
+                if not as_stored:
+                    resize(pixels, (height, width), interpolation, target, (top, left))
+                elif not np.may_share_memory(pixels, target):
+                    target[:] = pixels
             except BadRow as error:
                 bad[part.start + n], target[:] = str(error), 0
-                continue
-            if as_stored:
-                if not np.may_share_memory(pixels, target):
-                    target[:] = pixels
-            elif (height, width) == size:
-                cv2.resize(pixels, (width, height), dst=target, interpolation=self.interpolation)
-            elif height * width <= _MOST_RESIZED_PIXELS:
-                pixels = cv2.resize(pixels, (width, height), interpolation=self.interpolation)
-                target[:] = pixels[top : top + size[0], left : left + size[1]]
-            elif self.interpolation == cv2.INTER_LINEAR:
-                target[:] = resized_window(pixels, (height, width), (top, left, *size))
-            else:
-                bad[part.start + n], target[:] = f"it is too thin to resize: that gives {width}×{height} pixels", 0
         mirror(out, rest[flips[rest]], horizontal=True)
         return bad

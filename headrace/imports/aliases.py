@@ -50,12 +50,16 @@ _MODULES = {
     "pipelines.global_random": "headrace.samples.global_random",
     "pipelines.images.augment": "headrace.images.augment Drawn=DrawnViews",
     "pipelines.images.cells": "headrace.images.cells Cells=CellReader",
+    "pipelines.images.column": "headrace.images.evaluation headrace.images.column",
     "pipelines.images.decode": "headrace.images.codecs.decode Picture=StoredImage",
     "pipelines.images.deferred": "headrace.images.device_decode",
-    "pipelines.images.general": "headrace.images.per_image General=PerImageTransforms Step=Transform",
+    "pipelines.images.general": "headrace.images.adapters headrace.images.per_image "
+    "General=PerImageTransforms Step=Transform",
     "pipelines.images.objects": "headrace.images.boxes Objects=Boxes",
     "pipelines.images.ops": "headrace.images.ops Misfit=TransformError",
-    "pipelines.images.recognise": "headrace.images.fast_path split_device_step=split_off_normalize",
+    "pipelines.images.recognise": "headrace.images.libraries.registry "
+    "headrace.images.libraries.albumentations headrace.images.fast_path headrace.images.normalize "
+    "split_device_step=split_off_normalize",
     "pipelines.images.sheet": "headrace.images.contact_sheet",
     "pipelines.images.static": "headrace.images.static refuse_random_steps=refuse_random_transforms",
     "pipelines.kept": "headrace.samples.kept_columns",

@@ -10,7 +10,8 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
@@ -132,6 +133,30 @@ def load(name: str) -> ModuleType:
             f"Your own `{package}` hides Headrace's {name}, which runs a pipeline on Ray ({error}). Rename yours."
         ) from None
     return module
+
+
+@contextmanager
+def borrowed(package: str) -> Iterator[None]:
+    """Makes a name Headrace's inside the block, without importing a user's module of that name, such as `train.py`."""
+
+    def take_out() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}
+
+    if package in sys.modules:
+        has_rival = _is_users_module(sys.modules[package])
+    else:
+        has_rival = PathFinder.find_spec(package, _users_entries()) is not None
+    if not has_rival:
+        yield
+        return
+    users, spec = take_out(), PathFinder.find_spec(package, [str(folder(package).parent)])
+    assert spec
+    sys.modules[package] = module_from_spec(spec)  # its `__init__` only shares the name, and so is not run
+    try:
+        yield
+    finally:
+        take_out()
+        sys.modules.update(users)
 
 
 def _names_for_workers() -> list[str]:

@@ -3,8 +3,8 @@
 import io
 import json
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
@@ -90,6 +90,16 @@ class Index:
     def tables(self) -> list["Index"]:
         """The index of each source, or just this one."""
         return list(self.sources.values()) or [self]
+
+    def only(self, columns: Sequence[str]) -> "Index":
+        """The same rows, with just some of the columns."""
+        return replace(
+            self,
+            schema=pa.schema([self.schema.field(name) for name in columns]),
+            partitions={key: values for key, values in self.partitions.items() if key in columns},
+            lengths=None,
+            sources={name: index.only(columns) for name, index in self.sources.items()},
+        )
 
     @cached_property
     def num_rows(self) -> int:

@@ -273,8 +273,9 @@ class _Running:
 
         def convert(batch: Batch) -> Tensors:
             tensors = as_tensors(batch, device, facts.get("image_size"))
-            if normalizer and "image" in tensors:
-                tensors["image"] = normalizer.contiguous(tensors["image"])
+            for name in facts.get("views", ["image"]):
+                if normalizer and name in tensors:
+                    tensors[name] = normalizer.contiguous(tensors[name])
             return tensors
 
         self._batches = converted(stream, convert, device, ahead=device.type == "cuda")

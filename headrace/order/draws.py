@@ -44,6 +44,23 @@ def uniform(keys: Keys, count: int) -> NDArray[np.float64]:
     return (_mix(keys[:, None] + counters) >> np.uint64(11)) * 2.0**-53
 
 
+def normal(keys: Keys, count: int) -> NDArray[np.float64]:
+    """`count` standard normal draws for each key, by the Box-Muller transform."""
+    draws = uniform(keys, 2 * count)
+    return np.sqrt(-2 * np.log1p(-draws[:, ::2])) * np.cos(2 * np.pi * draws[:, 1::2])
+
+
+def beta(keys: Keys, alpha: float) -> NDArray[np.float64]:
+    """One draw from Beta(alpha, alpha) for each key. Above 1/2, Ulrich's method needs no rejection."""
+    if alpha > 0.5:
+        radius, angle = uniform(keys, 2).T
+        return (1 + np.sqrt(1 - radius ** (2 / (2 * alpha - 1))) * np.cos(2 * np.pi * angle)) / 2
+    # Jöhnk's method, in logarithms. At least three attempts in four are accepted, so 24 are enough.
+    first, second = np.log1p(-uniform(keys, 48)).reshape(len(keys), 2, -1).swapaxes(0, 1) / alpha
+    sums = np.logaddexp(first, second)
+    return np.exp(first - sums)[np.arange(len(keys)), (sums <= 0).argmax(axis=1)]
+
+
 def short_draws(keys: Keys, count: int) -> NDArray[np.uint16]:
     """`count` 16-bit draws for each key. One hash gives four, so a draw for every token is cheaper than `uniform`."""
     counters = np.arange(1, -(-count // 4) + 1, dtype=np.uint64) * _GOLDEN

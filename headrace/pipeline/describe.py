@@ -19,10 +19,11 @@ from headrace.lake.storage import Storage
 from headrace.order import mixing
 from headrace.order.plan import Plan
 from headrace.order.sources import Mixture
-from headrace.pipeline import accounts, idle_settings
+from headrace.pipeline import accounts, idle_settings, transform_costs
 from headrace.pipeline.splits import build_samples, build_splits, counts_by_class, make_plan, mixing_advice
+from headrace.samples.base import Context
 from headrace.samples.packed import PackedSamples
-from headrace.samples.tables import check_files, selections, tables_of, task_class
+from headrace.samples.tables import Tables, check_files, selections, tables_of, task_class
 from headrace.urls import redact_url
 
 _LISTED_PARTITION_VALUES = 12
@@ -48,8 +49,13 @@ def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> I
         yield from _one_table(own, each[-1], f" of source {name}" if name else "", is_packed=is_packed)
     if not problems:
         try:
-            splits = _check_readiness(settings, storage, each, builds_plans=is_packed or bool(settings.data.sources))
-            yield from _plan_of_run(splits[0], epochs, max_steps) if splits else ()
+            for own, indexed in zip(settings.each_table(), each, strict=True):
+                check_files(own, indexed[0])
+            tables = tables_of(settings, each)
+            if is_packed or settings.data.sources:
+                yield from _plan_of_run(_training_split(settings, storage, tables), epochs, max_steps)
+            else:
+                yield from _task(settings, storage, tables)
         except HeadraceError as error:
             problems = [str(error)]
     for problem in dict.fromkeys(problems):
@@ -75,19 +81,23 @@ def _one_table(settings: PipelineSettings, tables: list[IndexedTable], of: str, 
     yield from [""] if of else []
 
 
-def _check_readiness(
-    settings: PipelineSettings, storage: Storage, each: list[list[IndexedTable]], *, builds_plans: bool
-) -> list[Split]:
-    """Raises what training would. With `builds_plans` it returns the splits, for which tokens may be counted."""
-    for own, indexed in zip(settings.each_table(), each, strict=True):
-        check_files(own, indexed[0])
-    tables = tables_of(settings, each)
-    if builds_plans:
-        without_snapshot = {"snapshot": type(settings.snapshot).model_validate(defaults()["snapshot"])}
-        return build_splits(settings.model_copy(update=without_snapshot), storage, replace(tables, indexed_tables=[]))
+def _training_split(settings: PipelineSettings, storage: Storage, tables: Tables) -> Split:
+    """Raises what training would. Tokens may be counted, but no snapshot is built."""
+    without_snapshot = {"snapshot": type(settings.snapshot).model_validate(defaults()["snapshot"])}
+    return build_splits(settings.model_copy(update=without_snapshot), storage, replace(tables, indexed_tables=[]))[0]
+
+
+def _task(settings: PipelineSettings, storage: Storage, tables: Tables) -> Iterator[str]:
+    """Raises what training would, and yields what the task's transforms cost."""
     idle_settings.check(settings, has_validation=len(tables.indexes) > 1)
-    build_samples(settings, storage, tables)
-    return []
+    samples = build_samples(settings, storage, tables)[0]
+    if not tables.classes and (classes := samples.facts().get("classes")):
+        listed = _join_with_ellipsis(list(map(str, classes[:_LISTED_CLASSES])), len(classes))
+        yield f"Classes: {len(classes):,} ({listed})"
+    context = Context(
+        settings=settings, index=tables.indexes[0], storage=storage, classes=tables.classes, training=None
+    )
+    yield from transform_costs.lines(samples, context)
 
 
 def _plan_of_run(split: Split, epochs: int, max_steps: int | None) -> Iterator[str]:

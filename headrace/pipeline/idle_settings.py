@@ -10,6 +10,7 @@ from headrace.errors import HeadraceError, suggest
 from headrace.imports import application
 from headrace.samples.packed import PackedSamples
 from headrace.samples.tables import columns_read, task_class
+from headrace.tasks.contrastive import Contrastive
 from headrace.tasks.detect import Detect
 from headrace.tasks.mlm import MaskedLanguage
 
@@ -40,6 +41,7 @@ def check(settings: PipelineSettings, *, has_validation: bool) -> None:
                 key = own.data.setting(f"columns.{role}")
                 raise HeadraceError(f"{name} reads no {key}. {hint} To pass a column on, use data.keep.")
     _refuse_what_needs_rows_as_samples(settings)
+    _check_mix_and_views(settings, is_built_in=is_built_in)
     if is_built_in and "image" not in task.roles:
         augment = [str(target.get("_target_")).removeprefix("albumentations.") for target in settings.augment]
         asked_for = {"augment": augment not in _NOT_ASKED_FOR, "val_augment": settings.val_augment}
@@ -50,9 +52,24 @@ def check(settings: PipelineSettings, *, has_validation: bool) -> None:
                 )
     idle = {key: cause for key, cause in _idle(settings, is_built_in=is_built_in) if _is_changed(settings, key)}
     idle |= dict.fromkeys(_idle_in_sources(settings), name) if is_built_in else {}
-    idle |= {"val_augment": "no validation rows"} if settings.val_augment and not has_validation else {}
+    if settings.val_augment and not has_validation and task is not Contrastive:
+        idle["val_augment"] = "no validation rows"
     for key, cause in idle.items():
         log.warning(f"{key} has no effect with {cause}.")
+
+
+def _check_mix_and_views(settings: PipelineSettings, *, is_built_in: bool) -> None:
+    task, name, batch_size = task_class(settings), f"task={settings.task.name}", settings.loader.batch_size
+    if is_built_in and task is not Contrastive and _is_changed(settings, "views"):
+        raise HeadraceError(f"views has no effect with {name}. Set task=contrastive, or leave it out.")
+    if not settings.batch_mix.is_on:
+        return
+    if not {"image", "label"} <= task.padding.keys() or "input_ids" in task.padding:
+        raise HeadraceError(f"batch_mix mixes a whole image and its label, so it cannot act on {name}. Leave it out.")
+    if settings.loader.decode == "device":
+        raise HeadraceError("batch_mix needs the pixels, which loader.decode=device makes later. Leave one out.")
+    if batch_size % 2:
+        raise HeadraceError(f"batch_mix mixes pairs, so loader.batch_size={batch_size} must be even.")
 
 
 def _refuse_what_needs_rows_as_samples(settings: PipelineSettings) -> None:
@@ -77,6 +94,8 @@ def _idle(settings: PipelineSettings, *, is_built_in: bool) -> Iterator[tuple[st
         keys += ["text.mask_id", "text.special_ids"] if is_packed else ["text.eos_id"]
         keys += ["text.mask_probability"] * (task is not MaskedLanguage) + ["data.box_format"] * (task is not Detect)
         yield from ((key, name) for key in keys)
+    if not settings.batch_mix.is_on:
+        yield "batch_mix.probability", "batch_mix.mixup and batch_mix.cutmix at 0"
     if not settings.snapshot.enabled:
         yield from ((key, "snapshot.enabled=false") for key in _OF_SNAPSHOTS)
     elif settings.snapshot.format == "raw":

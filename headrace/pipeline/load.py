@@ -18,8 +18,8 @@ def load(
         headrace.load("data.path=s3://lake/photos", seed=1, loader={"batch_size": 256}, augment=[A.Resize(64, 64)])
 
     `overrides` are written as on the command line. Each keyword is a top-level key: a string chooses a config, as in
-    `task="text"`, and a dict is merged into its section. `augment`, `val_augment` and `batch_steps` may list objects.
-    `config_dir` is a folder of your own configs and modules. A mistake raises `HeadraceError`.
+    `task="text"`, and a dict is merged into its section. `augment`, `val_augment`, `views` and `batch_steps` may list
+    objects. `config_dir` is a folder of your own configs and modules. A mistake raises `HeadraceError`.
     """
     if wrong := [override for override in overrides if not isinstance(override, str)]:
         raise HeadraceError(
@@ -27,9 +27,15 @@ def load(
         )
     choices = [f"{key}={value}" for key, value in settings.items() if isinstance(value, str)]
     values = {key: value for key, value in settings.items() if not isinstance(value, str)}
-    values |= {key: as_targets(values[key], key) for key in TRANSFORM_LISTS if values.get(key) is not None}
+    values |= {key: _as_config(key, values[key]) for key in TRANSFORM_LISTS if values.get(key) is not None}
     composed = load_settings([*overrides, *choices], config_dir=config_dir, config_name=config_name, values=values)
     return build_pipeline(composed, epochs=composed.train.epochs)
+
+
+def _as_config(key: str, value: Any) -> Any:
+    if key != "views":
+        return as_targets(value, key)
+    return [as_targets(view, key) for view in value] if isinstance(value, list | tuple) else value
 
 
 def load_pipeline(

@@ -24,6 +24,8 @@ _BEFORE_THEY_EXISTED = {
     "data.refresh": False,
     "data.columns.text_pair": None,
     "text.bucket": False,
+    "batch_mix": None,
+    "train.decay_norms_and_biases": True,
 }
 
 
@@ -62,6 +64,7 @@ def table_recipe(settings: PipelineSettings) -> dict[str, Any]:
         "data.keep": data.keep,
         **{f"data.{name}": getattr(data, name) for name in ("nulls", "lists", "fill_value", "list_length")},
         "batch_steps": settings.batch_steps,
+        "batch_mix": settings.batch_mix.model_dump() if settings.batch_mix.is_on else None,
         "loader.batch_size": settings.loader.batch_size,
         "loader.drop_last": settings.loader.drop_last,
         **{f"sampling.{name}": value for name, value in settings.sampling},

@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 
 from headrace.batching import trial
+from headrace.batching.batch_mix import BatchMix
 from headrace.batching.batch_steps import BatchSteps
 from headrace.batching.by_source import BySource
 from headrace.batching.split import Split
@@ -65,6 +66,9 @@ def build_splits(settings: PipelineSettings, storage: Storage, tables: Tables) -
             max_bad_rows=settings.data.max_bad_rows,
             seed=settings.seed,
             sources=tuple(settings.data.sources),
+            mix=BatchMix(settings.batch_mix, settings.seed)
+            if settings.batch_mix.is_on and number == TRAINING
+            else None,
         )
         for number, part in enumerate(parts)
     ]

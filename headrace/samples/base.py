@@ -16,6 +16,8 @@ from headrace.lake.storage import Storage
 from headrace.order.draws import Keys
 from headrace.samples.rows import Rows
 
+_MOST_SPREAD_GROUPS = 64
+
 Batch = dict[str, np.ndarray]  # arrays by name; the first axis runs over the samples
 
 
@@ -84,6 +86,17 @@ class Context:
                 yield first + start, Rows.of(table.slice(start, count))
             first += table.num_rows
 
+    def read_spread(self, column: str, count: int) -> Iterator[Rows]:
+        """Yields about `count` rows from all over the split, or all if there are no more. They have only one column."""
+        reader = Reader(self.index.only([column]), self.storage)
+        groups = np.arange(self.index.groups.num_rows)
+        if self.index.num_rows > count:
+            groups = np.unique(np.linspace(0, groups[-1], min(count // 8, _MOST_SPREAD_GROUPS), dtype=np.int64))
+        stride = -(-int(self.index.column("rows")[groups].sum()) // count)
+        for group in groups.tolist():
+            table = reader.read(group)
+            yield Rows.of(table).take(np.arange(0, table.num_rows, stride))
+
 
 class Samples:
     """The data half of a task, which turns rows into arrays. Subclass it, and name it in `task.samples._target_`.
@@ -98,6 +111,8 @@ class Samples:
 
     # The keys of `data.columns` that the task reads. If `label` is one, its values become `Context.classes`.
     roles: tuple[str, ...] = ()
+    # False if the values of `label` are numbers to predict, and no classes.
+    labels_are_classes = True
     # Further keys that it may read, as `columns_read` decides.
     optional_roles: tuple[str, ...] = ()
     # The task's arrays, each with the value that pads it and that it holds where the batch's `valid` is false.

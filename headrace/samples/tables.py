@@ -56,7 +56,8 @@ def columns_read(settings: PipelineSettings) -> dict[str, str]:
 
 def _own_arrays(settings: PipelineSettings) -> frozenset[str]:
     has_source = settings.data.is_a_source or bool(settings.data.sources)
-    return frozenset({"row_id", "valid", *task_class(settings).padding, *["source"] * has_source})
+    mixed = ["mix_label", "mix_weight"] * settings.batch_mix.is_on
+    return frozenset({"row_id", "valid", *task_class(settings).padding, *["source"] * has_source, *mixed})
 
 
 def kept_fields(settings: PipelineSettings, index: Index) -> list[pa.Field]:
@@ -72,6 +73,8 @@ def selections(settings: PipelineSettings) -> list[Selection]:
     if taken := [name for name in data.keep if name in _own_arrays(settings)]:
         raise HeadraceError(f"data.keep names {taken[0]}, but a batch has a {taken[0]} of its own. Leave it out.")
     required = {column: data.setting(f"columns.{role}") for role, column in columns.items()}
+    if sampling.balance and not task_class(settings).labels_are_classes:
+        raise HeadraceError(f"task={settings.task.name} has no classes for sampling.balance. Use sampling.weight.")
     if sampling.balance and "label" not in task_class(settings).roles:
         required[columns["label"]] = "sampling.balance needs data.columns.label"
     common = Selection(
@@ -82,7 +85,7 @@ def selections(settings: PipelineSettings) -> list[Selection]:
         required=required,
         optional=data.keep,
         never_matched=_own_arrays(settings),
-        label=columns.get("label"),
+        label=columns.get("label") if task_class(settings).labels_are_classes else None,
     )
     training = replace(
         common,

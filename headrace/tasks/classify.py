@@ -3,42 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-import pyarrow as pa
-
-from headrace.images.column import ImageColumn
 from headrace.order.draws import Keys
-from headrace.samples.base import Context, Made, Samples
+from headrace.samples.base import Context, Made
 from headrace.samples.label_column import NO_LABEL, LabelColumn
 from headrace.samples.rows import Rows
+from headrace.tasks.on_images import OnImages
 
 
-class Classify(Samples):
+class Classify(OnImages):
     """The data half of `task=classify`."""
 
     roles = ("image", "label")
     padding: Mapping[str, Any] = {"image": 0, "label": NO_LABEL}
 
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
         self._labels = LabelColumn(context)
-        self.images: ImageColumn = ImageColumn(context, getattr(context.training, "images", None))
-        self.cost, self.gil_share, self.hint_bytes = self.images.cost, self.images.gil_share, self.images.hint_bytes
+        super().__init__(context)
 
     def make(self, rows: Rows, keys: Keys) -> Made:
-        return Made(*self._labels.make(rows)) | Made(*self.images.make(rows, keys))
-
-    def recipe(self) -> dict[str, Any]:
-        return self.images.recipe()
-
-    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
-        stored, _, bad = self.images.static(rows)
-        return {self.columns["image"]: stored}, bad
-
-    def static_recipe(self) -> dict[str, Any]:
-        return self.images.static_recipe()
-
-    def static_bytes(self) -> float:
-        return self.images.static_bytes()
-
-    def facts(self) -> dict[str, Any]:
-        return self.images.facts()
+        return Made(*self._labels.make(rows)) | super().make(rows, keys)

@@ -9,12 +9,13 @@ import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
 from headrace.images.boxes import NO_BOX, Boxes, Format, implausible, to_corners
-from headrace.images.column import ImageColumn, stretch
+from headrace.images.evaluation import stretch
 from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys
-from headrace.samples.base import Batch, Context, Made, Samples
+from headrace.samples.base import Batch, Context, Made
 from headrace.samples.label_column import NO_LABEL, ClassNumbers
 from headrace.samples.rows import Rows
+from headrace.tasks.on_images import OnImages
 
 _PROBED_ROWS = 256
 # The field names by which a struct is known as a box. `data.box_format` still says what the four numbers mean.
@@ -36,7 +37,7 @@ def _lengths(lists: pa.Array) -> np.ndarray:
     return pc.list_value_length(lists).fill_null(0).to_numpy()
 
 
-class Detect(Samples):
+class Detect(OnImages):
     """The data half of `task=detect`. Boxes follow their image through the transforms."""
 
     roles = ("image", "boxes", "label")
@@ -44,14 +45,12 @@ class Detect(Samples):
     counters = ("clipped_boxes", "dropped_boxes")
 
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._format = context.settings.data.box_format
+        self.columns, self._format = context.settings.data.columns, context.settings.data.box_format
         self._has_static_transforms = bool(context.settings.snapshot.steps)
         self._class_numbers = ClassNumbers(context.classes)
         self._box_fields = self._check_types(context.index.schema)
-        training = getattr(context.training, "images", None)
-        self.images: ImageColumn = ImageColumn(context, training, evaluation=stretch, objects=self._read_boxes)
-        self.cost, self.hint_bytes = self.images.cost, self.images.hint_bytes
+        super().__init__(context, evaluation=stretch, annotations=self._read_boxes)
+        self.gil_share = 1.0
         self._check_format(next(context.read_in_order(_PROBED_ROWS))[1])
 
     def _check_types(self, schema: pa.Schema) -> tuple[str, ...] | None:
@@ -153,11 +152,8 @@ class Detect(Samples):
             raise HeadraceError("snapshot.steps would move images from under their boxes. Use snapshot.size alone.")
         return self.images.static_recipe() | {"boxes": [self.columns["boxes"], self._format]}
 
-    def static_bytes(self) -> float:
-        return self.images.static_bytes()
-
     def recipe(self) -> dict[str, Any]:
         return self.images.recipe() | {"data.box_format": self._format}
 
     def facts(self) -> dict[str, Any]:
-        return self.images.facts()
+        return self.images.facts() | {"box_format": self._format}

@@ -1,4 +1,4 @@
-"""Classification from an image and a text, as in a product catalogue: the arrays of `classify` and of `text`."""
+"""An image and a text in each row: with a label, as in a product catalogue, or without, as for CLIP."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +9,14 @@ from headrace.images.column import ImageColumn
 from headrace.order.draws import Keys
 from headrace.samples.base import Context, Cost, Made
 from headrace.samples.rows import Rows
-from headrace.tasks.text import Text
+from headrace.tasks.text import Text, Tokens
 
 
-class ImageText(Text):
-    """Adds `image` to the token arrays and label of `Text`."""
+class Captioned(Tokens):
+    """The data half of `task=clip`. It adds `image` to the token arrays."""
 
-    roles = ("image", "text", "label")
-    padding: Mapping[str, Any] = {**Text.padding, "image": 0}
+    roles: tuple[str, ...] = ("image", "text")
+    padding: Mapping[str, Any] = {**Tokens.padding, "image": 0}
 
     def __init__(self, context: Context) -> None:
         self.images: ImageColumn = ImageColumn(context, getattr(context.training, "images", None))
@@ -42,3 +42,10 @@ class ImageText(Text):
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | self.images.facts()
+
+
+class ImageText(Captioned, Text):
+    """The data half of `task=image_text`, which has a `label` too."""
+
+    roles = ("image", "text", "label")
+    padding: Mapping[str, Any] = {**Text.padding, "image": 0}

@@ -53,8 +53,8 @@ def code_versions(targets: Any, *, training: bool) -> dict[str, str | None]:
 
 def pool_requirements(settings: PipelineSettings, storage: Storage, indexes: Sequence[Index]) -> Requirements:
     """Returns what a node of the pool needs. A table's first file stands for it; the others are checked when read."""
-    targets = [settings.task.samples, settings.augment, settings.val_augment, settings.snapshot.steps]
-    targets.append(settings.batch_steps)
+    targets: list[Any] = [settings.task.samples, settings.augment, settings.val_augment, settings.snapshot.steps]
+    targets += [settings.batch_steps, settings.views]
     readable = {
         f"{name} of data.sources.{source}" if source else name: (table.url(0), Stat(*table.files[0][1:]))
         for name, index in zip(

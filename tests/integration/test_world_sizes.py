@@ -43,3 +43,14 @@ def test_two_ranks_agree_with_one_on_packed_examples_under_accumulation(text_set
     overrides = [*text_settings({"prompt": texts, "response": texts[::-1]}, "sft"), "text.max_length=32"]
     overrides += ["data.val_fraction=0.2", "model.args={width: 8, dropout: 0.0}", "train.accumulate=2"]
     assert_agrees_with_one_rank([*overrides, "engine=local"], 2, tmp_path)
+
+
+@pytest.mark.slow
+def test_two_ranks_agree_with_one_on_views_whose_rivals_are_on_the_other_rank(table, tmp_path):
+    overrides = [f"data.path={table}", "task=contrastive", "image_size=8", "data.val_fraction=0.2", "engine=local"]
+    overrides += [
+        "model._target_=tests.support.user_code.linear_model",
+        "loader.batch_size=16",
+        "loader.drop_last=false",
+    ]
+    assert_agrees_with_one_rank(overrides, 2, tmp_path)

@@ -20,3 +20,26 @@ def scene(boxes=COCO, kind="PNG", **options):
 
 def plain(rows=8):
     return {"boxes": [COCO] * rows, "label": [list(COLOURS)] * rows}
+
+
+def patches(count, side=32):
+    """Columns for every task on images: a red and perhaps a blue square on noise, and all that can be said of them."""
+    rng, rows = np.random.default_rng(0), []
+    for _ in range(count):
+        image, mask = rng.integers(0, 60, (side, side + 8, 3), np.uint8), np.zeros((side, side + 8), np.uint8)
+        names = [name for name in ("red", "green", "blue") if rng.random() < 0.5]
+        for number, name in enumerate(("red", "green", "blue")):
+            top, left = rng.integers(0, side - 12), number * (side + 8) // 3
+            if name in names:
+                image[top : top + 12, left : left + 12, number], mask[top : top + 12, left : left + 12] = (
+                    255,
+                    number + 1,
+                )
+        row = {
+            "image": encode(image, "PNG"),
+            "mask": encode(mask, "PNG"),
+            "tags": names,
+            "count": 1000.0 + 50 * len(names),
+        }
+        rows.append(row | {"id": len(rows), "text": [2 + ("red", "green", "blue").index(name) for name in names] + [5]})
+    return {name: [row[name] for row in rows] for name in rows[0]}

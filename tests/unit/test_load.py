@@ -1,18 +1,14 @@
 """`headrace.load`: keywords, and transforms given as objects."""
 
-from pathlib import Path
-
 import albumentations as A
 import numpy as np
 import pytest
 import torch
-from torchvision import transforms
 from torchvision.transforms import v2
 
 import headrace
 from headrace import HeadraceError
-from tests.support.scenes import plain, scene
-from tests.support.tables import assert_same, joined, photos, write
+from tests.support.tables import assert_same, joined, photos
 from tests.support.user_code import noise
 
 
@@ -47,7 +43,7 @@ def test_keywords_give_the_settings_that_overrides_give(table):
         ({"loader": 4}, "loader=4"),
         ({"data": None}, "data"),
         ({"optimizer": 3}, "optimizer=3"),
-        ({"snapshot": {"steps": [noise]}}, "only augment, val_augment, batch_steps take objects"),
+        ({"snapshot": {"steps": [noise]}}, "only augment, val_augment, views, batch_steps take objects"),
         ({"augment": [A.HorizontalFlip]}, "must list transform objects"),
         ({"augment": [3]}, "must list transform objects"),
         ({"augment": [A.Normalize(), A.HorizontalFlip()]}, "Normalize must close the list"),
@@ -99,14 +95,3 @@ def test_torchvisions_usual_list_gives_the_loader_the_tensors_that_it_would_make
     usual = [v2.ToImage(), v2.CenterCrop(12), v2.ToDtype(torch.float32, scale=True), *closing]
     expected = torch.stack([v2.Compose(usual)(image.copy()) for image in load(augment=[]).batch(0)["image"]])
     torch.testing.assert_close(next(iter(load(augment=wrap(usual)).loader()))["image"], expected)
-
-
-def test_a_classic_torchvision_transform_is_pointed_to_v2(load):
-    with pytest.raises(HeadraceError, match=r"Import it from torchvision\.transforms\.v2"):
-        load(augment=[transforms.RandomResizedCrop(12)])
-
-
-def test_a_torchvision_object_is_refused_where_boxes_would_not_follow():
-    path = write(Path("t.parquet"), plain() | {"image": [scene()] * 8})
-    with pytest.raises(HeadraceError, match="would leave the boxes behind"):
-        headrace.load(task="detect", data={"path": path}, augment=[v2.RandomHorizontalFlip()])

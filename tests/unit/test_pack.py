@@ -197,7 +197,7 @@ def test_a_title_and_nan_give_the_table_of_a_clean_file(tmp_path, capsys, title)
     [
         (["train/cat/a.png", "test/cat/a.png", "extra/x/a.png"], "beside the folder extra"),
         (["VOC2007/JPEGImages/a.png", "VOC2007/Annotations/a.xml"], "Pascal VOC"),
-        (["train/images/a.png", "train/labels/a.txt"], "YOLO"),
+        (["train/images/a.png", "train/labels/b.txt"], "YOLO"),
         (["seg_train/cat/a.png", "seg_test/dog/a.png"], {"cat", "dog"}),
         (["train/a.png", "car/a.png"], {"train", "car"}),
     ],

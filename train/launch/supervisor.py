@@ -9,6 +9,7 @@ from functools import partial
 from headrace.background import in_background, until_done
 from headrace.batching.bad_rows import BadRowLog
 from headrace.errors import HeadraceError, last_line
+from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import Pipeline
 from pipelines.cluster import nodes, session
 from pipelines.cluster.monitor import events
@@ -52,12 +53,8 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent, share: ClusterShare = WH
         on_event(Started(pipe, job.step_range, ranks.world_size, bool(ranks.gpus)))
         times_lost = 0
         while cause := _attempt(job, feed, ranks, on_event, sigterm):
-            step_range = job.step_range
-            if step_range.stop_step:  # a job that only evaluates has no checkpoint, and starts over
-                remaining = steps_left(pipe, job.settings.train, Checkpoints(job.run.storage, job.run.url).latest())
-                if not remaining:
-                    return
-                step_range = remaining
+            if not (step_range := _steps_left(job, pipe)):
+                return
             made_progress = step_range.start_step > job.step_range.start_step
             times_lost = 1 if made_progress else times_lost + 1
             if times_lost > (limit := job.settings.scale.max_restarts):
@@ -68,6 +65,14 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent, share: ClusterShare = WH
             log.warning(f"Lost a rank; restarting from step {step_range.start_step}. {cause}")
             job = replace(job, step_range=step_range)
         on_event(PoolTimed(feed.stage_times()))
+
+
+def _steps_left(job: Job, pipe: Pipeline) -> StepRange | None:
+    if job.other_work:
+        return job.other_work.steps_left(job)
+    if not job.step_range.stop_step:  # a job that only evaluates has no checkpoint, and starts over
+        return job.step_range
+    return steps_left(pipe, job.settings.train, Checkpoints(job.run.storage, job.run.url).latest())
 
 
 def _open_feed(job: Job, pipe: Pipeline, share: ClusterShare, sigterm: Termination) -> tuple[Ranks, Feed]:

@@ -35,11 +35,11 @@ def small_cnn(num_classes: int, *, image_size: int, width: int = 24, dropout: fl
         nn.AdaptiveAvgPool2d(3),
         nn.Flatten(),
         nn.Dropout(dropout),
-        nn.Linear(4 * width * 9, num_classes),
+        nn.Linear(4 * width * 9, num_classes) if num_classes else nn.Identity(),
     )
 
 
-def _timm_name(name: str) -> str | None:
+def timm_name(name: str) -> str | None:
     """Returns the name without any `timm/` prefix, or None if it is a Hugging Face name or folder.
 
     A name with a colon is timm's, which has its own `hf-hub:` and `local-dir:` prefixes.
@@ -50,7 +50,7 @@ def _timm_name(name: str) -> str | None:
 
 def check_image_model(config: Model) -> None:
     """Raises if the model is unknown, needs a package that is missing, or cannot be pretrained as asked."""
-    name = _timm_name(config.name)
+    name = timm_name(config.name)
     if name is None:
         require("transformers", f"model={config.name}")
     elif name == SMALL_CNN:
@@ -64,10 +64,10 @@ def check_image_model(config: Model) -> None:
             raise HeadraceError(f"model={name} is neither cnn nor a timm model. {hint}")
 
 
-def image_model(config: Model, facts: Mapping[str, Any]) -> nn.Module:
-    """Builds a classifier of normalised N×3×H×W floats."""
+def image_model(config: Model, facts: Mapping[str, Any], outputs: int | None = None) -> nn.Module:
+    """Builds a model of normalised N×3×H×W floats, with an output for each class. With 0 it gives features."""
     size = facts["image_size"] if isinstance(facts["image_size"], list) else [facts["image_size"]] * 2
-    name, num_classes = _timm_name(config.name), len(facts["classes"])
+    name, num_classes = timm_name(config.name), len(facts["classes"]) if outputs is None else outputs
     if name == SMALL_CNN:
         return small_cnn(num_classes, image_size=min(size), **config.args)
     if name is None:

@@ -3,12 +3,16 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import nn
 
+from headrace.config.command_settings import Predict
 from headrace.config.targets import resolve
 from headrace.config.training_settings import Model
 from headrace.errors import HeadraceError, first_line
@@ -24,6 +28,8 @@ class Objective(ABC):
     """
 
     monitor = "loss"  # the metric that picks the best epoch
+    predict_settings: tuple[str, ...] = ()  # those of the section `predict` that act, besides `out` and `file_rows`
+    predicts_positions = False  # whether `predict` needs the batch's `frame` and `stored_size`
 
     def __init__(self, model: Model, facts: Mapping[str, Any]) -> None:
         self.config, self.facts = model, facts
@@ -32,6 +38,11 @@ class Objective(ABC):
             resolve({"_target_": model.target}, "model._target_")
         else:
             self.check_model()
+
+    @property
+    def num_outputs(self) -> int:
+        """What a user's model is given as `num_classes`."""
+        return len(self.facts["classes"])
 
     def check_model(self) -> None:  # noqa: B027
         """Raises, before any rank starts, if `model.name` is unknown."""
@@ -50,7 +61,7 @@ class Objective(ABC):
             if not self.config.target:
                 return self.build_model()
             factory = resolve({"_target_": self.config.target}, "model._target_")
-            offered = {"num_classes": len(self.facts["classes"]), **self.facts}
+            offered = {"num_classes": self.num_outputs, **self.facts}
             accepted = {name: offered[name] for name in inspect.signature(factory).parameters if name in offered}
             return factory(**accepted | self.config.args)
         except (TypeError, ValueError, OSError, RuntimeError) as error:
@@ -85,6 +96,21 @@ class Objective(ABC):
         """Turns the totals of `evaluate` into metrics. By default, each is divided by `terms`."""
         return {name: float(value) / max(1, int(sums["terms"])) for name, value in sums.items() if name != "terms"}
 
+    def per_class(self, sums: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Turns the totals of `evaluate` into figures for each class, as `confusion.report` does, or None."""
+        return None
+
+    def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
+        """Returns the columns that `headrace predict` writes, one of them `prediction`, with a value for every row."""
+        raise NotImplementedError
+
+    def labels(self, numbers: Any) -> pa.Array:
+        """The classes of some class numbers, as the training table had them."""
+        labels = pa.array(self.facts["classes"]).take(pa.array(numbers, pa.int64()))
+        with suppress(KeyError, ValueError, pa.ArrowException):  # a type that has no name, such as a decimal
+            return labels.cast(pa.type_for_alias(self.facts["label_type"].removeprefix("large_")))
+        return labels
+
     def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:  # noqa: B027
         """Writes the final model in another library's format, as files that go beside `model.pt`."""
 
@@ -98,3 +124,14 @@ class Objective(ABC):
     def traceable(self, model: nn.Module, batch: Tensors) -> tuple[nn.Module, tuple[torch.Tensor, ...]] | None:
         """Returns a module and its inputs, from which TensorBoard draws the graph, or None to draw none."""
         return None
+
+
+def as_lists(values: pa.Array, lengths: Any) -> pa.Array:
+    """Cuts values that lie end to end into a list for each row."""
+    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)
+
+
+def as_column(values: torch.Tensor) -> pa.Array:
+    """A float32 for each row of N numbers, or a list for each row of N×K."""
+    flat = pa.array(values.float().cpu().numpy().ravel())
+    return flat if values.ndim == 1 else as_lists(flat, [values[0].numel()] * len(values))

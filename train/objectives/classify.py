@@ -1,43 +1,89 @@
 """Classification by cross-entropy, judged by accuracy."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import pyarrow as pa
 import torch
 from torch import nn
 from torch.nn import functional
 
+from headrace.config.command_settings import Predict
+from headrace.config.training_settings import Model
+from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
-from headrace.loader.images import Normalizer
-from train.models.hub import logits_of
-from train.models.vision import check_image_model, image_model
-from train.objectives.base import Objective
+from train.objectives import confusion
+from train.objectives.base import as_column, as_lists
+from train.objectives.on_images import OnImages, checked_share, mixed
+
+_TOP = 5
 
 
-class Classifier(Objective):
-    """Classifies images. A subclass for other inputs overrides the model's methods and `inputs`."""
+class Classifier(OnImages):
+    """Classifies images. Its arguments shape the training loss; validation's is always the plain cross-entropy.
+
+    With `loss="bce"`, each class is a question of yes or no, and a mixed target above `bce_threshold` counts as yes.
+    """
 
     monitor = "accuracy"
+    predict_settings: tuple[str, ...] = ("top", "embeddings")
+    _smoothing, _is_binary, _threshold = 0.0, False, 0.0
 
-    def check_model(self) -> None:
-        check_image_model(self.config)
-
-    def build_model(self) -> nn.Module:
-        return image_model(self.config, self.facts)
-
-    def inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
-        """Returns the model's positional arguments for a batch."""
-        return (Normalizer(self.facts["mean"], self.facts["std"])(batch["image"]),)
-
-    def logits(self, model: nn.Module, batch: Tensors) -> torch.Tensor:
-        return logits_of(model(*self.inputs(batch)))
+    def __init__(
+        self,
+        model: Model,
+        facts: Mapping[str, Any],
+        label_smoothing: float = 0,
+        loss: str = "cross_entropy",
+        bce_threshold: float = 0,
+    ) -> None:
+        if loss not in ("cross_entropy", "bce"):
+            raise HeadraceError(f"task.objective.loss={loss} must be cross_entropy or bce.")
+        if bce_threshold and loss != "bce":
+            raise HeadraceError(f"task.objective.bce_threshold={bce_threshold} needs task.objective.loss=bce.")
+        self._smoothing, self._is_binary = checked_share(label_smoothing, "label_smoothing"), loss == "bce"
+        self._threshold = checked_share(bce_threshold, "bce_threshold")
+        super().__init__(model, facts)
 
     def loss(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-        return _cross_entropy(self.logits(model, batch), batch), batch["valid"].sum()
+        logits, valid = self.logits(model, batch).float(), batch["valid"]
+        if not (self._is_binary or "mix_label" in batch):
+            return _cross_entropy(logits, batch, self._smoothing), valid.sum()
+        count = logits.shape[1]
+        targets = mixed(batch, lambda labels: functional.one_hot(labels.clamp(min=0), count).float())
+        targets = targets * (1 - self._smoothing) + self._smoothing / count
+        if self._is_binary:
+            targets = (targets > self._threshold).float() if self._threshold else targets
+            losses = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(dim=1)
+        else:
+            losses = functional.cross_entropy(logits, targets, reduction="none")
+        return (losses * valid).sum(), valid.sum()
 
     def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
-        logits = self.logits(model, batch)
-        correct = (logits.argmax(dim=1) == batch["label"]) & batch["valid"]
-        return {"loss": _cross_entropy(logits, batch), "accuracy": correct.sum(), "terms": batch["valid"].sum()}
+        logits, valid, labels = self.logits(model, batch), batch["valid"], batch["label"]
+        predicted, count = logits.argmax(dim=1), len(self.facts["classes"])
+        sums = {"loss": _cross_entropy(logits, batch), "accuracy": ((predicted == labels) & valid).sum()}
+        if count > _TOP:
+            sums["top5_accuracy"] = ((logits.topk(_TOP).indices == labels[:, None]).any(dim=1) & valid).sum()
+        counted = valid & (predicted < count)  # a user's model may have outputs to spare
+        return sums | {"terms": valid.sum(), "confusion": confusion.count(labels[counted], predicted[counted], count)}
+
+    def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
+        return super().metrics({name: value for name, value in sums.items() if name != "confusion"})
+
+    def per_class(self, sums: Mapping[str, Any]) -> dict[str, Any] | None:
+        return confusion.report(sums["confusion"], self.facts["classes"]) if "confusion" in sums else None
+
+    def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
+        logits = self.logits(model, batch).float()[:, : len(self.facts["classes"])]
+        order = logits.argsort(dim=1, descending=True, stable=True)[:, : options.top]
+        scores = (logits.sigmoid() if self._is_binary else logits.softmax(dim=1)).gather(1, order)
+        return {
+            "prediction": self.labels(order[:, 0].tolist()),
+            "score": as_column(scores[:, 0]),
+            "top_classes": as_lists(self.labels(order.flatten().tolist()), [order.shape[1]] * len(order)),
+            "top_scores": as_column(scores),
+        }
 
     def show(self, model: nn.Module, batch: Tensors) -> tuple[Tensors, list[str]] | None:
         if "image" not in batch:
@@ -45,11 +91,8 @@ class Classifier(Objective):
         predicted = self.logits(model, batch).argmax(1).tolist()
         return {}, [f"-> {self.facts['classes'][number]}" for number in predicted]
 
-    def traceable(self, model: nn.Module, batch: Tensors) -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
-        return model, self.inputs(batch)
 
-
-def _cross_entropy(logits: torch.Tensor, batch: Tensors) -> torch.Tensor:
+def _cross_entropy(logits: torch.Tensor, batch: Tensors, smoothing: float = 0) -> torch.Tensor:
     """Sums the loss over the valid rows."""
     labels = batch["label"].masked_fill(~batch["valid"], -1)
-    return functional.cross_entropy(logits.float(), labels, ignore_index=-1, reduction="sum")
+    return functional.cross_entropy(logits.float(), labels, ignore_index=-1, reduction="sum", label_smoothing=smoothing)

@@ -5,17 +5,20 @@ from contextlib import redirect_stdout
 from io import StringIO
 from typing import Any
 
+import pyarrow as pa
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from headrace.config.command_settings import Predict
 from headrace.config.extras import require
 from headrace.config.training_settings import Model
 from headrace.images.boxes import NO_BOX
 from headrace.loader.device import Tensors
 from train.models.detection import check_detector, detector
-from train.objectives.base import Objective
+from train.objectives.base import Objective, as_column, as_lists
 
+_LEAST_SCORE = 0.05
 _SHOWN_SCORE = 0.3  # a predicted box is drawn only if it scores more
 
 
@@ -50,6 +53,8 @@ class Detector(Objective):
     """Trains a detector with torchvision's interface, which returns its own losses in training mode."""
 
     monitor = "map"
+    predict_settings = ("min_score",)
+    predicts_positions = True
 
     def __init__(self, model: Model, facts: Mapping[str, Any]) -> None:
         require("pycocotools", "task=detect")
@@ -101,6 +106,20 @@ class Detector(Objective):
             scoring.accumulate()
             scoring.summarize()
         return {"map": float(scoring.stats[0]), "map_50": float(scoring.stats[1])}
+
+    def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
+        least, rows = _LEAST_SCORE if options.min_score is None else options.min_score, []
+        for found, frame, size in zip(model(list(_images(batch))), batch["frame"], batch["stored_size"], strict=True):
+            (origin, end), extent = frame.view(2, 2), size.flip(0)
+            corners = ((found["boxes"].view(-1, 2, 2) - origin) / (end - origin)).clamp(0, 1).sort(
+                dim=1
+            ).values * extent
+            kept = (found["scores"] > least) & (found["labels"] > 0) & (corners[:, 1] > corners[:, 0]).all(dim=1)
+            rows.append((found["labels"][kept] - 1, found["scores"][kept], corners[kept].flatten()))
+        labels, scores, numbers = map(torch.cat, zip(*rows, strict=True))
+        fields = [self.labels(labels.tolist()), as_column(scores), as_lists(as_column(numbers), [4] * len(labels))]
+        boxes = pa.StructArray.from_arrays(fields, ["label", "score", "box"])
+        return {"prediction": as_lists(boxes, [len(own[0]) for own in rows])}
 
     def show(self, model: nn.Module, batch: Tensors) -> tuple[Tensors, None]:
         predicted = model(list(_images(batch)))

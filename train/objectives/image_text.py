@@ -22,6 +22,8 @@ class SummedLogits(nn.Module):
 class CatalogueClassifier(Classifier):
     """Classifies rows that have an image and a text. `model.name` is the image model, `model.text` the text model."""
 
+    predict_settings = ("top",)
+
     def check_model(self) -> None:
         super().check_model()
         check_text_model(self.config.text, self.facts)

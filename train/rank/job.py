@@ -1,12 +1,27 @@
 """The work that every rank of a run is given."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
+
+import torch
 
 from headrace.config.training_settings import RunSettings
 from headrace.imports.aliases import formerly
+from headrace.loader.device import Tensors
 from headrace.order.tickets import StepRange
+from train.events import OnEvent
 from train.objectives.base import Objective
 from train.state.run_dir import RunDir
+
+
+class OtherWork(Protocol):
+    """What ranks can do with their batches in place of training."""
+
+    def run(self, job: "Job", batches: Iterator[Tensors], device: torch.device, on_event: OnEvent) -> None: ...
+
+    def steps_left(self, job: "Job") -> StepRange | None:
+        """Where to go on after a rank was lost, or None if all is done."""
 
 
 @formerly(course="step_range")
@@ -18,6 +33,7 @@ class Job:
     objective: Objective
     step_range: StepRange
     run: RunDir
+    other_work: OtherWork | None = None
 
     @property
     def first_step(self) -> int | None:

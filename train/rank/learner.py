@@ -25,6 +25,10 @@ log = logging.getLogger("headrace")
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, _DTYPES[precision], enabled=precision != "fp32")
+
+
 def _seed(*parts: int | str) -> None:
     """Seeds the global generators. Doing so at every step makes dropout repeatable with no random state to save."""
     key = int(derive(*parts)[0])
@@ -47,6 +51,10 @@ def _each_source(batch: Tensors) -> list[tuple[int, Tensors]]:
 
 def _with_contiguous_inputs(model: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(value.contiguous() if torch.is_tensor(value) else value for value in inputs)
+
+
+def _on_cpu(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
 
 
 class Learner:
@@ -80,9 +88,17 @@ class Learner:
         self.best: dict[str, Any] | None = None  # the metric, value and step of the best validation that ended an epoch
         self._counts = torch.zeros(len(objective.counters), dtype=torch.int64, device=device)
 
+    @property
+    def final_model(self) -> torch.nn.Module:
+        """The model that is validated and saved: the average, if one is kept."""
+        return self.updater.average.model if self.updater.average else self.model
+
     @cached_property
-    def _training_model(self) -> torch.nn.Module:
-        """The model, wrapped in DDP if there are several ranks. All of them must first ask for it together."""
+    def _training_model(self) -> Any:
+        """What a step calls. All ranks must first ask for it together. Its wrappers stay out of every saved file."""
+        return torch.compile(self._shared_model()) if self._settings.train.compile else self._shared_model()
+
+    def _shared_model(self) -> torch.nn.Module:
         if self._world_size == 1:
             return self.model
         # Looking for unused parameters also stops DDP from regrouping gradients after its first step,
@@ -93,7 +109,7 @@ class Learner:
     def _settle_layout(self, batch: Tensors) -> None:
         """Tries a user's model on its first batch of images, and gives up channels-last if it calls `view` on that."""
         is_settled, self._is_layout_settled = self._is_layout_settled, True
-        if is_settled or "image" not in batch:
+        if is_settled or not batch.keys() & {"image", "view_0"}:
             return
         try:
             with torch.no_grad(), self.autocast():
@@ -101,17 +117,20 @@ class Learner:
         except Exception as error:  # any other error is for the real step to show, if it has it too
             if "view size is not compatible" in str(error):
                 log.info("The model calls `view` on its images, so it does not use the faster channels-last layout.")
-                self.model.to(memory_format=torch.contiguous_format)
-                self.model.register_forward_pre_hook(_with_contiguous_inputs)
+                for model in {self.model, self.final_model}:
+                    model.to(memory_format=torch.contiguous_format)
+                    model.register_forward_pre_hook(_with_contiguous_inputs)
 
     def weights(self) -> dict[str, torch.Tensor]:
-        return {name: tensor.cpu().contiguous() for name, tensor in self.model.state_dict().items()}
+        """Those of `final_model`."""
+        return _on_cpu(self.final_model)
 
     def state(self) -> dict[str, Any]:
         """Returns the content of a checkpoint, which `restore` takes back."""
         return {
             "step": self.step,
-            "model": self.weights(),
+            "model": _on_cpu(self.model),
+            **({"average": self.weights()} if self.updater.average else {}),
             "validated": self.validated and self.validated._asdict(),
             "best": self.best,
             "counts": dict(zip(self.objective.counters, self._counts.tolist(), strict=True)),
@@ -121,13 +140,14 @@ class Learner:
     def restore(self, state: dict[str, Any]) -> None:
         self.step, self.best = state["step"], state["best"]
         self.model.load_state_dict(state["model"])
+        if self.updater.average:
+            self.final_model.load_state_dict(state.get("average", state["model"]))
         self.updater.restore(state)
         self.validated = state["validated"] and Validated(**state["validated"])
         self._counts = self._counts.new_tensor([state["counts"][name] for name in self.objective.counters])
 
     def autocast(self) -> torch.autocast:
-        dtype = _DTYPES[self._settings.train.precision]
-        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+        return autocast(self.device, self._settings.train.precision)
 
     def train_step(self, batch: Tensors) -> torch.Tensor:
         """Trains on this rank's part of a step, and returns the global batch's mean loss. Every rank must call it."""
@@ -156,17 +176,17 @@ class Learner:
         """Scores this rank's batches, and returns the metrics of all ranks together. Every rank must call it."""
         if self._world_size > 1:
             self._wait_for_ranks()  # an error here would end the run while rank 0 is still saving its checkpoint
-            for buffer in self.model.buffers():  # every rank scores the model that is saved: rank 0's
+            for buffer in self.final_model.buffers():  # every rank scores the model that is saved: rank 0's
                 if buffer.is_contiguous():
                     distributed.broadcast(buffer, 0)
-        self.model.eval()
+        self.final_model.eval()
         sources = self.objective.facts.get("sources", [])
         by_source: list[dict[str, Any]] = [{} for _ in sources or [None]]
         for batch in batches:
             self._settle_layout(batch)
             for source, own in _each_source(batch) if sources else [(0, batch)]:
                 with self.autocast():
-                    sums = {"rows": own["valid"].sum(), **self.objective.evaluate(self.model, own)}
+                    sums = {"rows": own["valid"].sum(), **self.objective.evaluate(self.final_model, own)}
                 _accumulate(by_source[source], sums)
         by_source, totals = [self._sum_over_ranks(sums) for sums in by_source], dict[str, Any]()
         for sums in by_source:
@@ -175,7 +195,7 @@ class Learner:
         source_rows, metrics = {name: sums.pop("rows") for name, sums in scored.items()}, self.objective.metrics(totals)
         for source, sums in scored.items():
             metrics |= {f"{source}/{name}": value for name, value in self.objective.metrics(sums).items()}
-        self.validated = Validated(self.step, rows, metrics, source_rows or None)
+        self.validated = Validated(self.step, rows, metrics, source_rows or None, self.objective.per_class(totals))
         return self.validated
 
     def _wait_for_ranks(self) -> None:

@@ -36,9 +36,12 @@ def run_rank(
         torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = "image_size" in job.objective.facts  # every batch has one shape
     with explaining_memory(job.settings), ExitStack() as cleanup:
-        learner = _load_learner(job, device)
         image_size = job.objective.facts.get("image_size")
         device_batches = on_device(batches, device, image_size=image_size, ahead=device.type != "cpu")
+        if job.other_work:
+            job.other_work.run(job, device_batches, device, on_event)
+            return
+        learner = _load_learner(job, device)
         recorder = Recorder(job, learner, on_event if learner.rank == 0 else None, cleanup)
         try:
             if _fit(learner, device_batches, job, recorder):

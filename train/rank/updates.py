@@ -14,6 +14,7 @@ from headrace.config.targets import instantiate, resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.pipeline.recipe import as_json
+from train.rank.average import Average
 
 
 class Updater:
@@ -26,7 +27,8 @@ class Updater:
     def __init__(self, settings: RunSettings, model: nn.Module, device: torch.device, total_steps: int) -> None:
         self._config, self._total_steps = settings.train, total_steps
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._optimizer = instantiate(settings.optimizer, "optimizer", list(self._parameters.values()))
+        self._optimizer = instantiate(settings.optimizer, "optimizer", self._groups(model))
+        self.average = Average(model, settings.train.ema_decay) if settings.train.ema_decay else None
         self._group_weight = torch.zeros((), device=device)  # the mean weight of the group's steps, so far
         self._base_rates = [group["lr"] for group in self._optimizer.param_groups]
         self._scaler = torch.amp.GradScaler(device.type, enabled=settings.train.precision == "fp16")
@@ -40,6 +42,21 @@ class Updater:
             as_json({"schedule": settings.schedule, "optimizer": settings.optimizer}), sort_keys=True
         )
         self._rate_factor = None if is_torch_scheduler else instantiate(settings.schedule, "schedule")
+
+    def _groups(self, model: nn.Module) -> list[Any]:
+        """The optimizer's parameters. Norms and biases are those of one axis, and those that a timm model names."""
+        if self._config.decay_norms_and_biases:
+            return list(self._parameters.values())
+        named = {
+            f"{prefix}.{name}".lstrip(".")
+            for prefix, module in model.named_modules()
+            for name in getattr(module, "no_weight_decay", tuple)()
+        }
+        spared = {name for name, parameter in self._parameters.items() if parameter.ndim < 2 or name in named}
+        groups: list[dict[str, Any]] = [{"params": []}, {"params": [], "weight_decay": 0.0}]
+        for name, parameter in self._parameters.items():
+            groups[name in spared]["params"].append(parameter)
+        return groups
 
     @property
     def _total_updates(self) -> int:
@@ -85,6 +102,8 @@ class Updater:
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
+        if self.average:
+            self.average.update(update)
         self._advance_scheduler()
 
     def _advance_scheduler(self) -> None:

@@ -49,6 +49,19 @@ def start_from(model: nn.Module, saved: Mapping[str, Any], classes: Sequence[Any
         log.warning("model.init_from was trained on other classes, so its head must relearn them.")
 
 
+def load_trained(model: nn.Module, saved: Mapping[str, Any]) -> nn.Module:
+    """Loads all of the saved tensors, and returns the model in evaluation mode."""
+    try:
+        model.load_state_dict(saved["model"])
+    except RuntimeError as error:
+        reason = str(error).splitlines()[1].strip()[:200]
+        raise HeadraceError(
+            f"The weights do not fit model={saved.get('model_name')} ({reason}). If it was trained with code of your "
+            "own, name that again."
+        ) from None
+    return model.eval()
+
+
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
     """Freezes the parameters that a pattern matches, or that lie in a module it matches.
 

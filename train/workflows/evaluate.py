@@ -1,14 +1,10 @@
 """Scores a saved model on a table, without training."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
-from headrace.config.pipeline_settings import Text
-from headrace.config.training_settings import Model, RunSettings
+from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
-from headrace.images.column import stretch
-from headrace.imports.aliases import current_names
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.samples.tables import index_tables
@@ -16,44 +12,10 @@ from train.events import OnEvent, Validated
 from train.rank.job import Job
 from train.rank.weights import read_model_file
 from train.state.run_dir import RunDir
+from train.state.saved_model import as_trained
 from train.workflows.fit import Launch, build_objective, on_engine
-from train.workflows.results import validation_result
-
-
-def _as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
-    """Returns the settings with the saved model's architecture, image size, normalisation and text settings.
-
-    They also read every row once, in order. Raises if the user's task, `model._target_` or lack of a `val_augment`
-    contradicts the file.
-    """
-    if saved.get("task") != settings.task.name:
-        raise HeadraceError(f"model.init_from was trained with task={saved.get('task')}. Set that.")
-    # A file must not choose the code that runs, so the user names it again.
-    target = saved["model_config"]["_target_"]
-    if current_names(target) != current_names(settings.model.target):
-        raise HeadraceError(f"model.init_from was trained with model._target_={target or 'null'}. Set that.")
-    if "val_augment" in saved and settings.val_augment is None:
-        raise HeadraceError(
-            f"model.init_from was validated with val_augment={json.dumps(saved['val_augment'])}. Give it again."
-        )
-    changes: dict[str, Any] = {
-        "data": settings.data.model_copy(update={"refresh": False}),
-        "model": Model.model_validate(saved["model_config"] | {"init_from": settings.model.init_from}),
-        "loader": settings.loader.model_copy(update={"drop_last": False}),
-        "shuffle": settings.shuffle.model_copy(update={"enabled": False}),
-        "sampling": settings.sampling.model_copy(update={"balance": False, "weight": None}),
-    }
-    if size := saved.get("image_size"):
-        normalize = {"_target_": "albumentations.Normalize", "mean": saved["mean"], "std": saved["std"]}
-        height, width = size if isinstance(size, list) else [size] * 2
-        changes["augment"] = (*stretch(height, width), normalize)
-    if "tokenizer" in saved:  # the user's text.tokenizer wins, since the saved one's folder may have moved
-        tokenizer = settings.text.tokenizer or saved["tokenizer"]
-        changes["text"] = Text.model_validate(
-            {name: saved[name] for name in Text.model_fields if name in saved}
-            | {"tokenizer": tokenizer, "bucket": False}
-        )
-    return settings.model_copy(update=changes)
+from train.workflows.results import save_confusion, validation_result
+from train.workflows.trained_columns import with_trained_columns
 
 
 def _with_only_sources(settings: RunSettings, names: list[str]) -> RunSettings:
@@ -70,7 +32,7 @@ def evaluate(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Laun
         raise HeadraceError("Give the model to score: model.init_from=runs/…/model.pt")
     run.refuse_if_training_run()
     saved = read_model_file(run.storage, settings.model.init_from)
-    settings = _as_trained(settings, saved)
+    settings = with_trained_columns(as_trained(settings, saved), run.storage, saved.get("columns", {}))
     tables, known = index_tables(settings, run.storage), set(map(str, saved["classes"]))
     if settings.data.sources:
         settings = _with_only_sources(settings, list(tables.indexes[-1].sources))
@@ -93,8 +55,9 @@ def evaluate(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Laun
             on_event(event)
 
     with run.locked():
-        job = Job(settings=settings, objective=build_objective(settings, pipe), step_range=step_range, run=run)
+        job = Job(settings=settings, objective=build_objective(settings, pipe, saved), step_range=step_range, run=run)
         launch(job, pipe, keep_validations)
         result = {"version": 1, **validation_result(validations[-1]._asdict())}
+        save_confusion(run, validations[-1]._asdict(), saved["classes"])
         run.write_json("result.json", result)
     return result

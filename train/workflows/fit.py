@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 from headrace.background import in_background
 from headrace.config.extras import require
 from headrace.config.mistakes import defaults
-from headrace.config.targets import check_arguments, instantiate, resolve
+from headrace.config.targets import arguments, check_arguments, instantiate, resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.imports.aliases import current_names
 from headrace.pipeline.pipeline import Pipeline, build_pipeline, resumed_pipeline
 from headrace.pipeline.recipe import table_recipe
-from headrace.samples.tables import Tables, index_tables, still_valid
+from headrace.samples.tables import Tables, columns_read, index_tables, still_valid
 from pipelines.cluster.resources import check_this_machine
 from train.events import OnEvent, out_of_patience
 from train.launch import termination
 from train.state.resume import pipeline_for, steps_left
 from train.state.run_dir import RunDir
 from train.torch_import import import_torch
-from train.workflows.results import training_result
+from train.workflows.results import save_confusion, training_result
 
 if TYPE_CHECKING:
     from train.objectives.base import Objective
@@ -73,15 +73,30 @@ def _start_ray_beside_torch(pipe: Pipeline) -> None:
         sigterm.check()
 
 
-def build_objective(settings: RunSettings, pipe: Pipeline) -> "Objective":
-    """Builds the task's model half, with the facts of its data half."""
+def build_objective(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any] | None = None) -> "Objective":
+    """Builds the task's model half, with the facts of its data half. Those of a `saved` model win."""
     if settings.task.objective is None:
         raise HeadraceError(f"task={settings.task.name} has no model. Use `headrace bench`, or set task.objective.")
     _check_ranks(settings, pipe)
     samples = pipe.split.samples
     facts = {"task": settings.task.name, "classes": pipe.classes, "counters": list(samples.counters), **samples.facts()}
+    facts |= _how_it_was_trained(settings, pipe)
+    facts |= {name: value for name, value in (saved or {}).items() if name in facts and name != "counters"}
     facts |= {"sources": pipe.sources} if pipe.sources else {}
     return instantiate(settings.task.objective, "task.objective", settings.model, facts)
+
+
+def _how_it_was_trained(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]:
+    """The facts by which `model.pt` alone is enough to read another table, and to give back its kind of labels."""
+    columns, given = columns_read(settings.each_table()[0]), arguments(settings.task.objective or {})
+    facts: dict[str, Any] = {
+        "columns": columns,
+        "objective_arguments": {name: value for name, value in given.items() if isinstance(value, int | float | str)},
+    }
+    if "label" in columns:
+        kind = pipe.split.index.schema.field(columns["label"]).type
+        facts["label_type"] = str(getattr(kind, "value_type", kind))
+    return facts
 
 
 def train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch = on_engine) -> dict[str, Any]:
@@ -126,8 +141,10 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
         state = checkpoints.latest() or {}
         pipe = pipeline_for(state["step"], pipe, settings.train, run)
         step_range = steps_left(pipe, settings.train, state) if pipe.history else None
-    save_model(run, "model.pt", state["model"], objective.description())
-    _export(objective, state["model"], run)
+    weights = state.get("average", state["model"])
+    save_model(run, "model.pt", weights, objective.description())
+    _export(objective, weights, run)
+    save_confusion(run, state["validated"], objective.facts["classes"])
     result = training_result(pipe, run, state, start_step)
     result["stopped_early"] = out_of_patience(state["best"], state["step"], pipe.steps_per_epoch, patience)
     run.write_json("result.json", result)
@@ -147,6 +164,7 @@ def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dic
         "model.text": settings.model.text,
         "model.freeze": settings.model.freeze,
         "optimizer": settings.optimizer.get("_target_"),
+        "train.decay_norms_and_biases": settings.train.decay_norms_and_biases,
     }
     if not _may_read_text_model(settings):
         del recipe["model.text"]
@@ -173,7 +191,11 @@ def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dic
 
 def _may_read_text_model(settings: RunSettings) -> bool:
     objective = current_names((settings.task.objective or {}).get("_target_"))
-    return "image_text" in str(objective) or not str(objective).startswith("train.objectives.")
+    return (
+        "image_text" in str(objective)
+        or "CaptionMatcher" in str(objective)
+        or not str(objective).startswith("train.objectives.")
+    )
 
 
 def _check_training_settings(settings: RunSettings, pipe: Pipeline, run: RunDir, *, resuming: bool) -> None:
@@ -192,6 +214,9 @@ def _check_training_settings(settings: RunSettings, pipe: Pipeline, run: RunDir,
         raise HeadraceError("train.patience needs epochs of one length, which data.refresh changes. Leave one out.")
     if settings.model.text != defaults()["model"]["text"] and not _may_read_text_model(settings):
         log.warning(f"model.text has no effect with task={settings.task.name}.")
+    decays = "weight_decay" in inspect.signature(resolve(settings.optimizer, "optimizer")).parameters
+    if not settings.train.decay_norms_and_biases and not decays:
+        log.warning("train.decay_norms_and_biases has no effect with an optimizer that has no weight_decay.")
     if settings.train.monitor != "auto" and not pipe.validation:
         log.warning("train.monitor has no effect without validation rows.")
     if settings.logging.wandb:

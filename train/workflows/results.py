@@ -1,10 +1,12 @@
-"""The content of `result.json`."""
+"""The content of `result.json`, and the picture beside it."""
 
+import io
 from typing import Any
 
 from headrace.pipeline import accounts
 from headrace.pipeline.pipeline import Pipeline
 from train.state.run_dir import RunDir
+from train.workflows.confusion_picture import confusion_picture
 
 
 def validation_result(validated: dict[str, Any] | None) -> dict[str, Any]:
@@ -19,7 +21,17 @@ def validation_result(validated: dict[str, Any] | None) -> dict[str, Any]:
             sources[source][f"val_{metric}"] = value
         else:
             result[f"val_{name}"] = value
+    if per_class := (validated or {}).get("per_class"):
+        result["per_class"] = per_class["classes"]
     return result | ({"sources": sources} if sources else {})
+
+
+def save_confusion(run: RunDir, validated: dict[str, Any] | None, classes: list[Any]) -> None:
+    """Draws `confusion.png`, if the validation has counted which classes were taken for which."""
+    if cells := ((validated or {}).get("per_class") or {}).get("confusion"):
+        content = io.BytesIO()
+        confusion_picture(cells, classes).save(content, "PNG")
+        run.storage.write(f"{run.url}/confusion.png", content.getbuffer())
 
 
 def training_result(pipe: Pipeline, run: RunDir, state: dict[str, Any], start_step: int) -> dict[str, Any]:

@@ -24,7 +24,7 @@ BAD_ROW_MARK = b"headrace: bad row: "  # a snapshot stores this and the reason i
 _PPM = re.compile(rb"P6\n(\d{1,6}) (\d{1,6})\n255\n")
 _UNDECODABLE = "the image cannot be decoded"
 # How to turn an image upright, by its EXIF orientation. 1 is upright already, and 5 to 8 swap height and width.
-_UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
+UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
     2: lambda pixels: cv2.flip(pixels, 1),
     3: lambda pixels: cv2.flip(pixels, -1),
     4: lambda pixels: cv2.flip(pixels, 0),
@@ -68,12 +68,12 @@ class StoredImage:
             raw = np.frombuffer(cell, np.uint8, offset=ppm.end()).reshape(int(ppm[2]), int(ppm[1]), 3)
             self._pixels = arrays.as_rgb(raw, max_pixels, self._depth)
         elif bytes(cell[:6]).startswith(arrays.MAGICS):
-            with _bad_if_it_fails(cell, "its bytes are not an array of pixels"):
+            with bad_if_it_fails(cell, "its bytes are not an array of pixels"):
                 self._pixels = arrays.as_rgb(arrays.load(cell, max_pixels), max_pixels, self._depth)
         elif cell[: len(BAD_ROW_MARK)] == BAD_ROW_MARK:
             raise BadRow(f"in the snapshot's source, {bytes(cell[len(BAD_ROW_MARK) :][:400]).decode(errors='replace')}")
         else:
-            with _bad_if_it_fails(cell, _UNDECODABLE):
+            with bad_if_it_fails(cell, _UNDECODABLE):
                 size, self._orientation = pillow.read_size(cell, max_pixels)
         if self._pixels is not None:
             self.height, self.width = self._pixels.shape[:2]
@@ -104,14 +104,14 @@ class StoredImage:
                     whole = jpeg.decode(
                         self._data, self._jpeg_header, rows=self._jpeg_header.height, shrink=shrink, out=None
                     )
-                    return _UPRIGHT[self._orientation](whole)[rows, columns]
+                    return UPRIGHT[self._orientation](whole)[rows, columns]
                 if out is None:
                     return jpeg.decode_region(self._data, self._jpeg_header, rows, columns, shrink=shrink)
                 return jpeg.decode(self._data, self._jpeg_header, rows=height, shrink=shrink, out=out)
         if pixels is None:
-            with _bad_if_it_fails(self._data, _UNDECODABLE):
+            with bad_if_it_fails(self._data, _UNDECODABLE):
                 pixels = pillow.decode(self._data, self.height * self.width, self._depth)
-            pixels = pixels if self._orientation == 1 else _UPRIGHT[self._orientation](pixels)
+            pixels = pixels if self._orientation == 1 else UPRIGHT[self._orientation](pixels)
             if pixels.shape[:2] != (self.height, self.width):
                 raise BadRow("the image's size is not what its header says")
         if height == self.height and width == self.width:
@@ -125,7 +125,7 @@ def _ppm_length(header: re.Match[bytes]) -> int:
 
 
 @contextmanager
-def _bad_if_it_fails(data: memoryview, reason: str) -> Iterator[None]:
+def bad_if_it_fails(data: memoryview, reason: str) -> Iterator[None]:
     """Turns a decoder's error, of whatever kind, into a BadRow. A lack of memory is no fault of the row's."""
     may_quote = not isinstance(data.obj, NamedFile)
     try:

@@ -51,7 +51,7 @@ def orientation(exif: bytes) -> int:
         return 1
 
 
-def _open(data: memoryview, max_pixels: int) -> ImageFile.ImageFile:
+def open_image(data: memoryview, max_pixels: int) -> ImageFile.ImageFile:
     content = png.checked(data) if data[: len(png.SIGNATURE)] == png.SIGNATURE else data
     try:
         with _without_warnings():
@@ -67,14 +67,14 @@ def _open(data: memoryview, max_pixels: int) -> ImageFile.ImageFile:
 
 def read_size(data: memoryview, max_pixels: int) -> tuple[tuple[int, int], int]:
     """Returns the stored height and width, and the orientation. That is 1 for a TIFF, which Pillow turns by itself."""
-    image = _open(data, max_pixels)
+    image = open_image(data, max_pixels)
     exif = image.info.get("exif") if image.format != "TIFF" else None
     return (image.height, image.width), orientation(exif) if exif else 1
 
 
 def decode(data: memoryview, max_pixels: int, depth: BitDepth) -> np.ndarray:
     """Decodes to 8-bit RGB, without applying the EXIF orientation."""
-    image = _open(data, max_pixels)
+    image = open_image(data, max_pixels)
     is_wide_colour = image.mode.startswith("RGB") and any(";16" in str(tile.args) for tile in image.tile)
     is_wide_colour &= image.format in ("PNG", "TIFF")
     declared_bits = getattr(image, "tag_v2", {}).get(_BITS_TAG)

@@ -4,10 +4,11 @@ import os
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from headrace.errors import HeadraceError
 from headrace.images.codecs.decode import StoredImage
-from headrace.kernel import build, jpeg, library
+from headrace.kernel import build, jpeg, library, resampling
 from tests.support.jpegs import KINDS, PLAIN, damaged, random_jpeg, random_view, released_view
 from tests.support.tables import SHARED, assert_same, epoch, needs_real_files, photos, write
 
@@ -144,3 +145,16 @@ def test_the_variable_that_chooses_a_build_is_checked(monkeypatch):
     monkeypatch.setenv("HEADRACE_KERNEL", "fast")
     with pytest.raises(HeadraceError, match="must be auto, portable or off"):
         library.find.__wrapped__()
+
+
+@pytest.mark.parametrize("kind", [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC])
+def test_the_antialiased_resize_gives_pillows_pixels(variant, kind):
+    rng = np.random.default_rng(0)
+    for _ in range(CASES // 5):
+        source, size = rng.integers(1, 90, (2, 2)).tolist()
+        pixels = rng.choice([0, 255, 17, 130], (source[0], source[1] + 3, 3)).astype(np.uint8)[:, 2:-1]
+        top, left = rng.integers(size).tolist()
+        out = np.empty((*rng.integers(1, [size[0] - top + 1, size[1] - left + 1]), 3), np.uint8)
+        assert resampling.resample(pixels, size, kind, out, (top, left))
+        expected = np.asarray(Image.fromarray(pixels).resize(size[::-1], kind))[top:, left:]
+        np.testing.assert_array_equal(out, expected[: len(out), : out.shape[1]])

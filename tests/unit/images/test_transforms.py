@@ -77,7 +77,8 @@ def test_a_closing_normalize_configures_the_device_step(table):
     )
     pipe = photos(table, listed(RESIZE, *closing))
     assert pipe.batch(0)["image"].dtype == np.uint8
-    assert pipe.split.samples.facts() == {"image_size": [12, 20], "mean": [0.5] * 3, "std": [0.1, 0.2, 0.3]}
+    facts = pipe.split.samples.facts()
+    assert (facts["image_size"], facts["mean"], facts["std"]) == ([12, 20], [0.5] * 3, [0.1, 0.2, 0.3])
 
 
 @pytest.mark.parametrize(

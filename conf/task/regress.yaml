@@ -1,0 +1,6 @@
+name: regress
+model: cnn
+samples:
+  _target_: headrace.tasks.regress.Regress
+objective:
+  _target_: train.objectives.regress.Regressor

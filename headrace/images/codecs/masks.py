@@ -1,0 +1,47 @@
+"""Turns a stored mask into its class numbers, exactly: a palette's indexes, or grey levels of up to 16 bits."""
+
+import numpy as np
+
+from headrace.errors import BadRow
+from headrace.images.codecs import arrays, pillow
+from headrace.images.codecs.decode import BAD_ROW_MARK, UPRIGHT, Cell, bad_if_it_fails
+
+MOST_VALUES = 2**16
+_STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads the levels of such a PNG over 0 to 255
+
+
+def read_mask(cell: Cell, max_pixels: int) -> np.ndarray:
+    """Returns upright H×W uint8 or uint16 values. Raises BadRow for anything that holds no class numbers."""
+    if isinstance(cell, BadRow):
+        raise cell
+    if isinstance(cell, np.ndarray):
+        return _checked(cell)
+    if cell[: len(BAD_ROW_MARK)] == BAD_ROW_MARK:
+        raise BadRow(f"in the snapshot's source, {bytes(cell[len(BAD_ROW_MARK) :][:400]).decode(errors='replace')}")
+    with bad_if_it_fails(cell, "its mask cannot be decoded"):
+        if bytes(cell[:6]).startswith(arrays.MAGICS):
+            return _checked(arrays.load(cell, max_pixels))
+        (height, width), orientation = pillow.read_size(cell, max_pixels)
+        arrays.check_size(height, width, max_pixels)
+        image = pillow.open_image(cell, max_pixels)
+        if image.format in ("JPEG", "MPO"):
+            raise BadRow("its mask is a JPEG, which blurs class numbers; save masks as PNG")
+        step = _STRETCHED.get(str(image.tile[0].args), 1) if image.tile else 1
+        values = _checked(np.asarray(image) // step if step > 1 else np.asarray(image))
+    return values if orientation == 1 else UPRIGHT[orientation](values)
+
+
+def _checked(values: np.ndarray) -> np.ndarray:
+    if values.ndim == 3 and values.shape[2] <= 4:
+        if values.shape[2] >= 3 and (values[..., 1:3] != values[..., :1]).any():
+            raise BadRow("its mask is in colour; save it with a palette, or with class numbers as grey levels")
+        values = values[..., 0]
+    elif values.ndim == 3 and len(values) == 1:
+        values = values[0]
+    if values.ndim != 2 or not values.size:
+        raise BadRow(f"its mask has the shape {values.shape}, not height×width")
+    if values.dtype in (np.uint8, bool):
+        return values if values.dtype == np.uint8 else (values != 0).view(np.uint8)
+    if not ((values >= -1) & (values < MOST_VALUES) & (values == np.floor(values))).all():
+        raise BadRow(f"its mask holds values that are not whole numbers from 0 to {MOST_VALUES - 1}")
+    return values.astype(np.int32).astype(np.uint16)  # −1, which marks ignored pixels in signed arrays, becomes 65535

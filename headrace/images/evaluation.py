@@ -1,0 +1,74 @@
+"""The transforms of validation, when `val_augment` does not give them. They follow the geometry of training."""
+
+from collections.abc import Callable, Sequence
+
+import cv2
+import numpy as np
+
+from headrace.config.pipeline_settings import Target
+from headrace.images import ops
+from headrace.images.fast_path import V2, fast_ops, transform_name
+from headrace.images.resize import ANTIALIASED, ANTIALIASED_CUBIC
+
+Evaluation = Callable[[int, int], tuple[Target, ...]]  # from the training images' height and width
+
+
+def fit(height: int, width: int) -> tuple[Target, ...]:
+    """Returns validation transforms that resize the shorter side and crop the centre."""
+    return (
+        {"_target_": "albumentations.SmallestMaxSize", "max_size": max(height, width)},
+        {"_target_": "albumentations.CenterCrop", "height": height, "width": width},
+    )
+
+
+def stretch(height: int, width: int) -> tuple[Target, ...]:
+    """Returns validation transforms that resize the whole image, so that no box is cut away."""
+    return ({"_target_": "albumentations.Resize", "height": height, "width": width},)
+
+
+def like_training(
+    training: Sequence[Target], size: tuple[int, int], default: Evaluation, *, is_oblong: bool
+) -> tuple[Target, ...]:
+    """A letterbox if training has one, and otherwise what `default` does, with the filter of training's resize.
+
+    `is_oblong` says that `image_size` is a height and a width, which an image need only just cover.
+    """
+    if default not in (fit, stretch):  # a user's task has its own
+        return default(*size)
+    own = [op for target in training for op in fast_ops(target) or _longest_side(target)]
+    resize = next((op for op in own if isinstance(op, ops.Resize)), None)
+    smooth = int(np.max(resize.interpolation)) if resize else cv2.INTER_LINEAR
+    options = {
+        "interpolation": "bicubic" if smooth == ANTIALIASED_CUBIC else "bilinear",
+        "antialias": smooth >= ANTIALIASED,
+    }
+    pad = next((op for op in own if isinstance(op, ops.Pad) and any(op.least)), None)
+    if resize and resize.least_size == (1, 1) and pad:
+        position = "center" if pad.centred else "top_left"
+        return (
+            {
+                "_target_": "headrace.Letterbox",
+                "size": list(size),
+                "fill": list(pad.fill),
+                "position": position,
+                **options,
+            },
+        )
+    if default is fit and (is_oblong or options["antialias"]):
+        return {"_target_": "headrace.Cover", "size": list(size), **options}, {
+            "_target_": f"{V2}.CenterCrop",
+            "size": list(size),
+        }
+    if default is stretch and options["antialias"]:
+        return ({"_target_": f"{V2}.Resize", "size": list(size), **options},)
+    return default(*size)
+
+
+def _longest_side(target: Target) -> list[ops.Op]:
+    """Stand-ins for the two steps of albumentations' letterbox, where they take the per-image path."""
+    if transform_name(target) == "LongestMaxSize":
+        return [ops.ResizeToFrame((1, 1), cv2.INTER_LINEAR, covers=False)]
+    if transform_name(target) == "PadIfNeeded":
+        fill = tuple(np.broadcast_to(target.get("fill", 0), 3).astype(int).tolist())
+        return [ops.Pad((0, 0, 0, 0), (1, 1), cv2.BORDER_CONSTANT, fill, target.get("position") != "top_left")]
+    return []

@@ -1,0 +1,242 @@
+"""The transforms of torchvision that have a fast path. Those of v2 and the older ones take the same arguments."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import cv2
+from PIL.Image import Resampling
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from headrace.images import adjustments as adjust
+from headrace.images import ops
+from headrace.images.libraries.registry import Ascending, Byte, Fill, Padding, Range, Registry, Share, colour, margins
+from headrace.images.pixel_ops import Choice, Erase, Jitter, Policy, Sometimes, Strength
+from headrace.images.resize import ANTIALIASED
+
+REGISTRY = Registry()
+
+_BORDERS = {
+    "constant": cv2.BORDER_CONSTANT,
+    "edge": cv2.BORDER_REPLICATE,
+    "reflect": cv2.BORDER_REFLECT_101,
+    "symmetric": cv2.BORDER_REFLECT,
+}
+PLAIN_FILTERS = {
+    "nearest": cv2.INTER_NEAREST,
+    "nearest-exact": cv2.INTER_NEAREST_EXACT,
+    "bilinear": cv2.INTER_LINEAR,
+    "bicubic": cv2.INTER_CUBIC,
+}
+
+
+def filter_name(value: Any) -> str:
+    """torchvision takes a name, an `InterpolationMode`, or Pillow's number."""
+    return Resampling(value).name.lower() if isinstance(value, int) else str(getattr(value, "value", value)).lower()
+
+
+def _alone(value: Any) -> Any:
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
+def _twice(value: Any) -> Any:
+    value = _alone(value)
+    return (value, value) if isinstance(value, int | float) else value
+
+
+def _odd(taps: tuple[int, int]) -> tuple[int, int]:
+    if not taps[0] & taps[1] & 1:
+        raise ValueError("a kernel's size is odd")
+    return taps
+
+
+Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_twice)]
+Filter = Annotated[Literal["nearest", "nearest-exact", "bilinear", "bicubic"], BeforeValidator(filter_name)]
+Border = Literal["constant", "edge", "reflect", "symmetric"]
+Shares = Annotated[tuple[Share, Share], Ascending]
+Factors = NonNegativeFloat | Annotated[tuple[NonNegativeFloat, NonNegativeFloat], Ascending] | None
+Turn = Annotated[float, Field(ge=-0.5, le=0.5)]
+Bins = Annotated[int, Field(ge=2)]
+
+
+def resize_filter(name: str, antialias: bool | None = True) -> int:
+    is_smooth = name in ("bilinear", "bicubic")
+    return ANTIALIASED + Resampling[name.upper()] if antialias and is_smooth else PLAIN_FILTERS[name]
+
+
+@REGISTRY.stands_for("ToImage", "ToPureTensor", "PILToTensor", "RGB", "Identity", "SanitizeBoundingBoxes")
+def _nothing() -> list[ops.Op]:
+    """Images are always uint8 RGB, and empty boxes are always dropped."""
+    return []
+
+
+@REGISTRY.stands_for("ToDtype")
+def _to_bytes(dtype: Literal["uint8", "torch.uint8"], scale: bool = False) -> list[ops.Op]:
+    return []
+
+
+@REGISTRY.stands_for("RandomResizedCrop")
+def _random_resized_crop(
+    size: Size,
+    scale: Shares = (0.08, 1.0),
+    ratio: Range = (3 / 4, 4 / 3),
+    interpolation: Filter = "bilinear",
+    antialias: bool | None = True,
+) -> list[ops.Op]:
+    return [ops.RandomResizedCrop(size, resize_filter(interpolation, antialias), scale, ratio)]
+
+
+@REGISTRY.stands_for("Resize")
+def _resize(
+    size: Annotated[PositiveInt | tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_alone)],
+    interpolation: Filter = "bilinear",
+    max_size: PositiveInt | None = None,
+    antialias: bool | None = True,
+) -> list[ops.Op] | None:
+    kind = resize_filter(interpolation, antialias)
+    if isinstance(size, tuple):
+        return None if max_size else [ops.Resize(size, kind)]
+    makes_sense = (size or 0) < max_size if max_size else size
+    return [ops.ResizeSides(size or 0, kind, max_size)] if makes_sense else None
+
+
+@REGISTRY.stands_for("CenterCrop")
+def _centre_crop(size: Size) -> list[ops.Op]:
+    padding = ops.PadForCrop((0, 0, 0, 0), size, cv2.BORDER_CONSTANT, (0, 0, 0))
+    return [padding, ops.Crop(*size, random=False, rounds_to_even=True)]
+
+
+@REGISTRY.stands_for("RandomCrop")
+def _random_crop(
+    size: Size,
+    padding: Padding | None = None,
+    pad_if_needed: bool = False,
+    fill: Fill = 0,
+    padding_mode: Border = "constant",
+) -> list[ops.Op] | None:
+    if padding and pad_if_needed and padding_mode != "constant":
+        return None
+    needed = ops.PadForCrop((0, 0, 0, 0), size, _BORDERS[padding_mode], colour(fill), random=True)
+    fixed = _pad(padding, fill, padding_mode) if padding else None
+    return [*(fixed or []), *[needed] * pad_if_needed, ops.Crop(*size, random=True)]
+
+
+@REGISTRY.stands_for("Pad")
+def _pad(padding: Padding, fill: Fill = 0, padding_mode: Border = "constant") -> list[ops.Op]:
+    return [ops.Pad(margins(padding), (0, 0), _BORDERS[padding_mode], colour(fill))]
+
+
+@REGISTRY.stands_for("RandomHorizontalFlip")
+def _horizontal_flip(p: Share = 0.5) -> list[ops.Op]:
+    return [ops.Flip(True, p)]
+
+
+@REGISTRY.stands_for("RandomVerticalFlip")
+def _vertical_flip(p: Share = 0.5) -> list[ops.Op]:
+    return [ops.Flip(False, p)]
+
+
+@REGISTRY.stands_for("ColorJitter")
+def _colour_jitter(
+    brightness: Factors = None,
+    contrast: Factors = None,
+    saturation: Factors = None,
+    hue: Annotated[Turn, Field(ge=0)] | Annotated[tuple[Turn, Turn], Ascending] | None = None,
+) -> list[ops.Op]:
+    factors = {adjust.brightness: brightness, adjust.contrast: contrast, adjust.saturation: saturation}
+    ranges: dict[adjust.Adjustment, tuple[float, float]] = {
+        adjustment: value if isinstance(value, tuple) else (max(0, 1 - value), 1 + value)
+        for adjustment, value in factors.items()
+        if value
+    }
+    if hue:
+        ranges[adjust.hue] = hue if isinstance(hue, tuple) else (-hue, hue)
+    return [Jitter(tuple(ranges.items()))] if ranges else []
+
+
+def _sometimes(adjustment: adjust.Adjustment, amount: float, p: float) -> list[ops.Op]:
+    return [Sometimes((Jitter(((adjustment, (amount, amount)),)),), p)]
+
+
+@REGISTRY.stands_for("RandomGrayscale")
+def _grayscale(p: Share = 0.1) -> list[ops.Op]:
+    return _sometimes(adjust.grayscale, 0, p)
+
+
+@REGISTRY.stands_for("RandomSolarize")
+def _solarize(threshold: Annotated[float, Field(ge=0, le=255)], p: Share = 0.5) -> list[ops.Op]:
+    return _sometimes(adjust.solarize, threshold, p)
+
+
+@REGISTRY.stands_for("GaussianBlur")
+def _gaussian_blur(
+    kernel_size: Annotated[Size, AfterValidator(_odd)],
+    sigma: Annotated[tuple[PositiveFloat, PositiveFloat], BeforeValidator(_twice), Ascending] = (0.1, 2.0),
+) -> list[ops.Op]:
+    return [Jitter(((adjust.GaussianBlur(kernel_size), sigma),))]
+
+
+@REGISTRY.stands_for("RandomErasing")
+def _erase(
+    p: Share = 0.5,
+    scale: Shares = (0.02, 0.33),
+    ratio: Range = (0.3, 3.3),
+    value: Annotated[Byte | tuple[Byte, Byte, Byte], BeforeValidator(_alone)] = 0,
+    inplace: bool = False,
+) -> list[ops.Op]:
+    """Only as it acts on uint8 pixels. `normalize.py` has the case in which it follows a `Normalize`."""
+    return [Erase(p, scale, ratio, colour(value))]
+
+
+def _choices(
+    interpolation: str, fill: Fill | None, *, shear: float, shift: float, degrees: float, factor: float, bits: int
+) -> tuple[Choice, ...]:
+    """The fourteen choices of both policies, given the ends of their spans. A `shift` below 1 is a share of a side."""
+
+    def warp(pose: adjust.Pose, span: float, **options: Any) -> Choice:
+        adjustment = adjust.Warp(pose, PLAIN_FILTERS[interpolation], colour(fill or 0))
+        return Choice((adjustment,), span=span, signed=True, **options)
+
+    enhancements = adjust.brightness, adjust.saturation, adjust.contrast, adjust.sharpness
+    return (
+        *(Choice((adjustment,)) for adjustment in (adjust.identity, adjust.autocontrast, adjust.equalize)),
+        *(Choice((adjustment,), 1, factor, signed=True) for adjustment in enhancements),
+        Choice((adjust.posterize,), 8, -bits, rounding=round),
+        Choice((adjust.solarize,), 255, -255),
+        warp(adjust.shear_x, shear),
+        warp(adjust.shear_y, shear),
+        warp(adjust.shift_x, shift, side=1 if shift < 1 else None, rounding=int),
+        warp(adjust.shift_y, shift, side=0 if shift < 1 else None, rounding=int),
+        warp(adjust.rotate, degrees),
+    )
+
+
+WarpFilter = Annotated[Literal["nearest", "bilinear", "bicubic"], BeforeValidator(filter_name)]
+
+
+@REGISTRY.stands_for("RandAugment")
+def _rand_augment(
+    num_ops: NonNegativeInt = 2,
+    magnitude: NonNegativeInt = 9,
+    num_magnitude_bins: Bins = 31,
+    interpolation: WarpFilter = "nearest",
+    fill: Fill | None = None,
+) -> list[ops.Op] | None:
+    choices = _choices(interpolation, fill, shear=0.3, shift=150 / 331, degrees=30, factor=0.9, bits=4)
+    strength = Strength(magnitude / (num_magnitude_bins - 1))
+    return [Policy(choices, num_ops, strength)] if magnitude < num_magnitude_bins else None
+
+
+@REGISTRY.stands_for("TrivialAugmentWide")
+def _trivial_augment(
+    num_magnitude_bins: Bins = 31, interpolation: WarpFilter = "nearest", fill: Fill | None = None
+) -> list[ops.Op]:
+    choices = _choices(interpolation, fill, shear=0.99, shift=32, degrees=135, factor=0.99, bits=6)
+    return [Policy(choices, 1, Strength(1, math.inf, bins=num_magnitude_bins))]

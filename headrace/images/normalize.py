@@ -1,0 +1,128 @@
+"""Takes the scaling to floats off the end of a list of transforms, since images travel as uint8."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import PositiveFloat, ValidationError, validate_call
+
+from headrace.config.pipeline_settings import Target
+from headrace.config.targets import INSTANCE, arguments
+from headrace.errors import HeadraceError
+from headrace.images.fast_path import fast_ops, is_timms, torchvision_name, transform_name
+from headrace.images.framing import OwnTransform
+from headrace.images.libraries import timm
+from headrace.images.libraries.registry import Always, Range, Share
+from headrace.images.libraries.torchvision import Shares
+from headrace.images.pixel_ops import Erase
+
+_TO_TENSOR = ("ToTensorV2", "ToPureTensor")
+
+
+class Normalize(NamedTuple):
+    """The normalisation that runs on the device: `(pixel / 255 - mean) / std`, channel by channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+@validate_call
+def _normalize(
+    mean: float | tuple[float] | tuple[float, float, float] = (0.485, 0.456, 0.406),
+    std: PositiveFloat | tuple[PositiveFloat] | tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (
+        0.229,
+        0.224,
+        0.225,
+    ),
+    max_pixel_value: PositiveFloat = 255,
+    normalization: Literal["standard"] = "standard",
+    p: Always = 1,
+) -> Normalize:
+    """Reads the arguments of `albumentations.Normalize`, and rescales them for pixels that are divided by 255."""
+
+    def per_channel(value: Any) -> tuple[float, ...]:
+        values = (value,) if isinstance(value, float) else value
+        if len(values) == 1:
+            values = values * 3
+        return tuple(channel * (max_pixel_value / 255) for channel in values)
+
+    return Normalize(per_channel(mean), per_channel(std))
+
+
+@validate_call
+def _erase_normalised(
+    normalize: Normalize,
+    p: Share = 0.5,
+    scale: Shares = (0.02, 0.33),
+    ratio: Range = (0.3, 3.3),
+    value: float | tuple[float] | tuple[float, float, float] | Literal["random", "random colour"] = 0,
+    inplace: bool = False,
+) -> Target:
+    """The transform of uint8 pixels that does what torchvision's `RandomErasing` does to normalised ones."""
+    mean, std, is_noise = 255 * np.array(normalize.mean), 255 * np.array(normalize.std), isinstance(value, str)
+    fill = mean if isinstance(value, str) else mean + std * value
+    op = Erase(p, scale, ratio, tuple(fill.tolist()), tuple((std * is_noise).tolist()), per_pixel=value == "random")
+    return {"_target_": "RandomErasing", INSTANCE: OwnTransform(op)}
+
+
+def _name(target: Target) -> str | None:
+    return transform_name(target) or torchvision_name(target)
+
+
+def _erasing(target: Target) -> dict[str, Any] | None:
+    """The arguments of a random erasing, of torchvision's or of timm's."""
+    if is_timms(transform := target.get(INSTANCE)) and type(transform).__name__ == "RandomErasing":
+        return timm.erasing_arguments(transform)
+    return arguments(target) if torchvision_name(target) == "RandomErasing" else None
+
+
+def _divisor(target: Target) -> int | None:
+    """If the transform is torchvision's step to floats, what it divides the levels by."""
+    name, dtype = torchvision_name(target), str(target.get("dtype", "float32"))
+    if name in ("ToTensor", "ToDtype", "ConvertImageDtype") and "float" in dtype:
+        return 255 if target.get("scale", name != "ToDtype") else 1
+    return None
+
+
+def _ignores_scale(target: Target) -> bool:
+    """Whether a transform does to floats what the fast path does to levels."""
+    has_level = any(target.get(name) for name in ("fill", "threshold", "value", "transforms"))
+    return bool(torchvision_name(target)) and not has_level and fast_ops(target) is not None
+
+
+def split_off_normalize(transforms: tuple[Target, ...], setting: str) -> tuple[tuple[Target, ...], Normalize]:
+    """Takes the closing steps to a normalised tensor off the list, since the device does their work.
+
+    Returns the transforms that are left for the CPU, and the normalisation, which by default is ImageNet's. Random
+    erasing may follow those steps, and is then moved before them.
+    """
+    rest, erasings = list(transforms), list[Target]()
+    while rest and (_name(rest[-1]) in _TO_TENSOR or _erasing(rest[-1]) is not None):
+        last = rest.pop()
+        erasings[:0] = [] if _name(last) in _TO_TENSOR else [last]
+    closing = rest.pop() if rest and _name(rest[-1]) == "Normalize" else None
+    first = next((n for n, target in enumerate(rest) if _divisor(target)), len(rest))
+    divisor = _divisor(rest.pop(first)) if rest[first:] and all(map(_ignores_scale, rest[first + 1 :])) else None
+    if misplaced := {"Normalize", "ToTensorV2"} & set(map(_name, rest)):
+        raise HeadraceError(
+            f"{setting}: {min(misplaced)} must close the list, since images travel as uint8. Move it there."
+        )
+    try:
+        normalize = _normalize()
+        if closing and transform_name(closing):
+            normalize = _normalize(**arguments(closing))
+        elif closing or divisor:
+            given = arguments(closing) if closing else {"mean": 0, "std": 1}
+            given.pop("inplace", None)
+            normalize = _normalize(**given, max_pixel_value=divisor or 255)
+        for target in erasings:
+            given = _erasing(target) or {}
+            is_normalised = closing or divisor or INSTANCE in target or isinstance(given.get("value"), str)
+            rest.append(_erase_normalised(normalize, **given) if is_normalised else target)
+    except ValidationError as error:
+        subject = (
+            "RandomErasing"
+            if "erase" in error.title
+            else "Normalize runs on the device, with a fixed mean and std and p=1; it"
+        )
+        raise HeadraceError(f"{setting}: {subject} cannot take that `{error.errors()[0]['loc'][0]}`.") from None
+    return tuple(rest), normalize

@@ -1,0 +1,44 @@
+"""Calls the kernel's antialiased resize, which gives Pillow's pixels in a fraction of its time."""
+
+from functools import cache
+
+import numpy as np
+from PIL import Image
+
+from headrace.kernel import library
+
+_FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
+_MOST_ELONGATION = 100  # Pillow takes the two passes of a taller image in the other order
+
+
+def resample(
+    pixels: np.ndarray, size: tuple[int, int], pillow_filter: int, out: np.ndarray, corner: tuple[int, int]
+) -> bool:
+    """Does what `images.resize.resize` does, and returns True, unless it declines."""
+    height, width, _ = pixels.shape
+    is_ordinary = pillow_filter in _FILTERS and height <= _MOST_ELONGATION * width and pixels.strides[1:] == (3, 1)
+    return is_ordinary and _rounds_as_pillow() and _call(pixels, size, pillow_filter, out, corner)
+
+
+def _call(
+    pixels: np.ndarray, size: tuple[int, int], pillow_filter: int, out: np.ndarray, corner: tuple[int, int]
+) -> bool:
+    assert pixels.dtype == out.dtype == np.uint8 and pixels.shape[2] == out.shape[2] == 3 and pixels.size
+    assert all(0 <= start < start + kept <= side for start, kept, side in zip(corner, out.shape, size, strict=False))
+    axes, done = np.array([pixels.shape[:2], size, corner, out.shape[:2]], np.int32).T.copy(), np.zeros(1, bool)
+    is_cubic = pillow_filter == Image.Resampling.BICUBIC
+    library.call("resample", pixels.ctypes.data, pixels.strides[0], axes, is_cubic, out, done)
+    return bool(done[0])
+
+
+@cache
+def _rounds_as_pillow() -> bool:
+    """Whether there is a kernel, and this machine's Pillow rounds as it does. Pillow-SIMD does not."""
+    if not library.find():
+        return False
+    noise, out = np.random.default_rng(0).integers(0, 256, (40, 96, 3), np.uint8), np.empty((61, 37, 3), np.uint8)
+    return all(
+        _call(noise, (61, 37), kind, out, (0, 0))
+        and out.tobytes() == Image.fromarray(noise).resize((37, 61), kind).tobytes()
+        for kind in _FILTERS
+    )

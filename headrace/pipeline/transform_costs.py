@@ -1,0 +1,54 @@
+"""Times a task's transforms on a few rows, to say which have left the fast path and what they cost."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from headrace.images.augment import Augmenter
+from headrace.images.column import ImageColumn
+from headrace.images.fast_path import fast_ops
+from headrace.order.draws import derive
+from headrace.samples.base import Context, RowFailure, Samples
+
+_TIMED_ROWS = 32
+
+
+def lines(samples: Samples, context: Context) -> Iterator[str]:
+    """Yields nothing for a task without images."""
+    columns = getattr(samples, "views", [getattr(samples, "images", None)])
+    augmenters = [column.augmenter for column in columns if isinstance(column, ImageColumn)]
+    if not augmenters:
+        return
+    rows = next(context.read_in_order(_TIMED_ROWS))[1]
+    keys, slow = derive("timing", np.arange(len(rows))), [own for own in augmenters if own.per_image_transforms]
+    try:
+        samples.make(rows.take(np.arange(1)), keys[:1])  # this imports the libraries
+        before, began = [list(own.per_image.seconds) for own in slow], time.perf_counter()
+        samples.make(rows, keys)
+    except RowFailure as error:
+        raise error.located(context.index) from None
+    total = time.perf_counter() - began
+    yield f"An image takes {_each(total, len(rows))} to decode and transform{'' if slow else ', all on the fast path'}"
+    for augmenter, earlier in zip(slow, before, strict=True):
+        transforms = augmenter.per_image
+        yield f"  Off the fast path in {augmenter.setting}, {_cause(augmenter, context)}:"
+        for name, start, end in zip(transforms.names, earlier, transforms.seconds, strict=True):
+            yield f"    {name}: {_each(end - start, len(rows))} ({(end - start) / total:.0%})"
+
+
+def _each(seconds: float, count: int) -> str:
+    return f"{1000 * seconds / count:.2f} ms"
+
+
+def _cause(augmenter: Augmenter, context: Context) -> str:
+    first, *rest = augmenter.per_image_transforms
+    if not context.settings.loader.fast_path:
+        return "since loader.fast_path=false"
+    name = first["_target_"].rpartition(".")[2]
+    cause = f"since {name} " + (
+        "has none, or none for its arguments" if fast_ops(first) is None else "has none with boxes or masks"
+    )
+    if movable := [target["_target_"].rpartition(".")[2] for target in rest if fast_ops(target)]:
+        cause += f" ({', '.join(movable)} would stay on it if listed before that)"
+    return cause

@@ -1,0 +1,104 @@
+"""Opens a `model.pt` in a user's own script: the module, and the preprocessing that it was validated with."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from headrace.config.compose import load_settings
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.errors import BadRow, HeadraceError
+from headrace.images.augment import Augmenter
+from headrace.images.codecs.decode import Cell
+from headrace.images.codecs.depth import BitDepth
+from headrace.images.evaluation import fit, stretch
+from headrace.images.live import as_targets, expanded
+from headrace.images.normalize import split_off_normalize
+from headrace.images.ops import TransformError
+from headrace.imports import application
+from headrace.loader.images import Normalizer
+from headrace.order.draws import derive
+from headrace.text.vocabulary import load_tokenizer
+
+
+class Preprocess:
+    """Turns an image into a 3×H×W tensor, or a list of them into N×3×H×W, as validation did.
+
+    An image is a path, a file's bytes, a Pillow image or an H×W×3 array. `texts` serves the models that take text.
+    """
+
+    def __init__(self, settings: PipelineSettings, facts: Mapping[str, Any]) -> None:
+        self.classes: list[Any] = facts["classes"]  # the label of each of the model's outputs
+        self._settings, self._facts = settings, facts
+        if not (size := facts.get("image_size")):
+            return
+        is_detector = facts["task"] == "detect"
+        listed = settings.val_augment
+        if listed is None:  # the first release recorded none
+            listed = (stretch if is_detector else fit)(*np.broadcast_to(size, 2).tolist())
+        self._augmenter = Augmenter(
+            split_off_normalize(expanded(listed, "val_augment"), "val_augment")[0],
+            "val_augment",
+            fast=settings.loader.fast_path,
+            max_pixels=settings.data.max_pixels,
+            depth=BitDepth(settings.data.image_bits),
+        )
+        # torchvision's detectors normalise for themselves.
+        self._normalizer = Normalizer([0] * 3, [1] * 3) if is_detector else Normalizer(facts["mean"], facts["std"])
+
+    def __call__(self, images: Any) -> torch.Tensor:
+        if not self._facts.get("image_size"):
+            raise HeadraceError(f"A model of task={self._facts['task']} takes no images. See preprocess.texts.")
+        if isinstance(images, list | tuple):
+            return torch.stack([self(image) for image in images])
+        try:
+            ((_, pixels),) = self._augmenter.each([_as_cell(images)], derive("preprocess"))
+            if isinstance(pixels, BadRow):
+                raise pixels
+        except (BadRow, TransformError) as error:
+            raise HeadraceError(f"Cannot preprocess that image: {error}.") from None
+        return self._normalizer.contiguous(torch.tensor(pixels[None]))[0]
+
+    def texts(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, torch.Tensor]:
+        """Returns `input_ids` and `attention_mask`, and for pairs `token_type_ids`."""
+        config = self._settings.text
+        if not config.tokenizer:
+            raise HeadraceError("This model was trained without a text.tokenizer.")
+        if not hasattr(self, "_tokenizer"):
+            self._tokenizer = load_tokenizer(config.tokenizer)
+            self._tokenizer.pad_token_id = config.pad_id or 0
+        options = {"padding": True, "truncation": True, "max_length": config.max_length, "return_tensors": "pt"}
+        return dict(self._tokenizer(texts, pairs, return_token_type_ids=bool(pairs), **options))
+
+
+def _as_cell(image: Any) -> Cell:
+    if isinstance(image, Image.Image):
+        return np.asarray(ImageOps.exif_transpose(image).convert("RGBA" if image.has_transparency_data else "RGB"))
+    if isinstance(image, str | os.PathLike):
+        return memoryview(Path(image).read_bytes())
+    return memoryview(image) if isinstance(image, bytes | bytearray | memoryview) else np.asarray(image)
+
+
+class SavedModel(NamedTuple):
+    model: torch.nn.Module  # on the CPU, in evaluation mode
+    preprocess: Preprocess
+
+
+def load_model(path: str | os.PathLike[str], *overrides: str, val_augment: Any = None) -> SavedModel:
+    """Opens a `model.pt` or `best.pt`, on disk or S3.
+
+        model, preprocess = headrace.load_model("runs/first/model.pt")
+        label = preprocess.classes[model(preprocess(["cat.jpg"])).argmax()]
+
+    A file never chooses your code, so name that again: `"model._target_=mine.Net"`, or your own `val_augment`.
+    """
+    values: dict[str, Any] = {"model": {"init_from": os.fspath(path).replace("${", "\\${")}}
+    values |= {} if val_augment is None else {"val_augment": as_targets(val_augment, "val_augment")}
+    with application.borrowed("train"):
+        loading = application.load("train.workflows.loading")
+        model, settings, facts = loading.open_model(load_settings(overrides, values=values))
+    return SavedModel(model, Preprocess(settings, facts))

@@ -1,0 +1,105 @@
+"""Semantic segmentation: `image`, and `mask` (int64, N×H×W) with a class number for each pixel."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import cv2
+import numpy as np
+import pyarrow as pa
+
+from headrace.errors import BadRow, HeadraceError
+from headrace.images import mask_classes
+from headrace.images.cells import CellReader
+from headrace.images.codecs.decode import BAD_ROW_MARK
+from headrace.images.codecs.masks import read_mask
+from headrace.images.evaluation import stretch
+from headrace.images.geometry import Geometry, whole
+from headrace.images.masks import Masks
+from headrace.lake.labels import Label
+from headrace.order.draws import Keys
+from headrace.samples.base import Context, Cost, Made
+from headrace.samples.rows import Rows
+from headrace.samples.stage_clock import timing
+from headrace.tasks.on_images import OnImages
+
+
+class Segment(OnImages):
+    """The data half of `task=segment`. `classes` is their number or their names, and `ignore` a value to leave out."""
+
+    roles = ("image", "mask")
+    padding: Mapping[str, Any] = {"image": 0, "mask": 255}
+    narrow = ("mask",)
+
+    def __init__(
+        self,
+        context: Context,
+        classes: int | list[Label] | None = None,
+        ignore: int | None = None,
+        white_is_one: bool = False,
+    ) -> None:
+        data = context.settings.data.model_copy(update={"image_shape": None})
+        self._max_pixels, self._has_static_transforms = data.max_pixels, bool(context.settings.snapshot.steps)
+        field = context.index.schema.field(data.columns["mask"])
+        self._cells = CellReader(field, data, context.storage, context.index.root, "mask")
+        self.classes: mask_classes.MaskClasses = getattr(context.training, "classes", None) or mask_classes.settle(
+            classes,
+            ignore,
+            white_is_one,
+            (context.source or context.index).schema.field(field.name),
+            partial(self._some_masks, context),
+        )
+        self.padding = {"image": 0, "mask": self.classes.ignore}
+        super().__init__(context, evaluation=stretch, annotations=lambda rows: (self._masks(rows), None))
+        pixels = self.images.size[0] * self.images.size[1]
+        self.cost = Cost(2 * self.cost.seconds, self.cost.bytes + pixels * self.classes.dtype.itemsize)
+        self.gil_share = 1.0
+
+    def _some_masks(self, context: Context, count: int) -> Iterator[np.ndarray]:
+        for rows in context.read_spread(context.settings.data.columns["mask"], count):
+            for cell in self._cells(rows):
+                with suppress(BadRow):  # training reports that
+                    yield read_mask(cell, self._max_pixels)
+
+    def _masks(self, rows: Rows) -> Masks:
+        cells = self._cells(rows)
+
+        def read(place: int) -> np.ndarray:
+            with timing("decode"):
+                return self.classes.numbers(read_mask(cells[place], self._max_pixels))
+
+        return Masks(len(rows), read, self.classes.ignore)
+
+    def make(self, rows: Rows, keys: Keys) -> Made:
+        masks = self._masks(rows)
+        images, bad = self.images.make(rows, keys, masks)
+        return Made({**images, "mask": masks.stacked(self.images.size, self.classes.dtype, bad)}, bad)
+
+    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+        """Returns the snapshot's images, and the masks as PNGs of the same size, with the values that they had."""
+        (images, scales, bad), cells, sizes = self.images.static(rows), self._cells(rows), self.images.sizes(rows)
+        masks = Masks(len(rows), lambda place: read_mask(cells[place], self._max_pixels), self.classes.ignore)
+        masks.start(list(range(len(rows))), sizes)
+        masks.follow(Geometry.of(whole(sizes), np.rint(sizes * scales[:, ::-1]).astype(np.int64)))
+
+        def stored(place: int) -> bytes:
+            try:
+                if place not in bad:
+                    return cv2.imencode(".png", masks.sample(place)["mask"])[1].tobytes()
+            except BadRow as error:
+                bad[place] = str(error)
+            return BAD_ROW_MARK + bad[place].encode()
+
+        encoded = pa.array(map(stored, range(len(rows))), pa.large_binary())
+        return {self.columns["image"]: images, self.columns["mask"]: encoded}, bad
+
+    def static_recipe(self) -> dict[str, Any]:
+        if self._has_static_transforms:
+            raise HeadraceError("snapshot.steps would move images from under their masks. Use snapshot.size alone.")
+        return super().static_recipe() | {"mask": self.columns["mask"]}
+
+    def facts(self) -> dict[str, Any]:
+        classes = self.classes
+        arguments = {"classes": classes.names, "ignore": classes.ignore, "white_is_one": classes.white_is_one}
+        return super().facts() | {"classes": classes.names, "ignore": classes.ignore, "task_arguments": arguments}

@@ -1,0 +1,160 @@
+"""Masks follow their images exactly, in every way that they are stored."""
+
+from pathlib import Path
+
+import albumentations as A
+import numpy as np
+import pyarrow as pa
+import pytest
+from PIL import Image
+from torchvision import transforms
+from torchvision.transforms import v2
+
+import headrace
+from headrace.errors import HeadraceError
+from tests.support.scenes import plain, scene
+from tests.support.tables import assert_same, encode, epoch, joined, write
+
+MASK = np.kron([[0, 7, 3], [3, 255, 0]], np.ones((20, 20))).astype(np.uint8)
+IMAGE = np.dstack([MASK % 255 * 20 + 50] * 3)  # a level for each class; padding is black
+AS_IT_IS = [v2.Identity()]
+
+
+def load(masks, augment=AS_IT_IS, *overrides, image=IMAGE):
+    columns = {"image": [encode(image, "PNG")] * len(masks), "mask": masks}
+    path = write(Path("t.parquet"), columns)
+    return headrace.load(
+        f"data.path={path}", "task=segment", f"loader.batch_size={len(masks)}", *overrides, augment=augment
+    )
+
+
+def with_palette(values):
+    image = Image.fromarray(values)
+    image.putpalette(np.random.default_rng(0).bytes(768))
+    return image
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        encode(MASK, "PNG"),
+        encode(with_palette(MASK), "PNG"),
+        encode(with_palette(MASK), "PNG", transparency=0),
+        encode(MASK.astype(np.uint16), "PNG"),
+        encode(MASK.astype(np.int32), "TIFF"),
+        encode(np.dstack([MASK] * 3), "PNG"),
+        {"bytes": encode(MASK, "BMP"), "path": None},
+        MASK.tolist(),
+    ],
+    ids=range(8),
+)
+def test_a_mask_gives_its_class_numbers(stored):
+    pipe = load([stored] * 2)
+    assert pipe.batch(0)["mask"].dtype == np.int64
+    np.testing.assert_array_equal(pipe.batch(0)["mask"][1], MASK)
+    assert (pipe.split.samples.facts()["classes"], pipe.split.samples.facts()["ignore"]) == (list(range(8)), 255)
+
+
+def test_with_hundreds_of_classes_255_is_one_of_them():
+    wide = MASK.astype(np.uint16) + 300 * (MASK == 7).astype(np.uint16)
+    pipe = load([encode(wide, "PNG")], [v2.Pad(1)])
+    np.testing.assert_array_equal(pipe.batch(0)["mask"][0], np.pad(wide, 1, constant_values=65535))
+
+
+@pytest.mark.parametrize(
+    "stored", [encode((MASK == 7).astype(np.uint8) * 255, "PNG"), encode(MASK == 7, "PNG")], ids=range(2)
+)
+def test_black_and_white_masks_have_two_classes(stored):
+    np.testing.assert_array_equal(load([stored]).batch(0)["mask"][0], MASK == 7)
+
+
+@pytest.mark.parametrize(
+    ("stored", "reason"),
+    [
+        (encode(MASK), "is a JPEG"),
+        (encode(with_palette(MASK).convert("RGB"), "PNG"), "is in colour"),
+        (encode(MASK.T.copy(), "PNG"), "is 40×60, but its image is 60×40"),
+        (encode(MASK + 9 * (MASK == 0).astype(np.uint8), "PNG"), "holds 9, but there are 8 classes"),
+        (encode(MASK, "PNG")[:60], "mask cannot be decoded"),
+        (None, "has no mask"),
+    ],
+    ids=range(6),
+)
+@pytest.mark.parametrize("augment", [AS_IT_IS, [v2.RandomRotation(5)]])
+def test_a_faulty_mask_is_a_bad_row(stored, reason, augment):
+    masks = pa.array([encode(MASK, "PNG"), stored], pa.binary())
+    with pytest.raises(HeadraceError, match=f"Bad row 1 .*{reason}"):
+        load(masks, augment, "task.samples.classes=8").batch(0)
+    assert load(masks, augment, "task.samples.classes=8", "data.max_bad_rows=1").batch(0)["row_id"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [
+        [v2.RandomResizedCrop(48, (0.3, 1)), v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()],
+        [v2.Resize(90, "bicubic"), v2.RandomCrop(100, pad_if_needed=True)],
+        [A.RandomCrop(30, 50), A.HorizontalFlip(), A.Pad(4)],
+        [v2.RandomRotation(40), v2.RandomHorizontalFlip(), headrace.Letterbox(80, fill=0)],
+        [A.Rotate(40, p=1), A.LongestMaxSize(90), A.PadIfNeeded(96, 96)],
+        [lambda image, mask: {"image": image[::-1], "mask": mask[::-1]}, transforms.ColorJitter()],
+    ],
+)
+@pytest.mark.parametrize("fast", ["true", "false"])
+def test_a_mask_stays_on_its_pixels_and_padding_is_ignored(augment, fast):
+    pipe = load([encode(MASK, "PNG")] * 16, augment, f"loader.fast_path={fast}")
+    batch = pipe.batch(0)
+    assert_same(batch, joined(pipe.batch(0, rank, 4) for rank in range(4)))
+    assert set(np.unique(batch["mask"])) == {0, 3, 7, 255}
+    levels, counted = batch["image"][..., 0].astype(int), batch["mask"] != 255
+    assert (np.abs(levels - (batch["mask"] * 20 + 50))[counted] < 30).mean() > 0.985
+    assert counted[levels == 0].sum() <= 0.002 * counted.size
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (A.Resize(33, 33, mask_interpolation=1, area_for_downscale="image_mask"), "blended"),
+        (transforms.RandomRotation(5), "would leave `mask` behind"),
+        (v2.RandAugment(), "not supported by RandAugment"),
+        (lambda image: image[:9], "of the image's size"),
+    ],
+)
+def test_a_transform_that_would_spoil_the_mask_is_refused(step, message):
+    with pytest.raises(HeadraceError, match=message):
+        load([encode(MASK, "PNG")], [step])
+
+
+def test_a_snapshot_shrinks_masks_without_blending(jobs_here):
+    snapshot = ["snapshot.enabled=true", "snapshot.size=20", "snapshot.format=raw"]
+    np.testing.assert_array_equal(load([encode(MASK, "PNG")], AS_IT_IS, *snapshot).batch(0)["mask"][0], MASK[::2, ::2])
+
+
+def detection(tmp_path, augment):
+    path = write(tmp_path / "t.parquet", plain() | {"image": [scene()] * 8})
+    typed = [f"data.path={path}", f"data.val_path={path}", "task=detect", "loader.batch_size=8"]
+    return headrace.load(*typed, augment=augment)
+
+
+@pytest.mark.parametrize("slow", [[], [v2.RandomZoomOut(p=0.5), v2.RandomIoUCrop()]])
+def test_boxes_follow_torchvisions_transforms(tmp_path, slow):
+    batch = epoch(detection(tmp_path, [*slow, v2.RandomHorizontalFlip(), v2.Resize((200, 200))]))
+    assert (batch["box_labels"] >= 0).sum() >= 8
+    for image, boxes, labels in zip(batch["image"], batch["boxes"], batch["box_labels"], strict=True):
+        for box, label in zip(boxes[labels >= 0], labels[labels >= 0], strict=True):
+            rows, columns = np.nonzero(image[..., 2 - 2 * label] > 127)
+            np.testing.assert_allclose(box, [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], atol=1.5)
+
+
+@pytest.mark.parametrize(
+    "letterbox",
+    [
+        [headrace.Letterbox(60, position="top_left")],
+        [A.LongestMaxSize(60), A.PadIfNeeded(60, 60, fill=9)],
+        [A.LongestMaxSize(60), A.PadIfNeeded(60, 60, position="top_left")],
+        [v2.Resize(None, max_size=60), v2.CenterCrop(60)],
+    ],
+)
+def test_validation_follows_a_letterboxed_training(tmp_path, letterbox):
+    pipe = detection(tmp_path, letterbox)
+    for name in ("image", "boxes"):
+        np.testing.assert_allclose(pipe.validation.batch(0)[name], pipe.batch(0)[name], atol=1e-3)

@@ -1,0 +1,157 @@
+"""Learning without labels: each sample must pick its own other view, or its caption, out of the global batch."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from itertools import permutations
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import distributed, nn
+from torch.nn import functional
+
+from headrace.config.command_settings import Predict
+from headrace.config.training_settings import Model
+from headrace.errors import HeadraceError
+from headrace.loader.device import Tensors
+from train.models.hub import logits_of
+from train.models.matching import EMBEDDING_WIDTH, DualEncoder, Projected
+from train.models.text import check_text_model, text_model
+from train.models.vision import image_model
+from train.objectives.base import as_column
+from train.objectives.on_images import OnImages
+from train.objectives.text import token_inputs
+
+_VALIDATION_CANDIDATES = 1024
+
+
+class _FromAllRanks(torch.autograd.Function):
+    """Joins every rank's rows. Each rank gets back the gradients of its own, from the losses of all."""
+
+    @staticmethod
+    def forward(context: Any, rows: torch.Tensor) -> torch.Tensor:
+        parts = [torch.empty_like(rows) for _ in range(distributed.get_world_size())]
+        distributed.all_gather(parts, rows)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        distributed.all_reduce(total := gradients[0].clone(memory_format=torch.contiguous_format))
+        return total.chunk(distributed.get_world_size())[distributed.get_rank()]
+
+
+def _matches(
+    own: torch.Tensor, every: torch.Tensor, first: int, valid: torch.Tensor, scale: Any, *, own_view_competes: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's loss, and its share of right picks, over all ordered pairs of views.
+
+    `every` is N×V×D, with `valid` for its rows. `own` is some of them, from row `first` on.
+    """
+    rows, losses, hits = first + torch.arange(len(own), device=own.device), [], []
+    is_itself = rows[:, None] == torch.arange(len(every), device=own.device)
+    for asking, answering in permutations(range(own.shape[1]), 2):
+        scores = [(own[:, asking] @ every[:, answering].T * scale).masked_fill(~valid & ~is_itself, -torch.inf)]
+        if own_view_competes:
+            scores.append((own[:, asking] @ every[:, asking].T * scale).masked_fill(~valid | is_itself, -torch.inf))
+        joined = torch.cat(scores, dim=1).float()
+        losses.append(functional.cross_entropy(joined, rows, reduction="none"))
+        hits.append((joined.argmax(dim=1) == rows).float())
+    return torch.stack(losses).mean(dim=0), torch.stack(hits).mean(dim=0)
+
+
+class Matcher(OnImages):
+    """Trains by InfoNCE. Validation picks among up to 1,024 consecutive rows, whatever the batch and world size."""
+
+    monitor = "accuracy"
+    own_view_competes = False
+
+    @property
+    def num_outputs(self) -> int:
+        return EMBEDDING_WIDTH
+
+    @abstractmethod
+    def embed(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, Any]:
+        """Returns N×V×D unit vectors, one for each view, and the factor on their products."""
+
+    def loss(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+        (own, scale), valid = self.embed(model, batch), batch["valid"]
+        every, all_valid, first = own, valid, 0
+        if distributed.is_initialized() and distributed.get_world_size() > 1:
+            every, all_valid = _FromAllRanks.apply(own), _FromAllRanks.apply(valid.float()) > 0
+            first = distributed.get_rank() * len(own)
+        losses, _ = _matches(own, every, first, all_valid, scale, own_view_competes=self.own_view_competes)
+        return (losses * valid).sum(), valid.sum()
+
+    def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
+        (own, scale), valid = self.embed(model, batch), batch["valid"]
+        return {"embedded": [(batch["row_id"][valid].cpu().numpy(), own[valid].cpu().numpy(), float(scale))]}
+
+    def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
+        row_ids, vectors, scales = zip(*sums["embedded"], strict=True)
+        order = torch.cat(list(map(torch.from_numpy, row_ids))).argsort()
+        ordered = torch.cat(list(map(torch.from_numpy, vectors)))[order]
+        results = [
+            _matches(part, part, 0, torch.ones(len(part)) > 0, scales[0], own_view_competes=self.own_view_competes)
+            for part in ordered.tensor_split(max(1, -(-len(ordered) // _VALIDATION_CANDIDATES)))
+        ]
+        loss, accuracy = (torch.cat(values).mean().item() for values in zip(*results, strict=True))
+        return {"loss": loss, "accuracy": accuracy}
+
+    def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
+        return {"prediction": as_column(logits_of(model(self.normalised(batch["image"]))))}
+
+    def show(self, model: nn.Module, batch: Tensors) -> tuple[Tensors, None]:
+        return {}, None
+
+
+class ViewMatcher(Matcher):
+    """SimCLR. `model.name`, or a user's `model._target_`, gives an image's features, and a projector is added."""
+
+    own_view_competes = True
+
+    def __init__(self, model: Model, facts: Mapping[str, Any], temperature: float = 0.1) -> None:
+        if not (isinstance(temperature, int | float) and temperature > 0):
+            raise HeadraceError(f"task.objective.temperature={temperature} must be above 0.")
+        self._temperature = temperature
+        super().__init__(model, facts)
+
+    def build_model(self) -> nn.Module:
+        return image_model(self.config, self.facts, 0)
+
+    def create_model(self) -> nn.Module:
+        return Projected(super().create_model(), self.facts["image_size"])
+
+    def inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
+        return tuple(self.normalised(batch[name]) for name in self.facts["views"])
+
+    def traceable(self, model: nn.Module, batch: Tensors) -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+        return model, self.inputs(batch)[:1]
+
+    def embed(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, Any]:
+        vectors = model(*self.inputs(batch))
+        return functional.normalize(torch.stack(vectors, dim=1).float(), dim=2), 1 / self._temperature
+
+
+class CaptionMatcher(Matcher):
+    """CLIP. `model.name` is the image model, `model.text` the text model. A user's own must act as `DualEncoder`."""
+
+    def check_model(self) -> None:
+        super().check_model()
+        check_text_model(self.config.text, self.facts)
+
+    def build_model(self) -> nn.Module:
+        text = text_model(self.config.text, self.facts, pretrained=self.config.pretrained, num_classes=EMBEDDING_WIDTH)
+        return DualEncoder(image_model(self.config, self.facts, EMBEDDING_WIDTH), text)
+
+    def inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
+        return *super().inputs(batch), *token_inputs(batch)
+
+    def embed(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, Any]:
+        images, texts, scale = model(*self.inputs(batch))
+        return torch.stack([images, texts], dim=1), scale
+
+    def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
+        if "input_ids" not in batch:
+            return super().predict(model, batch, options)
+        images, texts, _ = model(*self.inputs(batch))
+        return {"prediction": as_column(images), "text_embedding": as_column(texts)}

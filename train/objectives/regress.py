@@ -1,0 +1,84 @@
+"""Regression by squared error, in units of each label's standard deviation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import nn
+
+from headrace.config.command_settings import Predict
+from headrace.images.contact_sheet import label_text
+from headrace.loader.device import Tensors
+from train.models.hub import logits_of
+from train.models.vision import image_model
+from train.objectives.base import as_column
+from train.objectives.on_images import OnImages, mixed
+
+
+@dataclass(frozen=True)
+class _InLabelUnits:
+    """A forward hook. The layers learn numbers near 0, whatever the labels' scale, and the model gives labels."""
+
+    mean: Any
+    std: Any
+
+    def __call__(self, model: nn.Module, inputs: Any, output: Any) -> torch.Tensor:
+        values = logits_of(output).float()
+        return values.view(len(values), *np.shape(self.mean)) * values.new_tensor(self.std) + values.new_tensor(
+            self.mean
+        )
+
+
+class Regressor(OnImages):
+    monitor = "loss"
+    predict_settings = ("embeddings",)
+
+    @property
+    def num_outputs(self) -> int:
+        return np.size(self.facts["label_mean"])
+
+    def build_model(self) -> nn.Module:
+        return image_model(self.config, self.facts, self.num_outputs)
+
+    def create_model(self) -> nn.Module:
+        model = super().create_model()
+        model.register_forward_hook(_InLabelUnits(self.facts["label_mean"], self.facts["label_std"]))
+        return model
+
+    def _errors(self, model: nn.Module, batch: Tensors) -> torch.Tensor:
+        """N×K, and zero on rows that are not valid."""
+        return (self.logits(model, batch) - mixed(batch)).view(-1, self.num_outputs) * batch["valid"][:, None]
+
+    def _loss(self, errors: torch.Tensor) -> torch.Tensor:
+        return (errors / errors.new_tensor(self.facts["label_std"])).square().mean(dim=1).sum()
+
+    def loss(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._loss(self._errors(model, batch)), batch["valid"].sum()
+
+    def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
+        errors = self._errors(model, batch)
+        centred = (
+            batch["label"][batch["valid"]].view(-1, self.num_outputs).cpu().double().numpy() - self.facts["label_mean"]
+        )
+        wide = errors.cpu().double().numpy()
+        sums = {"absolute": np.abs(wide), "squared": wide**2, "labels": centred, "squared_labels": centred**2}
+        return {"loss": self._loss(errors), "terms": batch["valid"].sum()} | {k: v.sum(axis=0) for k, v in sums.items()}
+
+    def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
+        count = max(1, sums["terms"])
+        variation = sums["squared_labels"] - sums["labels"] ** 2 / count
+        return {
+            "loss": sums["loss"] / count,
+            "mean_absolute_error": float(sums["absolute"].mean() / count),
+            "root_mean_squared_error": float(np.sqrt(sums["squared"].mean() / count)),
+            "r2": float(np.mean(1 - sums["squared"] / np.where(variation > 0, variation, np.nan))),
+        }
+
+    def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
+        return {"prediction": as_column(self.logits(model, batch))}
+
+    def show(self, model: nn.Module, batch: Tensors) -> tuple[Tensors, list[str]]:
+        return {}, [f"-> {label_text(own, [])}" for own in self.logits(model, batch).cpu().numpy()]

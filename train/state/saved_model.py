@@ -1,0 +1,111 @@
+"""Turns a `model.pt` back into the settings with which it was trained.
+
+A file must not choose the code that runs. So only Headrace's own tasks and the libraries' transforms are taken from it,
+and a user names their own code again.
+"""
+
+import inspect
+import json
+import re
+from typing import Any
+
+import yaml
+
+from headrace.config.mistakes import defaults
+from headrace.config.pipeline_settings import Target, Task, Text
+from headrace.config.targets import arguments, resolve, walk
+from headrace.config.training_settings import Model, RunSettings
+from headrace.errors import HeadraceError
+from headrace.images.evaluation import stretch
+from headrace.images.fast_path import fast_ops
+from headrace.imports import application
+from headrace.imports.aliases import current_names
+
+_TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w+|headrace\.(Letterbox|Cover)")
+_TRANSFORM_PACKAGES = ("albumentations.augmentations.", "albumentations.core.composition", "torchvision.transforms.")
+
+
+def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
+    """Returns the settings with the saved task, model, transforms and text settings. They read each row once, in order.
+
+    Whatever the user has changed wins, and raises if it contradicts the file.
+    """
+    target = saved["model_config"]["_target_"]
+    if current_names(target) != current_names(settings.model.target):
+        raise HeadraceError(f"model.init_from was trained with model._target_={target or 'null'}. Set that.")
+    task, decoding = _task(settings.task, saved), saved.get("decoding", {})
+    # A torchvision detector's layers depend on whether its backbone was pretrained.
+    model = {"init_from": settings.model.init_from, **({} if task.name == "detect" else {"pretrained": False})}
+    data = _unless_changed(settings, "data", image_bits=decoding.get("image_bits"), box_format=saved.get("box_format"))
+    loader = _unless_changed(settings, "loader", fast_path=decoding.get("fast_path"))
+    changes: dict[str, Any] = {
+        "task": task,
+        "data": settings.data.model_copy(update=data | {"refresh": False}),
+        "model": Model.model_validate(saved["model_config"] | model),
+        "loader": settings.loader.model_copy(update=loader | {"drop_last": False}),
+        "shuffle": settings.shuffle.model_copy(update={"enabled": False}),
+        "sampling": settings.sampling.model_copy(update={"balance": False, "weight": None}),
+        "batch_mix": type(settings.batch_mix)(),
+        "train": settings.train.model_copy(update={"ema_decay": None}),
+    }
+    if saved.get("image_size"):
+        changes |= _transforms(settings, saved)
+    if "tokenizer" in saved:  # the user's text.tokenizer wins, since the saved one's folder may have moved
+        tokenizer = settings.text.tokenizer or saved["tokenizer"]
+        changes["text"] = Text.model_validate(
+            {name: saved[name] for name in Text.model_fields if name in saved}
+            | {"tokenizer": tokenizer, "bucket": False}
+        )
+    return settings.model_copy(update=changes)
+
+
+def _unless_changed(settings: RunSettings, section: str, **saved: Any) -> dict[str, Any]:
+    own, usual = getattr(settings, section), defaults()[section]
+    return {name: value for name, value in saved.items() if value is not None and getattr(own, name) == usual[name]}
+
+
+def _shipped_task(name: Any) -> Task | None:
+    path = next((path for path in application.folder("conf").glob("task/*.yaml") if path.stem == name), None)
+    config: Any = yaml.safe_load(path.read_text()) if path else {}
+    return Task.model_validate({"model": None} | config.get("task", config)) if config else None
+
+
+def _task(given: Task, saved: dict[str, Any]) -> Task:
+    task = given if given.name == saved.get("task") else _shipped_task(saved.get("task"))
+    if not task or (task is not given and given != _shipped_task("classify")):
+        raise HeadraceError(f"model.init_from was trained with task={saved.get('task')}. Set that.")
+
+    def completed(target: Target | None, recorded: dict[str, Any]) -> Target | None:
+        if not str((target or {}).get("_target_")).startswith(("headrace.", "train.objectives.")):
+            return target
+        assert target
+        plain = {name: value for name, value in arguments(recorded).items() if not any(walk(value))}
+        return target | plain | {name: value for name, value in target.items() if value is not None}
+
+    samples = completed(task.samples, saved.get("task_arguments", {}))
+    objective = completed(task.objective, saved.get("objective_arguments", {}))
+    return task.model_copy(update={"samples": samples, "objective": objective})
+
+
+def _is_safe(transforms: Any) -> bool:
+    """Whether a saved list names nothing but the libraries' transforms. All names are looked at before any is built."""
+    targets = list(walk(transforms))
+    if transforms is None or not all(_TRANSFORM.fullmatch(str(target["_target_"])) for target in targets):
+        return False
+    unknown = [resolve(target, "model.init_from") for target in targets if fast_ops(target) is None]
+    return all(inspect.isclass(code) and code.__module__.startswith(_TRANSFORM_PACKAGES) for code in unknown)
+
+
+def _transforms(settings: RunSettings, saved: dict[str, Any]) -> dict[str, Any]:
+    size, recorded = saved["image_size"], saved.get("validation_transforms")
+    normalize = {"_target_": "albumentations.Normalize", "mean": saved["mean"], "std": saved["std"]}
+    changes: dict[str, Any] = {"augment": (*stretch(*(size if isinstance(size, list) else [size] * 2)), normalize)}
+    if settings.val_augment is None and recorded is not None and _is_safe(recorded):
+        changes = {"augment": (*recorded, normalize), "val_augment": tuple(recorded)}
+    elif settings.val_augment is None and "val_augment" in saved:
+        raise HeadraceError(
+            f"model.init_from was validated with val_augment={json.dumps(saved['val_augment'])}. Give it again."
+        )
+    if _is_safe(views := saved.get("view_transforms")) and settings.views == defaults()["views"]:
+        changes["views"] = tuple((*view, normalize) for view in views or ())
+    return changes

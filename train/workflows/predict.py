@@ -1,0 +1,143 @@
+"""Runs a saved model over a table, and writes what it predicts as a new one."""
+
+import logging
+import sys
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from headrace.config.command_settings import Predict, Settings
+from headrace.config.mistakes import defaults
+from headrace.config.training_settings import RunSettings
+from headrace.errors import HeadraceError
+from headrace.lake.changes import check_unchanged
+from headrace.lake.indexing import index_table
+from headrace.lake.schema import expand_patterns
+from headrace.lake.storage import Storage
+from headrace.pipeline.pipeline import build_pipeline
+from headrace.pipeline.recipe import table_recipe
+from headrace.samples.tables import Tables, columns_read, selections, task_class
+from train.events import OnEvent
+from train.objectives.base import Objective
+from train.rank.job import Job
+from train.rank.prediction import Prediction
+from train.rank.weights import read_model_file
+from train.state.predictions import ORIGIN, WORK, Predictions
+from train.state.run_dir import RunDir
+from train.state.saved_model import as_trained
+from train.workflows.fit import Launch, on_engine
+from train.workflows.loading import saved_objective
+from train.workflows.trained_columns import present_columns, with_trained_columns
+
+log = logging.getLogger("headrace")
+
+_WRITTEN = frozenset(
+    {*ORIGIN, "error", "prediction", "score", "scores", "top_classes", "top_scores", "embedding", "text_embedding"}
+)
+_FEWEST_FILE_ROWS, _MOST_FILE_ROWS, _FILES = 2048, 100_000, 100
+
+
+class Predicted(NamedTuple):
+    rows: int
+    bad_rows: int
+
+
+def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> Predicted:
+    """Predicts the validation rows if any are set, and otherwise those of `data.path`. It goes on where it stopped."""
+    options, storage = given.predict, Storage(given.storage, given.cache)
+    if not given.model.init_from or not options.out:
+        raise HeadraceError("Give the model and a new folder: model.init_from=runs/…/model.pt predict.out=…")
+    _refuse_idle_settings(given)
+    out = Predictions(storage, options.out)
+    out.refuse_if_foreign()
+    saved = read_model_file(storage, given.model.init_from)
+    settings = with_trained_columns(as_trained(given, saved), storage, saved.get("columns", {}))
+    objective = _objective(settings, saved, options)
+    settings = _reading_inputs(settings, storage, objective, work_dir=f"{options.out}/{WORK}")
+    selection = replace(selections(settings)[-1], optional=given.data.keep, never_matched=_WRITTEN)
+    recipe = table_recipe(settings) | {
+        "data.path": selection.path,
+        "data.keep": given.data.keep,
+        "val_augment": settings.val_augment,
+        "the weights of model.init_from": sha256(storage.read(given.model.init_from)).hexdigest()[:12],
+        **{f"predict.{name}": value for name, value in options if name != "out"},
+    }
+
+    run = RunDir(settings)
+    with run.locked():
+        if index := out.resumed(recipe):
+            index = check_unchanged(storage, index, selection, tell_of_new_files=True)
+        else:
+            index = index_table(storage, selection).index
+            out.begin(index, recipe)
+        # The table stands in for both splits, since it is the validation split that reads every row once, in order.
+        inputs = index.only(list(dict.fromkeys(columns_read(settings).values())))
+        pipe = build_pipeline(settings, epochs=1, tables=Tables([inputs] * 2, [], [])).validation
+        assert pipe
+        auto_rows = min(max(index.num_rows // _FILES, _FEWEST_FILE_ROWS), _MOST_FILE_ROWS)
+        work = Prediction(
+            options=options,
+            out=out,
+            kept=index.only(expand_patterns(given.data.keep, index.schema.names, _WRITTEN)),
+            file_steps=max(
+                1, (auto_rows if options.file_rows == "auto" else options.file_rows) // pipe.split.plan.batch_size
+            ),
+        )
+        job = Job(settings=settings, objective=objective, step_range=pipe.step_range(), run=run, other_work=work)
+        if step_range := work.steps_left(job):
+            if step_range.start_step:
+                log.info(f"Going on after {step_range.start_step * pipe.split.plan.batch_size:,} rows.")
+            launch(replace(job, step_range=step_range), pipe, on_event)
+        bad_rows = out.finish()
+    storage.remove(run.url)
+    return Predicted(index.num_rows, bad_rows)
+
+
+def _refuse_idle_settings(settings: Settings) -> None:
+    if taken := [name for name in settings.data.keep if name in _WRITTEN]:
+        raise HeadraceError(
+            f"data.keep names {taken[0]}, but predictions have a {taken[0]} of their own. Leave it out."
+        )
+    causes = {
+        "data.sources": (settings.data.sources, "reads one table; data.path may list several folders"),
+        "data.max_bad_rows": (settings.data.max_bad_rows, "marks every bad row in the column `error`"),
+        "run.dir": (settings.run.dir, "writes only to predict.out"),
+        "snapshot.enabled": (settings.snapshot.enabled, "reads each row once, as it is stored"),
+    }
+    for name, (is_set, cause) in causes.items():
+        if is_set:
+            raise HeadraceError(f"`headrace predict` {cause}, so {name} has no effect. Leave it out.")
+
+
+def _objective(settings: RunSettings, saved: dict[str, Any], options: Predict) -> Objective:
+    task, objective = f"task={settings.task.name}", saved_objective(settings, saved)
+    if type(objective).predict is Objective.predict or not task_class(settings).__module__.startswith("headrace."):
+        raise HeadraceError(f"`headrace predict` has nothing to write for {task}. Use headrace.load_model.")
+    for name in {"top", "min_score", "embeddings"} - set(objective.predict_settings):
+        if getattr(options, name) != defaults()["predict"][name]:
+            raise HeadraceError(f"predict.{name} has no effect with {task}. Leave it out.")
+    return objective
+
+
+def _reading_inputs(settings: RunSettings, storage: Storage, objective: Objective, *, work_dir: str) -> RunSettings:
+    """The settings with a data half that reads only what the model takes."""
+    roles, data = task_class(settings).roles, settings.data
+    reads_text = "text" in roles
+    if settings.task.name == "clip":  # its images can be embedded alone
+        reads_text = bool(present_columns(settings, storage, {data.columns["text"]}))
+    if reads_text:
+        kind = "ImagesAndTexts" if "image" in roles else "Texts"
+    else:
+        kind = "FramedImages" if objective.predicts_positions else "Images"
+    read = ["image"] * ("image" in roles) + ["text", "text_pair"] * reads_text
+    columns = {role: name for role, name in data.columns.items() if role in read}
+    own = {"columns": columns, "keep": (), "max_bad_rows": sys.maxsize, "box_format": defaults()["data"]["box_format"]}
+    return settings.model_copy(
+        update={
+            "task": settings.task.model_copy(update={"samples": {"_target_": f"headrace.tasks.inputs.{kind}"}}),
+            "data": data.model_copy(update=own),
+            "views": defaults()["views"],
+            "text": settings.text if reads_text else type(settings.text).model_validate(defaults()["text"]),
+            "run": settings.run.model_copy(update={"dir": work_dir}),
+        }
+    )
