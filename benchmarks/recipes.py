@@ -18,6 +18,7 @@ from benchmarks.commands import answer, ask, parser_with_inputs
 from benchmarks.workloads import CORES, WORKLOADS
 
 _ROWS, _BATCH_SIZE, _SIDE = 3200, 64, 224
+_MOST_SECONDS = 12  # of an epoch; only the slowest peers need longer
 _RANDAUGMENT = "rand-m7-mstd0.5-inc1"
 _PEERS = {
     "Headrace, RandAugment": ["timm's loader"],
@@ -82,9 +83,15 @@ def epochs_of(name, folder):
         dataset = create_dataset("", f"{folder}/files")
         return create_loader(dataset, (3, _SIDE, _SIDE), _BATCH_SIZE, True, num_workers=CORES, **options).__iter__
     from benchmarks.loaders.common import MEAN, STD
-    from headrace.loader.images import Normalizer
 
-    dataset, normalise = TwoViews(f"{folder}/table", name.rpartition(" ")[2]), Normalizer(MEAN, STD).contiguous
+    scale, shift = (
+        torch.tensor(own).view(3, 1, 1) for own in (1 / (255 * np.float32(STD)), -np.float32(MEAN) / np.float32(STD))
+    )
+
+    def normalise(images):
+        return images.permute(0, 3, 1, 2).contiguous().float().mul_(scale).add_(shift)
+
+    dataset = TwoViews(f"{folder}/table", name.rpartition(" ")[2])
     loader = torch.utils.data.DataLoader(dataset, _BATCH_SIZE, True, num_workers=CORES, persistent_workers=True)
     return lambda: (list(map(normalise, views)) for views in loader)
 
@@ -97,8 +104,11 @@ def rates(name, folder):
     torch.set_num_threads(1)
     epoch, measured = epochs_of(name, folder), []
     for _ in range(2):
-        began = time.perf_counter()
-        measured.append(sum(_BATCH_SIZE for _ in epoch()) / (time.perf_counter() - began))
+        began, count = time.perf_counter(), 0
+        for count, _ in enumerate(epoch(), 1):
+            if time.perf_counter() > began + _MOST_SECONDS and count % CORES == 0:  # workers deliver in rounds
+                break
+        measured.append(count * _BATCH_SIZE / (time.perf_counter() - began))
     return measured
 
 

@@ -23,7 +23,7 @@ from headrace.convert.source import LateColumn, Source, read_text, upright_size
 from headrace.convert.voc import listed_splits
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.masks import read_mask
-from headrace.images.mask_classes import CLASS_NAMES
+from headrace.lake.schema import CLASS_NAMES
 from headrace.lake.storage import Storage
 
 _MASK_ENDING = re.compile(r"[_-](mask|label|seg|segmentation|gt)$", re.I)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from headrace.kernel import pixels
+
 Adjustment = Callable[[np.ndarray, float], object]
 
 _LEVELS = np.arange(256)
@@ -41,29 +43,23 @@ def invert(image: np.ndarray, amount: float) -> None:
 
 
 def brightness(image: np.ndarray, factor: float) -> None:
-    cv2.convertScaleAbs(image, image, factor, _ROUND_DOWN)
+    pixels.stretch(image, 0, factor)
 
 
 def contrast(image: np.ndarray, factor: float) -> None:
-    grey = float(_LUMA @ cv2.mean(image)[:3])
-    cv2.addWeighted(image, factor, image, 0, (1 - factor) * grey + _ROUND_DOWN, dst=image)
+    pixels.stretch(image, round(_LUMA @ cv2.mean(image)[:3]), factor)
 
 
 def grayscale(image: np.ndarray, amount: float) -> None:
-    cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB, dst=image)
+    pixels.saturate(image, 0)
 
 
 def saturation(image: np.ndarray, factor: float) -> None:
-    grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    cv2.addWeighted(image, factor, grey, 1 - factor, _ROUND_DOWN, dst=image)
+    pixels.saturate(image, factor)
 
 
 def hue(image: np.ndarray, turns: float) -> None:
-    colours = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
-    shift = np.zeros(colours.shape[1:], np.uint8)
-    shift[:, 0] = round(turns * 256) % 256
-    colours += shift  # it wraps around, as a hue does
-    cv2.cvtColor(colours, cv2.COLOR_HSV2RGB_FULL, dst=image)
+    pixels.turn_hue(image, turns)
 
 
 def sharpness(image: np.ndarray, factor: float) -> None:
@@ -106,7 +102,8 @@ class GaussianBlur:
 
     def __call__(self, image: np.ndarray, sigma: float) -> None:
         taps = [min(most, 2 * int(_BLUR_REACH * sigma + 0.5) + 1) for most in self.taps]
-        cv2.GaussianBlur(image, taps, sigma, dst=image)
+        across, down = (cv2.getGaussianKernel(count, sigma, cv2.CV_32F) for count in taps)
+        image[:] = cv2.sepFilter2D(image, -1, across, down)
 
 
 # A pose maps an output's (x, y) to the input's, given an amount and the image's height and width.

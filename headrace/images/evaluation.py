@@ -6,8 +6,9 @@ import cv2
 import numpy as np
 
 from headrace.config.pipeline_settings import Target
+from headrace.config.targets import INSTANCE
 from headrace.images import ops
-from headrace.images.fast_path import V2, fast_ops, transform_name
+from headrace.images.fast_path import V2, fast_ops
 from headrace.images.resize import ANTIALIASED, ANTIALIASED_CUBIC
 
 Evaluation = Callable[[int, int], tuple[Target, ...]]  # from the training images' height and width
@@ -66,9 +67,11 @@ def like_training(
 
 def _longest_side(target: Target) -> list[ops.Op]:
     """Stand-ins for the two steps of albumentations' letterbox, where they take the per-image path."""
-    if transform_name(target) == "LongestMaxSize":
+    library, name = target["_target_"].partition(".")[0], target["_target_"].rpartition(".")[2]
+    given = vars(target[INSTANCE]) if library == "albumentations" and INSTANCE in target else target
+    if (library, name) == ("albumentations", "LongestMaxSize"):
         return [ops.ResizeToFrame((1, 1), cv2.INTER_LINEAR, covers=False)]
-    if transform_name(target) == "PadIfNeeded":
-        fill = tuple(np.broadcast_to(target.get("fill", 0), 3).astype(int).tolist())
-        return [ops.Pad((0, 0, 0, 0), (1, 1), cv2.BORDER_CONSTANT, fill, target.get("position") != "top_left")]
+    if (library, name) == ("albumentations", "PadIfNeeded"):
+        fill = tuple(np.broadcast_to(given.get("fill", 0), 3).astype(int).tolist())
+        return [ops.Pad((0, 0, 0, 0), (1, 1), cv2.BORDER_CONSTANT, fill, given.get("position") != "top_left")]
     return []

@@ -12,10 +12,10 @@ import pyarrow as pa
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.masks import MOST_VALUES
 from headrace.lake.labels import Label
+from headrace.lake.schema import CLASS_NAMES
 
 log = logging.getLogger("headrace")
 
-CLASS_NAMES = b"headrace.classes"  # the key of a mask column's metadata that may list its classes, as JSON
 _COUNTED_MASKS, _GLANCED_MASKS = 2048, 64
 _WHITE, _WIDE_WHITE = 255, MOST_VALUES - 1
 

@@ -31,7 +31,7 @@ def resize(
     elif interpolation >= ANTIALIASED:
         pillow_filter = Image.Resampling(interpolation - ANTIALIASED)
         if not resampling.resample(pixels, size, pillow_filter, out, corner):
-            out[:] = np.asarray(Image.fromarray(pixels).resize((width, height), pillow_filter))[window]
+            out[:] = resampling.by_pillow(pixels, size, pillow_filter)[window]
     elif size == out.shape[:2]:
         cv2.resize(pixels, (width, height), dst=out, interpolation=interpolation)
     else:

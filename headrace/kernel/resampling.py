@@ -8,15 +8,19 @@ from PIL import Image
 from headrace.kernel import library
 
 _FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
-_MOST_ELONGATION = 100  # Pillow takes the two passes of a taller image in the other order
+
+
+def by_pillow(pixels: np.ndarray, size: tuple[int, int], pillow_filter: int) -> np.ndarray:
+    """Along the rows first. Left to itself, Pillow orders its two passes differently in each version."""
+    narrow = Image.fromarray(pixels).resize((size[1], len(pixels)), pillow_filter)
+    return np.asarray(narrow.resize(size[::-1], pillow_filter))
 
 
 def resample(
     pixels: np.ndarray, size: tuple[int, int], pillow_filter: int, out: np.ndarray, corner: tuple[int, int]
 ) -> bool:
     """Does what `images.resize.resize` does, and returns True, unless it declines."""
-    height, width, _ = pixels.shape
-    is_ordinary = pillow_filter in _FILTERS and height <= _MOST_ELONGATION * width and pixels.strides[1:] == (3, 1)
+    is_ordinary = pillow_filter in _FILTERS and pixels.strides[1:] == (3, 1)
     return is_ordinary and _rounds_as_pillow() and _call(pixels, size, pillow_filter, out, corner)
 
 
@@ -38,7 +42,6 @@ def _rounds_as_pillow() -> bool:
         return False
     noise, out = np.random.default_rng(0).integers(0, 256, (40, 96, 3), np.uint8), np.empty((61, 37, 3), np.uint8)
     return all(
-        _call(noise, (61, 37), kind, out, (0, 0))
-        and out.tobytes() == Image.fromarray(noise).resize((37, 61), kind).tobytes()
+        _call(noise, (61, 37), kind, out, (0, 0)) and np.array_equal(out, by_pillow(noise, (61, 37), kind))
         for kind in _FILTERS
     )

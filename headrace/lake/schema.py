@@ -13,6 +13,8 @@ from headrace.lake.column_mapping import DROPPED
 
 _PICKLED = ("ray.data.arrow_pickled_object", "arrow.py_extension_type")
 
+CLASS_NAMES = b"headrace.classes"  # the key of a field's metadata that may list the classes of its masks, as JSON
+
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
     """Strip a type of its encoding: no dictionaries or extensions, and 64-bit offsets for windows over 2 GB."""
@@ -128,12 +130,21 @@ def _plain_fields(name: str, schemas: Mapping[str, pa.Schema]) -> dict[str, pa.F
             layouts |= {path: layout} if (layout := tensors.layout_of(field)) else {}
         except (ValueError, TypeError, LookupError) as error:
             raise HeadraceError(f"Column {name} of {path} declares no shape that can be read: {error}.") from None
-    metadata = tensors.settled_metadata(name, layouts) if layouts else None
+    metadata = tensors.settled_metadata(name, layouts) if layouts else _class_names(name, stored)
     plain = {path: pa.field(name, plain_type(field.type), metadata=metadata) for path, field in stored.items()}
     for path in layouts:
         if tensors.is_ragged(plain[path]):
             plain[path] = plain[path].with_type(tensors.ragged_type(plain[path].type))
     return plain
+
+
+def _class_names(name: str, stored: Mapping[str, pa.Field]) -> dict[bytes, bytes] | None:
+    """Return the metadata that names the classes of a column of masks, if any file has it."""
+    lists = {names: path for path, field in stored.items() if (names := (field.metadata or {}).get(CLASS_NAMES))}
+    if len(lists) > 1:
+        first, second, *_ = lists.values()
+        raise HeadraceError(f"Column {name} numbers its classes one way in {first}, and another in {second}.")
+    return {CLASS_NAMES: min(lists)} if lists else None
 
 
 def unify(name: str, schemas: Mapping[str, pa.Schema]) -> pa.Field | None:

@@ -8,6 +8,8 @@ import torch
 from torch.nn import functional
 
 from headrace.errors import HeadraceError, first_line
+from headrace.kernel import library, pixels
+from headrace.samples import buffers
 
 
 class Normalizer:
@@ -26,7 +28,12 @@ class Normalizer:
     def contiguous(self, images: torch.Tensor) -> torch.Tensor:
         """The same values in Torch's default memory order, as torchvision gives them and as `view` needs."""
         scale, shift = (row.view(3, 1, 1) for row in _coefficients(self._mean, self._std, 1, images.device))
-        return images.permute(0, 3, 1, 2).contiguous().float().mul_(scale).add_(shift)
+        if not (images.is_cpu and images.dtype == torch.uint8 and images.shape[3] == 3 and library.find()):
+            return images.permute(0, 3, 1, 2).contiguous().float().mul_(scale).add_(shift)
+        # One pass, into memory that is reused. Torch makes four, and has the system clear new pages for every batch.
+        out = buffers.empty((len(images), 3, *images.shape[1:3]), np.float32)
+        pixels.normalize(images.contiguous().numpy(), scale.numpy(), shift.numpy(), out)
+        return torch.from_numpy(out)
 
 
 @cache

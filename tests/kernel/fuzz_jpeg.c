@@ -22,6 +22,22 @@ static View draw_view(uint64_t *state, const int64_t size[2], int height, int wi
     return view;
 }
 
+// Any bytes will do as pixels.
+static void resample_some(uint64_t *state, const uint8_t *data, size_t length) {
+    int width = draw(state, 1, 40), height = smaller(length / (3 * width), 60);
+    if (!height) return;
+    int32_t axes[2][4] = {{height}, {width}};
+    for (int i = 0; i < 2; i++) {
+        axes[i][1] = draw(state, 1, 80);
+        axes[i][2] = draw(state, 0, axes[i][1] - 1);
+        axes[i][3] = draw(state, 1, axes[i][1] - axes[i][2]);
+    }
+    uint8_t *out = malloc(3 * axes[0][3] * axes[1][3]);
+    bool done;
+    resample(data + length - 3 * width * height, 3 * width, axes, draw(state, 0, 1), out, &done);
+    free(out);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length) {
     const uint8_t *files[VIEWS] = {data, data, data};
     int64_t lengths[VIEWS] = {length, length, length}, size[1][2];
@@ -30,6 +46,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length) {
 
     uint64_t state = 0;
     for (size_t i = 0; i < length; i++) state = state * 31 + data[i];
+    resample_some(&state, data, length);
     int height = draw(&state, 1, LONGEST_OUTPUT_SIDE), width = draw(&state, 1, LONGEST_OUTPUT_SIDE);
     View views[VIEWS];
     for (int i = 0; i < VIEWS; i++) views[i] = draw_view(&state, size[0], height, width);

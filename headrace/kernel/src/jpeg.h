@@ -134,6 +134,7 @@ typedef struct {
     int height, width;  // of the output
     Tap *rows, *columns;
     Region needed;  // the part of the source that the taps touch
+    bool only_crops;
 } Resize;
 
 bool plan_resize(Decoder *decoder, const View *view, int height, int width, Resize *resize);

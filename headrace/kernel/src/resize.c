@@ -36,7 +36,8 @@ bool plan_resize(Decoder *decoder, const View *view, int height, int width, Resi
         columns[i] = columns[width - 1 - i];
         columns[width - 1 - i] = left;
     }
-    *resize = (Resize){height, width, rows, columns, needed};
+    bool keeps_size = view->resized_height == view->source.height && view->resized_width == view->source.width;
+    *resize = (Resize){height, width, rows, columns, needed, keeps_size && !view->flip};
     return true;
 }
 
@@ -146,6 +147,19 @@ static void blend(const int16_t *upper, const int16_t *lower, const int16_t weig
 
 #endif
 
+// Drops each pixel's spare byte.
+static void pack_row(const uint8_t *pixels, int width, uint8_t *out) {
+    int x = 0;
+#ifdef __AVX2__
+    const __m128i drop_spare = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
+    for (; x + 6 <= width; x += 4)  // a store ends 16 bytes on
+        _mm_storeu_si128((__m128i *)(out + 3 * x),
+                         _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)(pixels + 4 * x)), drop_spare));
+#endif
+    for (; x + 1 < width; x++) memcpy(out + 3 * x, pixels + 4 * x, 4);
+    memcpy(out + 3 * x, pixels + 4 * x, 3);
+}
+
 bool resize_planes(Decoder *decoder, const Resize *resize, uint8_t *out) {
     Region needed = resize->needed;
     int group_count = divide_up(resize->width, GROUP);
@@ -155,6 +169,13 @@ bool resize_planes(Decoder *decoder, const Resize *resize, uint8_t *out) {
     uint8_t *scratch = reserve(&decoder->colour_rows, scratch_bytes + 4 * (size_t)needed.width);
     if (!groups || !scratch) return false;
     uint8_t *pixels = scratch + scratch_bytes;
+    if (resize->only_crops) {
+        for (int y = 0; y < needed.height; y++, out += 3 * (size_t)needed.width) {
+            convert_row(&decoder->planes, needed.top + y, needed.left, needed.width, scratch, pixels);
+            pack_row(pixels, needed.width, out);
+        }
+        return true;
+    }
 
     for (int x = 0; x < group_count * GROUP; x++) {
         const Tap *tap = &resize->columns[smaller(x, resize->width - 1)];

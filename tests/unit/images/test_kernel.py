@@ -4,11 +4,14 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from headrace.errors import HeadraceError
+from headrace.images import adjustments
 from headrace.images.codecs.decode import StoredImage
 from headrace.kernel import build, jpeg, library, resampling
+from headrace.loader.images import Normalizer
 from tests.support.jpegs import KINDS, PLAIN, damaged, random_jpeg, random_view, released_view
 from tests.support.tables import SHARED, assert_same, epoch, needs_real_files, photos, write
 
@@ -156,5 +159,31 @@ def test_the_antialiased_resize_gives_pillows_pixels(variant, kind):
         top, left = rng.integers(size).tolist()
         out = np.empty((*rng.integers(1, [size[0] - top + 1, size[1] - left + 1]), 3), np.uint8)
         assert resampling.resample(pixels, size, kind, out, (top, left))
-        expected = np.asarray(Image.fromarray(pixels).resize(size[::-1], kind))[top:, left:]
+        expected = resampling.by_pillow(pixels, size, kind)[top:, left:]
         np.testing.assert_array_equal(out, expected[: len(out), : out.shape[1]])
+
+
+@pytest.mark.parametrize(
+    ("adjustment", "amounts"),
+    [
+        ("brightness", [0, 0.37, 1, 40]),
+        ("contrast", [0, 1.9]),
+        ("saturation", [0, 0.6, 9]),
+        ("hue", [-0.5, -1e-5, 0, 0.13]),
+    ],
+)
+def test_colours_are_adjusted_as_without_the_kernel(variant, monkeypatch, adjustment, amounts):
+    noise = np.random.default_rng(0).integers(0, 256, (301, 203, 3), np.uint8)
+    noise[:50] &= 0xC0  # ties between channels
+    results = [[noise.copy() for _ in amounts] for _ in range(2)]
+    for images in results:
+        for image, amount in zip(images, amounts, strict=True):
+            getattr(adjustments, adjustment)(image, amount)
+        monkeypatch.setattr(library, "find", lambda: None)
+    np.testing.assert_array_equal(*results)
+
+
+def test_images_are_normalised_as_by_torch(variant):
+    images = torch.randint(0, 256, (3, 19, 31, 3), dtype=torch.uint8)
+    normalizer = Normalizer([0.1, 0.5, 0.7], [0.3, 0.2, 1.1])
+    assert torch.equal(normalizer.contiguous(images), normalizer(images))

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from PIL import Image
+from scipy import ndimage
 from torchvision import transforms
 from torchvision.transforms import v2
 
@@ -16,7 +17,8 @@ from tests.support.scenes import plain, scene
 from tests.support.tables import assert_same, encode, epoch, joined, write
 
 MASK = np.kron([[0, 7, 3], [3, 255, 0]], np.ones((20, 20))).astype(np.uint8)
-IMAGE = np.dstack([MASK % 255 * 20 + 50] * 3)  # a level for each class; padding is black
+LEVELS = (np.arange(256) * 20 + 50).astype(np.uint8)  # one for each class, and 30 for 255. Padding is black
+IMAGE = np.dstack([LEVELS[MASK]] * 3)
 AS_IT_IS = [v2.Identity()]
 
 
@@ -105,9 +107,17 @@ def test_a_mask_stays_on_its_pixels_and_padding_is_ignored(augment, fast):
     batch = pipe.batch(0)
     assert_same(batch, joined(pipe.batch(0, rank, 4) for rank in range(4)))
     assert set(np.unique(batch["mask"])) == {0, 3, 7, 255}
-    levels, counted = batch["image"][..., 0].astype(int), batch["mask"] != 255
-    assert (np.abs(levels - (batch["mask"] * 20 + 50))[counted] < 30).mean() > 0.985
-    assert counted[levels == 0].sum() <= 0.002 * counted.size
+    levels = batch["image"][..., 0].astype(int)
+    is_flat = ndimage.maximum_filter(levels, (1, 3, 3)) == ndimage.minimum_filter(levels, (1, 3, 3))  # no edge is near
+    expected = np.select([levels == 0, levels == 30], [255, 255], (levels - 50) // 20)
+    np.testing.assert_array_equal(batch["mask"][is_flat], expected[is_flat])
+    assert is_flat.mean() > 0.6
+
+
+def test_a_mask_and_an_image_that_is_not_interpolated_have_the_same_edges():
+    augment = [v2.RandomResizedCrop((64, 32), interpolation="nearest-exact"), v2.RandomHorizontalFlip()]
+    batch = load([encode(MASK, "PNG")] * 16, augment).batch(0)
+    np.testing.assert_array_equal(batch["image"][..., 0], LEVELS[batch["mask"]])
 
 
 @pytest.mark.parametrize(
