@@ -75,6 +75,7 @@ shuffle:
   enabled: true
   window_bytes: 512MiB
   window_rows: 1_000_000
+  lanes: 1  # equal parts of a batch, each with row groups of its own: one for each trainer node
 
 snapshot:
   enabled: false

@@ -160,6 +160,10 @@ class BatchBuilder:
             last = plan.num_samples - 1 if only_padding else int(positions[-1])
             rows, keys, (arrays, bad) = self._all_bad(split_number, epoch, picks, last)
 
+        if (is_filler := plan.is_filler(positions)) is not None:
+            for place in np.flatnonzero(is_filler).tolist():
+                bad.pop(place, None)
+                overwrite_row(arrays, place, blank_row(arrays, split.padding | {"valid": False}), split.padding)
         bad_rows: dict[int, list[BadRowRecord]] = {}
         substitutes: dict[int, Rows] = {}
         is_past_cap = False  # training will then end at that row, so later ones need no substitute

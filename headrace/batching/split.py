@@ -1,6 +1,5 @@
 """The training rows or the validation rows of a pipeline, with all that decides their batches."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +73,7 @@ class Split:
         return min(1.0, self.samples.gil_share + object_seconds / self.cost.seconds)
 
     @property
-    def padding(self) -> Mapping[str, Any]:
+    def padding(self) -> dict[str, Any]:
         """The padding value of each array, `row_id` included."""
         mixed = {"mix_label": self.samples.padding["label"]} if self.mix else {}
         return {"row_id": -1, **self.samples.padding, **mixed}

@@ -236,6 +236,7 @@ class Shuffle(Section):
     enabled: bool
     window_bytes: Annotated[Size, Field(gt=0)]
     window_rows: PositiveInt | None
+    lanes: PositiveInt = 1
 
 
 class Loader(Section):

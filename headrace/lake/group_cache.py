@@ -1,6 +1,7 @@
 """A byte-limited cache of row groups in memory, which reads ahead and evicts by the known access order."""
 
 import logging
+import math
 import sys
 import threading
 import time
@@ -16,16 +17,19 @@ from headrace.order.access_order import AccessOrder, GroupKey
 log = logging.getLogger("headrace")
 
 Value = TypeVar("Value")
+_AHEAD_SECONDS = 5
+_MOST_AHEAD_SHARE = 0.2  # of the limit, since what is read ahead pushes out what the next epoch would have found
 _COUNTS = ("loaded_bytes", "held_bytes", "peak_bytes", "needed_bytes", "missed_bytes", "waited_ms")
 
 
 class GroupCache(Generic[Value]):
-    """Loads row groups on threads, reads the next window ahead, and evicts the group that is needed last.
+    """Loads row groups on threads, reads the next windows ahead, and evicts the group that is needed last.
 
     LRU would evict each group just before its next use whenever an epoch exceeds the cache.
 
-    `load` returns a group and its size in bytes. `read_ahead` counts windows. With `auto` it is one, but a table that
-    fits with ease is read whole, in the order in which it is needed. It keeps at most `most_groups`, however small.
+    `load` returns a group and its size in bytes. `read_ahead` counts windows. With `auto` it is those of the next
+    five seconds at the clients' pace, but a table that fits with ease is read whole, in the order of need.
+    It keeps at most `most_groups`, however small.
     """
 
     def __init__(
@@ -50,6 +54,7 @@ class GroupCache(Generic[Value]):
         self._requests: deque[tuple[Hashable, int]] = deque(maxlen=2)  # the latest (client, visit) pairs
         self._active_visits = (0, -1)  # the visits of the slowest and the fastest active client
         self._furthest_visit = -1  # the last one counted in `needed_bytes`
+        self._arrivals: deque[tuple[int, float]] = deque(maxlen=8)  # the latest new visits, each with its time
         self._has_position = False  # whether any of the present clients has made a request
         self._is_throttled = self._has_warned = False
         self._counts: Counter[str] = Counter()
@@ -127,7 +132,9 @@ class GroupCache(Generic[Value]):
         for new_visit in range(max(slowest, self._furthest_visit + 1), fastest + 1):
             owned = filter(self._owns, self._access_order.groups(new_visit))
             self._counts["needed_bytes"] += sum(map(self._footer_bytes, owned))
-        self._furthest_visit = max(self._furthest_visit, fastest)
+        if fastest > self._furthest_visit:
+            self._furthest_visit = fastest
+            self._arrivals.append((fastest, time.monotonic()))
         for key, next_visit in list(self._next_visit.items()):
             if went_back or next_visit < slowest:
                 self._schedule(key, slowest)
@@ -143,8 +150,18 @@ class GroupCache(Generic[Value]):
         if self._is_throttled:
             windows = 0
         elif windows == "auto":
-            windows = self._access_order.visits_per_epoch if first_time and self.keeps_all else 1
+            windows = self._access_order.visits_per_epoch if first_time and self.keeps_all else self._windows_at_pace()
         self._start_what_fits(range(slowest, fastest + 1 + windows))
+
+    def _windows_at_pace(self) -> int:
+        """Return how many windows pass in `_AHEAD_SECONDS`, within their share of the limit, and at least one."""
+        if len(self._arrivals) < 2 or self.keeps_all:
+            return 1
+        (first, began), (last, ended) = self._arrivals[0], self._arrivals[-1]
+        window_bytes = sum(map(self._footer_bytes, filter(self._owns, self._access_order.groups(last))))
+        wanted = math.ceil(_AHEAD_SECONDS * (last - first) / max(ended - began, 1e-6))
+        fitting = int(_MOST_AHEAD_SHARE * self._limit_bytes) // max(1, window_bytes)
+        return max(1, min(wanted, fitting, self._access_order.visits_per_epoch))
 
     def _share_fits(self) -> bool:
         """Return whether all owned groups fit in half the limit, since footers understate values that repeat."""

@@ -26,7 +26,7 @@ log = logging.getLogger("headrace")
 Result = TypeVar("Result")
 
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "modificationTime", "modify", "created")
-_OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "abfss", "az", "memory")  # these list a whole tree in one call
+OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "abfss", "az", "memory")  # these list a whole tree in one call
 _NO_SUCH_PATH = (errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _CREDENTIAL_OPTIONS = {"key", "secret", "token", "username", "password", "anon", "profile", "session"}
 
@@ -91,8 +91,10 @@ def _is_mistake(error: BaseException) -> bool:
 def _is_denial(error: BaseException) -> bool:
     """Return whether access was refused. That includes missing credentials, and expired tokens.
 
-    S3 answers an expired token with a bare 400 on HEAD.
+    S3 answers an expired token with a bare 400 on HEAD. gcsfs raises a plain OSError for 403, and its own for 401.
     """
+    if str(error).startswith("Forbidden") or getattr(error, "code", None) in (401, 403):
+        return True
     bad_request = isinstance(error, OSError) and error.errno == errno.EINVAL
     return bad_request or isinstance(error, PermissionError) or "Credentials" in type(error).__name__
 
@@ -190,7 +192,7 @@ class Storage:
         """List every file below a folder, by relative path. Raises if any part of it cannot be listed."""
 
         def find(fs: fsspec.AbstractFileSystem, path: str) -> dict[str, Stat]:
-            files = fs.find(path, detail=True) if scheme(url) in _OBJECT_STORES else _find_by_folder(fs, path)
+            files = fs.find(path, detail=True) if scheme(url) in OBJECT_STORES else _find_by_folder(fs, path)
             prefix = path.rstrip("/") + "/"
             return {
                 name.removeprefix(prefix): _stat_from_info(info)

@@ -64,9 +64,14 @@ def decode_on_device(
         for place, source in enumerate(sources)
         if isinstance(source, bytes)
     }
+    if device.type == "cuda":
+        # nvJPEG writes on a stream of its own, into memory that the last batch's crops may still be reading on ours.
+        torch.cuda.current_stream(device).synchronize()
     try:
         decoded = decode_jpeg(list(encoded.values()), ImageReadMode.RGB, device) if encoded else []
     except RuntimeError as error:
+        if "out of memory" in str(error):  # which is no fault of the JPEG's
+            raise torch.OutOfMemoryError(str(error)) from None
         raise HeadraceError(
             f"loader.decode=device failed on a JPEG ({first_line(error)}). Set loader.decode=actors."
         ) from None

@@ -19,6 +19,7 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 from headrace.loader.device import Tensors, as_tensors, converted
+from headrace.loader.gpus import why_unusable
 from headrace.loader.images import Normalizer
 from headrace.local import launcher
 from headrace.local.stream import LocalStream
@@ -249,6 +250,8 @@ def _checked_device(device: torch.device | str | int | None) -> torch.device:
         raise HeadraceError(f'device={device!r} is no device. Give one such as "cuda" or "cpu".') from None
     if checked.type == "cuda" and (checked.index or 0) >= (gpus := torch.cuda.device_count()):
         raise HeadraceError(f"device={device!r} is not here: Torch sees {gpus} GPU(s). Leave it out for the CPU.")
+    if checked.type == "cuda" and (problem := why_unusable()):
+        raise HeadraceError(f"device={device!r}: this machine {problem}")
     return checked
 
 

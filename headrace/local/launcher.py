@@ -10,7 +10,7 @@ from headrace.errors import HeadraceError
 # Slurm sets SLURM_NTASKS in a batch script too, where one process runs, but the step's count only under srun.
 _TORCHRUN = ("RANK", "WORLD_SIZE")
 _LAUNCHERS = (_TORCHRUN, ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
-_JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID")
+_JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "GROUP_RANK", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
 class World(NamedTuple):
@@ -27,6 +27,10 @@ class World(NamedTuple):
         if "SLURM_STEP_NUM_TASKS" in os.environ:  # srun gives each task cores of its own
             return 1
         return self.size
+
+    def nodes(self) -> int:
+        """How many machines the ranks are on."""
+        return int(os.environ.get("SLURM_STEP_NUM_NODES", 0)) or self.size // self.ranks_sharing_cores()
 
 
 def _from_environment(rank: str, size: str) -> World | None:

@@ -15,6 +15,7 @@ from headrace.lake.group_cache import GroupCache
 from headrace.lake.reader import Reader, count_threads
 from headrace.lake.storage import Storage
 from headrace.local import machine
+from headrace.local.launcher import World
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.samples.rows import Fetch, Part, with_hints
 
@@ -23,15 +24,31 @@ _AUTO_SHARE_OF_MEMORY = 0.2
 
 
 class RowCache:
-    """What both kinds of row store have in common. `clients` is how many workers use the store, in all ranks."""
+    """What both kinds of row store have in common. `clients` is how many workers use the store, in all ranks.
 
-    def __init__(self, settings: PipelineSettings, storage: Storage, splits: Sequence[Split], *, clients: int) -> None:
+    It reads ahead only the row groups of the ranks that `serve` has named, which at first is just this one.
+    """
+
+    def __init__(
+        self, settings: PipelineSettings, storage: Storage, splits: Sequence[Split], world: World, *, clients: int
+    ) -> None:
         self._settings, self._storage, self._splits, self._clients = settings, storage, splits, clients
         self.access_order = AccessOrder([split.plan for split in splits])
         limit = settings.cache.memory_bytes
         share = int(_AUTO_SHARE_OF_MEMORY * machine.memory_bytes())
-        two_windows = cache_size.bytes_for_two_windows(self.access_order.plans)
+        nodes = min(settings.shuffle.lanes, world.nodes())  # that divide the table
+        two_windows = cache_size.bytes_for_two_windows(self.access_order.plans) // nodes
         self.limit_bytes = max(share, two_windows) if limit == "auto" else limit
+        self.room_bytes = self.limit_bytes * nodes
+        self._world, self._served = world, set[int]()
+        self._is_needed = [np.zeros(len(split.plan.group_rows), bool) for split in splits]
+        self.serve(world.rank)
+
+    def serve(self, rank: int) -> None:
+        if rank not in self._served:
+            self._served.add(rank)
+            for is_needed, split in zip(self._is_needed, self._splits, strict=True):
+                is_needed |= split.plan.groups_of(range(rank, rank + 1), self._world.size)
 
     def _new_cache(
         self, keep: Callable[[GroupKey, pa.Table, int], Kept], most_groups: int = sys.maxsize
@@ -54,7 +71,7 @@ class RowCache:
             threads=count_threads([split.index for split in self._splits], self._storage, cores=machine.cores()),
             read_ahead=self._settings.loader.read_ahead,
         )
-        cache.assign(lambda key: True, clients=self._clients, throttled=True)
+        cache.assign(lambda key: self._is_needed[key[0]][key[1]], clients=self._clients, throttled=True)
         return cache
 
 
@@ -62,7 +79,7 @@ class PrivateStore(RowCache):
     """The row store of a lone rank whose workers are threads. They use the row groups as Arrow read them."""
 
     def __init__(self, settings: PipelineSettings, storage: Storage, splits: Sequence[Split], *, clients: int) -> None:
-        super().__init__(settings, storage, splits, clients=clients)
+        super().__init__(settings, storage, splits, World(), clients=clients)
         self._cache = self._new_cache(lambda _, table, size: with_hints(table, pa.py_buffer(np.zeros(size, np.uint8))))
 
     def client(self) -> Fetch:

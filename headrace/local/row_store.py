@@ -13,7 +13,7 @@ import struct
 import threading
 import traceback
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from hashlib import sha256
@@ -42,14 +42,20 @@ _TINY_BYTES = 2**17
 
 
 class RowStore(RowCache):
-    """A rank's handle on its machine's row store. Unless it is `shared`, only this rank's workers use it."""
+    """A rank's handle on its machine's row store. In a world of one, only this rank's workers use it."""
 
     def __init__(
-        self, settings: PipelineSettings, storage: Storage, splits: Sequence[Split], *, shared: bool, clients: int
+        self,
+        settings: PipelineSettings,
+        storage: Storage,
+        splits: Sequence[Split],
+        world: launcher.World,
+        *,
+        clients: int,
     ) -> None:
-        super().__init__(settings, storage, splits, clients=clients)
+        super().__init__(settings, storage, splits, world, clients=clients)
         tables = [(split.index.root, split.index.fingerprint(), split.training) for split in splits]
-        job = launcher.job_id() if shared else uuid.uuid4()
+        job = (launcher.job_id(), world.size) if world.size > 1 else uuid.uuid4()
         identity = repr([os.getuid(), job, tables, settings.seed, settings.shuffle, settings.sampling, settings.data])
         self.address = f"\0headrace-{sha256(identity.encode()).hexdigest()[:32]}"  # in Linux's abstract namespace
         self._host: _Host | None = None
@@ -69,7 +75,7 @@ class RowStore(RowCache):
                     raise
                 return
             listener.listen(socket.SOMAXCONN)
-            self._host = _Host(listener, self._new_shared_cache())
+            self._host = _Host(listener, self._new_shared_cache(), self.serve)
 
     def _new_shared_cache(self) -> GroupCache[FileIO | bytes]:
         """If the table has more row groups than there may be files, its tiny ones are kept as bytes, and copied."""
@@ -85,7 +91,7 @@ class RowStore(RowCache):
 
     def client(self) -> Fetch:
         """A new connection, for one worker."""
-        return StoreClient(self.address, self.access_order)
+        return StoreClient(self.address, self.access_order, self._world.rank)
 
     def counts(self) -> dict[str, int]:
         """The counters of `GroupCache.counts`, or none if the store has just lost its host."""
@@ -157,8 +163,10 @@ def _connect(address: str) -> Channel:
 class _Host:
     """Answers each worker from the cache, on a thread for each connection."""
 
-    def __init__(self, listener: socket.socket, cache: GroupCache[FileIO | bytes]) -> None:
-        self._listener, self._cache = listener, cache
+    def __init__(
+        self, listener: socket.socket, cache: GroupCache[FileIO | bytes], note_rank: Callable[[int], None]
+    ) -> None:
+        self._listener, self._cache, self._note_rank = listener, cache, note_rank
         self._channels: set[Channel] = set()
         self._is_closed = False
         listener.settimeout(None)
@@ -183,11 +191,12 @@ class _Host:
             self._channels.discard(channel)
 
     def _answer(self, channel: Channel, request: Any) -> None:
-        """A request is the keys of some row groups and the worker's visit, or None for the counters."""
+        """A request is the keys of some row groups with the worker's visit and rank, or None for the counters."""
         if request is None:
             channel.send(self._cache.counts())
             return
-        keys, visit = request
+        keys, visit, rank = request
+        self._note_rank(rank)
         try:
             groups = self._cache.get(keys, visit=visit, client=id(channel))
         except Exception as error:
@@ -219,8 +228,8 @@ class StoreClient:
     It keeps the current window's row groups mapped, or all that it has met if the store expects to evict none.
     """
 
-    def __init__(self, address: str, access_order: AccessOrder) -> None:
-        self._address, self._access_order = address, access_order
+    def __init__(self, address: str, access_order: AccessOrder, rank: int) -> None:
+        self._address, self._access_order, self._rank = address, access_order, rank
         self._channel: Channel | None = None
         self._visit, self._keeps_all = -1, False
         self._mapped: dict[GroupKey, pa.Table] = {}
@@ -240,7 +249,7 @@ class StoreClient:
 
     def _request(self, keys: list[GroupKey], visit: int) -> None:
         channel = self._channel = self._channel or _connect(self._address)
-        channel.send((keys, visit))
+        channel.send((keys, visit, self._rank))
         if isinstance(answer := channel.receive(), Exception):
             raise answer
         self._keeps_all, copies = answer

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import cv2
 
-from headrace.batching import stalls, ticket_size
+from headrace.batching import lane_advice, stalls, ticket_size
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.builder import BatchBuilder, BuiltBatch
 from headrace.batching.split import Split
@@ -89,20 +89,22 @@ class LocalStream(Iterator[Batch]):
         splits[0].plan.check_rank(*world)
         self._settings, self._splits, self._world = settings, splits, world
         self._count_bad_rows, self._meanwhile = count_bad_rows, meanwhile
+        if world.rank == 0 and splits[0].training:
+            lane_advice.advise(settings, splits[0].plan, trainer_nodes=world.nodes())
         self.workers = count_workers(settings, world) if workers == "auto" else workers
         self.uses_threads = _suits_threads(splits, self.workers)
         clients = self.workers * world.ranks_sharing_cores()
         self._store = (
             PrivateStore(settings, storage, splits, clients=clients)
             if self.uses_threads and world.size == 1
-            else RowStore(settings, storage, splits, shared=world.size > 1, clients=clients)
+            else RowStore(settings, storage, splits, world, clients=clients)
         )
         self.ticket_steps = ticket_size.steps(
             splits[0],
             settings.loader,
             world_size=world.size,
             actors=self.workers * world.size,
-            room=self._store.limit_bytes,
+            room=self._store.room_bytes,
             target=_TICKET,
         )
         if self.uses_threads:
@@ -114,8 +116,8 @@ class LocalStream(Iterator[Batch]):
         threading._register_atexit(self._shut_down)  # type: ignore[attr-defined]
         self._store.ensure_hosted()  # after the fork, so that no worker inherits a reader's half-done work
 
-        tickets = step_range.tickets(ticket_steps=self.ticket_steps, world_size=1)
-        self._tickets = (ticket._replace(rank=world.rank) for ticket in tickets)
+        own = range(world.rank, world.rank + 1)
+        self._tickets = step_range.tickets(ticket_steps=self.ticket_steps, world_size=world.size, ranks=own)
         self._under_way: deque[tuple[Ticket, Future[Any]]] = deque()
         self._built: deque[BuiltBatch] = deque()
         self._seconds: Counter[str] = Counter()

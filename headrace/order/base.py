@@ -110,6 +110,19 @@ class BasePlan(ABC):
         positions = (offsets[:, None] + np.arange(size)).ravel()
         return epoch, positions[positions < self.num_samples]
 
+    def is_filler(self, positions: np.ndarray) -> np.ndarray | None:
+        """A mask of the positions that hold no sample, if the plan has any before its end. Their picks are dropped."""
+        return None
+
+    def groups_of(self, ranks: range, world_size: int) -> np.ndarray:
+        """A mask of the row groups from which these ranks ever draw."""
+        return np.ones(len(self.group_rows), bool)
+
+    @property
+    def groups_by_lane(self) -> np.ndarray | None:
+        """All row groups, from those of the first ranks to those of the last, or None if every rank draws from all."""
+        return None
+
     def reading_lengths(self, read: ReadLengths) -> Self:
         """The plan to build batches with. One that needs its rows' lengths reads them a window at a time."""
         return self

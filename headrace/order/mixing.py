@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from headrace.order.lanes import Lanes
 from headrace.order.plan import Plan
 
 GOOD = 0.9  # the least `Mixing.share` that counts as mixing well
@@ -20,6 +21,7 @@ class Mixing:
     full_shuffle: float  # if the whole table were one window
     mean: float  # under the plan, over a sample of its windows
     last_window: float  # under the plan, at the end of the epoch
+    part_share: float = 1.0  # as `share`, for one lane's part of a batch
 
     @property
     def share(self) -> float:
@@ -33,28 +35,40 @@ def class_counts(counts: GroupCounts) -> np.ndarray:
     return np.bincount(classes, rows).astype(np.int64)
 
 
-def _expected_distinct(counts: np.ndarray, batch_size: int) -> float:
-    """The expected number of classes in a batch drawn, with replacement, from rows with these class counts."""
-    return float((1 - (1 - counts / max(1, counts.sum())) ** batch_size).sum())
+def _chance_of_absence(counts: GroupCounts, groups: np.ndarray, classes: int, draws: int) -> np.ndarray:
+    """For each class, the chance that so many draws, with replacement, from these row groups miss it."""
+    rows = class_counts([counts[group] for group in groups])
+    return (1 - np.pad(rows, (0, classes - len(rows))) / max(1, rows.sum())) ** draws
 
 
-def measure(plan: Plan, counts: GroupCounts) -> Mixing:
-    """Estimates the mixing in the first epoch of a shuffled plan."""
+def _sampled_windows(plan: Plan) -> list[np.ndarray]:
+    """The row groups at evenly spaced points of the first epoch, the last at its end."""
     windows = plan.layout(0).groups
     # Windows smaller than a batch share it, so they are judged together.
     span = max(1, plan.batch_size * plan.num_windows // plan.num_rows)
-    ends = np.unique(np.linspace(min(span, len(windows)), len(windows), _SAMPLED_WINDOWS).astype(int))
-    distinct = []
-    for end in ends:
-        groups = np.concatenate(windows[max(0, end - span) : end])
-        distinct.append(_expected_distinct(class_counts([counts[group] for group in groups]), plan.batch_size))
-    full_shuffle = _expected_distinct(class_counts(counts), plan.batch_size)
-    return Mixing(full_shuffle=full_shuffle, mean=float(np.mean(distinct)), last_window=distinct[-1])
+    ends = np.linspace(min(span, len(windows)), len(windows), _SAMPLED_WINDOWS).astype(int)
+    return [np.concatenate(windows[max(0, end - span) : end]) for end in ends]
 
 
-def window_that_mixes(plan: Plan, counts: GroupCounts) -> Plan:
+def measure(plan: Plan, counts: GroupCounts, lanes: int = 1) -> Mixing:
+    """Estimates the mixing in the first epoch of a shuffled plan, if it is cut into so many lanes."""
+    everything, part = np.arange(len(counts)), plan.batch_size // lanes
+    parts = [(lane.plan, lane.groups) for lane in Lanes.of(plan, lanes).lanes] if lanes > 1 else [(plan, everything)]
+    classes = len(class_counts(counts))
+    absent, in_a_part = np.ones((_SAMPLED_WINDOWS, classes)), 0.0
+    for own, groups in parts:
+        chances = np.array([_chance_of_absence(counts, groups[some], classes, part) for some in _sampled_windows(own)])
+        absent, in_a_part = absent * chances, in_a_part + (1 - chances).sum(axis=1).mean() / lanes
+    distinct = (1 - absent).sum(axis=1).tolist()
+    best, best_part = (
+        float((1 - _chance_of_absence(counts, everything, classes, n)).sum()) for n in (plan.batch_size, part)
+    )
+    return Mixing(best, float(np.mean(distinct)), distinct[-1], part_share=in_a_part / best_part if best_part else 1.0)
+
+
+def window_that_mixes(plan: Plan, counts: GroupCounts, lanes: int = 1) -> Plan:
     """Doubles the plan's window until it mixes well or holds the whole table, and returns that plan."""
-    while plan.num_windows > 1 and measure(plan, counts).share < GOOD:
+    while plan.num_windows > 1 and measure(plan, counts, lanes).share < GOOD:
         windows_by_bytes = plan.group_bytes.sum() / plan.window_bytes
         if plan.window_rows and plan.num_rows / plan.window_rows > windows_by_bytes:  # rows are the tighter limit
             plan = replace(plan, window_rows=2 * plan.window_rows)

@@ -1,7 +1,7 @@
 """Cuts a range of steps into tickets, the units of work of an engine."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from headrace.imports.aliases import formerly
@@ -62,18 +62,44 @@ class StepRange:
     def _validation(self, epoch: int) -> range:
         return range(epoch * self.val_steps, (epoch + 1) * self.val_steps)
 
+    def _rounds_of_epochs(self, ticket_steps: int) -> tuple[int, int]:
+        """The rounds before the range's second epoch, and those of a whole epoch, each with their validation."""
+        validation = -(-self.val_steps // ticket_steps)
+        first_steps = min(self.first_step_of(self.epoch_of(self.start_step) + 1), self.stop_step) - self.start_step
+        first = -(-first_steps // ticket_steps) + validation * (1 + self.validates_first)
+        return first, -(-self.steps_per_epoch // ticket_steps) + validation
+
+    def _skipping(self, epochs: int, ticket_steps: int) -> tuple[int, "StepRange"]:
+        """The number of rounds in the range's first so many epochs, and the range without them."""
+        epochs = min(epochs, self.epoch_of(self.stop_step - 1) - self.epoch_of(self.start_step))
+        if epochs <= 0:
+            return 0, self
+        first, whole = self._rounds_of_epochs(ticket_steps)
+        start_step = self.first_step_of(self.epoch_of(self.start_step) + epochs)
+        return first + (epochs - 1) * whole, replace(self, start_step=start_step, validates_first=False)
+
     def round_of(self, step: int, *, ticket_steps: int) -> int:
         """The number of the round that holds a training step. A step outside the range gives the number of rounds."""
-        rounds = 0
-        for split, steps in self.phases():
+        target = step if step >= self.start_step else self.stop_step
+        rounds, rest = self._skipping(self.epoch_of(target) - self.epoch_of(self.start_step), ticket_steps)
+        for split, steps in rest.phases():
             if split == TRAINING and step in steps:
                 return rounds + (step - steps.start) // ticket_steps
             rounds += len(steps[::ticket_steps])
         return rounds
 
-    def tickets(self, *, ticket_steps: int, world_size: int) -> Iterator[Ticket]:
-        """Yields the tickets in order, round by round. A round has one ticket for each rank, for the same steps."""
-        for split, steps in self.phases():
-            for step in steps[::ticket_steps]:
-                for rank in range(world_size):
+    def tickets(
+        self, *, ticket_steps: int, world_size: int, first_round: int = 0, ranks: range | None = None
+    ) -> Iterator[Ticket]:
+        """Yields the tickets in order, round by round. A round has one ticket for each rank, for the same steps.
+
+        With `ranks`, only theirs are yielded. Seeking to `first_round` takes the same time anywhere.
+        """
+        first, whole = self._rounds_of_epochs(ticket_steps)
+        skipped, rest = self._skipping(1 + (first_round - first) // whole, ticket_steps)
+        for split, steps in rest.phases():
+            starts = steps[::ticket_steps]
+            for step in starts[max(0, first_round - skipped) :]:
+                for rank in ranks or range(world_size):
                     yield Ticket(split, step, min(ticket_steps, steps.stop - step), rank)
+            skipped += len(starts)

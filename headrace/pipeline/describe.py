@@ -17,10 +17,11 @@ from headrace.lake.labels import Label, list_classes
 from headrace.lake.schema import find_field, plain_type, type_name
 from headrace.lake.storage import Storage
 from headrace.order import mixing
+from headrace.order.lanes import Lanes
 from headrace.order.plan import Plan
 from headrace.order.sources import Mixture
 from headrace.pipeline import accounts, idle_settings, transform_costs
-from headrace.pipeline.splits import build_samples, build_splits, counts_by_class, make_plan, mixing_advice
+from headrace.pipeline.splits import build_samples, build_splits, count_lanes, counts_by_class, make_plan, mixing_advice
 from headrace.samples.base import Context
 from headrace.samples.packed import PackedSamples
 from headrace.samples.tables import Tables, check_files, selections, tables_of, task_class
@@ -77,7 +78,7 @@ def _one_table(settings: PipelineSettings, tables: list[IndexedTable], of: str, 
     plan = make_plan(settings, tables[0].index, training=True)
     if not is_packed and not of:
         yield f"Epoch: {plan.steps_per_epoch:,} steps of {plan.batch_size:,}, {plan.dropped_rows:,} tail rows dropped"
-    yield from _shuffle(plan, tables[0], classes)
+    yield from _shuffle(plan, tables[0], classes, count_lanes(settings, plan))
     yield from [""] if of else []
 
 
@@ -193,17 +194,24 @@ def _classes(tables: list[IndexedTable], classes: list[Label]) -> Iterator[str]:
             yield f"  {nulls:,} rows have no label: see data.max_bad_rows."
 
 
-def _shuffle(plan: Plan, table: IndexedTable, classes: list[Label]) -> Iterator[str]:
+def _shuffle(plan: Plan, table: IndexedTable, classes: list[Label], lanes: int) -> Iterator[str]:
+    own = plan
+    if lanes > 1:
+        parts = [lane.plan for lane in Lanes.of(plan, lanes).lanes]
+        read, own = sum(part.group_bytes.sum() for part in parts) / max(1, plan.group_bytes.sum()), parts[0]
+        yield f"Lanes: {lanes:,} of {own.num_rows:,} rows each, which together read {read:.2f}× the table"
     if not plan.shuffle:
         yield "Shuffle: off"
         return
-    whole = " (a full shuffle)" if plan.num_windows == 1 else ""
-    yield f"Shuffle: {plan.num_windows:,} window(s) of about {plan.num_rows // plan.num_windows:,} rows{whole}"
+    whole = " in each lane" if lanes > 1 else " (a full shuffle)" if plan.num_windows == 1 else ""
+    yield f"Shuffle: {own.num_windows:,} window(s) of about {own.num_rows // own.num_windows:,} rows{whole}"
     if classes:
-        mixed = mixing.measure(plan, counts_by_class(table, classes))
+        mixed = mixing.measure(plan, counts_by_class(table, classes), lanes)
         yield (
             f"Mixing: about {mixed.mean:.1f} distinct labels a batch ({mixed.last_window:.1f} at the epoch's end), "
             f"against {mixed.full_shuffle:.1f} under a full shuffle: {mixed.share:.0%}"
         )
-        if advice := mixing_advice(plan, table, classes):
+        if lanes > 1:
+            yield f"  One lane's part, which is what a rank's batch norm sees: {mixed.part_share:.0%}"
+        if advice := mixing_advice(plan, table, classes, lanes):
             yield f"  {advice}"

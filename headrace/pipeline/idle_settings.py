@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from headrace.batching.lane_advice import obstacle_to_lanes
 from headrace.config.mistakes import defaults
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import HeadraceError, suggest
@@ -73,6 +74,10 @@ def _check_mix_and_views(settings: PipelineSettings, *, is_built_in: bool) -> No
 
 
 def _refuse_what_needs_rows_as_samples(settings: PipelineSettings) -> None:
+    if settings.shuffle.lanes > 1 and (obstacle := obstacle_to_lanes(settings)):
+        raise HeadraceError(
+            f"shuffle.lanes cuts one table's rows into equal shares, which {obstacle} changes. Leave one out."
+        )
     if settings.text.bucket and settings.data.sources:
         raise HeadraceError("text.bucket sorts one table's rows, so it cannot act on data.sources. Leave it out.")
     if issubclass(task_class(settings), PackedSamples):

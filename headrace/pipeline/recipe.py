@@ -25,6 +25,7 @@ _BEFORE_THEY_EXISTED = {
     "data.columns.text_pair": None,
     "text.bucket": False,
     "batch_mix": None,
+    "shuffle.lanes": 1,
     "train.decay_norms_and_biases": True,
 }
 

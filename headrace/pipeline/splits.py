@@ -24,6 +24,7 @@ from headrace.order import mixing
 from headrace.order.base import BasePlan
 from headrace.order.draws import derive
 from headrace.order.interleave import Interleave
+from headrace.order.lanes import Lanes
 from headrace.order.plan import Plan
 from headrace.order.sources import Chain, Mixture
 from headrace.order.tickets import TRAINING
@@ -84,13 +85,15 @@ def _parts(settings: PipelineSettings, storage: Storage, tables: Tables) -> list
     parts = []
     for number, (index, task) in enumerate(zip(tables.indexes, samples, strict=True)):
         plan = make_plan(settings, index, training=number == TRAINING)
-        if (
-            number == TRAINING
-            and tables.indexed_tables
-            and (advice := mixing_advice(plan, tables.indexed_tables[0], tables.classes))
-        ):
+        lanes = count_lanes(settings, plan) if number == TRAINING else 1
+        can_judge = number == TRAINING and tables.indexed_tables
+        if can_judge and (advice := mixing_advice(plan, tables.indexed_tables[0], tables.classes, lanes)):
             log.warning(advice)
-        parts.append(_Part(*lengths.arranged(settings, storage, index, plan, task, training=number == TRAINING), task))
+        if lanes > 1:
+            parts.append(_Part(index, Lanes.of(plan, lanes), task))
+        else:
+            arranged = lengths.arranged(settings, storage, index, plan, task, training=number == TRAINING)
+            parts.append(_Part(*arranged, task))
     return parts
 
 
@@ -149,6 +152,16 @@ def make_plan(settings: PipelineSettings, index: Index, *, training: bool) -> Pl
     )
 
 
+def count_lanes(settings: PipelineSettings, plan: Plan) -> int:
+    """`shuffle.lanes`. Raises unless the batch and the table can be cut into that many."""
+    lanes = settings.shuffle.lanes
+    if plan.batch_size % lanes:
+        raise HeadraceError(f"loader.batch_size={plan.batch_size} does not divide into shuffle.lanes={lanes}.")
+    if lanes > len(plan.group_rows):
+        raise HeadraceError(f"shuffle.lanes={lanes} is more than the table's {len(plan.group_rows)} row group(s).")
+    return lanes
+
+
 def _check_plans(settings: PipelineSettings, plans: list[BasePlan]) -> None:
     """Refuses an epoch without steps or a cache that is too small, and warns of very large row groups."""
     if not plans[0].steps_per_epoch:
@@ -160,7 +173,7 @@ def _check_plans(settings: PipelineSettings, plans: list[BasePlan]) -> None:
             "Lower it, or set loader.drop_last=false."
         )
     if (limit := settings.cache.memory_bytes) != "auto" and not settings.ray.address:
-        cache_size.check_limit(plans, limit, nodes=1)
+        cache_size.check_limit(plans, limit, nodes=settings.shuffle.lanes)  # each may have a node of its own
     window_rows = settings.shuffle.window_rows or 0
     if (largest := max(plan.group_bytes.max() for plan in plans)) > _LARGE_GROUP_BYTES:
         log.warning(
@@ -181,14 +194,14 @@ def counts_by_class(found: IndexedTable, classes: list[Label]) -> mixing.GroupCo
     return [(numbers[numbers >= 0], counts[numbers >= 0]) for numbers, counts in by_group]
 
 
-def mixing_advice(plan: Plan, found: IndexedTable, classes: list[Label]) -> str | None:
+def mixing_advice(plan: Plan, found: IndexedTable, classes: list[Label], lanes: int = 1) -> str | None:
     """A warning that names better shuffle settings, if the plan's batches will hold too few distinct labels."""
     if not classes or not plan.shuffle or plan.num_windows == 1:
         return None
     counts = counts_by_class(found, classes)
-    if (share := mixing.measure(plan, counts).share) >= mixing.GOOD:
+    if (share := mixing.measure(plan, counts, lanes).share) >= mixing.GOOD:
         return None
-    better = mixing.window_that_mixes(plan, counts)
+    better = mixing.window_that_mixes(plan, counts, lanes)
     changes = []
     if better.window_rows != plan.window_rows:
         changes.append(f"shuffle.window_rows={better.window_rows}")

@@ -1,6 +1,7 @@
 """Decides on which nodes the pool and the row stores run, and how large the pool is."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -13,6 +14,7 @@ from pipelines.cluster.resources import LEAST_CPUS, reservable, share_cpus
 log = logging.getLogger("headrace")
 
 _RESERVING_SECONDS = 3
+_RANKS_OF_A_STREAM = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,21 @@ class Placement:
     cpus_per_rank: float
     missing_actors: int  # asked for, but with no CPU yet
     apart: bool  # whether the pool's nodes are separate from the trainer nodes
+    trainers: tuple[Node, ...] = ()
+
+    def share(self, stream: int, streams: int) -> "Placement":
+        """The part of the pool that serves one of several streams.
+
+        Like nodes are cut into as many equal groups as the streams can be, so that a stream and its lanes have nodes of
+        their own. Otherwise every stream has actors on all of them.
+        """
+        are_alike = len({node.cpus for node in self.nodes}) == 1
+        groups = math.gcd(len(self.nodes), streams) if are_alike and self.apart else 1
+        group, size = stream * groups // streams, len(self.nodes) // groups
+        actors = (stream + 1) * self.actors // streams - stream * self.actors // streams
+        # After the loss of nodes there may be more streams than CPUs.
+        reserved = self.cpus_per_actor if self.actors >= streams else 0
+        return replace(self, nodes=self.nodes[group * size :][:size], actors=max(1, actors), cpus_per_actor=reserved)
 
 
 def plan_placement(demand: Demand, nodes: Sequence[Node], *, shrink_to_fit: bool = False) -> Placement:
@@ -88,7 +105,19 @@ def plan_placement(demand: Demand, nodes: Sequence[Node], *, shrink_to_fit: bool
         cpus_per_rank=cpus_per_rank,
         missing_actors=missing_actors,
         apart=apart,
+        trainers=tuple(trainers),
     )
+
+
+def count_streams(placement: Placement, demand: Demand) -> int:
+    """One for each trainer node that the ranks need, as long as each can have an actor of its own."""
+    most_ranks = max(
+        (node.gpus if demand.on_gpu and node.gpus else node.cpus for node in placement.trainers), default=0
+    )
+    if not most_ranks:  # no trainer node is up yet, or the ranks run anywhere
+        return 1 + (demand.ranks - 1) // _RANKS_OF_A_STREAM
+    nodes_needed = min(math.ceil(demand.ranks / most_ranks), len(placement.trainers), demand.ranks)
+    return max(1, min(nodes_needed, placement.actors + placement.missing_actors))
 
 
 def _check_fit(nodes: Sequence[Node], count: int, cpus: float, count_setting: str, cpus_setting: str) -> None:

@@ -1,8 +1,8 @@
 """Every name that Headrace uses outside Ray's public API. They hold for Ray 2.61: check each on an upgrade."""
 
 import logging
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -19,9 +19,27 @@ def show_raylet_warnings(show: bool) -> None:
     ray._private.worker._worker_logs_enabled = show
 
 
-def without_dashboard_process() -> AbstractContextManager[Any]:
-    """Ray starts that process even with the dashboard off, and it asks cloud metadata addresses for the provider."""
-    return patch("ray._private.services.start_api_server", return_value=(None, None))
+@contextmanager
+def without_helper_processes(*, keeps_logs: bool) -> Iterator[None]:
+    """Leaves out what a private cluster has no use for: the dashboard, the autoscaler, and the relay of workers' logs.
+
+    Ray starts the first even with the dashboard off, and it asks cloud metadata addresses for the provider.
+    """
+    with ExitStack() as patches:
+        patches.enter_context(patch("ray._private.services.start_api_server", return_value=(None, None)))
+        for method in ["start_monitor", *["start_log_monitor"] * (not keeps_logs)]:
+            patches.enter_context(patch(f"ray._private.node.Node.{method}"))
+        yield
+
+
+def without_helper_actors(trainer: Any, *, is_private: bool) -> None:
+    """Keeps Ray Train from starting an actor for `datasets`, which it is not given. Each costs seconds.
+
+    A private cluster ends with the driver, so it also needs none to free the ranks' resources after a crash.
+    """
+    idle = {"DatasetsCallback", *["PlacementGroupCleanerCallback"] * is_private}
+    callbacks = [own for own in trainer._create_default_callbacks() if type(own).__name__ not in idle]
+    trainer._create_default_callbacks = lambda: callbacks
 
 
 class _StaysEmpty(list[str]):

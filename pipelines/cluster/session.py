@@ -19,7 +19,7 @@ from headrace.config.pipeline_settings import PipelineSettings, Ray
 from headrace.config.targets import user_modules
 from headrace.errors import HeadraceError, first_line
 from headrace.imports import application
-from pipelines.cluster import nodes, ray_internals, user_code
+from pipelines.cluster import nodes, ray_internals, reaper, user_code
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _FEWEST_OPEN_FILES = 128
@@ -71,7 +71,8 @@ def on_loopback() -> Iterator[None]:
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in application.path_for_workers()),
     }
-    with _environment(_worker_variables() | _PRIVATE_CLUSTER | _NO_TELEMETRY | import_paths):
+    quiet = {name: value for name, value in _NO_TELEMETRY.items() if name not in os.environ}
+    with _environment(_worker_variables() | _PRIVATE_CLUSTER | quiet | import_paths):
         yield
 
 
@@ -123,7 +124,7 @@ def connect(settings: PipelineSettings, *, object_store_bytes: int | None = None
     _make_token()
     # This leaves out the dashboard process rather than use `private_head`, which changes HOME. Giving the workers their
     # HOME back would take a runtime environment, with which each of them imports Ray twice.
-    with on_loopback(), ray_internals.without_dashboard_process():
+    with on_loopback(), _environment(reaper.start()), ray_internals.without_helper_processes(keeps_logs=config.verbose):
         ray.init("local", include_dashboard=False, object_store_memory=object_store_bytes, **options)
 
 

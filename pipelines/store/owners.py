@@ -31,3 +31,10 @@ def assign_owners(sizes: np.ndarray, stores: int, before: np.ndarray | None = No
         owners[group] = store
         heapq.heapreplace(loads, (load + int(sizes[group]), store))
     return owners
+
+
+def owners_in_order(sizes: np.ndarray, stores: int, order: np.ndarray) -> np.ndarray:
+    """As `assign_owners`, but each store gets consecutive groups of `order`, such as those of neighbouring lanes."""
+    sizes, owners = np.maximum(sizes, 1)[order], np.empty(len(order), np.int64)
+    owners[order] = (np.cumsum(sizes) - sizes / 2) * stores / sizes.sum()
+    return owners

@@ -17,6 +17,7 @@ from headrace.lake.reader import Reader, count_threads
 from headrace.lake.storage import Storage
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.samples.rows import Part
+from pipelines.cluster import metrics
 from pipelines.cluster.monitor import forward_logs
 
 # Each of Ray's objects costs milliseconds, so in a table of many row groups, the tiny ones travel as bytes.
@@ -45,6 +46,7 @@ class RowStore:
         self._cache: GroupCache[Any] = GroupCache(access_order, self._load, threads=threads, **cache_options)
         self._has_many_groups = sum(len(index.groups) for index in indexes) > _MANY_GROUPS
         self._sent_bytes, self._lock = 0, threading.Lock()
+        metrics.export_cache(self._cache.counts)
 
     def _load(self, key: GroupKey) -> tuple[Any, int]:
         split, group = key
@@ -95,7 +97,7 @@ class StoreClient:
         self._access_order, self._stores, self._owners = access_order, list(stores.values()), owners
         self._is_local = [node == ray.get_runtime_context().get_node_id() for node in stores]
         self._name = uuid.uuid4().hex
-        self._visit, self._keeps_all = -1, False
+        self._visit, self._keeps_all, self._used_stores = -1, False, set[int]()
         self._mapped: dict[GroupKey, pa.Table] = {}
 
     def __call__(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None) -> list[Part]:
@@ -110,12 +112,12 @@ class StoreClient:
                 split, group = key
                 missing_by_store[self._owners[split][group]][key] = rows
 
-        calls = {}
-        for number, store in enumerate(self._stores):
-            missing = missing_by_store[number]
+        calls, self._used_stores = {}, self._used_stores | missing_by_store.keys()
+        for number in self._used_stores if is_new_visit else list(missing_by_store):
+            store, missing = self._stores[number], missing_by_store[number]
             if missing and not self._is_local[number]:
                 calls[number] = store.rows.remote(missing, visit, self._name, only)
-            elif missing or is_new_visit:  # every store hears of a new visit, since it reads ahead of its clients
+            else:  # a store hears of a new visit even if nothing is wanted, since it reads ahead of its clients
                 calls[number] = store.references.remote(list(missing), visit, self._name)
 
         copies: dict[GroupKey, pa.Table] = {}

@@ -17,7 +17,7 @@ from headrace.lake.index import Index
 from headrace.lake.storage import Storage
 from headrace.order.access_order import AccessOrder
 from pipelines.cluster.nodes import Node, pinned
-from pipelines.store.owners import NOBODY, assign_owners
+from pipelines.store.owners import NOBODY, assign_owners, owners_in_order
 from pipelines.store.row_store import RowStore
 
 log = logging.getLogger("headrace")
@@ -70,19 +70,27 @@ class Stores:
         """Returns the stores of exactly these nodes, which begin to read at this visit.
 
         A store that already runs on one of the nodes keeps what it can of its row groups. `clients` is the number of
-        pool actors. If `throttled`, the stores read nothing ahead until `lift_throttle` is called.
+        actors that may use one store. If `throttled`, the stores read nothing ahead until `lift_throttle` is called.
         """
         ids = [node.id for node in nodes]
         running = self._ask_counts([node for node in self.by_node if node in ids])
         by_node = {node.id: self.by_node[node.id] if node.id in running else self._start(node) for node in nodes}
         # Maps a store's old number to its new one. NOBODY is -1, so the last entry maps it to itself.
         renumbered = np.array([ids.index(node) if node in ids else NOBODY for node in self.by_node] + [NOBODY])
-        owners = [
-            assign_owners(plan.group_bytes, len(nodes), renumbered[before])
-            for plan, before in zip(self.access_order.plans, self.owners, strict=True)
-        ]
-        for number, store in enumerate(by_node.values()):
-            store.assign.remote([split_owners == number for split_owners in owners], clients, visit, throttled)
+        has_same_nodes = ids == list(self.by_node)  # then streams that are running keep to the same owners
+        owners = (
+            self.owners
+            if has_same_nodes
+            else [
+                assign_owners(plan.group_bytes, len(nodes), renumbered[before])
+                if plan.groups_by_lane is None
+                else owners_in_order(plan.group_bytes, len(nodes), plan.groups_by_lane)
+                for plan, before in zip(self.access_order.plans, self.owners, strict=True)
+            ]
+        )
+        for number, (node_id, store) in enumerate(by_node.items()):
+            if not (has_same_nodes and node_id in running):
+                store.assign.remote([split_owners == number for split_owners in owners], clients, visit, throttled)
         return replace(self, by_node=by_node, owners=owners)
 
     def lift_throttle(self) -> None:

@@ -51,7 +51,7 @@ def ticket_dataset(
     context.execution_no_progress_timeout_s = -1  # a trainer may pause for as long as it likes
     context.memory_usage_poll_interval_s = None  # or each ticket starts a thread
     session.silence_progress(source, verbose=spec.verbose)
-    budget_bytes = 2 * spec.block_bytes * (in_flight * placement.actors + 2 * spec.world_size)
+    budget_bytes = 2 * spec.block_bytes * (in_flight * placement.actors + 2 * len(spec.ranks))
     limits = context.execution_options.resource_limits
     context.execution_options.resource_limits = limits.copy(object_store_memory=budget_bytes)
     return source.map_batches(
@@ -66,22 +66,23 @@ def ticket_dataset(
 
 
 class Stream:
-    """A Ray actor that runs the tickets from `first_round` on through the pool, and queues the blocks for the ranks.
+    """A Ray actor that runs its ranks' tickets, from `first_round` on, through its share of the pool, and queues them.
 
     Ray titles its process `ray::Stream`, after this class, and tests find the process by that title.
     """
 
     def __init__(self, spec: StreamSpec, first_round: int, placement: Placement, stores: Stores, monitor: Any) -> None:
-        rounds_ahead = 2 + placement.actors // spec.world_size
+        self._ranks = ranks = spec.ranks
+        rounds_ahead = 2 + placement.actors // len(ranks)
         self._queues: RankQueues[Any] = RankQueues(
-            world_size=spec.world_size, first_round=first_round, rounds_ahead=rounds_ahead
+            world_size=len(ranks), first_round=first_round, rounds_ahead=rounds_ahead
         )
         self._stores = stores
         self._last_early_round = first_round + _EARLY_ROUNDS - 1
         self._later_round_wanted = threading.Event()
         throttle = None
         if spec.throttled:
-            early = frozenset(islice(spec.tickets(first_round), _EARLY_ROUNDS * spec.world_size))
+            early = frozenset(islice(spec.tickets(first_round), _EARLY_ROUNDS * len(ranks)))
             throttle = StartupThrottle(early, ray.get_runtime_context().current_actor.lift_when_wanted.remote())
         segments = spec.segments(first_round, placement.actors)
         datasets = (
@@ -117,8 +118,8 @@ class Stream:
         """Returns a list with the block's object reference, or an empty one if it does not arrive within `seconds`."""
         if round_ > self._last_early_round:
             self._later_round_wanted.set()
-        block = self._queues.take(rank, round_, seconds)
+        block = self._queues.take(rank - self._ranks.start, round_, seconds)
         return [] if block is None else [block]
 
     def laggards(self) -> list[int]:
-        return self._queues.laggards()
+        return [self._ranks[number] for number in self._queues.laggards()]

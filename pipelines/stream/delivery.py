@@ -22,8 +22,8 @@ _ANSWER_SECONDS = 10
 class Delivery:
     """Fetches one rank's blocks, in that rank's process. If the stream fails, it asks the dispatcher for another."""
 
-    def __init__(self, dispatcher: Any, monitor: Any, rank: int, timeout_seconds: float) -> None:
-        self._dispatcher, self._monitor = dispatcher, monitor
+    def __init__(self, dispatcher: Any, stream: int, rank: int, timeout_seconds: float) -> None:
+        self._dispatcher, self._stream = dispatcher, stream
         self._rank, self._timeout_seconds = rank, timeout_seconds
         self._handle: StreamHandle | None = None
         self._closed = False
@@ -34,7 +34,7 @@ class Delivery:
         while not self._closed:
             if failure or not self._handle:
                 try:
-                    self._handle = ray.get(self._dispatcher.running_stream.remote(round_, failure))
+                    self._handle = ray.get(self._dispatcher.running_stream.remote(round_, failure, self._stream))
                 except HeadraceError as error:
                     raise unwrapped(error) from None
                 failure = None
@@ -71,15 +71,15 @@ class Delivery:
         )
 
     def _pool_seconds(self) -> float:
-        """Returns how long the pool has been ready, or 0 if it is starting or the monitor does not answer."""
+        """Returns how long the pool has been ready, or 0 if it is starting or the dispatcher does not answer."""
         with suppress(RayError):
-            return ray.get(self._monitor.pool_seconds.remote(), timeout=_ANSWER_SECONDS)
+            return ray.get(self._dispatcher.pool_seconds.remote(), timeout=_ANSWER_SECONDS)
         return 0
 
     def _explain_wait(self) -> str:
         """Asks the other actors why a block is late, and returns the likeliest cause as a clause for a message."""
         with suppress(RayError):
-            placement, stores, handle = ray.get(self._dispatcher.state.remote(), timeout=_ANSWER_SECONDS)
+            placement, stores, handle = ray.get(self._dispatcher.state.remote(self._stream), timeout=_ANSWER_SECONDS)
             laggards = ray.get(handle.stream.laggards.remote(), timeout=_ANSWER_SECONDS) if handle else []
             if other_ranks := [str(rank) for rank in laggards if rank != self._rank]:
                 return f"rank {', '.join(other_ranks)} is not taking its batches"
@@ -91,4 +91,4 @@ class Delivery:
             if not self._pool_seconds():
                 return f"the actor pool on {where} has not started, and may be short of CPUs or memory"
             return f"storage is idle, so the actor pool on {where} is slow, stuck or short of CPUs"
-        return "the stream does not answer; the driver's node may be short of memory or CPUs"
+        return "the stream does not answer; its node may be short of memory or CPUs"

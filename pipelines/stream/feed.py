@@ -1,5 +1,6 @@
 """The feed, which turns a step range into each rank's batches: tickets → actor pool → blocks → batches."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -11,7 +12,7 @@ import psutil
 import ray
 
 from headrace.background import in_background
-from headrace.batching import ticket_size
+from headrace.batching import lane_advice, ticket_size
 from headrace.batching.bad_rows import BadRowLog
 from headrace.batching.cursor import Cursor
 from headrace.batching.split import Split
@@ -23,19 +24,20 @@ from headrace.order.access_order import AccessOrder
 from headrace.order.tickets import TRAINING, StepRange
 from headrace.pipeline.pipeline import Pipeline
 from headrace.samples.base import Batch, widened
-from pipelines.cluster import monitor, nodes, preflight, session
-from pipelines.cluster.placement import Demand, Placement, plan_placement, unreserved_if_busy
+from pipelines.cluster import metrics, monitor, nodes, preflight, session
+from pipelines.cluster.placement import Demand, Placement, count_streams, plan_placement, unreserved_if_busy
 from pipelines.store.stores import OBJECT_STORE_SHARE, Stores
 from pipelines.stream import blocks
 from pipelines.stream.actor import ticket_dataset
 from pipelines.stream.delivery import Delivery
-from pipelines.stream.dispatcher import Dispatcher
+from pipelines.stream.dispatcher import STREAM_THREADS, Dispatcher
 from pipelines.stream.spec import StreamSpec
 
 if TYPE_CHECKING:
     import ray.data
 
-_REPORT_ROUNDS = 8  # a rank sends its blocks' stage times to the monitor once in this many rounds
+_POLL_ROUNDS = 8
+_REPORTS_A_SECOND = 10  # the most that all ranks together send to the monitor, with their blocks' stage times
 
 
 @formerly(order="spec", account="stage_times")
@@ -50,7 +52,6 @@ class Feed:
     placement: Placement  # as planned at the start; the dispatcher has the current one
     demand: Demand
     dispatcher: Any
-    monitor: Any
     cursor: Cursor | None = None  # only a user's feed has one; a run keeps its state in its own folder
 
     @classmethod
@@ -67,7 +68,7 @@ class Feed:
         stores: Stores | None = None,
         cursor: Cursor | None = None,
     ) -> "Feed":
-        """Connects to Ray, checks the nodes, and starts the monitor, the dispatcher and the row stores.
+        """Connects to Ray, checks the nodes, and starts the dispatcher and the row stores.
 
         The stores begin to read at once, while the pool starts only when it is asked for. If the given `stores` hold
         the same tables, they are used instead. Without a `demand`, the ranks are taken to be the user's own processes.
@@ -80,11 +81,12 @@ class Feed:
         requirements = preflight.pool_requirements(settings, pipe.storage, [split.index for split in splits])
         if not session.is_private(settings.ray):
             preflight.check(placement.nodes, requirements)
-        run_monitor = monitor.start(bad_row_log or BadRowLog(settings.data.max_bad_rows), report)
+        actor = nodes.pinned(Dispatcher, concurrency_groups=STREAM_THREADS)
+        dispatcher = actor.remote(bad_row_log or BadRowLog(settings.data.max_bad_rows), report)
         ranks_are_ours = demand.cpus_per_rank is not None
         throttled = ranks_are_ours and not placement.apart
         if not (stores and stores.serve([split.index for split in splits])):
-            stores = start_stores(pipe, splits, placement, run_monitor, step_range, throttled=throttled)
+            stores = start_stores(pipe, splits, placement, dispatcher, step_range, throttled=throttled)
         room = stores.limit_bytes * len(placement.nodes)
         ticket_steps = ticket_size.steps(pipe.split, loader, world_size=world_size, actors=placement.actors, room=room)
         spec = StreamSpec(
@@ -98,18 +100,18 @@ class Feed:
             prefetch_tickets=loader.prefetch_tickets,
             verbose=settings.ray.verbose,
             throttled=throttled,
+            streams=count_streams(placement, demand),
         )
+        if pipe.split.training:
+            lane_advice.advise(settings, pipe.split.plan, trainer_nodes=spec.streams)
         if ranks_are_ours:  # the pool may be planned again, but the ranks keep the CPUs that they have
             demand = replace(demand, cpus_per_rank=placement.cpus_per_rank)
-        actor = nodes.pinned(Dispatcher, max_concurrency=world_size + 2)
-        return cls(
-            spec=spec,
-            placement=placement,
-            demand=demand,
-            dispatcher=actor.remote(spec, demand, placement, stores, requirements, run_monitor),
-            monitor=run_monitor,
-            cursor=cursor,
-        )
+        dispatcher.serve.remote(spec, demand, placement, stores, requirements)
+        return cls(spec=spec, placement=placement, demand=demand, dispatcher=dispatcher, cursor=cursor)
+
+    @property
+    def monitor(self) -> Any:
+        return self.dispatcher
 
     @property
     def step_range(self) -> StepRange:
@@ -167,22 +169,23 @@ class Feed:
         """Starts the pool before the ranks ask, unless it might take CPUs that they need on some node."""
         ray.get(self.dispatcher.release.remote())
         if self.placement.apart or len(self.placement.nodes) == 1:
-            self.dispatcher.running_stream.remote(self._first_round(start_step))
+            for stream in range(self.spec.streams):
+                self.dispatcher.running_stream.remote(self._first_round(start_step), None, stream)
 
     def batches(
         self, rank: int = 0, start_step: int | None = None, *, meanwhile: Callable[[], object] = lambda: None
     ) -> Iterator[Batch]:
         """Yields one rank's batches, as read-only arrays.
 
-        All ranks must take theirs side by side, since the stream runs only a few rounds ahead of the slowest.
+        All ranks must take theirs side by side, since a stream runs only a few rounds ahead of its slowest.
         Restarted ranks call it again, with the step of their checkpoint. `meanwhile` is called every few rounds, and
         about once a second during a wait.
         """
         spec, first_round = self.spec, self._first_round(start_step)
         if not 0 <= rank < spec.world_size:
             raise HeadraceError(f"There is no rank {rank} of {spec.world_size}; ranks count from 0.")
-        delivery = Delivery(self.dispatcher, self.monitor, rank, self.demand.loader.timeout_seconds)
-        tickets = (ticket for ticket in spec.tickets(first_round) if ticket.rank == rank)
+        delivery = Delivery(self.dispatcher, spec.stream_of(rank), rank, self.demand.loader.timeout_seconds)
+        tickets, exported = spec.tickets(first_round, range(rank, rank + 1)), metrics.RankMetrics(rank)
 
         def poll() -> None:
             meanwhile()
@@ -192,16 +195,18 @@ class Feed:
         finished = False
         try:
             prefetched: Future[Any] | None = None
-            unreported = Counter[str]()
+            unreported, report_at = Counter[str](), 0.0
             for round_, (expected, next_ticket) in enumerate(pairwise(_then_none(tickets)), first_round):
-                name = f"{spec.names[expected.split]} step {expected.step}"
+                name, began = f"{spec.names[expected.split]} step {expected.step}", time.monotonic()
                 block = delivery.waited_for(prefetched or in_background(delivery.block, round_), name, poll)
                 prefetched = in_background(delivery.block, round_ + 1) if next_ticket else None
                 ticket, steps, stage_seconds = blocks.unpack(block)
                 unreported.update(stage_seconds, steps=ticket.steps)
-                if next_ticket is None or round_ % _REPORT_ROUNDS == 0:
+                exported.note(samples=len(steps) * len(steps[0].batch["valid"]), wait_seconds=time.monotonic() - began)
+                if next_ticket is None or began > report_at:
                     self.monitor.add_time.remote(unreported)
-                    unreported = Counter()
+                    unreported, report_at = Counter(), began + max(1, spec.world_size / _REPORTS_A_SECOND)
+                if next_ticket is None or round_ % _POLL_ROUNDS == 0:
                     poll()
                 if ticket != expected:
                     raise RuntimeError(f"Ray delivered {ticket} in place of {expected}.")

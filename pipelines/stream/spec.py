@@ -22,7 +22,7 @@ class StartupThrottle(NamedTuple):
 @formerly(course="step_range", held="throttled")
 @dataclass(frozen=True, kw_only=True)
 class StreamSpec:
-    """The splits, step range, rank count and ticket size of one stream."""
+    """The splits, step range, rank count and ticket size of a feed's streams, or of one of them."""
 
     splits: Any  # an object reference to the list of `Split`s, which only the pool's actors fetch
     names: list[str]  # of the splits
@@ -34,14 +34,29 @@ class StreamSpec:
     prefetch_tickets: int  # how many tickets each actor has in flight
     verbose: bool
     throttled: bool = False  # whether the stream begins with a `StartupThrottle`
+    streams: int = 1  # each serves consecutive ranks, as many as are on a trainer node
+    stream: int | None = None  # the number of the one that this describes, if it is just one
     # Ray stores every ticket of a dataset before it runs the first, so a long stream is cut into segments.
     first_segment_tickets: int = 2000
     segment_tickets_per_actor: int = 5000
 
-    def tickets(self, first_round: int = 0) -> Iterator[Ticket]:
-        """Yields the tickets from this round on, with each round in the order of the ranks."""
-        tickets = self.step_range.tickets(ticket_steps=self.ticket_steps, world_size=self.world_size)
-        return islice(tickets, first_round * self.world_size, None)
+    @property
+    def ranks(self) -> range:
+        if self.stream is None:
+            return range(self.world_size)
+        return range(*(-(-number * self.world_size // self.streams) for number in (self.stream, self.stream + 1)))
+
+    def stream_of(self, rank: int) -> int:
+        return rank * self.streams // self.world_size
+
+    def tickets(self, first_round: int = 0, ranks: range | None = None) -> Iterator[Ticket]:
+        """Yields the tickets from this round on, with each round in the order of the ranks: by default the stream's."""
+        return self.step_range.tickets(
+            ticket_steps=self.ticket_steps,
+            world_size=self.world_size,
+            first_round=first_round,
+            ranks=ranks or self.ranks,
+        )
 
     def segments(self, first_round: int, actors: int) -> Iterator[list[Ticket]]:
         """Cuts the tickets from this round on into segments, each of which becomes one Ray Data dataset.

@@ -1,13 +1,15 @@
-"""A Ray Train backend that connects the ranks of one machine without opening a port to the network.
+"""What Ray Train is given: a backend for the ranks of one machine that opens no port, and an object store's files.
 
 Ray Train's controller imports this module, so Torch is imported only in the function that the ranks run.
 """
 
 import uuid
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import ray
+from pyarrow.fs import FSSpecHandler
 from ray.train.backend import Backend, BackendConfig
 
 from train.torch_import import import_torch
@@ -19,17 +21,18 @@ class LoopbackConfig(BackendConfig):
 
     backend: str
     meeting_folder: str
+    timeout: timedelta | None = None
 
     @property
     def backend_cls(self) -> type[Backend]:
         return _LoopbackBackend
 
 
-def _join_process_group(backend: str, url: str, rank: int, world_size: int) -> None:
+def _join_process_group(config: LoopbackConfig, url: str, rank: int, world_size: int) -> None:
     import_torch()
     from torch import distributed
 
-    distributed.init_process_group(backend, url, world_size=world_size, rank=rank)
+    distributed.init_process_group(config.backend, url, config.timeout, world_size=world_size, rank=rank)
 
 
 class _LoopbackBackend(Backend):
@@ -39,7 +42,14 @@ class _LoopbackBackend(Backend):
         world_size = len(worker_group)
         url = f"file://{backend_config.meeting_folder}/{uuid.uuid4().hex}"
         joining = [
-            worker_group.execute_single_async(rank, _join_process_group, backend_config.backend, url, rank, world_size)
+            worker_group.execute_single_async(rank, _join_process_group, backend_config, url, rank, world_size)
             for rank in range(world_size)
         ]
         ray.get(joining)
+
+
+class WithoutFolders(FSSpecHandler):
+    """An object store for Ray Train. Asked for a folder, fsspec would create the bucket, which few policies allow."""
+
+    def create_dir(self, path: str, recursive: bool) -> None:
+        pass

@@ -12,9 +12,15 @@ from headrace.samples.base import Batch
 from train.events import StopRequested
 
 _BEAT_SECONDS = 0.5
+_BEATS_A_SECOND = 32  # the most of all ranks together
 WAITS_FOR_DATA, WAITS_FOR_RANKS = "waits for data", "waits for the other ranks"
 # A rank whose innermost Python frame is in one of these Torch files is taken to be waiting for its peers.
 _COLLECTIVE_FILES = ("distributed_c10d.py", "parallel/distributed.py", "autograd/graph.py")
+
+
+def beat_seconds(rank: int, world_size: int) -> float:
+    """Rank 0 keeps its pace in any world, since it is the one that is told to stop."""
+    return max(_BEAT_SECONDS, world_size / _BEATS_A_SECOND) if rank else _BEAT_SECONDS
 
 
 class Heartbeat(NamedTuple):
@@ -29,14 +35,15 @@ class HeartbeatSender:
     Create it on the thread that trains, whose stack it samples. `send` returns whether the run should stop.
     """
 
-    def __init__(self, rank: int, send: Callable[[Heartbeat], bool]) -> None:
+    def __init__(self, rank: int, send: Callable[[Heartbeat], bool], world_size: int = 1) -> None:
+        self._seconds = beat_seconds(rank, world_size)
         self._rank, self._send, self._rank_thread = rank, send, threading.get_ident()
         self._batches, self._fetching = 0, False
         self._stop_requested, self._closed = False, threading.Event()
         in_background(self._beat)
 
     def _beat(self) -> None:
-        while not self._closed.wait(_BEAT_SECONDS):
+        while not self._closed.wait(self._seconds):
             doing = WAITS_FOR_DATA if self._fetching else _describe_activity(sys._current_frames()[self._rank_thread])
             self._stop_requested = self._send(Heartbeat(self._rank, self._batches, doing))
 

@@ -1,8 +1,12 @@
 """Checks that the cluster has room for the ranks, and that their nodes have the code and storage that they need."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import ray
 
 from headrace.errors import HeadraceError
 from pipelines.cluster import nodes, preflight
@@ -11,7 +15,7 @@ from train.rank.job import Job
 
 log = logging.getLogger("headrace")
 
-_NOTICE_AFTER_SECONDS = 5
+_NOTICE_AFTER_SECONDS, _ANSWER_SECONDS = 5, 180
 
 
 def wait_for_room(ranks: Ranks, *, cpus: float, seconds: float, meanwhile: Callable[[], object]) -> None:
@@ -47,3 +51,20 @@ def check(job: Job, hosts: Sequence[nodes.Node]) -> None:
         storage=run.storage, code=preflight.code_versions(targets, training=True), readable=readable
     )
     preflight.check(hosts, requirements, {f"run.dir={run}": run.url})
+
+
+def _gpu_problem() -> str | None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray may hide the GPUs from a task that reserves none
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+    from headrace.loader.gpus import why_unusable
+
+    return why_unusable()
+
+
+def check_gpus(hosts: Sequence[nodes.Node]) -> None:
+    """Raises if Torch cannot use a host's GPUs. The ranks would otherwise just seem to be lost, again and again."""
+    calls = {nodes.pinned(_gpu_problem, node, max_calls=1, max_retries=0).remote(): node for node in hosts}
+    for call in ray.wait(list(calls), num_returns=len(calls), timeout=_ANSWER_SECONDS)[0]:
+        with suppress(ray.exceptions.RayError):  # a node that has died is the supervisor's to notice
+            if problem := ray.get(call):
+                raise HeadraceError(f"Node {calls[call]} {problem} To train on the CPU, set scale.gpus_per_worker=0.")

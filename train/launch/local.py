@@ -24,6 +24,7 @@ from torch import distributed
 from headrace.background import in_background, until_done
 from headrace.config.training_settings import Scale
 from headrace.errors import HeadraceError
+from headrace.loader import gpus
 from headrace.local import launcher, machine
 from headrace.local.launcher import World
 from headrace.local.stream import LocalStream
@@ -34,7 +35,7 @@ from train.launch.board import Board
 from train.launch.heartbeat import Heartbeat, HeartbeatSender
 from train.launch.outcomes import lost_a_peer, relay
 from train.launch.ranks import Ranks, settle_ranks_on
-from train.launch.watchdog import Watchdog
+from train.launch.watchdog import Watchdog, collective_timeout
 from train.rank.job import Job
 from train.rank.loop import run_rank
 
@@ -57,6 +58,8 @@ def settle_local_ranks(scale: Scale) -> Ranks:
     if world.size > 1:
         scale = scale.model_copy(update={"workers": world.ranks_sharing_cores()})
     here = settle_ranks_on(scale, cpus=[machine.cores()], gpus=torch.cuda.device_count())
+    if here.gpus and (problem := gpus.why_unusable()):
+        raise HeadraceError(f"This machine {problem} To train on the CPU, set scale.gpus_per_worker=0.")
     return here._replace(world_size=world.size) if world.size > 1 else here
 
 
@@ -118,10 +121,11 @@ def _join(store: distributed.Store, world: World, work: _Work | None) -> _Work:
     """Forms the process group, and gives every rank the work that rank 0 passes."""
     if work:
         store.set("backend", "cpu:gloo,cuda:nccl" if work.ranks.gpus else "gloo")
+        store.set("timeout", str(collective_timeout(work.job.settings, world.size).total_seconds()))
         store.set("has_job", "yes")
     group_store = distributed.PrefixStore("group", store)
-    backend = store.get("backend").decode()
-    distributed.init_process_group(backend, store=group_store, rank=world.rank, world_size=world.size)
+    backend, timeout = store.get("backend").decode(), timedelta(seconds=float(store.get("timeout")))
+    distributed.init_process_group(backend, store=group_store, rank=world.rank, world_size=world.size, timeout=timeout)
     message = [work]
     distributed.broadcast_object_list(message, device=torch.device("cpu"))
     assert message[0]
@@ -138,7 +142,7 @@ def _train(
         board.post_heartbeat(heartbeat)
         return should_stop()
 
-    with closing(HeartbeatSender(world.rank, send_heartbeat)) as heartbeats:
+    with closing(HeartbeatSender(world.rank, send_heartbeat, world.size)) as heartbeats:
         splits = pipe.splits if job.step_range.val_steps else [pipe.split]
         stream = LocalStream(
             pipe.settings,

@@ -1,5 +1,6 @@
 """How a rank's last event or exception ends a run, on either engine."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,6 +8,11 @@ import torch
 from headrace.errors import HeadraceError
 from train.events import Failed, OnEvent, Stopped
 from train.launch.termination import Termination
+
+_PEER_IS_GONE = re.compile(
+    r"ncclRemoteError|remote process exited|connection (reset|closed|refused)|broken pipe|was aborted|timed? ?out",
+    re.IGNORECASE,
+)
 
 
 class RankError(Exception):
@@ -25,5 +31,10 @@ def relay(event: Any, on_event: OnEvent, termination: Termination | None = None)
 
 
 def lost_a_peer(error: BaseException) -> bool:
-    """Whether the error only says that another rank has gone. Gloo reports that as a plain RuntimeError."""
+    """Whether the error only says that another rank has gone, which a restart may mend.
+
+    Gloo reports that as a plain RuntimeError. NCCL has one type for that and for mistakes in its set-up.
+    """
+    if isinstance(error, torch.distributed.DistBackendError):
+        return bool(_PEER_IS_GONE.search(str(error)))
     return isinstance(error, torch.distributed.DistError) or (type(error) is RuntimeError and "/gloo/" in str(error))

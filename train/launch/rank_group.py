@@ -15,14 +15,17 @@ from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from headrace.errors import HeadraceError
-from pipelines.cluster import nodes
+from headrace.lake.storage import OBJECT_STORES
+from headrace.urls import scheme
+from pipelines.cluster import nodes, ray_internals, session
 from pipelines.cluster.monitor import forward_logs
 from pipelines.stream.feed import Feed
 from train.events import Failed
-from train.launch.backend import LoopbackConfig
+from train.launch.backend import LoopbackConfig, WithoutFolders
 from train.launch.heartbeat import Heartbeat, HeartbeatSender
 from train.launch.outcomes import lost_a_peer
 from train.launch.ranks import Ranks
+from train.launch.watchdog import collective_timeout
 from train.rank.job import Job
 from train.rank.loop import run_rank
 
@@ -39,7 +42,7 @@ def _train_rank(config: dict[str, Any]) -> None:
     def send_heartbeat(heartbeat: Heartbeat) -> bool:
         return ray.get(feed.monitor.heartbeat.remote(heartbeat))
 
-    with closing(HeartbeatSender(rank, send_heartbeat)) as heartbeats:
+    with closing(HeartbeatSender(rank, send_heartbeat, ranks.world_size)) as heartbeats:
         try:
             batches = feed.batches(rank, job.first_step, meanwhile=heartbeats.check)
             run_rank(job, heartbeats.counting(batches), get_device(), on_event, threads=ranks.threads)
@@ -57,13 +60,18 @@ def trainer(job: Job, feed: Feed, ranks: Ranks) -> Iterator[TorchTrainer]:
     name = f".ray-{uuid.uuid4().hex}"
     os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a process whose notices nobody would read
     with tempfile.TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as scratch:
-        if on_this_machine := nodes.all_on_loopback():
-            torch_config = LoopbackConfig(backend=backend, meeting_folder=scratch)
-            storage_options = {"storage_path": scratch}
-        else:  # Ray Train keeps a few files of its own where every rank can reach them
+        on_this_machine, timeout = nodes.all_on_loopback(), collective_timeout(job.settings, ranks.world_size)
+        torch_config = (
+            LoopbackConfig(backend=backend, meeting_folder=scratch, timeout=timeout)
+            if on_this_machine
+            else TorchConfig(backend=backend, timeout_s=int(timeout.total_seconds()))
+        )
+        storage_options: dict[str, Any] = {"storage_path": scratch}
+        # Ray Train keeps a few files of its own where every rank can reach them.
+        if uses_run_dir := not on_this_machine or scheme(job.run.url) != "file":
             fs, path = job.run.storage.filesystem(job.run.url)
-            torch_config = TorchConfig(backend=backend)
-            storage_options = {"storage_path": path, "storage_filesystem": PyFileSystem(FSSpecHandler(fs))}
+            handler = WithoutFolders(fs) if scheme(job.run.url) in OBJECT_STORES else FSSpecHandler(fs)
+            storage_options = {"storage_path": path, "storage_filesystem": PyFileSystem(handler)}
         scaling = ray.train.ScalingConfig(
             num_workers=ranks.world_size,
             use_gpu=bool(ranks.gpus),
@@ -72,13 +80,15 @@ def trainer(job: Job, feed: Feed, ranks: Ranks) -> Iterator[TorchTrainer]:
         )
         failures = ray.train.FailureConfig(controller_failure_limit=0)
         try:
-            yield TorchTrainer(
+            built = TorchTrainer(
                 _train_rank,
                 train_loop_config={"work": ray.put((job, feed, ranks))},
                 torch_config=torch_config,
                 scaling_config=scaling,
                 run_config=ray.train.RunConfig(name=name, failure_config=failures, **storage_options),
             )
+            ray_internals.without_helper_actors(built, is_private=session.is_private(job.settings.ray))
+            yield built
         finally:
-            if not on_this_machine:
+            if uses_run_dir:
                 job.run.storage.remove(f"{job.run.url}/{name}")

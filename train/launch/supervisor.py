@@ -114,8 +114,11 @@ def _attempt(job: Job, feed: Feed, ranks: Ranks, on_event: OnEvent, sigterm: Ter
     hosts.wait_for_room(
         ranks, cpus=feed.placement.cpus_per_rank, seconds=settings.scale.wait_seconds, meanwhile=sigterm.check
     )
+    usable = [node for node in nodes.alive() if ranks.can_use(node)]
     if not session.is_private(settings.ray):
-        hosts.check(job, [node for node in nodes.alive() if ranks.can_use(node)])
+        hosts.check(job, usable)
+    if ranks.gpus:
+        hosts.check_gpus(usable)
     watchdog = Watchdog(
         world_size=ranks.world_size,
         timeout_seconds=settings.loader.timeout_seconds,

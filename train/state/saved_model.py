@@ -43,7 +43,7 @@ def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
         "data": settings.data.model_copy(update=data | {"refresh": False}),
         "model": Model.model_validate(saved["model_config"] | model),
         "loader": settings.loader.model_copy(update=loader | {"drop_last": False}),
-        "shuffle": settings.shuffle.model_copy(update={"enabled": False}),
+        "shuffle": settings.shuffle.model_copy(update={"enabled": False, "lanes": 1}),
         "sampling": settings.sampling.model_copy(update={"balance": False, "weight": None}),
         "batch_mix": type(settings.batch_mix)(),
         "train": settings.train.model_copy(update={"ema_decay": None}),

@@ -1,0 +1,43 @@
+"""Says when `shuffle.lanes` would spare a run's nodes from each needing the whole table."""
+
+import logging
+
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.errors import human_bytes
+from headrace.order.base import BasePlan
+from headrace.samples.packed import PackedSamples
+from headrace.samples.tables import task_class
+
+log = logging.getLogger("headrace")
+
+_LARGE_BYTES = 2**33  # of the table, times the nodes
+
+
+def obstacle_to_lanes(settings: PipelineSettings) -> str | None:
+    """The setting with which the table cannot be cut into lanes, if there is one."""
+    obstacles = {
+        "data.sources": settings.data.sources or settings.data.is_a_source,
+        "data.refresh": settings.data.refresh,
+        "sampling": settings.sampling.balance or settings.sampling.weight,
+        "text.bucket": settings.text.bucket,
+        f"the packing of task={settings.task.name}": issubclass(task_class(settings), PackedSamples),
+    }
+    return next((name for name, is_set in obstacles.items() if is_set), None)
+
+
+def advise(settings: PipelineSettings, plan: BasePlan, *, trainer_nodes: int) -> None:
+    """Warns a large run on several trainer nodes, unless its lanes divide among them."""
+    lanes, size = settings.shuffle.lanes, int(plan.group_bytes.sum())
+    would_do = (
+        lanes % trainer_nodes and not plan.batch_size % trainer_nodes and len(plan.group_rows) >= 10 * trainer_nodes
+    )
+    if (
+        would_do
+        and size * trainer_nodes > _LARGE_BYTES
+        and settings.shuffle.enabled
+        and not obstacle_to_lanes(settings)
+    ):
+        log.warning(
+            f"With shuffle.lanes={lanes}, the {trainer_nodes} trainer nodes draw on the same row groups, of "
+            f"{human_bytes(size)} in all. In a new run, shuffle.lanes={trainer_nodes} would give each its own."
+        )
