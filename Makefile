@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 # The long tests use MinIO as their S3 server if `.ci/install` has put it here, and moto otherwise.
 WITH_MINIO := HEADRACE_TEST_MINIO=$${HEADRACE_TEST_MINIO:-$(wildcard $(CURDIR)/.venv/programs/bin/minio)}
 
-.PHONY: install train test test-slow test-release test-faults fuzz lint bench
+.PHONY: install train test test-slow test-release test-faults test-gpu fuzz lint bench
 
 install: $(INSTALLED)
 
@@ -36,6 +36,16 @@ test-release: $(INSTALLED)
 
 test-faults: $(INSTALLED)
 	$(WITH_MINIO) $(PYTEST) -m faults $(ARGS)
+
+# Needs an NVIDIA GPU, and fails without one. make test-gpu PHOTOS=/data/coco also times ResNet-50 on both engines.
+test-gpu: $(INSTALLED)
+	HEADRACE_TEST_GPU=1 $(PYTEST) -m gpu $(ARGS)
+ifdef PHOTOS
+	$(BIN)/python -m benchmarks.gpu --photos '$(PHOTOS)' engine=local
+	$(BIN)/python -m benchmarks.gpu --photos '$(PHOTOS)' engine=ray
+else
+	@echo "For ResNet-50's share of its ceiling, add PHOTOS=<a folder of JPEGs>."
+endif
 
 # Needs clang and its sanitisers: on Debian, the packages clang and libclang-rt-dev.
 FUZZ_SECONDS ?= 1200

@@ -9,7 +9,7 @@ from dataclasses import asdict
 import psutil
 
 from app import command
-from app.progress import bar, model_verdict
+from app.progress import model_verdict
 from headrace import engine
 from headrace.batching.stage_times import data_verdict
 from headrace.config.command_settings import Settings
@@ -17,6 +17,7 @@ from headrace.errors import HeadraceError
 from headrace.local import launcher
 from headrace.pipeline.measure import measure
 from headrace.pipeline.pipeline import Pipeline, build_pipeline
+from headrace.progress_bar import bar
 from train.state.run_dir import RunDir
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from tqdm import tqdm
 
 from app import command
-from app.progress import bar
 from headrace.config.command_settings import Settings
+from headrace.progress_bar import bar
 from headrace.urls import redact_url
 from train.events import Progress, Started
 

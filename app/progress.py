@@ -1,7 +1,6 @@
 """What the commands print about a run: its progress bar, its scores and its verdict."""
 
 import logging
-import sys
 import time
 from typing import Any
 
@@ -10,25 +9,10 @@ from tqdm import tqdm
 from headrace.batching.stage_times import STARVED_SHARE, StageTimes, data_verdict, milliseconds
 from headrace.config.training_settings import RunSettings
 from headrace.order.tickets import StepRange
+from headrace.progress_bar import bar
 from train.events import PoolTimed, Progress, Started, Validated
 
 log = logging.getLogger("headrace")
-
-_LOG_FILE_SECONDS = 15  # between redraws, when the output is not a terminal
-
-
-def bar(total: int, *, initial: int = 0, unit: str = "step") -> tqdm:
-    """Returns a progress bar, which is redrawn rarely if the output is not a terminal."""
-    return tqdm(
-        total=total,
-        initial=initial,
-        bar_format=unit + " {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}",
-        mininterval=0.2 if sys.stderr.isatty() else _LOG_FILE_SECONDS,
-        maxinterval=_LOG_FILE_SECONDS,
-        miniters=0,
-        smoothing=0.1,
-        dynamic_ncols=True,
-    )
 
 
 def pace(progress: Progress) -> str:

@@ -43,8 +43,9 @@ def main():
         settings = load_settings([*typed, "logging.tensorboard=false", *args.overrides])
         fed_rate, pipe = fed(settings), build_pipeline(settings, epochs=1)
         held = steps_per_second(settings, build_objective(settings, pipe), pipe.batch(0), seconds=10)
-        rates = fed_rate, held * settings.loader.batch_size
-    print(f"On {device}: fed {rates[0]:,.0f} samples/s, held {rates[1]:,.0f}: {rates[0] / rates[1]:.2f}×")
+        held_rate = held * settings.loader.batch_size
+    print(f"On {device}, engine={settings.engine}: fed {fed_rate:,.0f} samples/s, held {held_rate:,.0f}")
+    print(f"Share of the ceiling: {fed_rate / held_rate:.2f} (aim: 0.95)")
 
 
 if __name__ == "__main__":

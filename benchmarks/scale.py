@@ -1,4 +1,4 @@
-"""Measures what grows with the table, the run and the cluster: index, plan, start-up, segments, tickets and traffic."""
+"""Measures what grows with the table, the run and the cluster: index, plan, start-up, segments and traffic."""
 
 import argparse
 import os
@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
@@ -21,7 +20,6 @@ from benchmarks.commands import bench, run
 from benchmarks.storage import peak_bytes
 from headrace.order.plan import Plan
 from headrace.pipeline.load import load_pipeline
-from pipelines.stream.feed import Feed
 from tests.support.clusters import Nodes
 from tests.support.s3 import serve
 
@@ -130,25 +128,6 @@ def segments(table):
     ray.shutdown()
 
 
-def tickets(table):
-    """Tickets of one row, so that routing them is all the work there is."""
-    settings = [f"data.path={table}/part=0", "task=raw", "data.keep=[label]", "loader.batch_size=1"]
-    pipe = load_pipeline([*settings, "loader.ticket_steps=1", "loader.prefetch_tickets=64"])
-    feed = Feed.open(pipe, pipe.step_range(stop_step=1900), world_size=1)
-    marks = []
-    for step, _ in enumerate(feed.batches()):
-        if step in (300, 1800):
-            marks.append((time.perf_counter(), _stream_cpu_seconds()))
-    (seconds, cpu) = np.subtract(*marks[::-1]) / 1500
-    print(f"tickets: {1 / seconds:.0f} a second here; each takes {1000 * cpu:.2f} ms of the stream actor's CPU")
-    ray.shutdown()
-
-
-def _stream_cpu_seconds():
-    (stream,) = [p for p in psutil.Process().children(recursive=True) if "".join(p.cmdline()).startswith("ray::Stream")]
-    return sum(stream.cpu_times()[:2])
-
-
 def nodes(table):
     """Three CPU nodes, each with a cache of 1/2.5 of the table."""
     with serve() as s3, closing(Nodes(object_store_bytes=2**30)) as cluster:
@@ -164,7 +143,7 @@ def nodes(table):
     print(f"three nodes: two epochs read {read:.3f}× the table; {sent:.2f}× of it crossed nodes in each", flush=True)
 
 
-PARTS = {part.__name__: part for part in (index, memory, plan, start_up, segments, tickets, nodes)}
+PARTS = {part.__name__: part for part in (index, memory, plan, start_up, segments, nodes)}
 
 if __name__ == "__main__":
     if sys.argv[1:2] in (["time_index"], ["first_batch"]):

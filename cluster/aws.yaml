@@ -54,10 +54,20 @@ available_node_types:
       IamInstanceProfile: {Name: headrace-worker}  # EDIT
       # InstanceMarketOptions: {MarketType: spot}  # losing one costs the steps since the last checkpoint
 
+# Each by name, since Ray hashes all that is in a mounted folder, even an excluded `.venv`.
 file_mounts:
-  ~/headrace: .
-rsync_exclude: ["**/.git", "**/.venv"]
-rsync_filter: [.gitignore]
+  ~/headrace/app: app
+  ~/headrace/cluster: cluster
+  ~/headrace/conf: conf
+  ~/headrace/headrace: headrace
+  ~/headrace/pipelines: pipelines
+  ~/headrace/train: train
+  ~/headrace/Makefile: Makefile
+  ~/headrace/README.md: README.md
+  ~/headrace/constraints.txt: constraints.txt
+  ~/headrace/hatch_build.py: hatch_build.py
+  ~/headrace/pyproject.toml: pyproject.toml
+rsync_exclude: [__pycache__, kernel/lib]
 
 setup_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=600 update -qq

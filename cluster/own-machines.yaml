@@ -11,10 +11,20 @@ auth:
   ssh_user: ubuntu  # EDIT
   ssh_private_key: ~/.ssh/headrace  # EDIT. The head gets a copy, so make a key for this cluster alone
 
+# Each by name, since Ray hashes all that is in a mounted folder, even an excluded `.venv`.
 file_mounts:
-  ~/headrace: .
-rsync_exclude: ["**/.git", "**/.venv"]
-rsync_filter: [.gitignore]
+  ~/headrace/app: app
+  ~/headrace/cluster: cluster
+  ~/headrace/conf: conf
+  ~/headrace/headrace: headrace
+  ~/headrace/pipelines: pipelines
+  ~/headrace/train: train
+  ~/headrace/Makefile: Makefile
+  ~/headrace/README.md: README.md
+  ~/headrace/constraints.txt: constraints.txt
+  ~/headrace/hatch_build.py: hatch_build.py
+  ~/headrace/pyproject.toml: pyproject.toml
+rsync_exclude: [__pycache__, kernel/lib]
 
 setup_commands:
   - ~/headrace/cluster/install

@@ -187,6 +187,11 @@ predict:
   embeddings: false  # true: also what goes into the model's last layer
   file_rows: auto
 
+prune:  # of `headrace cache`
+  cache: false
+  snapshots: false
+  older_than_days: 0
+
 pack:
   source: null
   out: null

@@ -19,6 +19,7 @@ COMMANDS = {
     "snapshot": "resize or tokenise a table once, for faster epochs",
     "pack": "turn image folders, COCO, VOC, YOLO, masks, CSV or JSON Lines into parquet",
     "tune": "search over any settings",
+    "cache": "list and prune the disk caches and the snapshots",
     "cluster": "start a Ray cluster of several nodes on this machine",
 }
 

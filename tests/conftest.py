@@ -12,6 +12,8 @@ from tests.support.tables import ROOT, encode, photo_table, pixels, write
 from tests.support.texts import save_tokenizer
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # before any test module imports it
+if not os.environ.get("HEADRACE_TEST_GPU"):  # the other tests count CPU ranks, and compare weights bit for bit
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -84,6 +86,8 @@ def pytest_collection_modifyitems(items):
             item.extra_keyword_matches.add("s3_server")  # `-k s3_server` picks the tests to repeat on MinIO
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("ray"))  # one pytest worker runs them all, on one Ray
+        if item.get_closest_marker("gpu") and not os.environ.get("HEADRACE_TEST_GPU"):
+            item.add_marker(pytest.mark.skip("for `make test-gpu`"))
         if item.path.parent.name == "system":
             item.add_marker(pytest.mark.slow)
     gc.freeze()  # or every collection in every test walks all that the test modules have imported

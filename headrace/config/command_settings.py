@@ -60,6 +60,14 @@ class Predict(Section):
     file_rows: PositiveInt | Auto = "auto"
 
 
+class Prune(Section):
+    """Settings of the `cache` command."""
+
+    cache: bool = False
+    snapshots: bool = False
+    older_than_days: Annotated[float, Field(ge=0)] = 0
+
+
 class Settings(RunSettings):
     """The whole config: a training run's settings, and a section for each command that has its own."""
 
@@ -68,4 +76,5 @@ class Settings(RunSettings):
     describe: Describe
     pack: Pack
     predict: Predict = Predict()
+    prune: Prune = Prune()
     tune: Tune

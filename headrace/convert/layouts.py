@@ -10,6 +10,7 @@ from headrace.convert.folders import images_among, is_visible, split_of
 VOC_IMAGES, VOC_BOXES, VOC_MASKS = "JPEGImages", "Annotations", "SegmentationClass"
 IMAGE_FOLDERS = ("images", "image", "img", "imgs", "img_dir")
 MASK_FOLDERS = ("masks", "mask", "annotations", "ann_dir", "labels", "trimaps")
+LISTS_OF_NAMES = ("classes.txt", "obj.names", "classes.names")  # of YOLO's classes
 
 
 def layout_of(paths: Sequence[str]) -> str:
@@ -18,6 +19,14 @@ def layout_of(paths: Sequence[str]) -> str:
     if lying_in(images, [VOC_IMAGES]):
         has_boxes = lying_in((path for path in paths if path.lower().endswith(".xml")), [VOC_BOXES])
         return "voc_masks" if lying_in(images, [VOC_MASKS]) and not has_boxes else "voc"
+    in_xml = set(lying_in((path for path in paths if path.lower().endswith(".xml")), [VOC_BOXES]).values())
+    if in_xml & set(lying_in(images, IMAGE_FOLDERS).values()):
+        return "voc"
+    # Class folders may have text files beside their images too.
+    folders = {posixpath.basename(posixpath.dirname(path)) for path in images if not split_of(path)}
+    has_names = any(posixpath.basename(path) in LISTS_OF_NAMES for path in paths)
+    if has_names and len(folders) <= 1 and {f"{posixpath.splitext(path)[0]}.txt" for path in images} & set(paths):
+        return "yolo"
     if lying_in(images, ["images"]) and lying_in((path for path in paths if path.endswith(".txt")), ["labels"]):
         return "yolo"
     return "masks" if lying_in(images, IMAGE_FOLDERS) and lying_in(images, MASK_FOLDERS) else "folder"

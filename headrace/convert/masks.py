@@ -50,10 +50,12 @@ def read_masks(storage: Storage, root: str, listed: Sequence[str], config: Pack,
         if (other := mask_of.setdefault(key if key in keys else _MASK_ENDING.sub("", key), url)) != url:
             raise HeadraceError(f"{other} and {url} are both masks of one image. Move one away.")
     if not (urls := shuffled([url for url, key in images.items() if key in mask_of])):
-        raise HeadraceError(
-            f"pack.source={root} has no image with a mask of its name. Name their folders with pack.images and "
-            "pack.masks or, to take the folders as classes, set pack.format=folder."
+        way_out = (
+            f"Rename them so that {min(images)} has one, in place of such as {min(masks)}."
+            if images and masks
+            else "Name their folders with pack.images and pack.masks or, for class folders, set pack.format=folder."
         )
+        raise HeadraceError(f"pack.source={root} has no image with a mask of its name. {way_out}")
 
     def mask(row: int, image: bytes) -> bytes:
         content = storage.read(url := mask_of[images[urls[row]]])

@@ -1,4 +1,4 @@
-"""Reads YOLO's layout: `images/…/name.jpg`, with a line for each box in `labels/…/name.txt`."""
+"""Reads YOLO's layout: `images/…/name.jpg`, with a line for each box in `labels/…/name.txt` or beside the image."""
 
 import math
 import posixpath
@@ -10,20 +10,23 @@ import pyarrow as pa
 import yaml
 
 from headrace.convert.folders import images_among, is_visible, shuffled
-from headrace.convert.layouts import left_out, lying_in, path_columns
+from headrace.convert.layouts import LISTS_OF_NAMES, left_out, lying_in, path_columns
 from headrace.convert.source import BOXES, LateColumn, Source, read_text, upright_size
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 
-_LISTS_OF_NAMES = ("classes.txt", "obj.names", "classes.names")
+_SPLITS = ("train", "val", "valid", "test")
 _SLACK = 0.5  # how far outside its image a coordinate may lie before it is taken for pixels
 
 
 def read_yolo(storage: Storage, root: str, listed: Sequence[str], encoding: str) -> Source:
     """Boxes become x, y, width and height in pixels, as in COCO. An image without a text file has no box."""
     images = lying_in(images_among(listed), ["images"])
-    texts = [path for path in listed if path.endswith(".txt") and posixpath.basename(path) not in _LISTS_OF_NAMES]
+    texts = [path for path in listed if path.endswith(".txt") and posixpath.basename(path) not in LISTS_OF_NAMES]
     labels = {key: path for path, key in lying_in(texts, ["labels"]).items()}
+    if not labels:
+        images = {path: posixpath.splitext(path)[0] for path in images_among(listed)}
+        labels = {key: path for path in texts if (key := path.removesuffix(".txt")) not in _SPLITS}
     if not labels.keys() & set(images.values()):
         raise HeadraceError(
             f"pack.source={root} has no images/NAME with a labels/NAME.txt, as in YOLO. To take its folders as "
@@ -39,7 +42,8 @@ def read_yolo(storage: Storage, root: str, listed: Sequence[str], encoding: str)
     with ThreadPoolExecutor(storage.threads) as pool:
         parsed = list(pool.map(read, paths))
     classes = [[names[number] if names else number for number, _ in own] for own in parsed]
-    columns = path_columns(paths) | {"label": pa.array(classes, pa.list_(pa.string() if names else pa.int64()))}
+    splits = _listed_splits(storage, root, listed, paths, encoding)
+    columns = path_columns(paths, splits) | {"label": pa.array(classes, pa.list_(pa.string() if names else pa.int64()))}
 
     def in_pixels(row: int, image: bytes) -> list[list[float]]:
         return [(box * np.tile(upright_size(image) or (0, 0), 2)).tolist() for _, box in parsed[row]]
@@ -49,6 +53,19 @@ def read_yolo(storage: Storage, root: str, listed: Sequence[str], encoding: str)
         notes.append(f"{len(unlabelled):,} image(s) have no text file, and so no box, such as {unlabelled[0]}.")
     urls = [f"{root}/{path}" for path in paths]
     return Source(pa.table(columns), [*urls], notes, late=LateColumn(pa.field("boxes", BOXES), in_pixels))
+
+
+def _listed_splits(
+    storage: Storage, root: str, listed: Sequence[str], paths: Sequence[str], encoding: str
+) -> list[str | None]:
+    """The split of each image, from lists such as `train.txt` at the top. Their lines may start in any folder."""
+    splits = {
+        "/".join(line.strip().replace("\\", "/").split("/")[-2:]).removeprefix("./"): split
+        for split in _SPLITS
+        if f"{split}.txt" in listed
+        for line in read_text(storage, f"{root}/{split}.txt", encoding).splitlines()
+    }
+    return [splits.get("/".join(path.split("/")[-2:])) or splits.get(posixpath.basename(path)) for path in paths]
 
 
 def _class_names(storage: Storage, root: str, listed: Sequence[str], encoding: str) -> dict[int, str]:
@@ -66,7 +83,7 @@ def _class_names(storage: Storage, root: str, listed: Sequence[str], encoding: s
             except (yaml.YAMLError, ValueError) as error:
                 raise HeadraceError(f"Cannot read the names of the classes in {root}/{path}: {error}") from None
     for path in filter(is_visible, listed):
-        if posixpath.basename(path) in _LISTS_OF_NAMES:
+        if posixpath.basename(path) in LISTS_OF_NAMES:
             return dict(enumerate(map(str.strip, read_text(storage, f"{root}/{path}", encoding).strip().splitlines())))
     return {}
 

@@ -38,6 +38,8 @@ def adapt(transform: Any, setting: str, entries: tuple[str, ...]) -> Transform:
     """`entries` are those of the annotations that follow the image."""
     if isinstance(transform, OwnTransform):
         return partial(_apply_own, transform)
+    if type(transform).__name__ in ("MixUp", "CutMix", "Mixup"):
+        raise HeadraceError(f"{setting} takes one image at a time. Set batch_mix.mixup or batch_mix.cutmix instead.")
     if hasattr(transform, "set_random_state"):
         return _through_library(_adapt_albumentations(transform, entries))
     if _needs_a_tensor(transform):
@@ -133,7 +135,9 @@ def _needs_pillow(transform: Any) -> bool:
         return is_timms(transform)
     if kind.__name__ == "Compose":
         return any(map(_needs_pillow, transform.transforms[:1]))
-    return kind.__name__ not in ("Lambda", "ToPILImage", "ToTensor")
+    if kind.__name__ == "Lambda":  # one from a config holds a `partial`, and gets the array like any callable there
+        return inspect.isfunction(transform.lambd) and not kind.__module__.startswith(V2)
+    return kind.__name__ not in ("ToPILImage", "ToTensor")
 
 
 def _apply_to_pillow(transform: Any, sample: Sample, call: Call) -> Sample:

@@ -87,7 +87,9 @@ class ImageColumn:
             self.validation_transforms = like_training(listed, self.size, evaluation, is_oblong=is_oblong)
         elif not training:
             given = expanded(settings.val_augment or (), "val_augment")
-            self.validation_transforms, _ = split_off_normalize(given, "val_augment")
+            self.validation_transforms, own = split_off_normalize(given, "val_augment")
+            if self.validation_transforms != given and not np.allclose(own, normalize):
+                log.warning("The normalisation in val_augment has no effect, since a model has one: that of augment.")
         if not training and not context.source and not transforms:
             self._warn_of_size()
         self._stored_bytes = context.index.column("bytes").sum() / context.index.num_rows

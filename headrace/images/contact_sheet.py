@@ -82,5 +82,5 @@ def _caption(batch: Batch, place: int, classes: list[Label]) -> str:
 def label_text(label: np.ndarray, classes: list[Label]) -> str:
     """Words for a class number, for a flag for each class, or without classes for plain numbers."""
     if not classes:
-        return ", ".join(f"{value:.3g}" for value in np.ravel(label))
+        return ", ".join(f"{value:.5g}" for value in np.ravel(label))
     return ", ".join(str(classes[number]) for number in (np.flatnonzero(label) if np.ndim(label) else [label]))

@@ -9,6 +9,7 @@ from headrace.config.targets import INSTANCE, arguments, instantiate, resolve
 from headrace.errors import HeadraceError
 from headrace.images.fast_path import V2, fast_ops, is_timms, torchvision_name
 
+_BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
 _RUN_ON_THE_DEVICE = ("Normalize", "ToTensorV2", "ToTensor", "ToDtype", "ConvertImageDtype", "RandomErasing")
 
 
@@ -42,8 +43,19 @@ def _flattened(transforms: Any) -> list[Any]:
     if isinstance(transforms, list | tuple):
         return [inner for transform in transforms for inner in _flattened(transform)]
     library, name = _library(transforms), type(transforms).__name__
+    _refuse_box_filters(transforms)
     always_runs = library == V2 or (library and transforms.p == 1) if name == "Compose" else False
     return _flattened(transforms.transforms) if always_runs else [transforms]  # the task gives box parameters
+
+
+def _refuse_box_filters(transform: Any) -> None:
+    boxes = getattr(transform, "processors", {}).get("bboxes") if _library(transform) == "albumentations" else None
+    for name in _BOX_FILTERS:
+        if boxes and getattr(boxes.params, name, None):
+            raise HeadraceError(
+                f"BboxParams({name}=…) cannot act, since the task moves the boxes. Leave it out. To drop small boxes, "
+                f"end the list with {V2}.SanitizeBoundingBoxes."
+            )
 
 
 def _as_target(transform: Any, setting: str) -> Target:

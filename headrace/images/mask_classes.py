@@ -68,6 +68,18 @@ def settle(
     return MaskClasses(names or list(range(max({1, *seen} - {ignore}, default=1) + 1)), ignore, white_is_one)
 
 
+def check_numbering(classes: MaskClasses, field: pa.Field) -> None:
+    """Raises if a column names one of the classes too, but gives it another number."""
+    numbers = {str(name): number for number, name in enumerate(classes.names) if isinstance(name, str)}
+    stored = _stored_names(field) or []
+    for number, name in enumerate(stored):
+        if stored.count(name) == 1 and numbers.get(str(name), number) != number:
+            raise HeadraceError(
+                f"A table's masks have {name} as class {number}, but the model has it as {numbers[str(name)]}. "
+                "Pack both with one list of classes."
+            )
+
+
 def _stored_names(field: pa.Field) -> list[Label] | None:
     with suppress(ValueError):
         names = json.loads((field.metadata or {}).get(CLASS_NAMES, b""))

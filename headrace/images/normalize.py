@@ -8,7 +8,7 @@ from pydantic import PositiveFloat, ValidationError, validate_call
 from headrace.config.pipeline_settings import Target
 from headrace.config.targets import INSTANCE, arguments
 from headrace.errors import HeadraceError
-from headrace.images.fast_path import fast_ops, is_timms, torchvision_name, transform_name
+from headrace.images.fast_path import V2, fast_ops, is_timms, torchvision_name, transform_name
 from headrace.images.framing import OwnTransform
 from headrace.images.libraries import timm
 from headrace.images.libraries.registry import Always, Range, Share
@@ -89,6 +89,21 @@ def _ignores_scale(target: Target) -> bool:
     return bool(torchvision_name(target)) and not has_level and fast_ops(target) is not None
 
 
+def _refuse_misplaced(rest: list[Target], setting: str) -> None:
+    """Raises if a step to floats is left among the CPU's, since those after it would get levels all the same."""
+    for number, target in enumerate(rest):
+        # A config may name the older ToTensor, which really converts, and convert back later.
+        is_to_floats = _divisor(target) and target["_target_"].startswith(V2)
+        if is_to_floats or _name(target) in ("Normalize", "ToTensorV2"):
+            later = [own for own in rest[number + 1 :] if _name(own) != "Normalize"]
+            others = [own for own in later if not _ignores_scale(own)] or later
+            name = others[0]["_target_"].rpartition(".")[2] if others else "Normalize"
+            raise HeadraceError(
+                f"{setting}: {_name(target)} must close the list, since images travel as uint8, but {name} follows "
+                f"it. Put {name} before it, where it gets levels from 0 to 255."
+            )
+
+
 def split_off_normalize(transforms: tuple[Target, ...], setting: str) -> tuple[tuple[Target, ...], Normalize]:
     """Takes the closing steps to a normalised tensor off the list, since the device does their work.
 
@@ -102,10 +117,7 @@ def split_off_normalize(transforms: tuple[Target, ...], setting: str) -> tuple[t
     closing = rest.pop() if rest and _name(rest[-1]) == "Normalize" else None
     first = next((n for n, target in enumerate(rest) if _divisor(target)), len(rest))
     divisor = _divisor(rest.pop(first)) if rest[first:] and all(map(_ignores_scale, rest[first + 1 :])) else None
-    if misplaced := {"Normalize", "ToTensorV2"} & set(map(_name, rest)):
-        raise HeadraceError(
-            f"{setting}: {min(misplaced)} must close the list, since images travel as uint8. Move it there."
-        )
+    _refuse_misplaced(rest, setting)
     try:
         normalize = _normalize()
         if closing and transform_name(closing):

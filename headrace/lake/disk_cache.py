@@ -84,6 +84,25 @@ class DiskCache:
                 log.warning(f"Cannot write to cache.dir={self._parent} ({error}); going on without it.")
             self._warned = True
 
+    def entries(self) -> list[tuple[Path, os.stat_result]]:
+        """Each entry and draft. Its time of change is that of its last use."""
+        entries = []
+        for path in self.folder.iterdir() if self.folder.is_dir() else ():
+            with suppress(FileNotFoundError):  # a draft that has just become an entry
+                entries += [(path, path.lstat())] if _CACHE_FILE.fullmatch(path.name) else []
+        return entries
+
+    def prune(self, unused_since: float) -> int:
+        """Delete the entries that have not been used since then, and return their bytes. A job may be running."""
+        if not self.folder.is_dir():
+            return 0
+        with FileLock(self.folder / "lock").acquire(timeout=30):
+            old = [(path, stat) for path, stat in self.entries() if stat.st_mtime < unused_since]
+            for path, _ in old:
+                path.unlink(missing_ok=True)
+            (self.folder / "used-bytes").unlink(missing_ok=True)  # the next writer counts again
+        return sum(stat.st_size for _, stat in old)
+
     def _reserve(self, size: int) -> bool:
         """Add `size` to the shared tally of used bytes if it fits, and return whether it did. Needs the file lock.
 
@@ -106,10 +125,7 @@ class DiskCache:
         If `size` does not fit, first delete old entries until it does with a tenth of the limit to spare, or none is
         left.
         """
-        entries = []
-        for path in self.folder.iterdir():
-            with suppress(FileNotFoundError):  # a draft that has just become an entry
-                entries += [(path, path.stat())] if _CACHE_FILE.fullmatch(path.name) else []
+        entries = self.entries()
         used = sum(stat.st_size for _, stat in entries)
         if used + size <= self._limit_bytes:
             return used

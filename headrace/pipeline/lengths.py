@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields, replace
@@ -14,7 +13,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from filelock import FileLock
-from tqdm import tqdm
 
 from headrace import engine
 from headrace.config.pipeline_settings import PipelineSettings
@@ -28,6 +26,7 @@ from headrace.lake.storage import Storage
 from headrace.order import bin_packing
 from headrace.order.by_length import Bucketed, JoinedDocuments, Packed, WholeExamples
 from headrace.order.plan import Plan
+from headrace.progress_bar import bar
 from headrace.samples.base import Samples
 from headrace.samples.packed import PackedSamples
 from headrace.samples.rows import Rows
@@ -37,7 +36,7 @@ log = logging.getLogger("headrace")
 
 _VERSION = 1  # of how lengths are counted; part of their key in the cache
 _SLICE_ROWS = 1024
-_QUIET_SECONDS, _LOG_FILE_SECONDS = 1, 15
+_QUIET_SECONDS = 1
 
 
 def arranged(
@@ -49,7 +48,7 @@ def arranged(
     code = code_digests([settings.task.samples], "task.samples")
     recipe = json.dumps([_VERSION, settings.task.samples, code, columns_read(settings), task.recipe()], default=str)
     # A cache of their own, so that a table's bytes cannot crowd them out.
-    cache = DiskCache(Path(settings.cache.dir, "lengths"), settings.cache.disk_bytes)
+    cache = cache_of_lengths(settings)
     index = replace(index, lengths=RowLengths(partial(_count, task), sha256(recipe.encode()).hexdigest(), cache))
     order = {field.name: getattr(plan, field.name) for field in fields(plan)}
     if not isinstance(task, PackedSamples):
@@ -140,20 +139,15 @@ def _lengths_by_group(settings: PipelineSettings, storage: Storage, index: Index
             return
         if not settings.ray.address:  # a private Ray has only this machine's cores too, and a loader needs none
             settings = settings.model_copy(update={"engine": "local"})
-        interval = 0.2 if sys.stderr.isatty() else _LOG_FILE_SECONDS
         rows = int(index.column("rows")[missing].sum())
-        bar = tqdm(
-            desc="Counting tokens",
-            total=rows,
-            unit=" rows",
-            unit_scale=True,
-            delay=_QUIET_SECONDS,
-            mininterval=interval,
-        )
-        with bar:
+        with bar(rows, unit="Counting tokens: row", quiet_seconds=_QUIET_SECONDS) as counted:
             for group, lengths in engine.run_table_job(
                 settings, _GroupCount(index, storage), missing, "", indexes=[index]
             ):
                 index.lengths.keep(index.group_identity(group), lengths)  # a cluster's node has kept it only for itself
-                bar.update(len(lengths))
+                counted.update(len(lengths))
                 yield group, lengths
+
+
+def cache_of_lengths(settings: PipelineSettings) -> DiskCache:
+    return DiskCache(Path(settings.cache.dir, "lengths"), settings.cache.disk_bytes)

@@ -50,6 +50,7 @@ class Segment(OnImages):
             (context.source or context.index).schema.field(field.name),
             partial(self._some_masks, context),
         )
+        mask_classes.check_numbering(self.classes, (context.source or context.index).schema.field(field.name))
         self.padding = {"image": 0, "mask": self.classes.ignore}
         super().__init__(context, evaluation=stretch, annotations=lambda rows: (self._masks(rows), None))
         pixels = self.images.size[0] * self.images.size[1]

@@ -39,11 +39,14 @@ def start() -> dict[str, str]:
 
 
 def _kill_marked(mark: str) -> None:
+    killed = []
     for _ in range(2):  # the first may have started another meanwhile
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 if process.pid != os.getpid() and process.environ().get(_MARK) == mark:
                     process.kill()
+                    killed.append(process)
+    psutil.wait_procs(killed, timeout=1)
 
 
 if __name__ == "__main__":

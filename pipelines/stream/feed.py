@@ -1,6 +1,7 @@
 """The feed, which turns a step range into each rank's batches: tickets → actor pool → blocks → batches."""
 
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -81,12 +82,14 @@ class Feed:
         requirements = preflight.pool_requirements(settings, pipe.storage, [split.index for split in splits])
         if not session.is_private(settings.ray):
             preflight.check(placement.nodes, requirements)
-        actor = nodes.pinned(Dispatcher, concurrency_groups=STREAM_THREADS)
+        name = f"headrace-{uuid.uuid4().hex}"
+        actor = nodes.pinned(Dispatcher, name=name, concurrency_groups=STREAM_THREADS)
         dispatcher = actor.remote(bad_row_log or BadRowLog(settings.data.max_bad_rows), report)
         ranks_are_ours = demand.cpus_per_rank is not None
         throttled = ranks_are_ours and not placement.apart
         if not (stores and stores.serve([split.index for split in splits])):
-            stores = start_stores(pipe, splits, placement, dispatcher, step_range, throttled=throttled)
+            # A handle that is got by name keeps nothing alive. With ours, it and its stores would keep each other.
+            stores = start_stores(pipe, splits, placement, ray.get_actor(name), step_range, throttled=throttled)
         room = stores.limit_bytes * len(placement.nodes)
         ticket_steps = ticket_size.steps(pipe.split, loader, world_size=world_size, actors=placement.actors, room=room)
         spec = StreamSpec(

@@ -1,23 +1,30 @@
 """What is particular to Ray, on a real cluster that these tests share. test_engines.py has the rest."""
 
+import gc
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import botocore.session
 import numpy as np
+import psutil
 import pytest
 import ray
 
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
+from headrace.lake.storage import AccessDenied
 from pipelines.cluster.placement import Demand
 from pipelines.stream.feed import Feed
 from pipelines.stream.spec import StreamSpec
+from tests.support.clusters import ACTOR, STORE, STREAM, titled
 from tests.support.loaders import RECIPE, assert_stream_is_the_reference, drain
-from tests.support.s3 import SECRET
-from tests.support.tables import assert_same, joined, photo_table, photos
+from tests.support.processes import alive, wait_until
+from tests.support.s3 import KEY, MINIO, SECRET
+from tests.support.tables import ROOT, assert_same, joined, photo_table, photos
 from train.state.run_dir import RunDir
 from train.workflows.fit import train
 
@@ -149,3 +156,45 @@ def test_a_validation_feed_runs_while_a_training_feed_holds_every_cpu(table, cap
         assert_same(next(pipe.feed(stop_step=1).batches()), pipe.batch(0))
     assert "so it shares them" in caplog.text
     holding.close()
+
+
+@pytest.mark.slow
+def test_a_feed_that_is_dropped_takes_its_actors_with_it(table):
+    def started():
+        children = psutil.Process().children(recursive=True)
+        return {process for title in (STORE, STREAM, ACTOR, "ray::Dispatcher") for process in titled(title, children)}
+
+    before = started()
+    batches = photos(table, "train.epochs=500", "loader.actors=1").feed().batches()
+    next(batches)
+    own = started() - before
+    assert len(own) == 4
+    del batches
+    gc.collect()
+    wait_until(lambda: not alive(own), seconds=30)
+
+
+@pytest.mark.release
+@pytest.mark.skipif(not MINIO, reason="moto enforces no policy")
+def test_a_whole_run_needs_no_right_outside_its_prefix(table, s3, upload):
+    """The policy is that of docs/clusters.md."""
+    prefix = upload(table).removeprefix("s3://lake/")
+    policy = re.search(r"```json\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)[1]
+    policy = policy.replace("photos", prefix).replace("runs", f"{prefix}-runs")
+    options = {"endpoint_url": s3.direct_url, "aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+    sts = botocore.session.get_session().create_client("sts", "us-east-1", **options)
+    role = {"RoleArn": "arn:minio:iam:::role/unused", "RoleSessionName": "run"}
+    given = sts.assume_role(**role, Policy=json.dumps(json.loads(policy)))["Credentials"]
+    options = {"key": given["AccessKeyId"], "secret": given["SecretAccessKey"], "token": given["SessionToken"]}
+    typed = [f"storage.options.{k}='{v}'" for k, v in (options | {"endpoint_url": s3.direct_url}).items()]
+    typed += [f"data.path=s3://lake/{prefix}", "image_size=8", "loader.batch_size=8", "data.val_fraction=0.2"]
+    typed += ["snapshot.enabled=true", f"snapshot.dir=s3://lake/{prefix}-runs/snapshots", "loader.actors=1"]
+
+    def run(folder, epochs):
+        settings = load_settings([*typed, f"run.dir=s3://lake/{folder}", f"train.epochs={epochs}"])
+        return train(settings, RunDir(settings), lambda event: None)
+
+    with pytest.raises(AccessDenied):
+        run("elsewhere", 1)
+    steps = run(f"{prefix}-runs/first", 1)["steps"]
+    assert run(f"{prefix}-runs/first", 2)["resumed_from_step"] == steps > 0

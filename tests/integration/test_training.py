@@ -16,7 +16,7 @@ from tests.support.texts import sentences
 from train.state.run_dir import RunDir
 from train.workflows.evaluate import evaluate
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LINEAR = [
     "model._target_=tests.support.user_code.linear_model",
     "optimizer=sgd",

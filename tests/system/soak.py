@@ -35,10 +35,10 @@ def strike(victim, nodes, run, rng):
 def soak(folder, seed, kills):
     """Each kill comes 5 to 25 steps past the furthest so far, wherever in its step the run then is."""
     rng, rows, struck = random.Random(seed), photo_table(folder / "rows", rows=260), Counter()
-    typed = ["scale.workers=2", f"train.epochs={2 * kills + 2}"]
+    typed = ["scale.workers=2", f"train.epochs={kills + 10}"]
     with closing(Nodes()) as nodes:
         nodes.resize(cpu=2, trainers=2)
-        unbroken = Run(folder / "unbroken", rows, *typed).start(nodes).finish()
+        unbroken = Run(folder / "unbroken", rows, *typed).start(nodes).finish(seconds=900)
         run, began = Run(folder / "struck", rows, *typed, "+task.objective.pause=0.1").start(nodes), time.monotonic()
         for victim in rng.choices(VICTIMS, k=kills):
             due = run.furthest_step() + rng.randint(5, 25)
@@ -54,6 +54,6 @@ def soak(folder, seed, kills):
 
 if __name__ == "__main__":
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
-    seed, kills = (*map(int, sys.argv[1:]), *(0, 30)[len(sys.argv) - 1 :])
+    seed, kills = (*map(int, sys.argv[1:]), *(0, 100)[len(sys.argv) - 1 :])
     with tempfile.TemporaryDirectory() as scratch:
         soak(Path(scratch), seed, kills)

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.clusters import ACTOR, RANK, Run, titled
+from tests.support.clusters import ACTOR, Run, titled
 from tests.support.processes import alive, command, start, wait_until
 from tests.support.runs import result
 from tests.support.tables import ROOT, photo_table
@@ -28,14 +28,13 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, workers):
     killed.process.kill()
     assert listening, "Ray listens on several ports, so finding none means that nothing was checked"
     assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    wait_until(lambda: not titled(RANK, children))
+    wait_until(lambda: not alive(children), seconds=20)  # by themselves, Ray's workers would stay for a minute
 
     output = killed.hold_at(-1).start(None, "loader.actors=2").finish().output
     assert f"Resuming {killed.dir} from step 21" in output
     assert result(killed.dir) == result(whole.dir) | {"resumed_from_step": 21}
     killed.assert_as(whole)
     assert not re.search(r"INFO|WARNING|pid=|Traceback", output)
-    wait_until(lambda: not alive(children))
 
 
 def test_ctrl_c_leaves_no_process_behind(tmp_path):
@@ -128,6 +127,40 @@ def test_a_search_prints_the_best_overrides_and_reads_the_table_once(search):
     if "seed=1,2" in search:
         assert "optimizer.lr=0.003" in found["best_overrides"]
         assert min(trial["epoch"] for trial in found["trials"]) < 4
+
+
+@pytest.mark.release
+def test_a_killed_search_resumes_without_training_anything_twice(rows):
+    typed = [f"data.path={rows}", "data.val_fraction=0.2", "image_size=8", "train.epochs=2", "run.dir=out"]
+    typed += ["optimizer.lr=interval(0.001,0.01)", "tune.trials=2", "tune.early_stop=false"]
+    process = start("app.tune", *typed)
+    wait_until(lambda: list(Path("out").glob("*/result.json")), process)
+    process.kill()
+    (first,) = [path.parent.absolute() for path in Path("out").glob("*/result.json")]
+    recorded, accuracy = (first / "metrics.jsonl").read_text(), result(first)["val_accuracy"]
+    command("app.tune", *typed)
+    trials = result(Path("out"))["trials"]
+    assert (trials[0]["dir"], trials[0]["score"], [trial["epoch"] for trial in trials]) == (
+        str(first),
+        accuracy,
+        [2, 2],
+    )
+    assert len(list(Path("out").glob("trial-*"))) == 2 and (first / "metrics.jsonl").read_text() == recorded
+
+
+@pytest.mark.release
+def test_nothing_outlives_a_script_that_has_trained_on_a_private_ray(rows):
+    Path("script.py").write_text(
+        "import psutil\n"
+        "from headrace.config.compose import load_settings\n"
+        "from train.state.run_dir import RunDir\n"
+        "from train.workflows.fit import train\n"
+        f"settings = load_settings(['data.path={rows}', 'image_size=8', 'train.max_steps=2'])\n"
+        "train(settings, RunDir(settings), lambda event: None)\n"
+        "print(*(process.pid for process in psutil.Process().children(recursive=True)))\n"
+    )
+    left = [int(pid) for pid in command("script", stderr=None).split()]
+    assert len(left) > 2 and not alive(psutil.Process(pid) for pid in left if psutil.pid_exists(pid))
 
 
 @pytest.mark.release

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from tests.support.clusters import ACTOR, RANK, STORE, STREAM
-from tests.support.processes import wait_until
+from tests.support.clusters import ACTOR, RANK, STORE, STREAM, Run
+from tests.support.processes import alive, wait_until
 from tests.support.runs import result
 
 pytestmark = pytest.mark.faults
@@ -120,3 +120,14 @@ def test_a_rank_that_dies_again_and_again_ends_the_run(nodes, run):
     model = ["model._target_=tests.support.user_code.fatal_model", "model.args={}", "scale.max_restarts=1"]
     run.start(nodes, *model, "scale.workers=1").wait(status=1)
     assert "Lost a rank 2 time(s) since step 0, and scale.max_restarts=1" in run.output
+
+
+@release
+def test_each_trainer_node_has_a_stream_and_lanes_and_a_fault_restarts_only_its_own(nodes, run, rows, tmp_path):
+    run.hold_at(10).start(nodes, "shuffle.lanes=2").run_to(10)
+    (struck,), (spared,) = (nodes.processes(STREAM, [node]) for node in nodes.trainers)
+    actors = nodes.processes(ACTOR)
+    struck.kill()
+    run.run_to(70)
+    assert len(alive([spared, *actors])) == 2 and "restarting the stream of rank(s)" in run.output
+    run.finish().assert_as(Run(tmp_path / "alone", rows, "shuffle.lanes=2").in_process(), same_weights=False)

@@ -4,12 +4,15 @@ import os
 import re
 import shutil
 import signal
+import time
+from contextlib import closing, suppress
 from pathlib import Path
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
 
-from tests.support.clusters import ACTOR, STORE, Run
+from tests.support.clusters import ACTOR, STORE, Nodes, Run
 from tests.support.processes import command, start
 from tests.support.runs import result
 from tests.support.tables import ROOT, write
@@ -35,6 +38,28 @@ def test_three_stores_hold_a_table_that_none_could_and_read_it_once(running_node
     assert store["loaded_bytes"] == store["held_bytes"] == pytest.approx(in_memory, rel=0.01)
     assert s3.bytes_read() < 1.1 * size
     assert 0.5 * in_memory < store["sent_bytes"] / 2 < 1.1 * in_memory
+
+
+def test_with_lanes_each_node_reads_its_own_rows_and_none_crosses_nodes(running_nodes, tmp_path, s3, upload):
+    running_nodes.resize(cpu=2, trainers=2)
+    content = np.random.default_rng(0).bytes
+    table = write(tmp_path / "lake/0.parquet", {"x": [content(1000) for _ in range(3000)]}, 50, write_statistics=False)
+    lake = [f"data.path={upload(table.parent)}", *s3.overrides, "task=raw", "data.keep=[x]", "cache.disk_bytes=0"]
+    lake += ["shuffle.lanes=2", "scale.workers=2", "shuffle.window_rows=500", "loader.batch_size=50"]
+    on(running_nodes, "app.bench", *lake, "train.epochs=2", "run.dir=out")
+    assert s3.bytes_read() < 1.1 * table.stat().st_size
+    assert result(Path("out"))["store"]["sent_bytes"] < 0.1 * table.stat().st_size
+
+
+def test_a_gpu_that_ray_counts_and_torch_cannot_use_is_named_at_once(running_nodes, monkeypatch):
+    running_nodes.resize(cpu=1, trainers=0)
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "99")
+        running_nodes.add(trains=True, num_gpus=1)
+    output = on(running_nodes, "app.train", status=1)
+    running_nodes.resize(cpu=1, trainers=0)
+    assert re.search(r"error: Node .* has a GPU that Torch .* cannot use.*gpus_per_worker=0", output)
+    assert "Lost a rank" not in output
 
 
 def test_the_pool_may_share_the_trainers_nodes(running_nodes, run, unbroken_alone):
@@ -126,3 +151,20 @@ def test_an_autoscaler_is_asked_for_the_ranks_and_the_pool(rows, tmp_path, unbro
     alone = ["unshare", "--pid", "--mount-proc", "--kill-child"]
     assert "with 2 CPU ranks" in command("tests.support.autoscaled", tmp_path, rows, prefix=alone, cwd=ROOT)
     Run(tmp_path, rows).assert_as(unbroken_alone, same_weights=False)
+
+
+def test_throughput_waiting_and_cache_hits_are_among_rays_metrics(run, monkeypatch):
+    def counters():
+        url = f"http://127.0.0.1:{cluster.cpu[0].metrics_export_port}/metrics"
+        with suppress(OSError), urlopen(url, timeout=10) as page:
+            found = re.findall(r"^ray_headrace_(\w+)_total\{.*\} (\S+)$", page.read().decode(), re.MULTILINE)
+            return {name: float(value) for name, value in found}
+        return {}
+
+    monkeypatch.setenv("RAY_enable_metrics_collection", "1")
+    with closing(Nodes()) as cluster:
+        cluster.resize(cpu=1, trainers=0)
+        run.hold_at(70).start(cluster, "scale.workers=1").run_to(70)
+        run.wait_for(lambda: time.sleep(1) or (len(now := counters()) == 4 and now["samples"] >= 70 * 8), seconds=90)
+        assert counters()["cache_needed_bytes"] >= counters()["cache_missed_bytes"] > 0
+        run.finish()

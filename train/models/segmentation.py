@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from headrace.config.training_settings import Model
 from train.models.hub import from_hub
-from train.models.vision import SMALL_CNN, check_image_model, conv_block, timm_name
+from train.models.vision import SMALL_CNN, check_image_model, conv_block, timm_model, timm_name
 
 
 class SmallBackbone(nn.Module):
@@ -64,9 +64,6 @@ def segmenter(config: Model, facts: Mapping[str, Any]) -> nn.Module:
 
         weights = "DEFAULT" if config.pretrained else None
         return models.get_model(name, weights=None, weights_backbone=weights, num_classes=num_classes, **config.args)
-
-    import timm
-
-    backbone: Any = timm.create_model(name, pretrained=config.pretrained, features_only=True, **config.args)
+    backbone = timm_model(name, config, facts, features_only=True)
     widths = backbone.feature_info.channels()
     return Pyramid(backbone, widths, num_classes, max(64, widths[0]))

@@ -73,10 +73,15 @@ def image_model(config: Model, facts: Mapping[str, Any], outputs: int | None = N
     if name is None:
         options = {"num_labels": num_classes} | config.args
         return from_hub("AutoModelForImageClassification", config.name, pretrained=config.pretrained, **options)
+    return timm_model(name, config, facts, num_classes=num_classes)
 
+
+def timm_model(name: str, config: Model, facts: Mapping[str, Any], **args: Any) -> Any:
+    """Builds it for the task's image size."""
     import timm
 
-    args: dict[str, Any] = {"pretrained": config.pretrained, "num_classes": num_classes}
+    size = np.broadcast_to(facts["image_size"], 2).tolist()
+    args["pretrained"] = config.pretrained
     defaults = timm.models.get_pretrained_cfg(name) if ":" not in name else None
     if defaults and defaults.fixed_input_size and list(defaults.input_size[1:]) != size:
         args["img_size"] = size[0] if size[0] == size[1] else tuple(size)

@@ -1,4 +1,4 @@
-"""Writes rank 0's records to TensorBoard and to Weights & Biases."""
+"""Writes rank 0's records to `metrics.jsonl`, to TensorBoard and to Weights & Biases."""
 
 import copy
 import logging
@@ -21,6 +21,7 @@ from headrace.loader.device import Tensors
 from headrace.urls import scheme
 from train.events import Progress, Validated
 from train.rank.learner import Learner
+from train.rank.metrics_file import MetricsFile
 from train.state.run_dir import RunDir
 
 log = logging.getLogger("headrace")
@@ -42,6 +43,7 @@ class Dashboards:
         self._needs_graph = learner.step == 0
         self._previous_progress: Progress | None = None
         self._writer = self._wandb = None
+        self._metrics_file = MetricsFile(run, learner.step)
         cleanup.callback(self.flush)
         if settings.logging.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -69,6 +71,7 @@ class Dashboards:
             if before and (seconds := event.seconds - before.seconds):
                 scalars["speed/samples_per_second"] = (event.samples - before.samples) / seconds
                 scalars["speed/data_wait"] = (event.wait_seconds - before.wait_seconds) / seconds
+        self._metrics_file.add(event.step, scalars, may_skip=isinstance(event, Progress))
         if self._writer:
             for name, value in scalars.items():
                 self._writer.add_scalar(name, value, event.step)
@@ -112,6 +115,7 @@ class Dashboards:
                 log.info(f"TensorBoard gets no graph: the model cannot be traced ({first_line(error)[:100]}).")
 
     def flush(self) -> None:
+        self._metrics_file.flush()
         if self._writer:
             self._writer.flush()
         if not self._is_remote:

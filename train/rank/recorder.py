@@ -23,10 +23,10 @@ class Recorder:
         self._dashboards = Dashboards(job.settings, job.run, learner, cleanup) if writes_files else None
 
     def report(self, event: Progress | Validated) -> None:
+        if self._dashboards:  # first, since a search may stop the run on hearing of the event
+            self._dashboards.log(event)
         if self._on_event:
             self._on_event(event)
-        if self._dashboards:
-            self._dashboards.log(event)
 
     def inspect(self, batch: Tensors) -> None:
         if self._dashboards:

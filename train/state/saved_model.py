@@ -6,9 +6,11 @@ and a user names their own code again.
 
 import inspect
 import json
+import logging
 import re
 from typing import Any
 
+import numpy as np
 import yaml
 
 from headrace.config.mistakes import defaults
@@ -20,6 +22,8 @@ from headrace.images.evaluation import stretch
 from headrace.images.fast_path import fast_ops
 from headrace.imports import application
 from headrace.imports.aliases import current_names
+
+log = logging.getLogger("headrace")
 
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w+|headrace\.(Letterbox|Cover)")
 _TRANSFORM_PACKAGES = ("albumentations.augmentations.", "albumentations.core.composition", "torchvision.transforms.")
@@ -72,7 +76,12 @@ def _shipped_task(name: Any) -> Task | None:
 
 def _task(given: Task, saved: dict[str, Any]) -> Task:
     task = given if given.name == saved.get("task") else _shipped_task(saved.get("task"))
-    if not task or (task is not given and given != _shipped_task("classify")):
+    if not task:
+        raise HeadraceError(
+            f"The model was trained with task={saved.get('task')}, which is not one of Headrace's. Set that as you did "
+            "for training: by its config, or with task.name and task.samples._target_."
+        )
+    if task is not given and given != _shipped_task("classify"):
         raise HeadraceError(f"model.init_from was trained with task={saved.get('task')}. Set that.")
 
     def completed(target: Target | None, recorded: dict[str, Any]) -> Target | None:
@@ -106,6 +115,10 @@ def _transforms(settings: RunSettings, saved: dict[str, Any]) -> dict[str, Any]:
         raise HeadraceError(
             f"model.init_from was validated with val_augment={json.dumps(saved['val_augment'])}. Give it again."
         )
+    if settings.image_size != defaults()["image_size"]:
+        changes["image_size"] = defaults()["image_size"]
+        if settings.val_augment is None and not np.array_equal(*np.broadcast_arrays(settings.image_size, size)):
+            log.warning(f"image_size has no effect on a saved model, whose size is {size}. Give a val_augment instead.")
     if _is_safe(views := saved.get("view_transforms")) and settings.views == defaults()["views"]:
         changes["views"] = tuple((*view, normalize) for view in views or ())
     return changes

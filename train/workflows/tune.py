@@ -1,11 +1,13 @@
 """Searches over settings on Ray Tune. Each trial is an ordinary run in its own folder, fed from shared row stores."""
 
+import json
 import logging
 import math
 import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import ray
@@ -16,12 +18,16 @@ from headrace.background import in_background, until_done
 from headrace.config.extras import require
 from headrace.config.training_settings import RunSettings, Tune
 from headrace.errors import HeadraceError, last_line
+from headrace.lake import folder_lock
 from headrace.pipeline.pipeline import build_pipeline
+from headrace.pipeline.recipe import table_recipe
+from headrace.urls import redact_settings
 from pipelines.cluster import monitor, nodes
 from pipelines.cluster.placement import Demand, plan_placement
 from pipelines.stream import feed
 from train.events import Validated, metric_sign
 from train.launch.supervisor import ClusterShare, launch
+from train.rank.metrics_file import read_metrics
 from train.state.run_dir import RunDir
 from train.workflows.fit import build_objective, train
 
@@ -38,29 +44,54 @@ class Interval(NamedTuple):
     log: bool
 
 
-def _trial(config: dict[str, Any], *, compose: Compose, folder: str, metric: str, cluster: ClusterShare) -> None:
-    """Trains one trial, in a process of Tune's, and reports `metric` after each validation."""
+def _trial_name(values: dict[str, Any], settings: RunSettings, table: str) -> str:
+    """A trial is named by what decides its scores, so the same search finds it again, and another does not."""
+    sections = {"task", "model", "optimizer", "schedule", "train", "augment", "val_augment", "views", "text"}
+    decisive = redact_settings(settings.model_dump(mode="json", include=sections))
+    identity = json.dumps([values, decisive, table_recipe(settings), table], sort_keys=True, default=str)
+    return f"trial-{sha256(identity.encode()).hexdigest()[:8]}"
+
+
+def _trial(
+    config: dict[str, Any], *, compose: Compose, folder: str, table: str, metric: str, cluster: ClusterShare
+) -> None:
+    """Trains one trial, in a process of Tune's, and reports `metric` after each validation.
+
+    A trial that has run before first reports the scores that it recorded, so Tune comes to the same decisions again.
+    """
     assert cluster.stores
     monitor.forward_logs(cluster.stores.monitor, logging.WARNING)
-    url, validations = f"{folder}/trial-{tune.get_context().get_trial_id()}", []
+    settings = compose(config)
+    name, reported_steps = _trial_name(config, settings, table), set[int]()
+    settings = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": f"{folder}/{name}"})})
+    run = RunDir(settings)
+
+    def report(step: int, score: float | None) -> None:
+        if step not in reported_steps:
+            reported_steps.add(step)
+            tune.report({"score": math.nan if score is None else score, "epoch": len(reported_steps), "dir": run.url})
 
     def on_event(event: Any) -> None:
         if isinstance(event, Validated):
-            validations.append(event)
-            tune.report({"score": event.metrics[metric], "epoch": len(validations), "dir": url})
+            report(event.step, event.metrics[metric])
 
-    settings = compose(config)
-    settings = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": url})})
     try:
-        train(settings, RunDir(settings), on_event, partial(launch, share=cluster))
+        # A random search may draw the same values twice. The second then waits for the first's scores.
+        with folder_lock.locked(run.storage, f"{folder}/.{name}", name, wait=True):
+            for record in read_metrics(run):
+                if f"validation/{metric}" in record:
+                    report(record["step"], record[f"validation/{metric}"])
+            result = train(settings, run, on_event, partial(launch, share=cluster))
+            report(result["steps"], result.get(f"val_{metric}"))
     except Exception as error:
-        log.warning(f"Trial {tune.get_context().get_trial_id()} ({_describe(config)}) failed: {_cause(error)}")
+        log.warning(f"{name} ({_describe(config)}) failed: {_cause(error)}")
         raise
 
 
 class _ResultLogger(tune.Callback):
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
-        log.info(f"Trial {trial.trial_id} ({_describe(trial.config)}), epoch {result['epoch']}: {result['score']:.4f}")
+        name = result["dir"].rpartition("/")[2]
+        log.info(f"{name} ({_describe(trial.config)}), epoch {result['epoch']}: {result['score']:.4f}")
 
 
 def _describe(values: dict[str, Any]) -> str:
@@ -151,7 +182,8 @@ def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, An
     )
     stores = feed.start_stores(pipe, pipe.splits, placement, monitor_actor, pipe.step_range())
     cluster = ClusterShare(parts=config.concurrent, stores=stores)
-    run_trial = partial(_trial, compose=compose, folder=run.url, metric=metric, cluster=cluster)
+    table = " ".join(split.index.fingerprint() for split in pipe.splits)
+    run_trial = partial(_trial, compose=compose, folder=run.url, table=table, metric=metric, cluster=cluster)
     driver_node = f"node:{ray.util.get_node_ip_address()}"  # where the user's configs and modules are
     max_epochs = max(config.grace_epochs, *(probe.train.epochs for probe in probes))
     halving = ASHAScheduler("epoch", max_t=max_epochs + 1, grace_period=config.grace_epochs, reduction_factor=2)

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 
+import albumentations as A
 import numpy as np
 import pytest
 import timm.data
@@ -16,6 +17,7 @@ from torchvision.transforms.v2 import functional
 
 import headrace
 from headrace.config.compose import load_settings
+from headrace.errors import HeadraceError
 from headrace.images import adjustments
 from headrace.images.fast_path import fast_ops
 from headrace.images.live import as_targets
@@ -218,3 +220,31 @@ for name in "imagenet none cifar letterbox simclr segment".split():
 assert not {{"albumentations", "torch"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([transforms.ToTensor(), transforms.Lambda(lambda x: 2 * x - 1)], "ToTensor must close .* Lambda follows"),
+        ([transforms.ToTensor(), transforms.Pad(8, fill=1)], "Pad follows"),
+        ([v2.ToDtype(torch.float32, True), v2.GaussianNoise(), v2.Normalize([0], [1])], "GaussianNoise follows"),
+        (timm.data.create_transform(8, is_training=True, re_prob=0.2, re_count=2), "RandomErasing follows"),
+        ([v2.MixUp(num_classes=2)], "batch_mix.mixup"),
+        (A.Compose([A.Resize(8, 8)], A.BboxParams("coco", min_visibility=0.9)), "min_visibility=…"),
+    ],
+)
+def test_a_step_that_would_do_something_else_here_is_refused(load, steps, message):
+    with pytest.raises(HeadraceError, match=message):
+        load(augment=steps)
+
+
+def test_an_older_lambda_gets_a_pillow_image(load):
+    pipe = load(augment=[transforms.Lambda(lambda image: image.convert("RGB").transpose(Image.FLIP_TOP_BOTTOM))])
+    np.testing.assert_array_equal(pipe.batch(0)["image"][0], IMAGE[::-1])
+
+
+@pytest.mark.parametrize("mean", [0.5, 0.1])
+def test_another_normalisation_for_validation_is_warned_of(load, caplog, mean):
+    training, validation = ([v2.Resize((8, 8)), v2.Normalize([own], [0.5])] for own in (0.5, mean))
+    load("data.val_fraction=0.5", "loader.batch_size=4", augment=training, val_augment=validation)
+    assert ("normalisation in val_augment has no effect" in caplog.text) == (mean != 0.5)

@@ -5,7 +5,7 @@ import pytest
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
 from pipelines.cluster.nodes import Node
-from pipelines.cluster.placement import Demand, plan_placement
+from pipelines.cluster.placement import Demand, count_streams, plan_placement
 from pipelines.cluster.resources import share_cpus
 from train.launch.ranks import settle_ranks
 
@@ -85,3 +85,14 @@ def test_gpus_are_used_where_there_are_any():
     scale = load_settings().scale
     assert settle_ranks(scale, [Node("a", "", 32, 4, 0, False)])[:2] == (4, 1)
     assert settle_ranks(scale, [Node("a", "", 2, 0, 0, False)]) == (1, 0, 2, {})
+
+
+@pytest.mark.parametrize(("ranks", "streams"), [(4, 1), (8, 2)])
+def test_each_trainer_node_has_a_stream_with_its_share_of_the_pool(ranks, streams):
+    cpu_nodes = [Node(f"cpu{n}", "", 32, 0, 0, False) for n in range(4)]
+    demand = Demand(loader=load_settings().loader, ranks=ranks, cpus_per_rank="auto", on_gpu=True)
+    placement = plan_placement(demand, GPU + cpu_nodes)
+    assert count_streams(placement, demand) == streams
+    shares = [placement.share(stream, streams) for stream in range(streams)]
+    assert [node for share in shares for node in share.nodes] == cpu_nodes
+    assert [share.actors for share in shares] == [128 // streams] * streams

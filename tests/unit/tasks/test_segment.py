@@ -5,16 +5,21 @@ from pathlib import Path
 import albumentations as A
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
 from scipy import ndimage
 from torchvision import transforms
 from torchvision.transforms import v2
 
 import headrace
+from headrace.config.compose import load_settings
+from headrace.convert.masks import mask_field
 from headrace.errors import HeadraceError
 from tests.support.scenes import plain, scene
 from tests.support.tables import assert_same, encode, epoch, joined, write
+from train.models.segmentation import segmenter
 
 MASK = np.kron([[0, 7, 3], [3, 255, 0]], np.ones((20, 20))).astype(np.uint8)
 LEVELS = (np.arange(256) * 20 + 50).astype(np.uint8)  # one for each class, and 30 for 255. Padding is black
@@ -168,3 +173,20 @@ def test_validation_follows_a_letterboxed_training(tmp_path, letterbox):
     pipe = detection(tmp_path, letterbox)
     for name in ("image", "boxes"):
         np.testing.assert_allclose(pipe.validation.batch(0)[name], pipe.batch(0)[name], atol=1e-3)
+
+
+def test_a_table_that_numbers_the_classes_otherwise_is_refused():
+    for name, classes in {"a": ["sky", "road", "car"], "b": ["sky", "car", "road"]}.items():
+        schema = pa.schema([pa.field("image", pa.binary()), mask_field(classes)])
+        pq.write_table(pa.table([[encode(IMAGE, "PNG")], [encode(MASK % 3, "PNG")]], schema), f"{name}.parquet")
+    for typed in (
+        ["data.path=a.parquet", "data.val_path=b.parquet"],
+        ["data.path=b.parquet", "task.samples.classes=[sky,road,car]"],
+    ):
+        with pytest.raises(HeadraceError, match="have car as class 1, but the model has it as 2"):
+            headrace.load(*typed, "task=segment", "loader.batch_size=1")
+
+
+def test_a_transformer_backbone_is_built_for_the_images_size():
+    model = segmenter(load_settings(["model=test_vit"]).model, {"classes": [0, 1], "image_size": 32})
+    assert model(torch.zeros(1, 3, 32, 32)).shape == (1, 2, 32, 32)

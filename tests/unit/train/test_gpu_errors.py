@@ -1,0 +1,61 @@
+"""What is said of a GPU's faults, as far as that can be shown without one. tests/gpu has the rest."""
+
+import pytest
+import torch
+from torch.distributed import DistBackendError
+
+from headrace.batching.stalls import POOL_START_SECONDS
+from headrace.config.compose import load_settings
+from headrace.errors import HeadraceError
+from headrace.loader import gpus
+from headrace.loader.device import to_device
+from tests.support.tables import photos
+from train.launch.local import settle_local_ranks
+from train.launch.outcomes import lost_a_peer
+from train.launch.watchdog import collective_timeout
+
+
+@pytest.mark.parametrize(
+    ("cuda", "driver", "message"),
+    [
+        ("13.0", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue", "580 or later, but this is 550"),
+        ("13.0", "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.65.06", "nvidia-smi"),
+        ("13.0", "", "none is loaded"),
+        (None, "", "built without CUDA"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_explained(tmp_path, monkeypatch, cuda, driver, message):
+    (tmp_path / "version").write_text(driver)
+    monkeypatch.setattr(gpus, "_DRIVER_FILE", tmp_path / "version")
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(HeadraceError, match=f"{message}.*scale.gpus_per_worker=0"):
+        settle_local_ranks(load_settings().scale)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_lost"),
+    [
+        ("ncclRemoteError: A call failed possibly due to a network error or a remote process exiting", True),
+        ("NCCL communicator was aborted on rank 0.", True),
+        ("ncclInvalidUsage: This usually reflects invalid usage of NCCL library. Duplicate GPU detected", False),
+        ("ncclInternalError: Internal check failed. Bootstrap : no socket interface found", False),
+        ("ncclSystemError: Error while creating shared memory segment /dev/shm/nccl-1", False),
+    ],
+)
+def test_a_mistake_in_nccls_set_up_is_no_lost_peer(text, is_lost):
+    assert lost_a_peer(DistBackendError(text)) == is_lost
+
+
+def test_ranks_wait_for_each_other_longer_than_one_may_wait_for_data():
+    seconds = collective_timeout(load_settings(["loader.timeout_seconds=7200"]), 8).total_seconds()
+    assert 7200 + POOL_START_SECONDS < seconds < 8000
+
+
+def test_running_out_of_memory_is_not_blamed_on_a_jpeg(table, monkeypatch):
+    def decode_jpeg(*_):
+        raise RuntimeError("Error while decoding JPEG images: CUDA out of memory.")
+
+    monkeypatch.setattr("torchvision.io.decode_jpeg", decode_jpeg)
+    with pytest.raises(torch.OutOfMemoryError):
+        to_device(photos(table, "loader.decode=device").batch(0), torch.device("cpu"), 16)
