@@ -7,7 +7,7 @@ import signal
 import time
 from contextlib import closing, suppress
 from pathlib import Path
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import numpy as np
 import pytest
@@ -156,7 +156,8 @@ def test_an_autoscaler_is_asked_for_the_ranks_and_the_pool(rows, tmp_path, unbro
 def test_throughput_waiting_and_cache_hits_are_among_rays_metrics(run, monkeypatch):
     def counters():
         url = f"http://127.0.0.1:{cluster.cpu[0].metrics_export_port}/metrics"
-        with suppress(OSError), urlopen(url, timeout=10) as page:
+        token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+        with suppress(OSError), urlopen(Request(url, headers=token), timeout=10) as page:
             found = re.findall(r"^ray_headrace_(\w+)_total\{.*\} (\S+)$", page.read().decode(), re.MULTILINE)
             return {name: float(value) for name, value in found}
         return {}

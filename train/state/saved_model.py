@@ -117,7 +117,7 @@ def _transforms(settings: RunSettings, saved: dict[str, Any]) -> dict[str, Any]:
         )
     if settings.image_size != defaults()["image_size"]:
         changes["image_size"] = defaults()["image_size"]
-        if settings.val_augment is None and not np.array_equal(*np.broadcast_arrays(settings.image_size, size)):
+        if settings.val_augment is None and np.not_equal(settings.image_size, size).any():
             log.warning(f"image_size has no effect on a saved model, whose size is {size}. Give a val_augment instead.")
     if _is_safe(views := saved.get("view_transforms")) and settings.views == defaults()["views"]:
         changes["views"] = tuple((*view, normalize) for view in views or ())
