@@ -1,6 +1,7 @@
 """Trains ResNet-50 fed by Headrace, then on one batch held on the device, and prints the ratio of their speeds."""
 
 import tempfile
+import time
 
 import torch
 
@@ -16,12 +17,12 @@ from train.workflows.model_speed import steps_per_second
 
 
 def fed(settings):
-    """Over the second half of the run, when the pool is warm."""
+    """Over the second half of the run, when the pool is warm, and by the wall clock, so that every pause counts."""
     events = []
-    train(settings, RunDir(settings), events.append)
-    progress = [event for event in events if isinstance(event, Progress)]
-    middle, last = progress[(len(progress) - 1) // 2], progress[-1]
-    return (last.samples - middle.samples) / (last.seconds - middle.seconds)
+    train(settings, RunDir(settings), lambda event: events.append((time.perf_counter(), event)))
+    progress = [(at, event.samples) for at, event in events if isinstance(event, Progress)]
+    (began, before), (ended, after) = progress[(len(progress) - 1) // 2], progress[-1]
+    return (after - before) / (ended - began)
 
 
 def main():

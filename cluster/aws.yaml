@@ -22,7 +22,7 @@ available_node_types:
     node_config:
       InstanceType: m6i.2xlarge
       <<: &every_node
-        ImageId: ami-EDIT  # Ubuntu 24.04 with NVIDIA's driver, such as AWS's Deep Learning Base GPU AMI
+        ImageId: ami-EDIT  # Ubuntu 24.04 with NVIDIA's driver 580 or later, such as AWS's Deep Learning Base GPU AMI
         KeyName: headrace  # EDIT: an EC2 key pair, whose private key is named under `auth`
         # Your own group, since the one that Ray would make opens SSH to the world.
         SecurityGroupIds: [sg-EDIT]

@@ -1,21 +1,33 @@
-"""Says why Torch cannot use a GPU that the system reports. Ray, and even `device_count`, count such a one."""
+"""Tells a GPU's faults apart: one that Torch cannot use, though Ray and `device_count` count it, and one that is full."""
 
 import re
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from headrace.errors import first_line
+
 _LEAST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
+_NO_MEMORY = re.compile(  # as Torch's CPU allocator, CUDA, cuBLAS and cuDNN, and nvJPEG word it
+    r"can't allocate memory|out of memory|_STATUS_ALLOC_FAILED|Failed to create (device|pinned) buffer"
+    r"|(nvjpeg|Failed to (decode|transfer)).*: 5\b"
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only Torch's own GPU allocator raises `OutOfMemoryError`. Each library beneath it has a message of its own."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def why_unusable() -> str | None:
     """Returns None if Torch can use a GPU, and otherwise the cause and the cure, worded to follow a machine's name."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        if torch.cuda.is_available():
-            return None
+    try:
+        torch.cuda.init()  # `is_available` may only count devices, as it does once Lightning has been imported
+        return None
+    except (RuntimeError, AssertionError) as error:
+        said = first_line(error).rstrip(".")
     start, cuda = f"has a GPU that Torch {torch.__version__} cannot use", torch.version.cuda
     if not cuda:
         return f"{start}, since it was built without CUDA. Install a build with it, as pytorch.org describes."
@@ -27,8 +39,7 @@ def why_unusable() -> str | None:
         return (
             f"{start}. {needs}, but this is {driver}. Upgrade the driver, or install a Torch built for an older CUDA."
         )
-    said = f": {str(caught[0].message).partition('(Triggered')[0].strip()}" if caught else "."
-    return f"{start}{said} Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+    return f"{start}: {said}. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
 
 
 def _driver() -> int | None:

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from headrace.errors import HeadraceError, first_line
+from headrace.loader.gpus import is_out_of_memory
 from headrace.kernel import library, pixels
 from headrace.samples import buffers
 
@@ -70,7 +71,7 @@ def decode_on_device(
     try:
         decoded = decode_jpeg(list(encoded.values()), ImageReadMode.RGB, device) if encoded else []
     except RuntimeError as error:
-        if "out of memory" in str(error):  # which is no fault of the JPEG's
+        if is_out_of_memory(error):  # which is no fault of the JPEG's
             raise torch.OutOfMemoryError(str(error)) from None
         raise HeadraceError(
             f"loader.decode=device failed on a JPEG ({first_line(error)}). Set loader.decode=actors."

@@ -23,7 +23,7 @@ from torch import distributed
 
 from headrace.background import in_background, until_done
 from headrace.config.training_settings import Scale
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, first_line
 from headrace.loader import gpus
 from headrace.local import launcher, machine
 from headrace.local.launcher import World
@@ -205,8 +205,12 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
                 _join(store, world, work)
             try:
                 _train(work, world, 0, board, events.put, should_stop=should_stop)
+            except BaseException:
+                if world.size > 1 and ranks.gpus:  # NCCL's orderly end waits for ranks that still wait for this one
+                    distributed.distributed_c10d._abort_process_group()
+                raise
             finally:
-                if world.size > 1:
+                if world.size > 1 and distributed.is_initialized():
                     distributed.destroy_process_group()
 
         watchdog = Watchdog(
@@ -223,7 +227,7 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
             sigterm.check_grace(has_trained=watchdog.has_trained)
         if (error := training.exception()) and lost_a_peer(error):
             _check_ranks(board, followers, watchdog)
-            raise HeadraceError("Lost a rank. The same command goes on from the last checkpoint.")
+            raise HeadraceError(f"Lost a rank: {first_line(error)}\nThe same command goes on from the last checkpoint.")
         training.result()
 
 

@@ -13,6 +13,7 @@ _PEER_IS_GONE = re.compile(
     r"ncclRemoteError|remote process exited|connection (reset|closed|refused)|broken pipe|was aborted|timed? ?out",
     re.IGNORECASE,
 )
+_NEVER_CONNECTED = re.compile(r"socket(Start|Poll)Connect")  # a wrong NCCL_SOCKET_IFNAME, or a firewall
 
 
 class RankError(Exception):
@@ -36,5 +37,5 @@ def lost_a_peer(error: BaseException) -> bool:
     Gloo reports that as a plain RuntimeError. NCCL has one type for that and for mistakes in its set-up.
     """
     if isinstance(error, torch.distributed.DistBackendError):
-        return bool(_PEER_IS_GONE.search(str(error)))
+        return bool(_PEER_IS_GONE.search(str(error))) and not _NEVER_CONNECTED.search(str(error))
     return isinstance(error, torch.distributed.DistError) or (type(error) is RuntimeError and "/gloo/" in str(error))

@@ -21,7 +21,7 @@ from headrace.loader.device import Tensors
 from headrace.urls import scheme
 from train.events import Progress, Validated
 from train.rank.learner import Learner
-from train.rank.metrics_file import MetricsFile
+from train.rank.metrics_file import MetricsFile, speeds
 from train.state.run_dir import RunDir
 
 log = logging.getLogger("headrace")
@@ -65,13 +65,12 @@ class Dashboards:
         """Writes an event's scalars. Speeds are measured since the previous `Progress`."""
         if isinstance(event, Validated):
             scalars = {f"validation/{name}": value for name, value in event.metrics.items()}
+            self._metrics_file.add(event.step, scalars)
         else:
             scalars = {"train/loss": event.loss, "train/learning_rate": self._learner.updater.rate}
-            before, self._previous_progress = self._previous_progress, event
-            if before and (seconds := event.seconds - before.seconds):
-                scalars["speed/samples_per_second"] = (event.samples - before.samples) / seconds
-                scalars["speed/data_wait"] = (event.wait_seconds - before.wait_seconds) / seconds
-        self._metrics_file.add(event.step, scalars, may_skip=isinstance(event, Progress))
+            self._metrics_file.add_progress(event, scalars)
+            scalars |= speeds(self._previous_progress, event)
+            self._previous_progress = event
         if self._writer:
             for name, value in scalars.items():
                 self._writer.add_scalar(name, value, event.step)

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
+from headrace.loader.gpus import is_out_of_memory
 
 
 @contextmanager
@@ -15,7 +14,7 @@ def explaining_memory(settings: RunSettings) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise HeadraceError(out_of_memory(settings)) from None
         raise
 
