@@ -1,5 +1,5 @@
 # One training run on Kubernetes: a head, CPU pods that read and augment, and GPU pods that train. Fill in the lines
-# marked EDIT. Applying it again resumes the run. docs/clusters.md has the steps.
+# marked EDIT. Deleting it and applying it again resumes the run. docs/clusters.md has the steps.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,16 +1,19 @@
-"""Says when `shuffle.lanes` would spare a run's nodes from each needing the whole table."""
+"""Says when `shuffle.lanes` would spare a run's nodes from each needing the whole table, and when there are too many."""
 
 import logging
 
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import human_bytes
 from headrace.order.base import BasePlan
+from headrace.order.lanes import Lanes
+from headrace.order.plan import Plan
 from headrace.samples.packed import PackedSamples
 from headrace.samples.tables import task_class
 
 log = logging.getLogger("headrace")
 
 _LARGE_BYTES = 2**33  # of the table, times the nodes
+_MOST_READ = 1.1  # tables, by all lanes together
 
 
 def obstacle_to_lanes(settings: PipelineSettings) -> str | None:
@@ -23,6 +26,19 @@ def obstacle_to_lanes(settings: PipelineSettings) -> str | None:
         f"the packing of task={settings.task.name}": issubclass(task_class(settings), PackedSamples),
     }
     return next((name for name, is_set in obstacles.items() if is_set), None)
+
+
+def tables_read(plan: Plan, lanes: Lanes) -> float:
+    """A row group in which one lane ends and the next begins is read by both."""
+    return float(sum(lane.plan.group_bytes.sum() for lane in lanes.lanes) / max(1, plan.group_bytes.sum()))
+
+
+def warn_of_overlap(plan: Plan, lanes: Lanes) -> None:
+    if (read := tables_read(plan, lanes)) > _MOST_READ:
+        log.warning(
+            f"shuffle.lanes={len(lanes.lanes)} read {read:.2f}× the table, since neighbours share some of its "
+            f"{len(plan.group_rows):,} row groups. Use fewer lanes, or write smaller row groups."
+        )
 
 
 def advise(settings: PipelineSettings, plan: BasePlan, *, trainer_nodes: int) -> None:

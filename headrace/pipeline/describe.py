@@ -10,6 +10,7 @@ import numpy as np
 from headrace.batching.split import Split
 from headrace.config.mistakes import defaults
 from headrace.config.pipeline_settings import PipelineSettings
+from headrace.batching.lane_advice import tables_read
 from headrace.errors import HeadraceError, human_bytes, printable
 from headrace.lake.column_mapping import DROPPED
 from headrace.lake.indexing import IndexedTable, Selection, index_table
@@ -197,8 +198,8 @@ def _classes(tables: list[IndexedTable], classes: list[Label]) -> Iterator[str]:
 def _shuffle(plan: Plan, table: IndexedTable, classes: list[Label], lanes: int) -> Iterator[str]:
     own = plan
     if lanes > 1:
-        parts = [lane.plan for lane in Lanes.of(plan, lanes).lanes]
-        read, own = sum(part.group_bytes.sum() for part in parts) / max(1, plan.group_bytes.sum()), parts[0]
+        cut = Lanes.of(plan, lanes)
+        read, own = tables_read(plan, cut), cut.lanes[0].plan
         yield f"Lanes: {lanes:,} of {own.num_rows:,} rows each, which together read {read:.2f}× the table"
     if not plan.shuffle:
         yield "Shuffle: off"

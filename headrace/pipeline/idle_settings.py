@@ -51,7 +51,7 @@ def check(settings: PipelineSettings, *, has_validation: bool) -> None:
                 raise HeadraceError(
                     f"{key} transforms images, which {name} does not decode. Leave it out, or use batch_steps."
                 )
-    idle = {key: cause for key, cause in _idle(settings, is_built_in=is_built_in) if _is_changed(settings, key)}
+    idle = {key: cause for key, cause in _idle(settings, is_built_in=is_built_in) if is_changed(settings, key)}
     idle |= dict.fromkeys(_idle_in_sources(settings), name) if is_built_in else {}
     if settings.val_augment and not has_validation and task is not Contrastive:
         idle["val_augment"] = "no validation rows"
@@ -61,7 +61,7 @@ def check(settings: PipelineSettings, *, has_validation: bool) -> None:
 
 def _check_mix_and_views(settings: PipelineSettings, *, is_built_in: bool) -> None:
     task, name, batch_size = task_class(settings), f"task={settings.task.name}", settings.loader.batch_size
-    if is_built_in and task is not Contrastive and _is_changed(settings, "views"):
+    if is_built_in and task is not Contrastive and is_changed(settings, "views"):
         raise HeadraceError(f"views has no effect with {name}. Set task=contrastive, or leave it out.")
     if not settings.batch_mix.is_on:
         return
@@ -82,7 +82,7 @@ def _refuse_what_needs_rows_as_samples(settings: PipelineSettings) -> None:
         raise HeadraceError("text.bucket sorts one table's rows, so it cannot act on data.sources. Leave it out.")
     if issubclass(task_class(settings), PackedSamples):
         for key in ("data.keep", "sampling.balance", "sampling.weight", "text.bucket"):
-            if _is_changed(settings, key):
+            if is_changed(settings, key):
                 way_out = "Use data.sources to weigh tables" if key.startswith("sampling") else "Leave it out"
                 raise HeadraceError(f"task={settings.task.name} packs rows together, so {key} cannot act. {way_out}.")
 
@@ -116,7 +116,7 @@ def _idle_in_sources(settings: PipelineSettings) -> Iterator[str]:
             yield own.data.setting("image_root")
 
 
-def _is_changed(settings: PipelineSettings, key: str) -> bool:
+def is_changed(settings: PipelineSettings, key: str) -> bool:
     if key == "image_size" and application.is_bundled(settings.data.path):
         return False  # the sample's config sets it
     value: Any = settings

@@ -13,6 +13,7 @@ from headrace.batching.by_source import BySource
 from headrace.batching.split import Split
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import instantiate
+from headrace.batching.lane_advice import warn_of_overlap
 from headrace.errors import HeadraceError, human_bytes
 from headrace.kernel import library
 from headrace.lake import cache_size
@@ -90,7 +91,8 @@ def _parts(settings: PipelineSettings, storage: Storage, tables: Tables) -> list
         if can_judge and (advice := mixing_advice(plan, tables.indexed_tables[0], tables.classes, lanes)):
             log.warning(advice)
         if lanes > 1:
-            parts.append(_Part(index, Lanes.of(plan, lanes), task))
+            warn_of_overlap(plan, cut := Lanes.of(plan, lanes))
+            parts.append(_Part(index, cut, task))
         else:
             arranged = lengths.arranged(settings, storage, index, plan, task, training=number == TRAINING)
             parts.append(_Part(*arranged, task))

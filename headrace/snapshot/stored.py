@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.errors import printable
@@ -38,7 +39,8 @@ def list_snapshots(storage: Storage, parent: str) -> list[StoredSnapshot]:
 def _open(storage: Storage, folder: str) -> StoredSnapshot | None:
     is_folder = storage.stat(folder) is None
     listed = storage.walk(folder) if is_folder else {}
-    if not (files := {name: stat.size for name, stat in listed.items() if _OWN_FILE.fullmatch(name)}):
+    own = [name for name in listed if _OWN_FILE.fullmatch(name) and not _is_behind_link(folder, name)]
+    if not (files := {name: listed[name].size for name in own}):
         return None
     last, contents = MANIFEST if MANIFEST in files else max(files), "unfinished"
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
@@ -48,12 +50,19 @@ def _open(storage: Storage, folder: str) -> StoredSnapshot | None:
     return StoredSnapshot(folder, files, built_at, contents)
 
 
+def _is_behind_link(folder: str, name: str) -> bool:
+    """A build makes no links, so what one leads to is somebody else's."""
+    return scheme(folder) == "file" and any(Path(folder, part).is_symlink() for part in (name, *Path(name).parents))
+
+
 def remove_snapshot(storage: Storage, snapshot: StoredSnapshot) -> None:
     """Raises if it is being built. The manifest goes first, so whatever an interruption leaves counts as unfinished."""
     folder = snapshot.folder
     with folder_lock.locked(storage, folder, f"The snapshot {redact_url(folder)}"):
         for name in sorted(snapshot.files, key=lambda name: name != MANIFEST):
             storage.remove(f"{folder}/{name}")
-        is_empty = all(map(folder_lock.is_own, storage.walk(folder)))
-    if is_empty and scheme(folder) == "file":
-        storage.remove(folder)
+    if scheme(folder) == "file":
+        with suppress(OSError):
+            Path(folder, STAGING).rmdir()
+        if all(folder_lock.is_own(path.name) for path in Path(folder).iterdir()):
+            storage.remove(folder)

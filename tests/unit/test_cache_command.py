@@ -68,9 +68,28 @@ def test_a_snapshot_on_s3_is_removed_and_built_again(table, jobs_here, run, s3):
 
 
 def test_a_snapshot_that_is_being_built_stays_and_an_age_alone_is_refused(table, jobs_here, run):
-    pipe = snapshot(table)
+    pipe, _ = snapshot(table), snapshot(table, "snapshot.size=20")
     with folder_lock.locked(pipe.storage, pipe.split.index.root, ""), pytest.raises(HeadraceError, match="in use"):
         run("prune.snapshots=true")
-    assert "120 rows" in run()
+    assert "120 rows" in run() and run().count("120 rows") == 1
     with pytest.raises(HeadraceError, match=r"needs prune\.cache=true"):
         run("prune.older_than_days=3")
+
+
+@pytest.mark.parametrize("selection", ["data.path=photos", "snapshot.size=20"])
+def test_pruning_refuses_what_looks_like_a_selection(table, jobs_here, run, selection):
+    snapshot(table)
+    before = files()
+    with pytest.raises(HeadraceError, match=f"{selection.partition('=')[0]} would not limit it"):
+        run("prune.snapshots=true", selection)
+    assert files() == before
+
+
+def test_pruning_follows_no_link_and_leaves_an_empty_folder(table, jobs_here, run):
+    built = Path(snapshot(table).split.index.root)
+    (built / "mine").mkdir()
+    (elsewhere := Path("elsewhere").absolute()).mkdir()
+    (elsewhere / "part-00000.parquet").write_text("mine")
+    (built.parent / ("a" * 20)).symlink_to(elsewhere)
+    assert run("prune.snapshots=true").count(": removed") == 1
+    assert (elsewhere / "part-00000.parquet").exists() and (built / "mine").is_dir()
