@@ -71,3 +71,10 @@ def test_describe_shows_the_lanes(table):
 def test_a_large_run_is_told_of_lanes(caplog, rows, lanes, advised):
     lane_advice.advise(load_settings([f"shuffle.lanes={lanes}"]), make_plan([rows] * 100), trainer_nodes=4)
     assert ("shuffle.lanes=4 would" in caplog.text) == advised
+
+
+@pytest.mark.parametrize(("groups", "warned"), [(5, True), (101, False)])
+def test_lanes_that_share_many_row_groups_are_warned_of(caplog, groups, warned):
+    plan = make_plan([100] * groups)
+    lane_advice.warn_of_overlap(plan, Lanes.of(plan, 4))
+    assert ("Use fewer lanes" in caplog.text) == warned
