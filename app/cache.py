@@ -12,9 +12,9 @@ from app import command
 from headrace.config.command_settings import Settings
 from headrace.errors import HeadraceError, human_bytes
 from headrace.imports import application
-from headrace.pipeline.idle_settings import is_changed
 from headrace.lake.disk_cache import DiskCache
 from headrace.lake.storage import Storage
+from headrace.pipeline.idle_settings import is_changed
 from headrace.pipeline.lengths import cache_of_lengths
 from headrace.snapshot.stored import list_snapshots, remove_snapshot
 from headrace.urls import redact_url

@@ -1,4 +1,4 @@
-"""Says when `shuffle.lanes` would spare a run's nodes from each needing the whole table, and when there are too many."""
+"""Advice on `shuffle.lanes`: when they would spare each node the whole table, and when there are too many."""
 
 import logging
 

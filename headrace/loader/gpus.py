@@ -1,4 +1,4 @@
-"""Tells a GPU's faults apart: one that Torch cannot use, though Ray and `device_count` count it, and one that is full."""
+"""Tells a GPU's faults apart: one that is counted but that Torch cannot use, and one that is out of memory."""
 
 import re
 from contextlib import suppress

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from headrace.errors import HeadraceError, first_line
-from headrace.loader.gpus import is_out_of_memory
 from headrace.kernel import library, pixels
+from headrace.loader.gpus import is_out_of_memory
 from headrace.samples import buffers
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from headrace.batching.lane_advice import tables_read
 from headrace.batching.split import Split
 from headrace.config.mistakes import defaults
 from headrace.config.pipeline_settings import PipelineSettings
-from headrace.batching.lane_advice import tables_read
 from headrace.errors import HeadraceError, human_bytes, printable
 from headrace.lake.column_mapping import DROPPED
 from headrace.lake.indexing import IndexedTable, Selection, index_table

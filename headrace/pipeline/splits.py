@@ -10,10 +10,10 @@ from headrace.batching import trial
 from headrace.batching.batch_mix import BatchMix
 from headrace.batching.batch_steps import BatchSteps
 from headrace.batching.by_source import BySource
+from headrace.batching.lane_advice import warn_of_overlap
 from headrace.batching.split import Split
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import instantiate
-from headrace.batching.lane_advice import warn_of_overlap
 from headrace.errors import HeadraceError, human_bytes
 from headrace.kernel import library
 from headrace.lake import cache_size

@@ -22,7 +22,11 @@ from train.rank.memory import explaining_memory
     ("cuda", "driver", "message"),
     [
         ("13.0", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue", "580 or later, but this is 550"),
-        ("13.0", "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.65.06", "CUDA unknown error. Check `nvidia-smi`"),
+        (
+            "13.0",
+            "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.65.06",
+            "CUDA unknown error. Check `nvidia-smi`",
+        ),
         ("13.0", "", "none is loaded"),
         (None, "", "built without CUDA"),
     ],
@@ -47,7 +51,10 @@ def test_a_gpu_that_torch_cannot_use_is_explained(tmp_path, monkeypatch, cuda, d
         ("ncclInternalError: Internal check failed. Bootstrap : no socket interface found", False),
         ("ncclSystemError: Error while creating shared memory segment /dev/shm/nccl-1", False),
         ("ncclSystemError: socketStartConnect: Connect to 172.17.0.1<4711> failed : Connection refused", False),
-        ("ncclRemoteError: socketPollConnect: connect returned Connection timed out, exceeded error retry count", False),
+        (
+            "ncclRemoteError: socketPollConnect: connect returned Connection timed out, exceeded error retry count",
+            False,
+        ),
     ],
 )
 def test_a_mistake_in_nccls_set_up_is_no_lost_peer(text, is_lost):
