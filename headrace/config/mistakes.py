@@ -103,7 +103,8 @@ def _explain_problems(key: str, problems: list[Any]) -> str:
     if first["type"] == "extra_forbidden":
         return _no_such_setting(key)
     if first["type"] == "model_type" and len(problems) == 1:
-        return f"{key} is a group of settings. Set one of them, as in {key}.NAME=VALUE."
+        typed = key if key.startswith(_MAY_BE_SECRET) else f"{key}={first['input']}"
+        return f"{typed}: this is a group of settings. Set one of them, as in {key}.NAME=VALUE."
     if key == "data.image_shape":
         return "data.image_shape must be [height,width,channels], with 1, 3 or 4 channels."
     if key in ("val_augment", "snapshot.steps", "augment"):

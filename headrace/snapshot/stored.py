@@ -52,7 +52,8 @@ def _open(storage: Storage, folder: str) -> StoredSnapshot | None:
 
 def _is_behind_link(folder: str, name: str) -> bool:
     """A build makes no links, so what one leads to is somebody else's."""
-    return scheme(folder) == "file" and any(Path(folder, part).is_symlink() for part in (name, *Path(name).parents))
+    path = Path(folder, name)
+    return scheme(folder) == "file" and any(part.is_symlink() for part in (Path(folder), path.parent, path))
 
 
 def remove_snapshot(storage: Storage, snapshot: StoredSnapshot) -> None:
