@@ -1,6 +1,6 @@
 """Measures the CPU that each kind of process spends on a ticket, with 1, 2, 4 and 8 trainer nodes on this machine.
 
-Each trainer node has one rank, a CPU node and a lane, and takes tickets of one row at a fixed rate. So routing is all
+Each trainer node has one rank, a CPU node and a lane, and gets tickets of one row at a fixed rate. So routing is all
 the work there is, and a process that handled every ticket would show a load that doubles with the nodes.
 """
 
@@ -10,7 +10,6 @@ import re
 import secrets
 import tempfile
 import time
-from collections import defaultdict
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -27,18 +26,24 @@ RATE, WARM_UP_TICKETS = 10, 30  # tickets a second, for each trainer node
 KINDS = ["Stream", "MapWorker", "RowStore", "rank", "Dispatcher", "raylet", "gcs_server"]
 
 
-def rank(feed, number, folder):
-    """Takes a few tickets, rests until `go` appears, and then takes them at the fixed rate."""
-    batches = feed.batches(number)
-    for _ in range(WARM_UP_TICKETS):
-        next(batches)
-    (folder / f"ready-{number}").touch()
-    while not (folder / "go").exists():
+def paced(batch, folder):
+    """A batch step that holds the pool to the rate. Left alone, it would build every ticket before the clock starts."""
+    time.sleep(1 / RATE)
+    while Path(folder, "rest").exists():
         time.sleep(0.2)
-    began = time.monotonic()
-    for taken, _ in enumerate(batches, 1):
-        time.sleep(max(0, began + taken / RATE - time.monotonic()))
-    return taken / (time.monotonic() - began)
+    return batch
+
+
+def rank(feed, number, folder):
+    """Returns the time at which it took each ticket."""
+    times = []
+    for _ in feed.batches(number):
+        times.append(time.monotonic())
+        if len(times) == WARM_UP_TICKETS:
+            (folder / f"ready-{number}").touch()
+        if (folder / "over").exists():
+            break
+    return times
 
 
 def cpu_seconds():
@@ -63,20 +68,24 @@ def measure(cluster, count, folder, seconds):
     table = write(folder / "rows.parquet", {"id": range(2000 * count)}, 100)
     typed = [f"data.path={table}", f"ray.address={cluster.address}", "task=raw", "data.keep=[id]"]
     typed += [f"loader.batch_size={count}", f"shuffle.lanes={count}", "loader.ticket_steps=1"]
-    feed = headrace.load(*typed).feed(world_size=count, stop_step=WARM_UP_TICKETS + RATE * (seconds + 4))
+    typed += [f"loader.actors={count}", f"batch_steps=[{{_target_: {__spec__.name}.paced, folder: {folder}}}]"]
+    feed = headrace.load(*typed).feed(world_size=count, stop_step=2000)
     assert feed.spec.streams == count
     ranks = [
         nodes.pinned(rank, node).remote(feed, number, folder) for number, node in enumerate(feed.placement.trainers)
     ]
     wait_until(lambda: len(list(folder.glob("ready-*"))) == count, seconds=600)
-    time.sleep(3)
+    (folder / "rest").touch()
+    time.sleep(2)
     idle = loads(seconds / 2)
-    (folder / "go").touch()
-    busy, busiest = loads(seconds), defaultdict(lambda: (0, 0))
-    rate = min(ray.get(ranks))
+    (folder / "rest").unlink()
+    began, busy, ended = time.monotonic(), loads(seconds), time.monotonic()
+    (folder / "over").touch()
+    rate = sum(began < at < ended for times in ray.get(ranks) for at in times) / (ended - began) / count
+    busiest = {}
     ray.shutdown()
     for key, load in busy.items():
-        busiest[key[0]] = max(busiest[key[0]], (load, 1000 * (load - idle.get(key, 0)) / rate))
+        busiest[key[0]] = max(busiest.get(key[0], (0, 0)), (load, 1000 * (load - idle.get(key, 0)) / rate))
     other = max(busiest.keys() - set(KINDS), key=busiest.get)
     cells = [f"{busiest[kind][0]:.1%}, {busiest[kind][1]:.1f} ms" for kind in [*KINDS, other]]
     print(f"| {count} | {rate * count:.0f} | {' | '.join(cells)} ({other}) |", flush=True)

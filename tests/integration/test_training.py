@@ -105,7 +105,8 @@ def test_scoring_keeps_the_text_settings_and_takes_no_code_from_the_file(typed, 
         *typed,
         *LINEAR,
         "optimizer.lr=0",
-        "val_augment=[{_target_: albumentations.Resize, height: 16, width: 16}]",
+        "val_augment=[{_target_: albumentations.Resize, height: 16, width: 16}, "
+        "{_target_: tests.support.user_code.brighten, by: 1}]",
     )
     for given, missing in (([], "model._target_"), (LINEAR, "val_augment")):
         with pytest.raises(HeadraceError, match=f"with {missing}="):
