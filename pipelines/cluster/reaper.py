@@ -21,7 +21,7 @@ _LOOK_SECONDS = 0.5
 
 @cache
 def start() -> dict[str, str]:
-    """Starts the watch on this process. Returns the variable that the cluster's processes must be started with."""
+    """Starts the watch on this process. Returns the variables that the cluster's processes must be started with."""
     mark, driver = uuid.uuid4().hex, os.getpid()
     nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     watcher = subprocess.Popen([sys.executable, "-P", __file__, str(driver), mark], start_new_session=True, **nowhere)  # type: ignore[call-overload]
@@ -35,7 +35,7 @@ def start() -> dict[str, str]:
             watcher.kill()
             watcher.wait()
 
-    return {_MARK: mark}
+    return {_MARK: mark, "SPT_NOENV": "1"}  # or a process that sets its title writes over its variables
 
 
 def _kill_marked(mark: str) -> None:
