@@ -54,6 +54,8 @@ class Preprocess:
         if not self._facts.get("image_size"):
             raise HeadraceError(f"A model of task={self._facts['task']} takes no images. See preprocess.texts.")
         if isinstance(images, list | tuple):
+            if not images:
+                raise HeadraceError("Cannot preprocess an empty list of images.")
             return torch.stack([self(image) for image in images])
         try:
             ((_, pixels),) = self._augmenter.each([_as_cell(images)], derive("preprocess"))

@@ -174,6 +174,12 @@ def test_a_file_does_not_choose_the_code_that_runs(classifier, planted):
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize(("images", "cause"), [([], "an empty list"), ([b"<html>"], "that image")])
+def test_what_cannot_be_preprocessed_is_named(classifier, images, cause):
+    with pytest.raises(HeadraceError, match=f"Cannot preprocess {cause}"):
+        headrace.load_model(classifier[0] / "run/model.pt").preprocess(images)
+
+
 def test_a_model_loads_in_a_script_that_is_itself_called_train(classifier):
     script = f"import headrace; print(len(headrace.load_model({str(classifier[0] / 'run/model.pt')!r})[1].classes))"
     Path("train.py").write_text(script)
