@@ -160,7 +160,8 @@ batches = list(pipe.validation.loader(rank=0, world_size=1))
 assert 0 < batches[-1]["valid"].sum() < 4, "the second rank must have only padding"
 inputs = {name: torch.cat([batch[name] for batch in batches]) for name in ("input_ids", "position_ids", "labels")}
 expected = model(**inputs, use_cache=False).loss.item()
-print("losses", expected, Trainer(model, transformers.TrainingArguments("out"), pipe=pipe).evaluate()["eval_loss"], "")
+trainer = Trainer(model, transformers.TrainingArguments("out"), pipe=pipe)
+torch.save([expected, trainer.evaluate()["eval_loss"]], f"losses-{trainer.args.process_index}.pt")
 """
 
 
@@ -170,6 +171,7 @@ def test_the_trainers_evaluation_loss_is_a_mean_over_tokens_however_the_padding_
     path = write(tmp_path / "t.parquet", sentences(70))
     typed = [f"data.path={path}", f"data.val_path={path}", "task=clm", f"text.tokenizer={model}", "text.max_length=16"]
     env = os.environ | {"ACCELERATE_USE_CPU": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    output = command(*TORCHRUN, "--nproc-per-node=2", "evaluates.py", model, *typed, "loader.batch_size=8", env=env)
-    expected, found = map(float, re.search(r"losses ([\d.]+) ([\d.]+)", output).groups())
-    assert found == pytest.approx(expected, rel=1e-5)
+    command(*TORCHRUN, "--nproc-per-node=2", "evaluates.py", model, *typed, "loader.batch_size=8", env=env)
+    for rank in range(2):
+        expected, found = torch.load(f"losses-{rank}.pt")
+        assert found == pytest.approx(expected, rel=1e-5)
