@@ -3,13 +3,13 @@
 import re
 import tomllib
 
-import kubernetes_validate
 import pytest
 import ray
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from headrace.config.compose import load_settings
+from tests.support.kuberay import RayJob
 from tests.support.tables import ROOT
 
 
@@ -41,15 +41,26 @@ def test_the_mounts_and_the_image_hold_all_that_an_install_needs_and_no_environm
     assert set(" ".join(copied).split()) == needed
 
 
-def test_the_ray_jobs_pods_are_valid_and_its_command_composes():
-    job = load("kuberay/rayjob.yaml")["spec"]
-    cluster = job["rayClusterSpec"]
-    assert cluster["rayVersion"] == ray.__version__
-    for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
-        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, **group["template"]}
-        kubernetes_validate.validate(pod, "1.34", strict=True)
-        assert all(isinstance(value, str) for value in group["rayStartParams"].values())
-    trainers = cluster["workerGroupSpecs"][-1]
-    gpus = int(trainers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
-    settings = load_settings(job["entrypoint"].split()[2:])
-    assert (settings.scale.workers, settings.shuffle.lanes) == (trainers["replicas"] * gpus, trainers["replicas"])
+def test_the_ray_job_is_valid_and_its_command_composes():
+    job = RayJob.model_validate(load("kuberay/rayjob.yaml")).spec
+    assert job.ray_cluster_spec.ray_version == ray.__version__
+    trainers = job.ray_cluster_spec.worker_group_specs[-1]
+    gpus = int(trainers.template["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    settings = load_settings(job.entrypoint.split()[2:])
+    assert (settings.scale.workers, settings.shuffle.lanes) == (trainers.replicas * gpus, trainers.replicas)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ("backoffLimit:", "backOffLimit:", "backOffLimit"),
+        ('num-cpus: "0"', "num-cpus: 0", "num-cpus"),
+        ("groupName: gpu", "name: gpu", "groupName"),
+        ("shutdownAfterJobFinishes: true", "shutdownAfterJobFinishes: false", "needs shutdownAfterJobFinishes"),
+        ("tolerations:", "toleration:", "toleration"),
+    ],
+)
+def test_a_mistake_in_the_ray_job_would_be_found(right, wrong, cause):
+    text = (ROOT / "cluster/kuberay/rayjob.yaml").read_text().replace(right, wrong)
+    with pytest.raises(ValueError, match=cause):
+        RayJob.model_validate(yaml.safe_load(text))
