@@ -12,8 +12,9 @@ from headrace.config.compose import load_settings
 from headrace.pipeline.pipeline import build_pipeline
 from train.events import Progress
 from train.state.run_dir import RunDir
-from train.workflows.fit import build_objective, train
+from train.workflows.fit import train
 from train.workflows.model_speed import steps_per_second
+from train.workflows.objective import build_objective
 
 
 def fed(settings):

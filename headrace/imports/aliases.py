@@ -101,7 +101,7 @@ _MODULES = {
     "train.hosts": "train.launch.hosts",
     "train.images": "headrace.loader.images",
     "train.imports": "train.torch_import",
-    "train.job": "train.workflows.fit train.workflows.results Watch=OnEvent",
+    "train.job": "train.workflows.fit train.workflows.objective train.workflows.results Watch=OnEvent",
     "train.launch": "train.launch.supervisor train.launch.outcomes launch=launch RankError=RankError "
     "WHOLE_CLUSTER=WHOLE_CLUSTER "
     "Allotment=ClusterShare Watch=OnEvent",

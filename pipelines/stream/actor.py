@@ -13,7 +13,7 @@ import ray
 
 from headrace.background import in_background
 from headrace.order.tickets import Ticket
-from pipelines.cluster import session
+from pipelines.cluster import ray_internals, session
 from pipelines.cluster.nodes import among
 from pipelines.cluster.placement import Placement
 from pipelines.store.stores import Stores
@@ -77,7 +77,7 @@ class Stream:
         self._queues: RankQueues[Any] = RankQueues(
             world_size=len(ranks), first_round=first_round, rounds_ahead=rounds_ahead
         )
-        self._stores = stores
+        self._stores, self._is_private = stores, spec.is_private
         self._last_early_round = first_round + _EARLY_ROUNDS - 1
         self._later_round_wanted = threading.Event()
         throttle = None
@@ -94,6 +94,8 @@ class Stream:
     def _run(self, datasets: Iterator["ray.data.Dataset"]) -> None:
         """Queues the blocks of each segment in turn, while another thread prepares the next segment's dataset."""
         try:
+            if self._is_private:
+                ray_internals.without_data_helpers()
             current = next(datasets, None)
             while current is not None:
                 bundles = current.iter_internal_ref_bundles()  # returns once the first is there

@@ -80,7 +80,7 @@ class Feed:
         splits = pipe.splits if step_range.val_steps else [pipe.split]
         placement = plan_placement(demand, nodes.at_least_one(settings.ray, loader.timeout_seconds))
         requirements = preflight.pool_requirements(settings, pipe.storage, [split.index for split in splits])
-        if not session.is_private(settings.ray):
+        if not (is_private := session.is_private(settings.ray)):
             preflight.check(placement.nodes, requirements)
         name = f"headrace-{uuid.uuid4().hex}"
         actor = nodes.pinned(Dispatcher, name=name, concurrency_groups=STREAM_THREADS)
@@ -102,6 +102,7 @@ class Feed:
             block_bytes=ticket_size.block_bytes(pipe.split, steps=ticket_steps, world_size=world_size),
             prefetch_tickets=loader.prefetch_tickets,
             verbose=settings.ray.verbose,
+            is_private=is_private,
             throttled=throttled,
             streams=count_streams(placement, demand),
         )

@@ -33,6 +33,7 @@ class StreamSpec:
     block_bytes: int  # the estimated size of a built ticket
     prefetch_tickets: int  # how many tickets each actor has in flight
     verbose: bool
+    is_private: bool = False  # whether the cluster is; see `session.is_private`
     throttled: bool = False  # whether the stream begins with a `StartupThrottle`
     streams: int = 1  # each serves consecutive ranks, as many as are on a trainer node
     stream: int | None = None  # the number of the one that this describes, if it is just one

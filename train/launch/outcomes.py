@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-import torch
-
 from headrace.errors import HeadraceError
 from train.events import Failed, OnEvent, Stopped
 from train.launch.termination import Termination
@@ -36,6 +34,8 @@ def lost_a_peer(error: BaseException) -> bool:
 
     Gloo reports that as a plain RuntimeError. NCCL has one type for that and for mistakes in its set-up.
     """
-    if isinstance(error, torch.distributed.DistBackendError):
+    from torch import distributed  # here, since only ranks ask, and Ray's driver has no Torch
+
+    if isinstance(error, distributed.DistBackendError):
         return bool(_PEER_IS_GONE.search(str(error))) and not _NEVER_CONNECTED.search(str(error))
-    return isinstance(error, torch.distributed.DistError) or (type(error) is RuntimeError and "/gloo/" in str(error))
+    return isinstance(error, distributed.DistError) or (type(error) is RuntimeError and "/gloo/" in str(error))

@@ -45,7 +45,7 @@ class Objective(ABC):
         return len(self.facts["classes"])
 
     def check_model(self) -> None:  # noqa: B027
-        """Raises, before any rank starts, if `model.name` is unknown."""
+        """Raises, before any model is built, if `model.name` is unknown."""
 
     def build_model(self) -> nn.Module:
         """Builds the model that `model.name` names. A task with models of its own overrides this."""

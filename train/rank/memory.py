@@ -5,12 +5,13 @@ from contextlib import contextmanager
 
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
-from headrace.loader.gpus import is_out_of_memory
 
 
 @contextmanager
 def explaining_memory(settings: RunSettings) -> Iterator[None]:
     """Turns a failed allocation in the block, on the CPU or a GPU, into a `HeadraceError`."""
+    from headrace.loader.gpus import is_out_of_memory  # imports Torch, which `out_of_memory` does not need
+
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -1,17 +1,21 @@
-"""Saves and finds a run's checkpoints: plain tensors and numbers, written atomically."""
+"""Saves and finds a run's checkpoints: plain tensors and numbers, written atomically.
+
+Torch is imported only to read or write a file, so the driver of a new run looks for checkpoints without it.
+"""
 
 import io
 import logging
 import re
 import zipfile
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from headrace.errors import Damaged, HeadraceError, first_line
 from headrace.lake.storage import Storage
 from headrace.urls import redact_url
 from train.state.run_dir import RunDir
+
+if TYPE_CHECKING:
+    import torch
 
 log = logging.getLogger("headrace")
 
@@ -23,13 +27,15 @@ _KEPT_CHECKPOINTS = 2  # older checkpoints are removed
 
 
 def save_tensors(storage: Storage, url: str, content: dict[str, Any]) -> None:
+    import torch
+
     buffer = io.BytesIO()
     torch.serialization.set_crc32_options(True)  # whatever the user's code has set
     torch.save({"version": VERSION, **content}, buffer)
     storage.write(url, buffer.getbuffer())
 
 
-def save_model(run: RunDir, name: str, weights: dict[str, torch.Tensor], description: dict[str, Any]) -> None:
+def save_model(run: RunDir, name: str, weights: dict[str, "torch.Tensor"], description: dict[str, Any]) -> None:
     save_tensors(run.storage, f"{run.url}/{name}", {"model": weights, **description})
 
 
@@ -50,6 +56,8 @@ def load_tensors(storage: Storage, url: str, *, way_out: str) -> dict[str, Any]:
 
     `way_out` is the advice that ends the error message if the file is damaged or is not Headrace's.
     """
+    import torch
+
     content = io.BytesIO(storage.read(url))
     try:
         _verify(content)

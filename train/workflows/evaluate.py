@@ -13,7 +13,8 @@ from train.rank.job import Job
 from train.rank.weights import read_model_file
 from train.state.run_dir import RunDir
 from train.state.saved_model import as_trained
-from train.workflows.fit import Launch, build_objective, on_engine
+from train.workflows.fit import Launch, on_engine
+from train.workflows.objective import build_objective
 from train.workflows.results import save_confusion, validation_result
 from train.workflows.trained_columns import with_trained_columns
 

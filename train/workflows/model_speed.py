@@ -16,7 +16,7 @@ from train.launch.ranks import Ranks, settle_ranks
 from train.objectives.base import Objective
 from train.rank.learner import Learner
 from train.rank.memory import explaining_memory
-from train.workflows.fit import build_objective
+from train.workflows.objective import build_objective
 
 
 def steps_per_second(settings: RunSettings, objective: Objective, batch: Batch, *, seconds: float) -> float:

@@ -29,7 +29,8 @@ from train.events import Validated, metric_sign
 from train.launch.supervisor import ClusterShare, launch
 from train.rank.metrics_file import read_metrics
 from train.state.run_dir import RunDir
-from train.workflows.fit import build_objective, train
+from train.workflows.fit import train
+from train.workflows.objective import build_objective
 
 log = logging.getLogger("headrace")
 

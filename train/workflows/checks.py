@@ -1,0 +1,61 @@
+"""Finds the mistakes in a run's settings that would otherwise show late, or not at all."""
+
+import inspect
+import logging
+
+from headrace.config.extras import require
+from headrace.config.mistakes import defaults
+from headrace.config.targets import check_arguments, resolve
+from headrace.config.training_settings import RunSettings
+from headrace.errors import HeadraceError
+from headrace.imports.aliases import current_names
+from headrace.pipeline.pipeline import Pipeline
+from pipelines.cluster.resources import check_this_machine
+
+log = logging.getLogger("headrace")
+
+
+def check_ranks(settings: RunSettings, pipe: Pipeline) -> None:
+    """Raises if a private cluster would lack the CPUs for the ranks, or the batch does not divide among them."""
+    ranks = 1 if settings.scale.workers == "auto" else settings.scale.workers
+    if settings.engine == "ray":
+        check_this_machine(settings, ranks=ranks, cpus_per_rank=settings.scale.cpus_per_worker)
+    pipe.split.plan.rank_batch_size(ranks)
+
+
+def may_read_text_model(settings: RunSettings) -> bool:
+    objective = current_names((settings.task.objective or {}).get("_target_"))
+    return (
+        "image_text" in str(objective)
+        or "CaptionMatcher" in str(objective)
+        or not str(objective).startswith("train.objectives.")
+    )
+
+
+def check_training_settings(settings: RunSettings, pipe: Pipeline) -> None:
+    """Raises or warns for the mistakes that can be found without Torch."""
+    if settings.train.patience and not pipe.validation:
+        raise HeadraceError("train.patience needs validation rows. Set data.val_fraction, val_filter or val_path.")
+    if settings.train.patience and settings.data.refresh:
+        raise HeadraceError("train.patience needs epochs of one length, which data.refresh changes. Leave one out.")
+    if settings.model.text != defaults()["model"]["text"] and not may_read_text_model(settings):
+        log.warning(f"model.text has no effect with task={settings.task.name}.")
+    if settings.train.monitor != "auto" and not pipe.validation:
+        log.warning("train.monitor has no effect without validation rows.")
+    if settings.logging.wandb:
+        require("wandb", "logging.wandb=true")
+    elif settings.logging.wandb_args:
+        log.warning("logging.wandb_args has no effect with logging.wandb=false.")
+
+
+def check_optimizer(settings: RunSettings) -> None:
+    """Raises unless the optimizer and its schedule exist, take their arguments, and suit the loop. It imports Torch."""
+    for setting, target in {"optimizer": settings.optimizer, "schedule": settings.schedule}.items():
+        check_arguments(target, setting)
+        step_method = getattr(resolve(target, setting), "step", lambda: None)
+        required = [name for name, p in inspect.signature(step_method).parameters.items() if p.default is p.empty]
+        if needs := [name for name in required if name in ("closure", "metrics")]:
+            raise HeadraceError(f"{setting}: {target['_target_']} needs {needs[0]} at each step. Choose another.")
+    decays = "weight_decay" in inspect.signature(resolve(settings.optimizer, "optimizer")).parameters
+    if not settings.train.decay_norms_and_biases and not decays:
+        log.warning("train.decay_norms_and_biases has no effect with an optimizer that has no weight_decay.")

@@ -1,0 +1,55 @@
+"""Builds a task's model half from what its data half knows. Building imports Torch; gathering the facts does not."""
+
+from typing import TYPE_CHECKING, Any
+
+from headrace.config.targets import arguments, instantiate
+from headrace.config.training_settings import RunSettings
+from headrace.errors import HeadraceError
+from headrace.pipeline.pipeline import Pipeline
+from headrace.samples.tables import columns_read
+from train.workflows.checks import check_optimizer, check_ranks
+
+if TYPE_CHECKING:
+    from train.objectives.base import Objective
+
+
+def build_objective(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any] | None = None) -> "Objective":
+    """Builds the task's model half, with the facts of its data half. Those of a `saved` model win."""
+    facts = objective_facts(settings, pipe, saved)
+    check_ranks(settings, pipe)
+    return _build(settings, facts)
+
+
+def checked_objective(settings: RunSettings, facts: dict[str, Any]) -> "Objective":
+    """Builds the objective for training, and checks the optimizer that is to train it."""
+    objective = _build(settings, facts)
+    check_optimizer(settings)
+    return objective
+
+
+def _build(settings: RunSettings, facts: dict[str, Any]) -> "Objective":
+    return instantiate(settings.task.objective or {}, "task.objective", settings.model, facts)
+
+
+def objective_facts(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Returns `Objective.facts`. Raises if the task has no model half."""
+    if settings.task.objective is None:
+        raise HeadraceError(f"task={settings.task.name} has no model. Use `headrace bench`, or set task.objective.")
+    samples = pipe.split.samples
+    facts = {"task": settings.task.name, "classes": pipe.classes, "counters": list(samples.counters), **samples.facts()}
+    facts |= _how_it_was_trained(settings, pipe)
+    facts |= {name: value for name, value in (saved or {}).items() if name in facts and name != "counters"}
+    return facts | ({"sources": pipe.sources} if pipe.sources else {})
+
+
+def _how_it_was_trained(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]:
+    """The facts by which `model.pt` alone is enough to read another table, and to give back its kind of labels."""
+    columns, given = columns_read(settings.each_table()[0]), arguments(settings.task.objective or {})
+    facts: dict[str, Any] = {
+        "columns": columns,
+        "objective_arguments": {name: value for name, value in given.items() if isinstance(value, int | float | str)},
+    }
+    if "label" in columns:
+        kind = pipe.split.index.schema.field(columns["label"]).type
+        facts["label_type"] = str(getattr(kind, "value_type", kind))
+    return facts
