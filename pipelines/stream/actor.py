@@ -74,12 +74,12 @@ class Stream:
     def __init__(self, spec: StreamSpec, first_round: int, placement: Placement, stores: Stores, monitor: Any) -> None:
         self._ranks = ranks = spec.ranks
         rounds_ahead = 2 + placement.actors // len(ranks)
+        self._more_wanted = threading.Event()
         self._queues: RankQueues[Any] = RankQueues(
-            world_size=len(ranks), first_round=first_round, rounds_ahead=rounds_ahead
+            world_size=len(ranks), first_round=first_round, rounds_ahead=rounds_ahead, on_wait=self._more_wanted.set
         )
         self._stores, self._is_private = stores, spec.is_private
         self._last_early_round = first_round + _EARLY_ROUNDS - 1
-        self._later_round_wanted = threading.Event()
         throttle = None
         if spec.throttled:
             early = frozenset(islice(spec.tickets(first_round), _EARLY_ROUNDS * len(ranks)))
@@ -109,17 +109,18 @@ class Stream:
             self._queues.fail(error)
 
     def lift_when_wanted(self) -> None:
-        """Waits until a rank asks for a round after the early ones, and then lifts the row stores' throttle.
+        """Lifts the row stores' throttle once a rank asks for a round after the early ones, or has to wait for any.
 
-        The reference to this call is `StartupThrottle.lifted`, so its return lifts the pool's throttle too.
+        The reference to this call is `StartupThrottle.lifted`, so its return lifts the pool's throttle too. An actor
+        takes its tickets in any order, so an early one may be stuck behind one that is held back.
         """
-        self._later_round_wanted.wait()
+        self._more_wanted.wait()
         self._stores.lift_throttle()
 
     def take(self, rank: int, round_: int, seconds: float) -> list[Any]:
         """Returns a list with the block's object reference, or an empty one if it does not arrive within `seconds`."""
         if round_ > self._last_early_round:
-            self._later_round_wanted.set()
+            self._more_wanted.set()
         block = self._queues.take(rank - self._ranks.start, round_, seconds)
         return [] if block is None else [block]
 

@@ -25,9 +25,7 @@ from pipelines.store.stores import Stores
 from pipelines.stream import blocks
 from pipelines.stream.spec import StartupThrottle, StreamSpec
 
-# The longest that an actor waits for the throttle to lift. After a crash, one of the early tickets that the ranks need
-# first may be queued behind the ticket that is waiting.
-_THROTTLE_SECONDS = 30
+_THROTTLE_SECONDS = 30  # the longest that an actor waits for the throttle to lift
 
 
 class _Actor:

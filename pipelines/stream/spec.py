@@ -10,13 +10,13 @@ from headrace.order.tickets import StepRange, Ticket
 
 
 class StartupThrottle(NamedTuple):
-    """Limits the pool to a stream's first rounds, until a rank asks for a later one.
+    """Limits the pool to a stream's first rounds, until a rank asks for a later one or has to wait.
 
     Working far ahead would take the cores from ranks that are still starting on the same nodes.
     """
 
     early: frozenset[Ticket]  # the tickets that need not wait
-    lifted: Any  # an object reference that becomes ready once a rank asks for a later ticket
+    lifted: Any  # an object reference that becomes ready then
 
 
 @formerly(course="step_range", held="throttled")

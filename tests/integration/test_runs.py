@@ -121,7 +121,7 @@ def test_checkpoints_are_few_versioned_and_never_half_written(train, tmp_path, m
     newest.write_bytes(newest.read_bytes()[:100])
     before = (older := folder / "step-000000003.pt").read_bytes()
     older.write_bytes(b"")
-    with pytest.raises(HeadraceError, match=r"000004\.pt is damaged.*\n.*000003\.pt is damaged \(EOFError\)"):
+    with pytest.raises(HeadraceError, match=r"000004\.pt is damaged.*\n.*000003\.pt is damaged \(it does not begin"):
         train(tmp_path)
     older.write_bytes(before)
     assert train(tmp_path)["resumed_from_step"] == 3

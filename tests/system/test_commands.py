@@ -188,6 +188,20 @@ def test_a_mistake_that_only_the_ranks_can_find_is_one_message_and_leaves_the_fo
 
 
 @pytest.mark.release
+def test_a_users_objective_is_built_once_and_in_the_working_directory(rows):
+    Path("mine.py").write_text(
+        "from train.objectives.classify import Classifier\n"
+        "class Noting(Classifier):\n"
+        "    def __init__(self, *arguments):\n"
+        "        super().__init__(*arguments)\n"
+        "        open('built', 'x').close()\n"
+    )
+    run = [f"data.path={rows}", "image_size=8", "train.max_steps=2", "scale.workers=2"]
+    assert "Trained to step 2" in command("app.train", *run, "task.objective._target_=mine.Noting")
+    assert Path("built").exists()
+
+
+@pytest.mark.release
 def test_nothing_outlives_a_script_that_has_trained_on_a_private_ray(rows):
     Path("script.py").write_text(
         "import psutil\n"

@@ -65,7 +65,8 @@ def load_tensors(storage: Storage, url: str, *, way_out: str) -> dict[str, Any]:
     except Exception as error:
         if isinstance(error, MemoryError) or "allocate memory" in str(error):
             raise
-        raise Damaged(f"{url} is damaged ({first_line(error)[:120]}). {way_out}".strip()) from None
+        cause = first_line(error)[:120] if content.getbuffer()[:2] == b"PK" else "it does not begin as Torch's files do"
+        raise Damaged(f"{url} is damaged ({cause}). {way_out}".strip()) from None
     if not isinstance(loaded, dict):
         raise HeadraceError(redact_url(f"{url} is not a file of Headrace's. {way_out}"))
     if loaded.get("version", VERSION) != VERSION:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headrace.config.targets import resolve
+from headrace.config.targets import resolve, walk
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.pipeline.pipeline import Pipeline, build_pipeline, resumed_pipeline
@@ -103,11 +103,14 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
 def _leaves_torch_to_ranks(settings: RunSettings, run: RunDir, launch: Launch) -> bool:
     """Whether the ranks alone check the model and optimizer, which saves the driver seconds of importing Torch.
 
-    That is for a new run on a private Ray. A resume needs Torch for its checkpoint. On a user's cluster, a mistake must
-    show before nodes are asked for, and the driver imports the user's code in order to send it there.
+    That is for a new run of Headrace's own model and objective on a private Ray. A resume needs Torch for its
+    checkpoint. On a user's cluster, a mistake must show before nodes are asked for. And a user's objective is built
+    just once, here, since it may draw random numbers or read from the working directory.
     """
     on_private_ray = launch in (on_engine, on_ray) and settings.engine == "ray" and not settings.ray.address
-    return on_private_ray and "torch" not in sys.modules and not run.has_checkpoint()
+    objectives = [str(target["_target_"]) for target in walk(settings.task.objective)]
+    is_own_code = not settings.model.target and all(name.startswith("train.objectives.") for name in objectives)
+    return on_private_ray and is_own_code and "torch" not in sys.modules and not run.has_checkpoint()
 
 
 def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dict[str, Any]]:
