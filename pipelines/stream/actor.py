@@ -74,12 +74,12 @@ class Stream:
     def __init__(self, spec: StreamSpec, first_round: int, placement: Placement, stores: Stores, monitor: Any) -> None:
         self._ranks = ranks = spec.ranks
         rounds_ahead = 2 + placement.actors // len(ranks)
-        self._more_wanted = threading.Event()
         self._queues: RankQueues[Any] = RankQueues(
-            world_size=len(ranks), first_round=first_round, rounds_ahead=rounds_ahead, on_wait=self._more_wanted.set
+            world_size=len(ranks), first_round=first_round, rounds_ahead=rounds_ahead
         )
-        self._stores, self._is_private = stores, spec.is_private
+        self._stores, self._monitor, self._spec = stores, monitor, spec
         self._last_early_round = first_round + _EARLY_ROUNDS - 1
+        self._more_wanted = threading.Event()
         throttle = None
         if spec.throttled:
             early = frozenset(islice(spec.tickets(first_round), _EARLY_ROUNDS * len(ranks)))
@@ -94,7 +94,7 @@ class Stream:
     def _run(self, datasets: Iterator["ray.data.Dataset"]) -> None:
         """Queues the blocks of each segment in turn, while another thread prepares the next segment's dataset."""
         try:
-            if self._is_private:
+            if self._spec.is_private:
                 ray_internals.without_data_helpers()
             current = next(datasets, None)
             while current is not None:
@@ -109,10 +109,9 @@ class Stream:
             self._queues.fail(error)
 
     def lift_when_wanted(self) -> None:
-        """Lifts the row stores' throttle once a rank asks for a round after the early ones, or has to wait for any.
+        """Waits until a rank asks for a round after the early ones, or one is late. Then lifts the stores' throttle.
 
-        The reference to this call is `StartupThrottle.lifted`, so its return lifts the pool's throttle too. An actor
-        takes its tickets in any order, so an early one may be stuck behind one that is held back.
+        The reference to this call is `StartupThrottle.lifted`, so its return lifts the pool's throttle too.
         """
         self._more_wanted.wait()
         self._stores.lift_throttle()
@@ -122,7 +121,14 @@ class Stream:
         if round_ > self._last_early_round:
             self._more_wanted.set()
         block = self._queues.take(rank - self._ranks.start, round_, seconds)
+        if block is None and self._spec.throttled and not self._more_wanted.is_set():
+            self._lift_if_pool_is_up(seconds)
         return [] if block is None else [block]
+
+    def _lift_if_pool_is_up(self, seconds: float) -> None:
+        """An actor takes its tickets in any order, so an early one that is late may be behind one that is held back."""
+        if ray.get(self._monitor.pool_seconds.remote()) > seconds:
+            self._more_wanted.set()
 
     def laggards(self) -> list[int]:
         return [self._ranks[number] for number in self._queues.laggards()]

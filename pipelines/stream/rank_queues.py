@@ -1,7 +1,6 @@
 """Holds a stream's blocks until their ranks take them."""
 
 import threading
-from collections.abc import Callable
 from typing import Generic, TypeVar
 
 Block = TypeVar("Block")
@@ -15,13 +14,11 @@ class RankQueues(Generic[Block]):
     """A bounded queue of blocks for each rank, filled by one thread and read by many.
 
     Blocks arrive in rounds, one for each rank in turn, and at most `rounds_ahead` rounds ahead of the slowest rank.
-    A block stays until its rank asks for a later round. `on_wait` is called whenever a rank has to wait for one.
+    A block stays until its rank asks for a later round.
     """
 
-    def __init__(
-        self, *, world_size: int, first_round: int, rounds_ahead: int, on_wait: Callable[[], None] = lambda: None
-    ) -> None:
-        self._world_size, self._rounds_ahead, self._on_wait = world_size, rounds_ahead, on_wait
+    def __init__(self, *, world_size: int, first_round: int, rounds_ahead: int) -> None:
+        self._world_size, self._rounds_ahead = world_size, rounds_ahead
         self._cursors = [first_round] * world_size  # the round that each rank last asked for
         self._blocks: list[dict[int, Block]] = [{} for _ in range(world_size)]  # by rank, then by round
         self._next_block_number = first_round * world_size
@@ -52,8 +49,6 @@ class RankQueues(Generic[Block]):
             self._cursors[rank] = round_
             queue = self._blocks[rank] = {r: block for r, block in self._blocks[rank].items() if r >= round_}
             self._changed.notify_all()
-            if round_ not in queue:
-                self._on_wait()
             self._changed.wait_for(lambda: round_ in queue or self._failure, seconds)
             if round_ not in queue and self._failure:
                 raise self._failure

@@ -10,7 +10,7 @@ from headrace.order.tickets import StepRange, Ticket
 
 
 class StartupThrottle(NamedTuple):
-    """Limits the pool to a stream's first rounds, until a rank asks for a later one or has to wait.
+    """Limits the pool to a stream's first rounds, until a rank asks for a later one or an early one is late.
 
     Working far ahead would take the cores from ranks that are still starting on the same nodes.
     """

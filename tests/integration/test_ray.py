@@ -147,6 +147,19 @@ def test_beside_starting_ranks_the_pool_makes_two_rounds_and_then_waits(table, t
 
 
 @pytest.mark.release
+def test_the_pool_stops_waiting_when_one_of_the_two_rounds_is_late(table, tmp_path):
+    """The first sample is finished only after later rounds, as when an actor has taken one of those first."""
+    late = f"augment=[{{_target_: tests.support.user_code.first_waits, folder: {tmp_path}, others: 24}}, {RESIZE}]"
+    pipe = photos(table, late, "loader.ticket_steps=1", "loader.actors=2", "loader.timeout_seconds=15")
+    (tmp_path / "tally").write_bytes(b"")
+    (tmp_path / "armed").touch()
+    demand = Demand(loader=pipe.settings.loader, ranks=1, cpus_per_rank="auto")
+    batches = list(Feed.open(pipe, pipe.step_range(stop_step=12), world_size=1, demand=demand).batches())
+    assert not (tmp_path / "armed").exists()
+    assert_stream_is_the_reference(batches, pipe, pipe.step_range(stop_step=12))
+
+
+@pytest.mark.release
 def test_a_validation_feed_runs_while_a_training_feed_holds_every_cpu(table, caplog):
     cpus = int(ray.cluster_resources()["CPU"])
     training = photos(table, *RECIPE, "train.epochs=500", "loader.cpus_per_actor=1", f"loader.actors={cpus}")

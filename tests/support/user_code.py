@@ -108,6 +108,17 @@ def tally(image, path):
     return image
 
 
+def first_waits(image, folder, others):
+    """The first call to find the file `armed` returns only once so many other calls have been made."""
+    try:
+        Path(folder, "armed").unlink()
+    except FileNotFoundError:
+        return tally(image, f"{folder}/tally")
+    while Path(folder, "tally").stat().st_size < others:
+        time.sleep(0.1)
+    return image
+
+
 JITTER = "task.samples.steps=[{_target_: tests.support.user_code.jitter, by: 0.01}]"
 
 

@@ -39,11 +39,3 @@ def test_a_failure_comes_after_the_blocks_before_it():
     assert queues.take(0, 0, 30) == "block"
     with pytest.raises(OSError, match="lost"):
         queues.take(0, 1, 30)
-
-
-def test_only_a_rank_that_has_to_wait_is_reported():
-    waits = []
-    queues = RankQueues(world_size=1, first_round=0, rounds_ahead=2, on_wait=lambda: waits.append("waited"))
-    queues.put("first")
-    assert (queues.take(0, 0, 0), waits) == ("first", [])
-    assert (queues.take(0, 1, 0), waits) == (None, ["waited"])
