@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import ray.data
 
 _EARLY_ROUNDS = 2  # the rounds that a throttled pool builds before a rank asks for more
+_LATE_SECONDS = 8  # after the pool's newest actor is ready; on two busy cores, a first block takes up to half of that
 
 
 def ticket_dataset(
@@ -122,12 +123,12 @@ class Stream:
             self._more_wanted.set()
         block = self._queues.take(rank - self._ranks.start, round_, seconds)
         if block is None and self._spec.throttled and not self._more_wanted.is_set():
-            self._lift_if_pool_is_up(seconds)
+            self._lift_if_late()
         return [] if block is None else [block]
 
-    def _lift_if_pool_is_up(self, seconds: float) -> None:
+    def _lift_if_late(self) -> None:
         """An actor takes its tickets in any order, so an early one that is late may be behind one that is held back."""
-        if ray.get(self._monitor.pool_seconds.remote()) > seconds:
+        if ray.get(self._monitor.pool_seconds.remote()) > _LATE_SECONDS:
             self._more_wanted.set()
 
     def laggards(self) -> list[int]:
