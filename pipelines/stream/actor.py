@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     import ray.data
 
 _EARLY_ROUNDS = 2  # the rounds that a throttled pool builds before a rank asks for more
-_LATE_SECONDS = 8  # after the pool's newest actor is ready; on two busy cores, a first block takes up to half of that
+# An early block is late if it is missing this long after the pool's newest actor became ready. On two busy cores, a
+# first block takes up to half of that.
+_LATE_SECONDS = 8
 
 
 def ticket_dataset(

@@ -16,7 +16,7 @@ class StartupThrottle(NamedTuple):
     """
 
     early: frozenset[Ticket]  # the tickets that need not wait
-    lifted: Any  # an object reference that becomes ready then
+    lifted: Any  # an object reference that becomes ready when the limit ends
 
 
 @formerly(course="step_range", held="throttled")
@@ -33,7 +33,7 @@ class StreamSpec:
     block_bytes: int  # the estimated size of a built ticket
     prefetch_tickets: int  # how many tickets each actor has in flight
     verbose: bool
-    is_private: bool = False  # whether the cluster is; see `session.is_private`
+    is_private: bool = False  # whether it runs on a private Ray, with no dashboard or autoscaler to report to
     throttled: bool = False  # whether the stream begins with a `StartupThrottle`
     streams: int = 1  # each serves consecutive ranks, as many as are on a trainer node
     stream: int | None = None  # the number of the one that this describes, if it is just one
