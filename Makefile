@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/python -m pytest
+LONG := -o faulthandler_timeout=3600
 # The long tests use MinIO as their S3 server if `.ci/install` has put it here, and moto otherwise.
 WITH_MINIO := HEADRACE_TEST_MINIO=$${HEADRACE_TEST_MINIO:-$(wildcard $(CURDIR)/.venv/programs/bin/minio)}
 
@@ -32,10 +33,10 @@ test-slow: $(INSTALLED)
 	$(WITH_MINIO) $(PYTEST) -m 'slow and not release' $(ARGS)
 
 test-release: $(INSTALLED)
-	$(WITH_MINIO) $(PYTEST) -m release $(ARGS)
+	$(WITH_MINIO) $(PYTEST) $(LONG) -m release $(ARGS)
 
 test-faults: $(INSTALLED)
-	$(WITH_MINIO) $(PYTEST) -m faults $(ARGS)
+	$(WITH_MINIO) $(PYTEST) $(LONG) -m faults $(ARGS)
 
 # Needs an NVIDIA GPU, and fails without one. make test-gpu PHOTOS=/data/coco also times ResNet-50 on both engines.
 test-gpu: $(INSTALLED)
