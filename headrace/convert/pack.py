@@ -139,9 +139,12 @@ def _read_cells(storage: Storage, source: Source, rows: list[int]) -> Iterator[t
             _check_size(url, image, declared)
         return image, source.late and source.late.value(row, image)
 
-    with ThreadPoolExecutor(storage.threads) as pool:
+    pool = ThreadPoolExecutor(storage.threads)
+    try:
         for start in range(0, len(rows), 4 * storage.threads):
             yield from pool.map(read, rows[start : start + 4 * storage.threads])
+    finally:
+        pool.shutdown(wait=False)  # the garbage collector may run this on a thread that the reads need
 
 
 def _parquet_files(groups: Iterator[pa.Table], file_bytes: int) -> Iterator[memoryview]:

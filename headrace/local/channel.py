@@ -44,9 +44,9 @@ def memory_file(name: str) -> FileIO:
 class Channel:
     """One end of a connection. Its methods raise `ConnectionError` once the other end has gone."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, timeout_seconds: float | None = None) -> None:
         self._socket = connection
-        connection.settimeout(None)  # whatever default the user's script has set
+        connection.settimeout(timeout_seconds)  # whatever default the user's script has set
 
     def send(self, message: Any) -> None:
         content = pickle.dumps(message)

@@ -39,6 +39,7 @@ from headrace.samples.rows import Fetch, Part, with_hints
 _MOST_GROUPS = 16_000  # a process may have about 65,000 mappings, and a group takes up to two
 _SPARE_FILES = 1024
 _TINY_BYTES = 2**17
+_ANSWER_SECONDS = 3
 
 
 class RowStore(RowCache):
@@ -94,12 +95,12 @@ class RowStore(RowCache):
         return StoreClient(self.address, self.access_order, self._world.rank)
 
     def counts(self) -> dict[str, int]:
-        """The counters of `GroupCache.counts`, or none if the store has just lost its host."""
+        """The counters of `GroupCache.counts`, or none if the store's host has just ended or stands still."""
         try:
-            channel = _connect(self.address)
+            channel = _connect(self.address, _ANSWER_SECONDS)
             channel.send(None)
             return channel.receive()
-        except ConnectionError:
+        except OSError:
             return {}
 
     def close(self) -> None:
@@ -151,9 +152,9 @@ def _is_same_user(connection: socket.socket) -> bool:
     return uid == os.geteuid()
 
 
-def _connect(address: str) -> Channel:
+def _connect(address: str, timeout_seconds: float | None = None) -> Channel:
     connection = not_inherited(socket.socket(socket.AF_UNIX))
-    channel = Channel(connection)
+    channel = Channel(connection, timeout_seconds)
     connection.connect(address)
     if not _is_same_user(connection):
         raise HeadraceError("Another user's process has taken the address of this job's row store.")

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import cv2
 
+from headrace.background import clean_up
 from headrace.batching import lane_advice, stalls, ticket_size
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.builder import BatchBuilder, BuiltBatch
@@ -60,10 +61,19 @@ def _make_work(splits: Sequence[Split], store: RowStore | PrivateStore, world_si
     return build
 
 
-def _shut_down(owner_pid: int, store: RowStore | PrivateStore, workers: ThreadWorkers | ProcessWorkers) -> None:
-    if os.getpid() == owner_pid:  # a forked child has a copy of the stream, but its workers are not the child's
+def _shut_down(
+    owner_pid: int,
+    store: RowStore | PrivateStore,
+    workers: ThreadWorkers | ProcessWorkers,
+    final_counts: dict[str, int],
+) -> None:
+    def close() -> None:
+        final_counts.update(store.counts())
         workers.close()
         store.close()
+
+    if os.getpid() == owner_pid:  # a forked child has a copy of the stream, but its workers are not the child's
+        clean_up(close)
 
 
 class LocalStream(Iterator[Batch]):
@@ -111,7 +121,8 @@ class LocalStream(Iterator[Batch]):
             cv2.setNumThreads(0)  # each worker would otherwise split every resize among all the cores
         make_work = partial(_make_work, splits, self._store, world.size)
         self._pool = (ThreadWorkers if self.uses_threads else ProcessWorkers)(make_work, self.workers)
-        self._shut_down = weakref.finalize(self, _shut_down, os.getpid(), self._store, self._pool)
+        self._final_counts: dict[str, int] = {}
+        self._shut_down = weakref.finalize(self, _shut_down, os.getpid(), self._store, self._pool, self._final_counts)
         # `atexit` would be too late: Python first waits for every read and ticket that an executor has queued.
         threading._register_atexit(self._shut_down)  # type: ignore[attr-defined]
         self._store.ensure_hosted()  # after the fork, so that no worker inherits a reader's half-done work
@@ -121,7 +132,6 @@ class LocalStream(Iterator[Batch]):
         self._under_way: deque[tuple[Ticket, Future[Any]]] = deque()
         self._built: deque[BuiltBatch] = deque()
         self._seconds: Counter[str] = Counter()
-        self._final_counts: dict[str, int] | None = None
         self._submit(self.workers * settings.loader.prefetch_tickets)
 
     def __next__(self) -> Batch:
@@ -157,9 +167,10 @@ class LocalStream(Iterator[Batch]):
                     meanwhile=self._meanwhile,
                 )
                 break
-            except HostGone:
+            except HostGone as error:
                 if time.monotonic() > began + self._settings.loader.timeout_seconds:
                     raise
+                error.__traceback__ = None  # a cycle, which would keep the workers of a dropped stream running
                 self._store.ensure_hosted()
                 building = self._start(ticket)
         self._submit(1)
@@ -167,12 +178,14 @@ class LocalStream(Iterator[Batch]):
         return built
 
     def _cause_of_wait(self) -> str:
-        if self._store.counts().get("reading"):
+        if not (counts := self._store.counts()):
+            return "the rank that holds this machine's row store does not answer"
+        if counts["reading"]:
             return "the row store is still reading from storage"
         return f"storage is idle, so its {self.workers} worker(s) are slow, stuck or short of CPUs"
 
     def store_counts(self) -> dict[str, int]:
-        return self._store.counts() if self._final_counts is None else self._final_counts
+        return self._store.counts() if self._shut_down.alive else self._final_counts
 
     def stage_times(self) -> StageTimes:
         """Where this rank's workers have spent their time so far, scaled up to all ranks."""
@@ -188,7 +201,6 @@ class LocalStream(Iterator[Batch]):
 
     def close(self) -> None:
         """Ends the workers and frees the memory. The stream's figures can still be read."""
-        self._final_counts = self.store_counts()
         self._shut_down()
         self._under_way.clear()
         self._built.clear()

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import as_completed
-from contextlib import closing
 from typing import Any
 
+from headrace.background import clean_up
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.local import machine
 from headrace.local.workers import ProcessWorkers, Work
@@ -14,6 +14,9 @@ def run_table_job(settings: PipelineSettings, work: Work, items: Sequence[int]) 
     """Yields `work`'s result for each item, as it is finished."""
     machine.require_linux()
     workers = machine.cores() if settings.loader.actors == "auto" else settings.loader.actors
-    with closing(ProcessWorkers(lambda: work, min(workers, len(items)))) as pool:
+    pool = ProcessWorkers(lambda: work, min(workers, len(items)))
+    try:
         for finished in as_completed([pool.submit(item, f"Part {item} of the table") for item in items]):
             yield finished.result()
+    finally:
+        clean_up(pool.close)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import ray
 from ray.exceptions import RayError
 
+from headrace.background import clean_up
 from headrace.batching import stalls
 from headrace.errors import HeadraceError
 from pipelines.cluster.remote_errors import one_line_cause, unwrapped
@@ -53,7 +54,7 @@ class Delivery:
         """Ends any wait in `block`. With `free_the_pool`, it also has the dispatcher kill this rank's stream."""
         self._closed = True
         if self._handle and free_the_pool and ray.is_initialized():
-            self._dispatcher.release.remote(self._handle.number)
+            clean_up(self._dispatcher.release.remote, self._handle.number)
 
     def waited_for(self, coming: Future[Any], step: str, meanwhile: Callable[[], object]) -> Any:
         """Returns the result of `coming`, calling `meanwhile` while it waits. `step` names it in messages.

@@ -6,7 +6,9 @@ import json
 import multiprocessing
 import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import islice
 
 import numpy as np
@@ -17,6 +19,7 @@ import torch
 import headrace
 from headrace.errors import HeadraceError
 from headrace.kernel import library
+from headrace.lake.group_cache import GroupCache
 from tests.support.loaders import arrays, assert_are_steps, in_use
 from tests.support.processes import wait_until
 from tests.support.tables import assert_same, encode, joined, photo_table, photos, pixels, write
@@ -154,10 +157,13 @@ def test_a_second_loader_reads_from_the_disk_cache(table, s3, upload, tmp_path):
 
 def test_a_rank_goes_on_when_the_one_that_held_the_cache_has_ended(table):
     pipe = photos(table, "shuffle.window_rows=30", "cache.memory_bytes=80kB", "loader.ticket_steps=1")
+    before = set(psutil.Process().children())
     first, second = (iter(pipe.loader(normalize=False, rank=rank, world_size=2)) for rank in (0, 1))
     _, batch = next(first), next(second)
     first.close()
-    assert_are_steps([batch, *second], pipe, range(15), 1, 2)
+    batches = [batch, *second]
+    assert set(psutil.Process().children()) <= before
+    assert_are_steps(batches, pipe, range(15), 1, 2)
 
 
 @pytest.mark.parametrize("way_out", ["break", "exception", "close", "drop"])
@@ -177,6 +183,35 @@ def test_nothing_is_left_behind(pipe, way_out):
         loader.close()
     if way_out == "drop":
         del loader
+    wait_until(lambda: not in_use() - before, seconds=10)
+
+
+class CollectsGarbage(ThreadPoolExecutor):
+    def _adjust_thread_count(self):
+        """`submit` calls this while it holds a lock that all executors share."""
+        gc.collect()
+        super()._adjust_thread_count()
+
+
+@pytest.mark.parametrize("dropped", ["loader", "loop", "feed"])
+def test_the_garbage_collector_may_end_the_workers_on_a_thread_that_holds_their_locks(pipe, dropped, monkeypatch):
+    monkeypatch.setattr("headrace.background._CLEAN_UP_SECONDS", 0.2)
+    gc.collect()
+    before = in_use()
+    if dropped == "loader":
+        list(garbage := pipe.loader())
+    elif dropped == "loop":
+        next(garbage := iter(pipe.loader()))
+    else:
+        next(garbage := photos(pipe.settings.data.path, "engine=local").feed().batches())
+    cycle = [garbage]
+    cycle.append(cycle)
+    store_locks = [cache._lock for cache in gc.get_objects() if type(cache) is GroupCache]
+    with ExitStack() as held, CollectsGarbage(1) as executor:
+        for lock in store_locks:
+            held.enter_context(lock)
+        del garbage, cycle
+        assert executor.submit(sum, [1, 2]).result() == 3
     wait_until(lambda: not in_use() - before, seconds=10)
 
 
@@ -217,6 +252,25 @@ def test_a_stall_is_named_and_ends_the_wait(table):
     pipe = headrace.load(f"data.path={table}", "loader.timeout_seconds=1", augment=[stuck_in_a_worker])
     with pytest.raises(HeadraceError, match=r"Rank 0 has waited 1 s for training step 0: storage is idle.*stuck"):
         next(iter(pipe.loader(workers=1)))
+
+
+def test_a_rank_names_a_store_whose_host_stands_still(table, monkeypatch):
+    monkeypatch.setattr("headrace.local.row_store._ANSWER_SECONDS", 0.2)
+    pipe, context = photos(table, "loader.timeout_seconds=1"), multiprocessing.get_context("fork")
+
+    def host():
+        next(batches := iter(photos(table).loader(rank=0, world_size=2)))
+        os.kill(os.getpid(), signal.SIGSTOP)
+        batches.close()
+
+    (rank_0 := context.Process(target=host)).start()
+    try:
+        wait_until(lambda: psutil.Process(rank_0.pid).status() == psutil.STATUS_STOPPED, seconds=60)
+        with pytest.raises(HeadraceError, match="the rank that holds this machine's row store does not answer"):
+            next(iter(pipe.loader(rank=1, world_size=2)))
+    finally:
+        rank_0.kill()
+        rank_0.join()
 
 
 def test_the_verdict_names_a_slow_transform(table):
