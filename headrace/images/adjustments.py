@@ -16,7 +16,6 @@ from headrace.kernel import pixels
 Adjustment = Callable[[np.ndarray, float], object]
 
 _LEVELS = np.arange(256)
-_LUMA = np.array([0.299, 0.587, 0.114])
 _SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]]) / 13
 _UNCHANGED = np.pad([[1]], 1)
 _ROUND_DOWN = -0.499  # as the libraries do, whereas OpenCV rounds to the nearest
@@ -42,24 +41,18 @@ def invert(image: np.ndarray, amount: float) -> None:
     np.invert(image, out=image)
 
 
-def brightness(image: np.ndarray, factor: float) -> None:
-    pixels.stretch(image, 0, factor)
+@dataclass(frozen=True)
+class Recolour:
+    """An adjustment that `pixels.recolour` makes. That can make several, to many images, in one call."""
+
+    kind: int
+
+    def __call__(self, image: np.ndarray, amount: float) -> None:
+        pixels.recolour([image], np.array([[self.kind]]), np.array([[amount]]))
 
 
-def contrast(image: np.ndarray, factor: float) -> None:
-    pixels.stretch(image, round(_LUMA @ cv2.mean(image)[:3]), factor)
-
-
-def grayscale(image: np.ndarray, amount: float) -> None:
-    pixels.saturate(image, 0)
-
-
-def saturation(image: np.ndarray, factor: float) -> None:
-    pixels.saturate(image, factor)
-
-
-def hue(image: np.ndarray, turns: float) -> None:
-    pixels.turn_hue(image, turns)
+brightness, contrast = Recolour(pixels.BRIGHTNESS), Recolour(pixels.CONTRAST)
+saturation, hue = Recolour(pixels.SATURATION), Recolour(pixels.HUE)
 
 
 def sharpness(image: np.ndarray, factor: float) -> None:
@@ -102,8 +95,7 @@ class GaussianBlur:
 
     def __call__(self, image: np.ndarray, sigma: float) -> None:
         taps = [min(most, 2 * int(_BLUR_REACH * sigma + 0.5) + 1) for most in self.taps]
-        across, down = (cv2.getGaussianKernel(count, sigma, cv2.CV_32F) for count in taps)
-        image[:] = cv2.sepFilter2D(image, -1, across, down)
+        pixels.blur(image, *(cv2.getGaussianKernel(count, sigma).ravel() for count in taps))
 
 
 # A pose maps an output's (x, y) to the input's, given an amount and the image's height and width.

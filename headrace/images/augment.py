@@ -15,6 +15,7 @@ from headrace.images.codecs.depth import BitDepth
 from headrace.images.fast_path import fast_ops
 from headrace.images.ops import BoxSafeCrop, Flip, Op, PadForCrop, TransformError
 from headrace.images.per_image import PerImageTransforms
+from headrace.images.pixel_ops import PixelOp
 from headrace.images.stored import StoredImages
 from headrace.images.views import Croppable, Views, count_leading
 from headrace.order.draws import Keys, derive
@@ -33,6 +34,12 @@ class DrawnViews(NamedTuple):
     views: Views
     rest: list[tuple[Op, Keys]]  # the operations after the view, each with a key for every image
     keys: Keys  # each image's own
+
+    def flips(self) -> tuple[np.ndarray, list[tuple[Op, Keys]]]:
+        """A mask of the views that are mirrored as they are decoded, which is free, and the operations after that."""
+        if self.rest and isinstance(flip := self.rest[0][0], Flip) and flip.horizontal:
+            return flip.chosen(self.rest[0][1]), self.rest[1:]
+        return np.zeros(len(self.places), bool), self.rest
 
 
 class Augmenter:
@@ -140,10 +147,20 @@ class Augmenter:
         return DrawnViews(images, places, views, keyed_ops[self.leading :], keys)
 
     def fill(
-        self, out: np.ndarray, drawn: DrawnViews, part: slice, annotations: Annotations | None, bad: dict[int, str]
+        self,
+        out: np.ndarray,
+        drawn: DrawnViews,
+        part: slice,
+        annotations: Annotations | None,
+        bad: dict[int, str],
+        *,
+        is_rendered: bool = False,
     ) -> None:
-        """Writes a part of the drawn images to their places in `out`, and adds bad rows to `bad`."""
-        for places, images in self._chunks(drawn, part, annotations, bad, out):
+        """Writes a part of the drawn images to their places in `out`, and adds bad rows to `bad`.
+
+        If `is_rendered`, their views are there already, flipped as `drawn.flips` says.
+        """
+        for places, images in self._chunks(drawn, part, annotations, bad, out, is_rendered):
             if images.shape[1:] != out.shape[1:]:
                 raise TransformError(
                     places[0],
@@ -160,17 +177,16 @@ class Augmenter:
         annotations: Annotations | None,
         bad: dict[int, str],
         out: np.ndarray | None,
+        is_rendered: bool = False,
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         """Yields the places and finished pixels of a few images of one size at a time, and adds bad rows to `bad`.
 
         Views that have the size of `out` are decoded straight into it. A chunk may include rows that failed to decode.
         """
-        stored_images, places, views, later_ops, keys = drawn
-        flips = np.zeros(len(places), bool)
-        if later_ops and isinstance(flip := later_ops[0][0], Flip) and flip.horizontal:  # decoding does this for free
-            flips[within], later_ops = flip.chosen(later_ops[0][1][within]), later_ops[1:]
-        only_decodes = not later_ops and not self.per_image_transforms
-        chunk_bytes = out.nbytes if out is not None and only_decodes else _CHUNK_BYTES
+        stored_images, places, views, _, keys = drawn
+        flips, later_ops = drawn.flips()
+        goes_by_image = all(isinstance(op, PixelOp) for op, _ in later_ops) and not self.per_image_transforms
+        chunk_bytes = out.nbytes if out is not None and goes_by_image else _CHUNK_BYTES
         for part in _chunk_slices(views.window[:, 2:], places, within, chunk_bytes):
             chunk_places = places[part].tolist()
             shape = (len(chunk_places), *views.window[part.start, 2:].tolist(), 3)
@@ -182,9 +198,10 @@ class Augmenter:
                 images = out[chunk_places[0] : chunk_places[-1] + 1]
             else:
                 images = np.empty(shape, np.uint8)
-            with timing("decode"):
-                failures = views.render(stored_images, part, images, flips[part])
-                bad |= {int(places[number]): reason for number, reason in failures.items()}
+            if not is_rendered:
+                with timing("decode"):
+                    failures = views.render(stored_images, part, images, flips[part])
+                    bad |= {int(places[number]): reason for number, reason in failures.items()}
             try:
                 for op, op_keys in later_ops:
                     images = op.apply(images, op_keys[part])

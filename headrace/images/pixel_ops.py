@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.images.adjustments import Adjustment
+from headrace.images.adjustments import Adjustment, Recolour
 from headrace.images.ops import Op, integers_up_to
+from headrace.kernel import pixels
 from headrace.order.draws import Keys, derive, normal, short_draws, uniform
 
 _ERASE_ATTEMPTS = 10
@@ -32,6 +33,10 @@ class Jitter(PixelOp):
         count, (least, most) = len(self.ranges), np.transpose([bounds for _, bounds in self.ranges])
         draws = uniform(keys, 2 * count)
         orders, amounts = np.argsort(draws[:, :count], axis=1), least + (most - least) * draws[:, count:]
+        kinds = np.array([own.kind for own, _ in self.ranges if isinstance(own, Recolour)])
+        if len(kinds) == count:
+            pixels.recolour(list(images), kinds[orders], np.take_along_axis(amounts, orders, axis=1))
+            return images
         for image, order, own in zip(images, orders.tolist(), amounts.tolist(), strict=True):
             for number in order:
                 self.ranges[number][0](image, own[number])

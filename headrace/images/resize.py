@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from headrace.errors import BadRow
-from headrace.kernel import resampling
+from headrace.kernel import jpeg, resampling
 
 ANTIALIASED = 100
 ANTIALIASED_LINEAR, ANTIALIASED_CUBIC = ANTIALIASED + Image.Resampling.BILINEAR, ANTIALIASED + Image.Resampling.BICUBIC
@@ -36,6 +36,18 @@ def resize(
         cv2.resize(pixels, (width, height), dst=out, interpolation=interpolation)
     else:
         out[:] = cv2.resize(pixels, (width, height), interpolation=interpolation)[window]
+
+
+def kernel_filters(interpolation: np.ndarray, sources: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """For each resize from N×2 `sources` to `sizes`, the filter with which `jpeg.render` gives what `resize` does."""
+    filters = np.full(len(sizes), jpeg.NO_FILTER)
+    if (interpolation >= ANTIALIASED).any() and resampling.rounds_as_pillow():
+        filters[interpolation == ANTIALIASED_LINEAR] = jpeg.ANTIALIASED_BILINEAR
+        filters[interpolation == ANTIALIASED_CUBIC] = jpeg.ANTIALIASED_BICUBIC
+        filters[sizes[:, 0] * sizes[:, 1] > _MOST_RESIZED_PIXELS] = jpeg.NO_FILTER
+    is_bilinear = (interpolation == cv2.INTER_LINEAR) & jpeg.resizes_as_opencv()
+    filters[is_bilinear | (sources == sizes).all(axis=1)] = jpeg.BILINEAR
+    return filters
 
 
 def _taps(source: int, resized: int, first: int, count: int, *, is_column: bool) -> tuple[np.ndarray, np.ndarray]:

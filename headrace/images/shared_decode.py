@@ -1,18 +1,20 @@
 """Makes several views of each image, each with transforms of its own, from one decode."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from headrace.images.augment import Augmenter
+from headrace.images.augment import Augmenter, DrawnViews
 from headrace.images.codecs.decode import Box, Cell
 from headrace.images.stored import StoredImages
 from headrace.images.views import Views, shrunk
 from headrace.kernel import jpeg
 from headrace.order.draws import Keys, derive
 from headrace.samples import buffers
+from headrace.samples.stage_clock import timing
 
 _HELD_PIXELS = 2**22  # of the decoded images that wait for their next view
 
@@ -41,12 +43,34 @@ class _DecodedRegion:
         return pixels[top // step : (top + height) // step, left // step : (left + width) // step]
 
 
-def _regions(images: StoredImages, views: Sequence[Views]) -> list[Any]:
+def _regions(images: StoredImages, views: Sequence[Views], shrinks: np.ndarray) -> list[Any]:
     starts = np.min([view.source[:, :2] for view in views], axis=0)
     ends = np.max([view.source[:, :2] + view.source[:, 2:] for view in views], axis=0)
-    regions, shrinks = np.hstack([starts, ends - starts]), np.min([view.shrinks for view in views], axis=0)
+    regions = np.hstack([starts, ends - starts])
     jobs = zip(regions.tolist(), shrinks.tolist(), shrunk(regions, shrinks[:, None]).tolist(), strict=True)
     return [_DecodedRegion(images, number, *job) for number, job in enumerate(jobs)]
+
+
+def _render_in_kernel(
+    images: StoredImages, drawn: Sequence[DrawnViews], shrinks: np.ndarray, outs: Sequence[np.ndarray]
+) -> np.ndarray:
+    """Writes all the views of each image that the kernel takes, and returns a mask of those images."""
+    if not images.files:
+        return np.zeros(len(images), bool)
+    fits = [(own.views.window[:, 2:] == out.shape[1:3]).all(axis=1) for own, out in zip(drawn, outs, strict=True)]
+    views = np.hstack([own.views.for_kernel(slice(None), shrinks, own.flips()[0]) for own in drawn])
+    with timing("decode"):
+        return jpeg.render(images.files.only(np.all(fits, axis=0)), views, *outs, places=images.places)
+
+
+def _parts(is_rendered: np.ndarray, most_held: int) -> Iterator[tuple[slice, bool]]:
+    """Splits the images into runs that are rendered, and runs of at most `most_held` that are not."""
+    start = 0
+    for rendered, run in groupby(is_rendered.tolist()):
+        end = start + len(list(run))
+        length = end - start if rendered else most_held
+        yield from ((slice(first, min(first + length, end)), rendered) for first in range(start, end, length))
+        start = end
 
 
 def make_views(
@@ -58,12 +82,13 @@ def make_views(
     bad = dict(images.bad)
     if images:
         drawn = [augmenter.draw(images, derive(keys, "view", n), None) for n, augmenter in enumerate(augmenters)]
-        regions = _regions(images, [own.views for own in drawn])
-        length = max(1, _HELD_PIXELS // int(images.sizes.prod(axis=1).mean()))
-        for start in range(0, len(images), length):
-            part = slice(start, min(start + length, len(images)))
+        shrinks = np.min([own.views.shrinks for own in drawn], axis=0)
+        is_rendered = _render_in_kernel(images, drawn, shrinks, outs)
+        regions = _regions(images, [own.views for own in drawn], shrinks)
+        most_held = max(1, _HELD_PIXELS // int(images.sizes.prod(axis=1).mean()))
+        for part, rendered in _parts(is_rendered, most_held):
             for augmenter, own, out in zip(augmenters, drawn, outs, strict=True):
-                augmenter.fill(out, own._replace(stored_images=regions), part, None, bad)
+                augmenter.fill(out, own._replace(stored_images=regions), part, None, bad, is_rendered=rendered)
             regions[part] = [None] * (part.stop - part.start)
     for out in outs:
         out[list(bad)] = 0

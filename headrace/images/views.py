@@ -12,7 +12,7 @@ from headrace.errors import BadRow
 from headrace.images.codecs.decode import Box
 from headrace.images.geometry import Regions, Sizes, whole
 from headrace.images.ops import Crop, Op, Resize, mirror
-from headrace.images.resize import resize
+from headrace.images.resize import kernel_filters, resize
 from headrace.images.stored import StoredImages
 from headrace.kernel import jpeg
 from headrace.order.draws import Keys
@@ -81,6 +81,12 @@ class Views:
         """The divisor of the scale at which a JPEG is decoded. That never goes below the output's resolution."""
         return _SHRINKS[np.minimum(np.minimum(*(self.source[:, 2:] // self.resized).T), 8)]
 
+    def for_kernel(self, part: slice, shrinks: np.ndarray, flips: np.ndarray) -> np.ndarray:
+        """Some of the views as `jpeg.render` takes them, given the scale and the flip of each."""
+        regions, resized = shrunk(self.source[part], shrinks[:, None]), self.resized[part]
+        filters = kernel_filters(self.interpolation[part], regions[:, 2:], resized)
+        return np.column_stack([regions, shrinks, resized, self.window[part, :2], flips, filters])
+
     def render(
         self, stored_images: Sequence[Croppable], part: slice, out: np.ndarray, flips: np.ndarray | None = None
     ) -> dict[int, str]:
@@ -93,20 +99,18 @@ class Views:
         flips = np.zeros(len(out), bool) if flips is None else flips
         shrinks, filters = self.shrinks[part], self.interpolation[part]
         files = stored_images.files if isinstance(stored_images, StoredImages) else None
-        rest, regions = np.arange(len(out)), shrunk(source, shrinks[:, None])
+        rest = np.arange(len(out))
         if files:
-            resizes = (filters == cv2.INTER_LINEAR) & jpeg.resizes_as_opencv()
-            is_whole_job = resizes | (regions[:, 2:] == resized).all(axis=1)
-            views = np.column_stack([regions, shrinks, resized, window[:, :2], flips])
-            rest = np.flatnonzero(~jpeg.render(files[part].only(is_whole_job), views, out))
-            files = files[part].only(~is_whole_job)  # of these, the kernel can still decode the region
+            views = self.for_kernel(part, shrinks, flips)
+            rest = np.flatnonzero(~jpeg.render(files[part], views, out))
+            files = files[part].only(views[:, -1] == jpeg.NO_FILTER)  # of these, the kernel can still decode the region
 
         size, bad = out.shape[1:3], {}
         jobs = np.column_stack([rest, shrinks[rest], filters[rest], resized[rest], window[rest, :2], source[rest]])
         for n, shrink, interpolation, height, width, top, left, *region in jobs.tolist():
             target, pixels, as_stored = out[n], None, False
             if files and files.lengths[n]:
-                pixels = jpeg.decode_region(files[n : n + 1], regions[n].tolist(), shrink)
+                pixels = jpeg.decode_region(files[n : n + 1], views[n, :4].tolist(), shrink)
             try:
                 if pixels is None:
                     image = stored_images[part.start + n]

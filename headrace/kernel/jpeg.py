@@ -11,6 +11,8 @@ import simplejpeg
 from headrace.kernel import library
 
 ENTRY_POINT_BYTES = 8 * 256  # for one image: ENTRY_POINTS in jpeg.h
+# A view's filters: OpenCV's bilinear one, and two of Pillow's. The kernel declines an image with NO_FILTER.
+NO_FILTER, BILINEAR, ANTIALIASED_BILINEAR, ANTIALIASED_BICUBIC = range(-1, 3)
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,23 @@ def read_sizes(files: Files) -> np.ndarray:
     return sizes
 
 
-def render(files: Files, views: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """Writes a view of each image into uint8 N×H×W×3 pixels, and returns a mask of those that it did not decline.
+def render(files: Files, views: np.ndarray, *outs: np.ndarray, places: np.ndarray | None = None) -> np.ndarray:
+    """Writes a view of each image into each of `outs`, from one decode. Returns a mask of those it did not decline.
 
-    `views` is N×10: the source region (top, left, height, width) at the scale of decoding, that scale's divisor, the
-    size to which the region is resized, the top and left of the window that is kept, and whether to flip it.
+    `outs` are uint8 arrays of H×W×3 pixels, in which the images take the `places`, or else the first ones.
+    `views` has a row for each image, with 11 numbers for each of `outs`: the source region (top, left, height, width)
+    at the scale of decoding, that scale's divisor, the size to which the region is resized, the top and left of the
+    window that is kept, whether to flip it, and the filter.
     """
-    count, height, width, _ = out.shape
-    assert (out.dtype, out.shape[3], views.shape, len(files.lengths)) == (np.uint8, 3, (count, 10), count)
+    count = len(files.lengths)
+    places = np.arange(count) if places is None else places
+    assert (views.shape, places.shape, places.dtype) == ((count, 11 * len(outs)), (count,), np.int64)
+    assert all((out.dtype, out.shape[3], out.flags.c_contiguous) == (np.uint8, 3, True) for out in outs)
+    assert not count or 0 <= places.min() <= places.max() < min(map(len, outs))
+    targets = np.array([(*out.shape[1:3], out.ctypes.data) for out in outs], np.int64)
     done, views = np.empty(count, bool), np.ascontiguousarray(views, np.int32)
-    library.call("render", count, files.addresses, files.lengths, files.entry_points, views, height, width, out, done)
+    addresses, lengths, entry_points = files.addresses, files.lengths, files.entry_points
+    library.call("render", count, addresses, lengths, entry_points, views, len(outs), targets, places, done)
     return done
 
 
@@ -63,7 +72,7 @@ def decode_region(file: Files, region: list[int], shrink: int) -> np.ndarray | N
     """Decodes a region of one image at 1/`shrink` scale, in which the region is given. Returns None if it declines."""
     _, _, height, width = region
     out = np.empty((1, height, width, 3), np.uint8)
-    return out[0] if render(file, np.array([[*region, shrink, height, width, 0, 0, 0]]), out)[0] else None
+    return out[0] if render(file, np.array([[*region, shrink, height, width, 0, 0, 0, BILINEAR]]), out)[0] else None
 
 
 @cache
@@ -75,7 +84,7 @@ def resizes_as_opencv() -> bool:
         return False
     for height, width in [(32, 48), (128, 192), (64, 80), (47, 61), (224, 224), (90, 33), (16, 24), (9, 14)]:
         out = np.zeros((1, height, width, 3), np.uint8)
-        render(file, np.array([[0, 0, 64, 96, 1, height, width, 0, 0, 0]]), out)
+        render(file, np.array([[0, 0, 64, 96, 1, height, width, 0, 0, 0, BILINEAR]]), out)
         if not np.array_equal(out[0], cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)):
             return False
     return True

@@ -1,43 +1,56 @@
-"""Arithmetic on the colours of contiguous uint8 RGB pixels, in place: in the kernel, or to the same levels in NumPy."""
+"""Arithmetic on uint8 RGB pixels, in place: in the kernel, or to the same levels in NumPy."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from headrace.kernel import library
 
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)  # the kinds of change in recolour.c
+
 _FACTOR_BITS, _TURN_BITS = 10, 15
+_FRACTION_BITS, _WEIGHT_BITS = 7, 16  # of a blur
 
 
-def _fixed(factor: float) -> int:
-    return min(round(factor * 2**_FACTOR_BITS), 2**15 - 1)
+def _suits_kernel(image: np.ndarray) -> bool:
+    assert image.dtype == np.uint8 and image.shape[2:] == (3,) and image.size and image.flags.writeable
+    return bool(library.find()) and image.flags.c_contiguous
 
 
-def _move(image: np.ndarray, base: np.ndarray | int, factor: float) -> None:
-    image[:] = np.clip(base + ((image.astype(np.int32) - base) * _fixed(factor) >> _FACTOR_BITS), 0, 255)
+def recolour(images: Sequence[np.ndarray], kinds: np.ndarray, amounts: np.ndarray) -> None:
+    """Makes K changes, in order, to each of N images of one size. `kinds` and `amounts` are N×K.
 
-
-def _in_kernel(name: str, image: np.ndarray, *arguments: int) -> bool:
-    if takes := bool(library.find()) and image.flags.c_contiguous:
-        assert image.dtype == np.uint8 and image.shape[-1] == 3 and image.flags.writeable
-        library.call(name, image, image.size // 3, *arguments)
-    return takes
-
-
-def stretch(image: np.ndarray, base: int, factor: float) -> None:
-    """Multiplies each level's distance from `base`."""
-    if not _in_kernel("stretch", image, base, _fixed(factor)):
-        _move(image, base, factor)
-
-
-def saturate(image: np.ndarray, factor: float) -> None:
-    """Multiplies each level's distance from its pixel's grey."""
-    if not _in_kernel("saturate", image, _fixed(factor)):
-        _move(image, (image @ np.array([[77], [150], [29]], np.int32) + 128) >> 8, factor)
-
-
-def turn_hue(image: np.ndarray, turns: float) -> None:
-    turn = round(turns * 2**_TURN_BITS) % 2**_TURN_BITS
-    if _in_kernel("turn_hue", image, turn):
+    The amount is a factor on each level's distance from black, from the image's mean grey or from its pixel's grey.
+    For the hue, it is a share of the circle.
+    """
+    assert kinds.shape == amounts.shape == (len(images), kinds.shape[1])
+    factors = np.minimum(np.rint(amounts * 2**_FACTOR_BITS), 2**15 - 1)
+    fixed = np.where(kinds == HUE, np.rint(amounts * 2**_TURN_BITS) % 2**_TURN_BITS, factors)
+    changes = np.dstack([kinds, fixed]).astype(np.int16, order="C")
+    if all(_suits_kernel(image) and image.shape == images[0].shape for image in images):
+        addresses = np.array([image.ctypes.data for image in images], np.uintp)
+        library.call("recolour", len(images), addresses, images[0].size // 3, changes, kinds.shape[1])
         return
+    for image, own in zip(images, changes.tolist(), strict=True):
+        for kind, amount in own:
+            if kind == HUE:
+                _turn_hue(image, amount)
+            else:
+                base = _base(image, kind)
+                image[:] = np.clip(base + ((image.astype(np.int32) - base) * amount >> _FACTOR_BITS), 0, 255)
+
+
+def _base(image: np.ndarray, kind: int) -> np.ndarray | int:
+    """The level that a change leaves as it is."""
+    if kind == SATURATION:
+        return (image @ np.array([[77], [150], [29]], np.int32) + 128) >> 8
+    if kind == CONTRAST:
+        count = image.size // 3
+        return (int(image.sum(axis=(0, 1), dtype=np.int64) @ [299, 587, 114]) + 500 * count) // (1000 * count)
+    return 0
+
+
+def _turn_hue(image: np.ndarray, turn: int) -> None:
     red, green, blue = levels = np.moveaxis(image, -1, 0).astype(np.int32)
     top, chroma = levels.max(axis=0), np.ptp(levels, axis=0)
     hue = np.select([top == red, top == green], [green - blue, 2 * chroma + blue - red], 4 * chroma + red - green)
@@ -45,6 +58,36 @@ def turn_hue(image: np.ndarray, turns: float) -> None:
     for channel in range(3):
         angle = (hue + (5 - 2 * channel) * chroma) % np.maximum(6 * chroma, 1)
         image[..., channel] = top - np.clip(np.minimum(angle, 4 * chroma - angle), 0, chroma)
+
+
+def blur(image: np.ndarray, across: np.ndarray, down: np.ndarray) -> None:
+    """Blurs with an odd number of symmetric weights in each direction, which sum to 1. The edges are mirrored."""
+    across, down = map(_pair_weights, (across, down))
+    if _suits_kernel(image):
+        done = np.zeros(1, bool)
+        library.call("blur", image, *image.shape[:2], len(across) - 1, across, len(down) - 1, down, done)
+        if done[0]:
+            return
+    levels = _blur_down(image.transpose(1, 0, 2).astype(np.uint32) << _FRACTION_BITS, across)
+    levels = _blur_down(levels.transpose(1, 0, 2), down)
+    image[:] = np.minimum((levels + 2 ** (_FRACTION_BITS - 1)) >> _FRACTION_BITS, 255)
+
+
+def _pair_weights(weights: np.ndarray) -> np.ndarray:
+    """As `Weights` in blur.c. They are rounded as running sums, so that the total stays 1."""
+    halves = weights[len(weights) // 2 :]
+    totals = np.rint((np.cumsum(halves) - halves[0] / 2) * 2**_WEIGHT_BITS).astype(np.uint16)
+    totals[1:] -= totals[:-1].copy()
+    return totals
+
+
+def _blur_down(levels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    radius, height = len(weights) - 1, len(levels)
+    padded = np.pad(levels, [(radius, radius), (0, 0), (0, 0)], "reflect")
+    sums = np.full(levels.shape, (radius + 1) // 2, np.uint32)
+    for step, weight in enumerate(weights.tolist()):
+        sums += (padded[radius - step :][:height] + padded[radius + step :][:height]) * weight >> _WEIGHT_BITS
+    return sums
 
 
 def normalize(images: np.ndarray, scales: np.ndarray, shifts: np.ndarray, out: np.ndarray) -> None:

@@ -21,7 +21,7 @@ def resample(
 ) -> bool:
     """Does what `images.resize.resize` does, and returns True, unless it declines."""
     is_ordinary = pillow_filter in _FILTERS and pixels.strides[1:] == (3, 1)
-    return is_ordinary and _rounds_as_pillow() and _call(pixels, size, pillow_filter, out, corner)
+    return is_ordinary and rounds_as_pillow() and _call(pixels, size, pillow_filter, out, corner)
 
 
 def _call(
@@ -36,7 +36,7 @@ def _call(
 
 
 @cache
-def _rounds_as_pillow() -> bool:
+def rounds_as_pillow() -> bool:
     """Whether there is a kernel, and this machine's Pillow rounds as it does. Pillow-SIMD does not."""
     if not library.find():
         return False

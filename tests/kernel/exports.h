@@ -3,5 +3,10 @@
 
 void read_sizes(int64_t count, const uint8_t *const *files, const int64_t *lengths, int64_t (*sizes)[2]);
 void render(int64_t count, const uint8_t *const *files, const int64_t *lengths, EntryPoint *const *entry_points,
-            const View *views, int64_t height, int64_t width, uint8_t *out, bool *done);
-void resample(const uint8_t *pixels, int64_t stride, const void *axes, int64_t is_cubic, uint8_t *out, bool *done);
+            const View *views, int64_t target_count, const Target *targets, const int64_t *places, bool *done);
+void resample(const uint8_t *pixels, int64_t stride, const Axis axes[2], int64_t is_cubic, uint8_t *out, bool *done);
+void recolour(int64_t count, uint8_t *const *images, int64_t pixel_count, const void *changes, int64_t change_count);
+void blur(uint8_t *pixels, int64_t height, int64_t width, int64_t radius_across, const uint16_t *weights_across,
+          int64_t radius_down, const uint16_t *weights_down, bool *done);
+void normalize(const uint8_t *pixels, int64_t images, int64_t count, const float *scales, const float *shifts,
+               float *out);

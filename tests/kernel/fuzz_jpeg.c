@@ -1,15 +1,15 @@
 // A libFuzzer target: renders views of any bytes, and checks that entry points change no pixel.
 #include "exports.h"
 
-enum { VIEWS = 3, LONGEST_OUTPUT_SIDE = 40, MOST_PIXELS = 1 << 22 };
+enum { VISITS = 3, MOST_TARGETS = 2, LONGEST_OUTPUT_SIDE = 40, MOST_PIXELS = 1 << 22 };
 
 static int draw(uint64_t *state, int least, int most) {
     *state = *state * 6364136223846793005u + 1442695040888963407u;
     return least + (int)(*state >> 33) % (most - least + 1);
 }
 
-static View draw_view(uint64_t *state, const int64_t size[2], int height, int width) {
-    View view = {.shrink = 1 << larger(draw(state, -1, 3), 0), .flip = draw(state, 0, 1)};
+static View draw_view(uint64_t *state, const int64_t size[2], int shrink, int height, int width) {
+    View view = {.shrink = shrink, .flip = draw(state, 0, 1), .filter = larger(draw(state, -1, 2), BILINEAR)};
     int rows = divide_up(size[0], view.shrink), columns = divide_up(size[1], view.shrink);
     view.source.height = draw(state, 1, rows);
     view.source.width = draw(state, 1, columns);
@@ -22,51 +22,77 @@ static View draw_view(uint64_t *state, const int64_t size[2], int height, int wi
     return view;
 }
 
+static void adjust(uint64_t *state, uint8_t *pixels, int height, int width) {
+    int16_t changes[4][2];
+    for (int i = 0; i < 4; i++) changes[i][0] = draw(state, 0, 3), changes[i][1] = draw(state, 0, 32767);
+    recolour(1, &pixels, height * width, changes, 4);
+
+    uint16_t weights[20];
+    for (int i = 0; i < 20; i++) weights[i] = draw(state, 0, 32768);
+    bool done;
+    blur(pixels, height, width, draw(state, 0, 19), weights, draw(state, 0, 19), weights, &done);
+
+    float *planes = malloc(3 * height * width * sizeof *planes), ones[3] = {1, 1, 1};
+    normalize(pixels, 1, height * width, ones, ones, planes);
+    free(planes);
+}
+
 // Any bytes will do as pixels.
-static void resample_some(uint64_t *state, const uint8_t *data, size_t length) {
+static void resample_and_adjust(uint64_t *state, const uint8_t *data, size_t length) {
     int width = draw(state, 1, 40), height = smaller(length / (3 * width), 60);
     if (!height) return;
-    int32_t axes[2][4] = {{height}, {width}};
-    for (int i = 0; i < 2; i++) {
-        axes[i][1] = draw(state, 1, 80);
-        axes[i][2] = draw(state, 0, axes[i][1] - 1);
-        axes[i][3] = draw(state, 1, axes[i][1] - axes[i][2]);
+    Axis axes[2] = {{height}, {width}};
+    for (Axis *axis = axes; axis < axes + 2; axis++) {
+        axis->resized = draw(state, 1, 80);
+        axis->first = draw(state, 0, axis->resized - 1);
+        axis->count = draw(state, 1, axis->resized - axis->first);
     }
-    uint8_t *out = malloc(3 * axes[0][3] * axes[1][3]);
+    uint8_t *out = malloc(3 * axes[0].count * axes[1].count);
     bool done;
     resample(data + length - 3 * width * height, 3 * width, axes, draw(state, 0, 1), out, &done);
+    adjust(state, out, axes[0].count, axes[1].count);
     free(out);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length) {
-    const uint8_t *files[VIEWS] = {data, data, data};
-    int64_t lengths[VIEWS] = {length, length, length}, size[1][2];
+    const uint8_t *files[VISITS] = {data, data, data};
+    int64_t lengths[VISITS] = {length, length, length}, places[VISITS] = {0, 1, 2}, size[1][2];
     read_sizes(1, files, lengths, size);
     if (!size[0][0] || size[0][0] * size[0][1] > MOST_PIXELS) return 0;
 
     uint64_t state = 0;
     for (size_t i = 0; i < length; i++) state = state * 31 + data[i];
-    resample_some(&state, data, length);
-    int height = draw(&state, 1, LONGEST_OUTPUT_SIDE), width = draw(&state, 1, LONGEST_OUTPUT_SIDE);
-    View views[VIEWS];
-    for (int i = 0; i < VIEWS; i++) views[i] = draw_view(&state, size[0], height, width);
+    if (!draw(&state, 0, 3)) resample_and_adjust(&state, data, length);
+    int targets = draw(&state, 1, MOST_TARGETS);
+    Target plain[MOST_TARGETS], hinted[MOST_TARGETS];
+    for (int n = 0; n < targets; n++) {
+        int height = draw(&state, 1, LONGEST_OUTPUT_SIDE), width = draw(&state, 1, LONGEST_OUTPUT_SIDE);
+        plain[n] = (Target){height, width, malloc(VISITS * 3 * height * width)};
+        hinted[n] = (Target){height, width, malloc(VISITS * 3 * height * width)};
+    }
+    View views[VISITS * MOST_TARGETS];
+    for (int i = 0; i < VISITS; i++) {
+        int shrink = 1 << larger(draw(&state, -1, 3), 0);
+        for (int n = 0; n < targets; n++)
+            views[i * targets + n] = draw_view(&state, size[0], shrink, plain[n].height, plain[n].width);
+    }
 
-    size_t view_bytes = 3 * height * width;
-    uint8_t *plain = malloc(VIEWS * view_bytes), *hinted = malloc(VIEWS * view_bytes);
-    EntryPoint *points = calloc(ENTRY_POINTS, sizeof *points), *none[VIEWS] = {0},
-               *shared[VIEWS] = {points, points, points};
-    bool plain_done[VIEWS], hinted_done[VIEWS];
-    render(VIEWS, files, lengths, none, views, height, width, plain, plain_done);
-    render(VIEWS, files, lengths, shared, views, height, width, hinted, hinted_done);
-    for (int i = 0; i < VIEWS; i++) {
+    EntryPoint *points = calloc(ENTRY_POINTS, sizeof *points), *none[VISITS] = {0},
+               *shared[VISITS] = {points, points, points};
+    bool plain_done[VISITS], hinted_done[VISITS];
+    render(VISITS, files, lengths, none, views, targets, plain, places, plain_done);
+    render(VISITS, files, lengths, shared, views, targets, hinted, places, hinted_done);
+    for (int i = 0; i < VISITS; i++) {
         if (plain_done[i] != hinted_done[i]) abort();
-        if (plain_done[i] && memcmp(plain + i * view_bytes, hinted + i * view_bytes, view_bytes)) abort();
+        for (int n = 0; plain_done[i] && n < targets; n++) {
+            size_t bytes = 3 * plain[n].height * plain[n].width;
+            if (memcmp(plain[n].pixels + i * bytes, hinted[n].pixels + i * bytes, bytes)) abort();
+        }
     }
     // Entry points that belong to no image may give any pixels, but must stay within bounds.
     for (int i = 0; i < ENTRY_POINTS; i++) points[i] = (uint64_t)draw(&state, 0, 8 * length + 64) << 36 | state >> 28;
-    render(1, files, lengths, shared, views, height, width, hinted, hinted_done);
-    free(plain);
-    free(hinted);
+    render(1, files, lengths, shared, views, targets, hinted, places, hinted_done);
+    for (int n = 0; n < targets; n++) free(plain[n].pixels), free(hinted[n].pixels);
     free(points);
     return 0;
 }

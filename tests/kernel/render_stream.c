@@ -16,7 +16,8 @@ int main(void) {
         int64_t length = fread(data, 1, request.length, stdin);
         EntryPoint *none = NULL;
         bool done;
-        render(1, &file, &length, &none, &request.view, request.height, request.width, out, &done);
+        render(1, &file, &length, &none, &request.view, 1, &(Target){request.height, request.width, out}, &(int64_t){0},
+               &done);
         putchar(done);
         fwrite(out, 1, out_bytes, stdout);
         free(data);

@@ -9,6 +9,7 @@ from PIL import Image
 
 from headrace.errors import BadRow
 from headrace.images.codecs.decode import StoredImage
+from headrace.kernel import jpeg, resampling
 from tests.support.tables import encode, pixels
 
 
@@ -51,7 +52,7 @@ def damaged(rng, data):
 
 
 def random_view(rng, height, width):
-    """The kernel's ten integers, the source region at full scale, and the size of the output."""
+    """The kernel's eleven integers, the source region at full scale, and the size of the output."""
     shrink = int(rng.choice([factor for factor in (1, 1, 2, 4, 8) if factor <= min(height, width)]))
     extent = rng.integers(shrink, [height + 1, width + 1])
     corner = rng.integers(0, [height, width] - extent + 1)
@@ -59,17 +60,23 @@ def random_view(rng, height, width):
     resized = [end - first, np.maximum((end - first) // 2, 1), rng.integers(1, 100, 2)][min(rng.integers(5), 2)]
     size = resized if rng.random() < 0.6 else rng.integers(1, resized + 1)
     view = [*first, *(end - first), shrink, *resized, *rng.integers(0, resized - size + 1), rng.integers(2)]
+    view.append(max(jpeg.BILINEAR, rng.integers(-1, 3)))
     return [int(number) for number in view], (*corner.tolist(), *extent.tolist()), tuple(size.tolist())
 
 
 def released_view(data, view, box, size):
     """What libjpeg-turbo, Pillow and OpenCV make of a view without the kernel, or None for a bad row."""
-    shrink, resized_height, resized_width, top, left, flip = view[4:]
+    shrink, resized_height, resized_width, top, left, flip, kind = view[4:]
     try:
         crop = StoredImage(memoryview(data), max_pixels=10**7, fast=True).crop(box, shrink=shrink)
     except BadRow:
         return None
-    kept = cv2.resize(crop, (resized_width, resized_height))[top : top + size[0], left : left + size[1]]
+    if kind == jpeg.BILINEAR:
+        resized = cv2.resize(crop, (resized_width, resized_height))
+    else:
+        pillows = Image.Resampling.BICUBIC if kind == jpeg.ANTIALIASED_BICUBIC else Image.Resampling.BILINEAR
+        resized = resampling.by_pillow(crop, (resized_height, resized_width), pillows)
+    kept = resized[top : top + size[0], left : left + size[1]]
     return kept[:, ::-1] if flip else kept
 
 

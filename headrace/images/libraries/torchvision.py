@@ -167,7 +167,7 @@ def _sometimes(adjustment: adjust.Adjustment, amount: float, p: float) -> list[o
 
 @REGISTRY.stands_for("RandomGrayscale")
 def _grayscale(p: Share = 0.1) -> list[ops.Op]:
-    return _sometimes(adjust.grayscale, 0, p)
+    return _sometimes(adjust.saturation, 0, p)
 
 
 @REGISTRY.stands_for("RandomSolarize")

@@ -137,9 +137,6 @@ INLINE void pass(const __m256i in[4], const Basis *basis, int shift, __m256i out
     }
 }
 
-#define SHUFFLE_32(a, b, order) \
-    _mm256_castps_si256(_mm256_shuffle_ps(_mm256_castsi256_ps(a), _mm256_castsi256_ps(b), order))
-
 // Packs four columns of eight samples into bytes, as eight rows of four.
 INLINE __m256i pack_rows(const __m256i columns[4]) {
     __m256i bytes =

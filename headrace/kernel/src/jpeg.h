@@ -6,15 +6,15 @@
 //   scan.c     skips to each wanted MCU, and decodes its coefficients
 //   idct.c     turns each block of coefficients into samples of a plane
 //   colour.c   upsamples a row of the planes, and converts it to RGB
-//   resize.c   resizes and flips those rows into the batch
+//   resize.c   resizes and flips those rows into the batch; resample.h does so for an antialiased view
 //
 // render.c runs them. An MCU is the smallest rectangle that holds whole 8×8 blocks of every component.
 //
-// The pixels are those of libjpeg-turbo followed by OpenCV's bilinear resize, bit for bit. A stage that returns false
-// declines the image: it is unusual or damaged, so that those libraries must decide what it holds.
+// The pixels are those of libjpeg-turbo followed by OpenCV's or Pillow's resize, bit for bit. A stage that returns
+// false declines the image: it is unusual or damaged, so that those libraries must decide what it holds.
 #pragma once
 
-#include "kernel.h"
+#include "resample.h"
 
 typedef struct {
     int top, left, height, width;
@@ -106,6 +106,7 @@ typedef struct {
     Unstuffed scan;
     Planes planes;
     Buffer colour_rows, taps, resize_rows;
+    ResampleMemory resample_memory;
 } Decoder;
 
 // Decodes what a region needs into `decoder->planes`. The region is of the image at 1/shrink scale.
@@ -115,27 +116,24 @@ size_t colour_scratch_bytes(int width);
 // Writes `width` pixels of four bytes: red, green, blue and one to spare.
 void convert_row(const Planes *planes, int row, int left, int width, void *scratch, uint8_t *out);
 
-// One image's view: `source` is resized, and a window of the batch's size is kept. Python fills it, as ten int32.
+enum { BILINEAR, ANTIALIASED_BILINEAR, ANTIALIASED_BICUBIC };
+
+// A view of an image: `source` is resized, and a window of the batch's size is kept. Python fills it, as eleven int32.
 typedef struct {
     Region source;  // of the image at 1/shrink scale
     int shrink;
     int resized_height, resized_width;
     int window_top, window_left;
     int flip;  // whether the window is mirrored left to right
+    int filter;
 } View;
 
-// The two source rows or columns that an output row or column blends, and their weights in 1/2048.
+// An array of the batch, with height×width×3 bytes for each of its places.
 typedef struct {
-    int first, second;
-    int16_t weights[2];
-} Tap;
+    int64_t height, width;
+    uint8_t *pixels;
+} Target;
 
-typedef struct {
-    int height, width;  // of the output
-    Tap *rows, *columns;
-    Region needed;  // the part of the source that the taps touch
-    bool only_crops;
-} Resize;
-
-bool plan_resize(Decoder *decoder, const View *view, int height, int width, Resize *resize);
-bool resize_planes(Decoder *decoder, const Resize *resize, uint8_t *out);
+// The part of a bilinear view's source that its window is made from.
+Region needed_for_bilinear(const View *view, int height, int width);
+bool resize_planes(Decoder *decoder, const View *view, int height, int width, uint8_t *out);

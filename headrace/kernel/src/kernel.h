@@ -13,6 +13,8 @@
 #define STORE(address, vector) _mm256_storeu_si256((__m256i *)(address), vector)
 // Two 16-bit factors in every 32-bit lane, for _mm256_madd_epi16.
 #define FACTORS(low, high) _mm256_set1_epi32((int32_t)((uint32_t)(uint16_t)(low) | (uint32_t)(uint16_t)(high) << 16))
+#define SHUFFLE_32(a, b, order) \
+    _mm256_castps_si256(_mm256_shuffle_ps(_mm256_castsi256_ps(a), _mm256_castsi256_ps(b), order))
 #endif
 
 #define EXPORT __attribute__((visibility("default")))

@@ -4,6 +4,12 @@
 
 enum { WEIGHT_ONE = 2048, GROUP = 8 };  // vector code makes a GROUP of pixels at a time
 
+// The two source rows or columns that an output row or column blends, and their weights in 1/2048.
+typedef struct {
+    int first, second;
+    int16_t weights[2];
+} Tap;
+
 // Rounds a weight of at most 1 to the nearest 1/2048, and a tie to the even one: a float of 2^23 holds no fraction.
 static int16_t to_weight(float share) { return (int16_t)(share * WEIGHT_ONE + 0x1p23f - 0x1p23f); }
 
@@ -23,22 +29,21 @@ static void fill_taps(Tap *taps, int count, int first, int start, int source, in
     }
 }
 
-bool plan_resize(Decoder *decoder, const View *view, int height, int width, Resize *resize) {
-    Tap *rows = reserve(&decoder->taps, ((size_t)height + width) * sizeof(Tap));
-    if (!rows) return false;
-    Tap *columns = rows + height;
-    fill_taps(rows, height, view->window_top, view->source.top, view->source.height, view->resized_height, false);
-    fill_taps(columns, width, view->window_left, view->source.left, view->source.width, view->resized_width, true);
-    Region needed = {rows[0].first, columns[0].first, rows[height - 1].second + 1 - rows[0].first,
-                     columns[width - 1].second + 1 - columns[0].first};
-    for (int i = 0; view->flip && i < width / 2; i++) {
-        Tap left = columns[i];
-        columns[i] = columns[width - 1 - i];
-        columns[width - 1 - i] = left;
-    }
-    bool keeps_size = view->resized_height == view->source.height && view->resized_width == view->source.width;
-    *resize = (Resize){height, width, rows, columns, needed, keeps_size && !view->flip};
-    return true;
+// The taps of a window's rows from `first` on.
+static void fill_rows(Tap *taps, const View *view, int first, int count) {
+    fill_taps(taps, count, view->window_top + first, view->source.top, view->source.height, view->resized_height,
+              false);
+}
+
+static void fill_columns(Tap *taps, const View *view, int first, int count) {
+    fill_taps(taps, count, view->window_left + first, view->source.left, view->source.width, view->resized_width, true);
+}
+
+Region needed_for_bilinear(const View *view, int height, int width) {
+    Tap top, bottom, left, right;
+    fill_rows(&top, view, 0, 1), fill_rows(&bottom, view, height - 1, 1);
+    fill_columns(&left, view, 0, 1), fill_columns(&right, view, width - 1, 1);
+    return (Region){top.first, left.first, bottom.second + 1 - top.first, right.second + 1 - left.first};
 }
 
 // The columns' taps as the row loop reads them. A column's second sample is its first one's neighbour, or has no
@@ -160,16 +165,17 @@ static void pack_row(const uint8_t *pixels, int width, uint8_t *out) {
     memcpy(out + 3 * x, pixels + 4 * x, 3);
 }
 
-bool resize_planes(Decoder *decoder, const Resize *resize, uint8_t *out) {
-    Region needed = resize->needed;
-    int group_count = divide_up(resize->width, GROUP);
+bool resize_planes(Decoder *decoder, const View *view, int height, int width, uint8_t *out) {
+    Region needed = needed_for_bilinear(view, height, width);
+    int group_count = divide_up(width, GROUP);
     size_t row_values = (size_t)group_count * GROUP * 4, scratch_bytes = colour_scratch_bytes(needed.width);
     TapGroup *groups =
         reserve(&decoder->resize_rows, group_count * sizeof(TapGroup) + 2 * row_values * sizeof(int16_t));
     uint8_t *scratch = reserve(&decoder->colour_rows, scratch_bytes + 4 * (size_t)needed.width);
-    if (!groups || !scratch) return false;
+    Tap *rows = reserve(&decoder->taps, ((size_t)height + width) * sizeof(Tap));
+    if (!groups || !scratch || !rows) return false;
     uint8_t *pixels = scratch + scratch_bytes;
-    if (resize->only_crops) {
+    if (view->resized_height == view->source.height && view->resized_width == view->source.width && !view->flip) {
         for (int y = 0; y < needed.height; y++, out += 3 * (size_t)needed.width) {
             convert_row(&decoder->planes, needed.top + y, needed.left, needed.width, scratch, pixels);
             pack_row(pixels, needed.width, out);
@@ -177,8 +183,10 @@ bool resize_planes(Decoder *decoder, const Resize *resize, uint8_t *out) {
         return true;
     }
 
+    Tap *columns = rows + height;
+    fill_rows(rows, view, 0, height), fill_columns(columns, view, 0, width);
     for (int x = 0; x < group_count * GROUP; x++) {
-        const Tap *tap = &resize->columns[smaller(x, resize->width - 1)];
+        const Tap *tap = &columns[clamp(view->flip ? width - 1 - x : x, 0, width - 1)];
         TapGroup *group = &groups[x / GROUP];
         group->offsets[x % GROUP] = 4 * (tap->first - needed.left);
         for (int value = x % GROUP * 4; value < x % GROUP * 4 + 4; value++)
@@ -188,15 +196,15 @@ bool resize_planes(Decoder *decoder, const Resize *resize, uint8_t *out) {
     // The two rows that a blend needs are neighbours, so an even and an odd one are kept.
     int16_t *resized[2] = {(int16_t *)(groups + group_count), (int16_t *)(groups + group_count) + row_values};
     int held[2] = {-1, -1};
-    for (int y = 0; y < resize->height; y++, out += 3 * (size_t)resize->width) {
-        const Tap *tap = &resize->rows[y];
+    for (int y = 0; y < height; y++, out += 3 * (size_t)width) {
+        const Tap *tap = &rows[y];
         for (int row = tap->first; row <= tap->second; row++) {
             if (held[row % 2] == row) continue;
             convert_row(&decoder->planes, row, needed.left, needed.width, scratch, pixels);
             resize_row(pixels, groups, group_count, resized[row % 2]);
             held[row % 2] = row;
         }
-        blend(resized[tap->first % 2], resized[tap->second % 2], tap->weights, resize->width, out);
+        blend(resized[tap->first % 2], resized[tap->second % 2], tap->weights, width, out);
     }
     return true;
 }

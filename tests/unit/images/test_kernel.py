@@ -2,15 +2,18 @@
 
 import os
 
+import cv2
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms import v2
 
+import headrace
 from headrace.errors import HeadraceError
 from headrace.images import adjustments
 from headrace.images.codecs.decode import StoredImage
-from headrace.kernel import build, jpeg, library, resampling
+from headrace.kernel import build, jpeg, library, pixels, resampling
 from headrace.loader.images import Normalizer
 from tests.support.jpegs import KINDS, PLAIN, damaged, random_jpeg, random_view, released_view
 from tests.support.tables import SHARED, assert_same, epoch, needs_real_files, photos, write
@@ -36,7 +39,7 @@ def check_view(rng, data, entry_points=None):
     assert (stored.height, stored.width, bool(stored.plain_jpeg)) == (height, width, True)
     view, box, size = random_view(rng, height, width)
     if not jpeg.resizes_as_opencv():
-        view, size = [*view[:5], *view[2:4], 0, 0, view[9]], tuple(view[2:4])
+        view, size = [*view[:5], *view[2:4], 0, 0, *view[9:]], tuple(view[2:4])
     out = np.empty((1, *size, 3), np.uint8)
     if is_taken := jpeg.render(files, np.array([view]), out)[0]:
         assert np.array_equal(out[0], released_view(data, view, box, size)), (view, size, data.hex())
@@ -85,18 +88,38 @@ def test_it_takes_only_ordinary_jpegs(variant, kind):
 @pytest.mark.parametrize(
     "view",
     [
-        [-1, 0, 8, 8, 1, 8, 8, 0, 0, 0],
-        [0, 41, 8, 8, 1, 8, 8, 0, 0, 0],
-        [0, 0, 21, 8, 2, 8, 8, 0, 0, 0],
-        [0, 0, 8, 8, 3, 8, 8, 0, 0, 0],
-        [0, 0, 8, 8, 1, 8, 8, 1, 0, 0],
-        [0, 0, 0, 8, 1, 8, 8, 0, 0, 0],
+        [-1, 0, 8, 8, 1, 8, 8, 0, 0, 0, 0],
+        [0, 41, 8, 8, 1, 8, 8, 0, 0, 0, 0],
+        [0, 0, 21, 8, 2, 8, 8, 0, 0, 0, 0],
+        [0, 0, 8, 8, 3, 8, 8, 0, 0, 0, 0],
+        [0, 0, 8, 8, 1, 8, 8, 1, 0, 0, 0],
+        [0, 0, 0, 8, 1, 8, 8, 0, 0, 0, 0],
+        [0, 0, 8, 8, 1, 8, 8, 0, 0, 0, 3],
+        [0, 0, 8, 8, 1, 8, 8, 0, 0, 0, jpeg.NO_FILTER],
     ],
 )
-def test_a_view_that_leaves_its_image_is_declined(variant, view):
+def test_a_view_that_leaves_its_image_or_has_no_filter_is_declined(variant, view):
     out = np.zeros((1, 8, 8, 3), np.uint8)
     assert not jpeg.render(jpeg.Files.of([memoryview(PLAIN)]), np.array([view]), out)[0]
     assert not out.any()
+
+
+def test_views_from_one_decode_are_those_from_a_decode_each(variant):
+    rng, taken = np.random.default_rng(5), []
+    for _ in range(CASES // 3):
+        files = jpeg.Files.of([memoryview(random_jpeg(rng))])
+        if not (size := jpeg.read_sizes(files)[0]).all():
+            continue
+        drawn = [random_view(rng, *size) for _ in range(6)]
+        drawn = [(np.array([view]), size) for view, _, size in drawn if view[4] == drawn[0][0][4]]
+        together = [np.zeros((2, *size, 3), np.uint8) for _, size in drawn]
+        taken.append(jpeg.render(files, np.hstack([view for view, _ in drawn]), *together, places=np.array([1]))[0])
+        for (view, size), out in zip(drawn, together, strict=True):
+            if taken[-1]:
+                assert jpeg.render(files, view, alone := np.empty((1, *size, 3), np.uint8))[0]
+                assert np.array_equal(out[1], alone[0])
+            assert not out[0].any()
+    assert np.mean(taken) > 0.9
 
 
 def albumentations(*transforms):
@@ -109,24 +132,48 @@ def albumentations(*transforms):
         "augment=imagenet",
         "augment=cifar",
         "augment=none",
+        "augment=randaugment",
         albumentations("RandomResizedCrop, size: [16, 24], interpolation: 2", "HorizontalFlip", "VerticalFlip"),
         albumentations("HorizontalFlip", "Resize, height: 16, width: 16"),
         albumentations("ToGray", "Resize, height: 16, width: 16"),
     ],
 )
 def test_a_mixed_table_gives_the_same_batches_without_the_kernel(variant, augment, tmp_path, monkeypatch):
+    assert_same_without_the_kernel(tmp_path, monkeypatch, augment)
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        2,
+        [
+            [v2.RandomResizedCrop(8), v2.RandomHorizontalFlip()],
+            [v2.Resize(14), v2.RandomCrop(12), lambda image: ~image],
+        ],
+        [[v2.RandomResizedCrop(8), v2.Pad(2)], [v2.RandomResizedCrop(8)]],
+        [[v2.RandomResizedCrop(8, interpolation="nearest-exact")], [v2.RandomResizedCrop(8)]],
+    ],
+)
+def test_a_mixed_table_gives_the_same_views_without_the_kernel(variant, views, tmp_path, monkeypatch):
+    assert_same_without_the_kernel(tmp_path, monkeypatch, task="contrastive", views=views)
+
+
+def assert_same_without_the_kernel(tmp_path, monkeypatch, *overrides, **settings):
     rng = np.random.default_rng(4)
     files = [random_jpeg(rng) for _ in range(60)]
     files += [damaged(rng, data) for data in files[:20]] + [data for data, _ in KINDS.values()] + [None]
     write(tmp_path / "0.parquet", {"image": files, "label": [0] * len(files)}, 16)
 
+    small = "image_size=16", "loader.batch_size=8", "data.max_bad_rows=40"
+
     def run():
-        pipe = photos(tmp_path, augment, "data.max_bad_rows=40")
+        pipe = headrace.load(f"data.path={tmp_path}", *small, *overrides, **settings)
         return epoch(pipe), dict(pipe.bad_row_log.bad_rows)
 
     batches, bad_rows = run()
     monkeypatch.setattr(library, "find", lambda: None)
     monkeypatch.setattr(library, "say_if_missing", lambda: None)
+    monkeypatch.setattr(resampling, "rounds_as_pillow", lambda: False)
     released_batches, released_bad_rows = run()
     assert_same(batches, released_batches)
     assert bad_rows == released_bad_rows != {}
@@ -154,12 +201,12 @@ def test_the_variable_that_chooses_a_build_is_checked(monkeypatch):
 def test_the_antialiased_resize_gives_pillows_pixels(variant, kind):
     rng = np.random.default_rng(0)
     for _ in range(CASES // 5):
-        source, size = rng.integers(1, 90, (2, 2)).tolist()
-        pixels = rng.choice([0, 255, 17, 130], (source[0], source[1] + 3, 3)).astype(np.uint8)[:, 2:-1]
+        source, size = rng.integers(1, rng.choice([4, 90, 90, 700], (2, 2))).tolist()
+        image = rng.choice([0, 255, 17, 130], (source[0], source[1] + 3, 3)).astype(np.uint8)[:, 2:-1]
         top, left = rng.integers(size).tolist()
         out = np.empty((*rng.integers(1, [size[0] - top + 1, size[1] - left + 1]), 3), np.uint8)
-        assert resampling.resample(pixels, size, kind, out, (top, left))
-        expected = resampling.by_pillow(pixels, size, kind)[top:, left:]
+        assert resampling.resample(image, size, kind, out, (top, left))
+        expected = resampling.by_pillow(image, size, kind)[top:, left:]
         np.testing.assert_array_equal(out, expected[: len(out), : out.shape[1]])
 
 
@@ -181,6 +228,30 @@ def test_colours_are_adjusted_as_without_the_kernel(variant, monkeypatch, adjust
             getattr(adjustments, adjustment)(image, amount)
         monkeypatch.setattr(library, "find", lambda: None)
     np.testing.assert_array_equal(*results)
+
+
+def test_many_changes_of_colour_in_one_call_are_those_made_one_by_one(variant, monkeypatch):
+    rng = np.random.default_rng(0)
+    images, kinds = rng.integers(0, 256, (40, 29, 37, 3), np.uint8), rng.integers(4, size=(40, 5))
+    amounts, expected = rng.uniform(0.2, 1.8, kinds.shape), images.copy()
+    pixels.recolour(list(images), kinds, amounts)
+    monkeypatch.setattr(library, "find", lambda: None)
+    for (number, step), kind in np.ndenumerate(kinds):
+        adjustments.Recolour(kind)(expected[number], amounts[number, step])
+    np.testing.assert_array_equal(images, expected)
+
+
+def test_a_blur_is_the_same_without_the_kernel_and_within_a_level_of_opencvs(variant, monkeypatch):
+    rng = np.random.default_rng(0)
+    for _ in range(CASES // 5):
+        image = rng.choice([0, 255, 255, 17], (*rng.integers(1, rng.choice([4, 70], 2)), 3)).astype(np.uint8)
+        weights = [cv2.getGaussianKernel(2 * rng.integers(30) + 1, rng.uniform(0.1, 9)).ravel() for _ in range(2)]
+        pixels.blur(in_kernel := image.copy(), *weights)
+        with monkeypatch.context() as patch:
+            patch.setattr(library, "find", lambda: None)
+            pixels.blur(in_numpy := image.copy(), *weights)
+        np.testing.assert_array_equal(in_kernel, in_numpy)
+        np.testing.assert_allclose(in_kernel, cv2.sepFilter2D(image.astype(float), -1, *weights), atol=0.75)
 
 
 def test_images_are_normalised_as_by_torch(variant):

@@ -7,7 +7,7 @@ from torchvision.transforms import v2
 
 import headrace
 from headrace.errors import HeadraceError
-from headrace.kernel import jpeg
+from headrace.kernel import jpeg, library
 from headrace.order.draws import beta, derive
 from tests.support.tables import assert_same, difference, encode, epoch, joined, photo_table, photos, pixels, write
 
@@ -18,14 +18,20 @@ def labelled(tmp_path, labels, task, *overrides):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
-def test_views_have_their_own_sizes_and_show_their_own_regions(tmp_path, kind, monkeypatch):
-    image = pixels(1, 203, 301)
-    path = write(tmp_path / "t.parquet", {"image": [encode(image, kind)] * 8, "label": [0] * 8})
-    lists = [[v2.CenterCrop((150, 101)), v2.Resize((30, 20))], [v2.CenterCrop((61, 280)), v2.Resize((12, 60))]]
+@pytest.mark.parametrize(
+    "lists",
+    [
+        [[v2.CenterCrop((150, 101)), v2.Resize((30, 20))], [v2.CenterCrop((61, 280)), v2.Resize((12, 60))]],
+        [[v2.Resize(60), v2.CenterCrop((30, 20))], [v2.Resize((52, 70)), v2.RandomHorizontalFlip(1)]],
+    ],
+)
+def test_views_have_their_own_sizes_and_show_their_own_regions(tmp_path, kind, lists, monkeypatch):
+    file = encode(pixels(1, 203, 301), kind)
+    path = write(tmp_path / "t.parquet", {"image": [file] * 8, "label": [0] * 8})
     decodes, render = [], jpeg.render
-    monkeypatch.setattr(jpeg, "render", lambda files, *rest: decodes.extend(files.lengths) or render(files, *rest))
+    monkeypatch.setattr(jpeg, "render", lambda files, *a, **k: decodes.extend(files.lengths) or render(files, *a, **k))
     batch = headrace.load(f"data.path={path}", "loader.batch_size=8", task="contrastive", views=lists).batch(0)
-    assert len(decodes) <= 8
+    assert decodes.count(len(file)) == (8 if kind == "JPEG" and library.find() else 0)
     for name, own in zip(("view_0", "view_1"), lists, strict=True):
         alone = headrace.load(f"data.path={path}", "loader.batch_size=8", augment=own).batch(0)["image"]
         assert difference(batch[name], alone) <= (2 if kind == "JPEG" else 0)
