@@ -19,6 +19,7 @@ from benchmarks.workloads import CORES, WORKLOADS
 
 _ROWS, _BATCH_SIZE, _SIDE = 3200, 64, 224
 _MOST_SECONDS = 12  # of an epoch; only the slowest peers need longer
+_QUEUED_BATCHES = 2 * CORES  # by a DataLoader
 _RANDAUGMENT = "rand-m7-mstd0.5-inc1"
 _PEERS = {
     "Headrace, RandAugment": ["timm's loader"],
@@ -40,8 +41,10 @@ class TwoViews:
             colours = [A.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8), A.ToGray(p=0.2), A.GaussianBlur(0, (0.1, 2), p=0.5)]
             self.transform = A.Compose([*steps, *colours])
         else:
+            import torch
             from torchvision.transforms import v2
 
+            torch.set_flush_denormal(True)  # the blur's outer weights are denormal, which Intel's cores are slow on
             steps = [v2.RandomResizedCrop(_SIDE, interpolation="bicubic"), v2.RandomHorizontalFlip()]
             colours = [v2.RandomApply([v2.ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8), v2.RandomGrayscale(0.2)]
             self.transform = v2.Compose(
@@ -102,11 +105,14 @@ def rates(name, folder):
     import torch
 
     torch.set_num_threads(1)
-    epoch, measured = epochs_of(name, folder), []
+    epoch, measured, draining_seconds = epochs_of(name, folder), [], 0
     for _ in range(2):
+        time.sleep(draining_seconds)
         began, count = time.perf_counter(), 0
         for count, _ in enumerate(epoch(), 1):
             if time.perf_counter() > began + _MOST_SECONDS and count % CORES == 0:  # workers deliver in rounds
+                # The batches that are queued must not count against the next epoch, so they get twice their time.
+                draining_seconds = 2 * _QUEUED_BATCHES * (time.perf_counter() - began) / count
                 break
         measured.append(count * _BATCH_SIZE / (time.perf_counter() - began))
     return measured
