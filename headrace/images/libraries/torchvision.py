@@ -5,15 +5,7 @@ from typing import Annotated, Any, Literal
 
 import cv2
 from PIL.Image import Resampling
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from headrace.images import adjustments as adjust
 from headrace.images import ops
@@ -61,7 +53,8 @@ Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_twice)]
 Filter = Annotated[Literal["nearest", "nearest-exact", "bilinear", "bicubic"], BeforeValidator(filter_name)]
 Border = Literal["constant", "edge", "reflect", "symmetric"]
 Shares = Annotated[tuple[Share, Share], Ascending]
-Factors = NonNegativeFloat | Annotated[tuple[NonNegativeFloat, NonNegativeFloat], Ascending] | None
+Factor = Annotated[float, Field(ge=0, le=30)]  # one more than this still fits the 16 bits of `pixels.recolour`
+Factors = Factor | Annotated[tuple[Factor, Factor], Ascending] | None
 Turn = Annotated[float, Field(ge=-0.5, le=0.5)]
 Bins = Annotated[int, Field(ge=2)]
 

@@ -96,6 +96,14 @@ def test_each_adjustment_of_colours_matches(name, theirs, amounts, most):
         assert difference(ours, np.asarray(theirs(Image.fromarray(IMAGE), amount))) <= most
 
 
+@pytest.mark.parametrize("name", ["brightness", "contrast", "saturation"])
+def test_a_factor_too_large_for_the_fast_path_is_left_to_torchvision(load, name):
+    pipe = load(augment=[jitter := v2.ColorJitter(**{name: (64, 64)})])
+    assert not is_fast(pipe)
+    expected = jitter(torch.from_numpy(IMAGE).permute(2, 0, 1)).permute(1, 2, 0)
+    np.testing.assert_array_equal(pipe.batch(0)["image"][0], expected)
+
+
 @pytest.mark.parametrize(
     ("pose", "theirs", "amount"),
     [
