@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/python -m pytest
+# How long one of the long tests may take before it counts as hung.
 LONG := -o faulthandler_timeout=3600
 # The long tests use MinIO as their S3 server if `.ci/install` has put it here, and moto otherwise.
 WITH_MINIO := HEADRACE_TEST_MINIO=$${HEADRACE_TEST_MINIO:-$(wildcard $(CURDIR)/.venv/programs/bin/minio)}

@@ -9,10 +9,9 @@ typedef int16_t Channels[3][RUN];
 #ifdef __AVX2__
 // Each half of a vector takes eight pixels, which are 24 bytes: 16 in one load, and the last 16 in another.
 #define LEVEL(byte, first) ((byte) >= (first) && (byte) < (first) + 16 ? (byte) - (first) : -1), -1
-#define LEVELS(c, first)                                                                                       \
-    _mm256_broadcastsi128_si256(_mm_setr_epi8(LEVEL(c, first), LEVEL(c + 3, first), LEVEL(c + 6, first),       \
-                                              LEVEL(c + 9, first), LEVEL(c + 12, first), LEVEL(c + 15, first), \
-                                              LEVEL(c + 18, first), LEVEL(c + 21, first)))
+#define LEVELS(c, first)                                                                                        \
+    BYTES(LEVEL(c, first), LEVEL(c + 3, first), LEVEL(c + 6, first), LEVEL(c + 9, first), LEVEL(c + 12, first), \
+          LEVEL(c + 15, first), LEVEL(c + 18, first), LEVEL(c + 21, first))
 
 INLINE __m256i halves(const uint8_t *first) {
     return _mm256_loadu2_m128i((const __m128i *)(first + 24), (const __m128i *)first);
@@ -36,7 +35,6 @@ INLINE void split(const uint8_t *pixels, int count, Channels channels) {
 INLINE void join(Channels channels, int count, uint8_t *pixels) {
     int i = 0;
 #ifdef __AVX2__
-#define BYTES(...) _mm256_broadcastsi128_si256(_mm_setr_epi8(__VA_ARGS__))
     for (; i + 16 <= count; i += 16) {
         __m256i red_green = _mm256_packus_epi16(LOAD(channels[0] + i), LOAD(channels[1] + i));
         __m256i blue = LOAD(channels[2] + i);

@@ -141,8 +141,7 @@ INLINE void pass(const __m256i in[4], const Basis *basis, int shift, __m256i out
 INLINE __m256i pack_rows(const __m256i columns[4]) {
     __m256i bytes =
         _mm256_packs_epi16(_mm256_packs_epi32(columns[0], columns[1]), _mm256_packs_epi32(columns[2], columns[3]));
-    __m256i transpose =
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+    __m256i transpose = BYTES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
     return _mm256_xor_si256(_mm256_shuffle_epi8(bytes, transpose), _mm256_set1_epi8(-128));
 }
 

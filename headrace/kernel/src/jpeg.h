@@ -6,7 +6,7 @@
 //   scan.c     skips to each wanted MCU, and decodes its coefficients
 //   idct.c     turns each block of coefficients into samples of a plane
 //   colour.c   upsamples a row of the planes, and converts it to RGB
-//   resize.c   resizes and flips those rows into the batch; resample.h does so for an antialiased view
+//   resize.c   resizes and flips those rows into the batch; resample.c does so for an antialiased view
 //
 // render.c runs them. An MCU is the smallest rectangle that holds whole 8×8 blocks of every component.
 //

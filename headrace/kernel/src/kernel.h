@@ -13,6 +13,9 @@
 #define STORE(address, vector) _mm256_storeu_si256((__m256i *)(address), vector)
 // Two 16-bit factors in every 32-bit lane, for _mm256_madd_epi16.
 #define FACTORS(low, high) _mm256_set1_epi32((int32_t)((uint32_t)(uint16_t)(low) | (uint32_t)(uint16_t)(high) << 16))
+// The same 16 bytes in each half, for _mm256_shuffle_epi8.
+#define BYTES(...) _mm256_broadcastsi128_si256(_mm_setr_epi8(__VA_ARGS__))
+// Two 32-bit lanes of `a` and then two of `b`, in each half.
 #define SHUFFLE_32(a, b, order) \
     _mm256_castps_si256(_mm256_shuffle_ps(_mm256_castsi256_ps(a), _mm256_castsi256_ps(b), order))
 #endif

@@ -68,6 +68,7 @@ typedef struct {
 
 INLINE Sums no_sums(void) { return (Sums){.low = (Lanes)_mm256_set1_epi32(HALF)}; }
 
+// As FACTORS, but in one load, for a pair that lies in memory.
 INLINE __m256i everywhere(const int16_t pair[2]) {
     int32_t both;
     memcpy(&both, pair, sizeof both);
@@ -85,8 +86,7 @@ INLINE __m256i levels(Sums sums) {
 
 // Gives each pair of columns three vectors, one for each channel, with a lane for each of the band's rows.
 static void transpose_band(const uint8_t *band, size_t pitch, int length, __m256i (*pairs)[3]) {
-    const __m256i by_channel =
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 8, 4, 12, 1, 9, 5, 13, 2, 10, 6, 14, 3, 11, 7, 15));
+    const __m256i by_channel = BYTES(0, 8, 4, 12, 1, 9, 5, 13, 2, 10, 6, 14, 3, 11, 7, 15);
     for (int x = 0; x < length; x += 4, band += 16, pairs += 2) {
         __m256i rows[4];
         for (int row = 0; row < 4; row++) {

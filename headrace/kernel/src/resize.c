@@ -110,8 +110,7 @@ INLINE __m256i load_pair_everywhere(const uint8_t *pair) {
 
 // Makes pixels i and i + 1 of a group, as 32-bit values.
 INLINE __m256i two_pixels(const uint8_t *pixels, const TapGroup *group, int i) {
-    __m256i by_channel =
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 4, -1, 1, -1, 5, -1, 2, -1, 6, -1, 3, -1, 7, -1));
+    __m256i by_channel = BYTES(0, -1, 4, -1, 1, -1, 5, -1, 2, -1, 6, -1, 3, -1, 7, -1);
     __m256i pairs = _mm256_blend_epi32(load_pair_everywhere(pixels + group->offsets[i]),
                                        load_pair_everywhere(pixels + group->offsets[i + 1]), 0xF0);
     return _mm256_srai_epi32(
@@ -135,8 +134,7 @@ INLINE __m256i blend_four(const int16_t *upper, const int16_t *lower, __m256i up
 
 static void blend(const int16_t *upper, const int16_t *lower, const int16_t weights[2], int width, uint8_t *out) {
     __m256i upper_weight = _mm256_set1_epi16(weights[0]), lower_weight = _mm256_set1_epi16(weights[1]);
-    __m256i drop_spare =
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
+    __m256i drop_spare = BYTES(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
     int x = 0;
     for (; x + GROUP <= width; x += GROUP) {
         __m256i bytes =
