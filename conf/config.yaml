@@ -31,6 +31,8 @@ data:
   filter: null
   val_filter: null
   val_fraction: 0
+  val_key: null  # a column whose hash decides val_fraction; null: the row's place in its file
+  classes: null  # their labels, in the order of their numbers; null: as the table has them
   columns:
     image: image
     label: label
@@ -42,10 +44,10 @@ data:
   fill_value: 0
   list_length: null  # null: the batch's longest
   image_root: null  # null: the table's folder
-  confine_paths: false  # true: an image's path must lie under that root
-  image_bits: 16  # that 16-bit images use, such as 12
+  confine_paths: true  # an image's path must lie under that root
+  image_bits: auto  # that 16-bit images use. auto: 16, and it stops if they seem to use fewer
   image_shape: null  # [height, width, channels] of flat raw arrays
-  box_format: coco
+  box_format: auto  # coco, voc or yolo. auto: as the fields' names say, or else coco
   max_pixels: 100_000_000
   max_bad_rows: 0
 
@@ -57,7 +59,7 @@ task:
 
 text:
   tokenizer: null
-  max_length: 128
+  max_length: auto  # 128, and it stops if that would cut or drop over 1% of the rows
   mask_probability: 0.15
   bucket: false  # true: batch texts of like length
   # For token ids without a tokenizer:
@@ -73,14 +75,14 @@ sampling:
 
 shuffle:
   enabled: true
-  window_bytes: 512MiB
-  window_rows: 1_000_000
+  window_bytes: auto  # 512MiB, or what a sorted table needs to mix
+  window_rows: auto  # 1,000,000, or likewise
   lanes: 1  # equal parts of a batch, each with row groups of its own: one for each trainer node
 
 snapshot:
   enabled: false
   dir: snapshots
-  size: 256
+  size: auto  # 256, or what image_size needs
   steps: []
   format: jpeg
   quality: 90
@@ -88,7 +90,7 @@ snapshot:
 
 loader:
   batch_size: 64
-  drop_last: true
+  drop_last: auto  # true if the rows are shuffled
   fast_path: true
   decode: actors
   # From here to `ray`, settings change only speed.

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +15,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
+    StrictInt,
     TypeAdapter,
     model_validator,
 )
@@ -63,12 +64,26 @@ Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isin
 Target = dict[str, Any]  # `_target_` and its arguments
 Steps = Annotated[tuple[Target, ...], BeforeValidator(_unwrap_compose)]  # a list of transforms
 Auto = Literal["auto"]
+Classes = Annotated[tuple[StrictInt | str, ...], Field(min_length=1)]
 
 
 class Section(BaseModel):
     """A frozen section of the config, which refuses unknown keys. docs/configuration.md explains the settings."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    # These accept `auto`. They then hold the field's default, which Headrace checks against the table or replaces.
+    may_be_auto: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_auto_unset(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {name: value for name, value in values.items() if name not in cls.may_be_auto or value != "auto"}
+
+    def is_auto(self, name: str) -> bool:
+        """Whether a setting of `may_be_auto` was left to Headrace. A value that the user gave is always obeyed."""
+        return name in self.may_be_auto and name not in self.model_fields_set
 
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -99,6 +114,8 @@ def _both(first: str | None, second: str | None) -> str | None:
 
 
 class Data(Section):
+    may_be_auto = ("image_bits", "box_format")
+
     path: Locations | None
     val_path: Locations | None
     filter: str | None
@@ -110,17 +127,19 @@ class Data(Section):
     version: NonNegativeInt | None = None
     sources: dict[str, Source] = {}
     refresh: bool = False
+    val_key: str | None = None
+    classes: Classes | None = None
     nulls: Literal["objects", "fill", "mask"] = "objects"
     lists: Literal["objects", "padded", "offsets"] = "objects"
     fill_value: int | float = 0
     list_length: PositiveInt | None = None
-    confine_paths: bool = False
+    confine_paths: bool = True
     image_bits: Annotated[int, Field(ge=8, le=16)] = 16
     image_root: Location | None
     image_shape: tuple[PositiveInt, PositiveInt, Literal[1, 3, 4]] | None
     box_format: Annotated[
         Literal["coco", "voc", "yolo"], BeforeValidator(lambda name: _BOX_FORMAT_ALIASES.get(str(name), name))
-    ]
+    ] = "coco"
     max_pixels: PositiveInt
     max_bad_rows: NonNegativeInt
     _source_name: str | None = PrivateAttr(None)
@@ -206,8 +225,10 @@ class Task(Section):
 
 
 class Text(Section):
+    may_be_auto = ("max_length",)
+
     tokenizer: NameOrFolder | None
-    max_length: Annotated[int, Field(ge=2)]
+    max_length: Annotated[int, Field(ge=2)] = 128
     mask_probability: Annotated[float, Field(gt=0, lt=1)]
     vocab_size: PositiveInt | None
     pad_id: NonNegativeInt | None
@@ -233,15 +254,19 @@ class Sampling(Section):
 
 
 class Shuffle(Section):
+    may_be_auto = ("window_bytes", "window_rows")
+
     enabled: bool
-    window_bytes: Annotated[Size, Field(gt=0)]
-    window_rows: PositiveInt | None
+    window_bytes: Annotated[Size, Field(gt=0)] = 512 * 2**20
+    window_rows: PositiveInt | None = 1_000_000
     lanes: PositiveInt = 1
 
 
 class Loader(Section):
+    may_be_auto = ("drop_last",)
+
     batch_size: PositiveInt
-    drop_last: bool
+    drop_last: bool = True
     fast_path: bool
     decode: Literal["actors", "device"]
     actors: PositiveInt | Auto
@@ -267,9 +292,11 @@ class Storage(Section):
 
 
 class Snapshot(Section):
+    may_be_auto = ("size",)
+
     enabled: bool
     dir: Location
-    size: PositiveInt | None
+    size: PositiveInt | None = 256
     steps: Steps
     format: Literal["jpeg", "raw"]
     quality: Annotated[int, Field(ge=1, le=100)]

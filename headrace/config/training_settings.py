@@ -92,6 +92,9 @@ class RunSettings(PipelineSettings):
     def as_yaml(self) -> str:
         """The settings as YAML for people to read, without secrets or the values of `storage.options`."""
         values = self.model_dump(mode="json", by_alias=True)
+        for key, section in self:
+            if isinstance(section, Section):
+                values[key] |= dict.fromkeys(filter(section.is_auto, section.may_be_auto), "auto")
         values["storage"]["options"] = dict.fromkeys(self.storage.options, HIDDEN)
         values["logging"]["wandb_args"] |= dict.fromkeys(self.logging.wandb_args.keys() & {"key"}, HIDDEN)
         return yaml.safe_dump(redact_settings(values), sort_keys=False, allow_unicode=True)

@@ -7,8 +7,8 @@ import numpy as np
 
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
-from headrace.lake.indexing import Selection
 from headrace.lake.listing import NOT_IN_VERSION, Listing, list_table
+from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
 from headrace.lake.table_version import UnsupportedFeature
 from headrace.urls import redact_url, url_under

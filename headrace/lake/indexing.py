@@ -2,10 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -13,47 +13,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.errors import HeadraceError, suggest
-from headrace.lake.filters import Filter
+from headrace.errors import HeadraceError
+from headrace.lake.column_types import known_names, settle_types
 from headrace.lake.footers import Footers
 from headrace.lake.index import GROUPS, Index
 from headrace.lake.labels import Label, plain_label
 from headrace.lake.listing import NOT_PARQUET, DataFile, Listing, list_table
 from headrace.lake.parquet import ParquetSource
 from headrace.lake.scan import Query, scan_file
-from headrace.lake.schema import column_names, expand_patterns, find_field, type_name, unify
+from headrace.lake.schema import expand_patterns
+from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
 from headrace.lake.weights import row_weights
 from headrace.order.mixing import GroupCounts
-from headrace.urls import redact_url
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _QUICK_SECONDS = 0.001
-
-
-@dataclass(frozen=True, kw_only=True)
-class Selection:
-    """The rows and columns to index. It carries the names of the settings too, so that errors can quote them."""
-
-    path: str | tuple[str, ...]
-    path_setting: str = "data.path"
-    version: int | None = None
-    filter: Filter | None = None
-    share: tuple[float, float] = (0, 1)  # keeps the rows whose hash is in this part of [0, 1)
-    required: Mapping[str, str] = field(default_factory=dict)  # the setting that names each column
-    optional: tuple[str, ...] = ()  # data.keep: names or patterns, which some files may lack
-    never_matched: frozenset[str] = frozenset()  # by those patterns
-    label: str | None = None
-    minus_one_is_null: bool = False  # as it is anyway in a Hugging Face ClassLabel
-    weight: str | None = None
-    balance: bool = False
-
-    @property
-    def quoted_path(self) -> str:
-        """The path as messages quote it: `setting=path`, redacted."""
-        path = self.path if isinstance(self.path, str) else f"[{', '.join(self.path)}]"
-        return redact_url(f"{self.path_setting}={path}")
 
 
 @dataclass(frozen=True)
@@ -85,10 +61,10 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
         raise HeadraceError(_no_files_message(listing, selection))
 
     schemas = footers.distinct_schemas(sources.values())
-    optional = expand_patterns(selection.optional, _known_names(listing, schemas), selection.never_matched)
+    optional = expand_patterns(selection.optional, known_names(listing, schemas), selection.never_matched)
     selection = replace(selection, optional=tuple(optional))
     needed = tuple(dict.fromkeys([*selection.required, *selection.optional]))
-    schema = _settle_types(selection, listing, schemas)
+    schema = settle_types(selection, listing, schemas)
     footers.check_widening(schema)
     if footers.has_class_label():
         selection = replace(selection, minus_one_is_null=True)
@@ -208,46 +184,6 @@ def _no_rows_message(selection: Selection, found_rows: int) -> str:
     if not settings:
         return f"All {found_rows:,} rows in the files of {selection.quoted_path} have been deleted."
     return f"{settings} leaves none of the {found_rows:,} rows of {selection.quoted_path}. Loosen it."
-
-
-def _known_names(listing: Listing, schemas: dict[str, pa.Schema]) -> list[str]:
-    return list(dict.fromkeys([*listing.partitions, *(name for s in schemas.values() for name in column_names(s))]))
-
-
-def _settle_types(selection: Selection, listing: Listing, schemas: dict[str, pa.Schema]) -> pa.Schema:
-    """Return one type for each needed or filtered column. Raises if a column is missing or unfit for its use."""
-    asked_by = dict.fromkeys(selection.filter.columns, selection.filter.label) if selection.filter else {}
-    asked_by |= dict.fromkeys(selection.optional, "data.keep")
-    asked_by |= {name: f"{setting}={name}" for name, setting in selection.required.items()}
-    fields = []
-    for name, setting in asked_by.items():
-        if name in listing.partitions:
-            fields.append(pa.field(name, listing.partitions[name].type))
-            continue
-        if not (unified := unify(name, schemas)):
-            known = _known_names(listing, schemas)
-            is_filter = selection.filter and setting == selection.filter.label
-            column = f"column {name}" + (", nor one that it matches," if set("*?[") & set(name) else "")
-            raise HeadraceError(
-                f"{setting}: there is no {column} in {selection.quoted_path}. {suggest(name, known)}"
-                + (f" For the text, write '{name}'." if is_filter else "")
-                + (f" For several, write [{name}]." if setting == "data.keep" and "," in name else "")
-            )
-        lacking = next((path for path, schema in schemas.items() if not find_field(schema, name)), None)
-        if lacking and name in selection.required:
-            having = next(path for path, schema in schemas.items() if find_field(schema, name))
-            raise HeadraceError(
-                f"{setting}: column {name} is in {having} but not in {lacking}. "
-                "Leave that file out with a glob or a filter on a partition key."
-            )
-        if name == selection.label and "struct" in str(unified.type):
-            raise HeadraceError(f"{setting} holds {type_name(unified.type)}. Name one of its fields, as {name}.field.")
-        if name == selection.label and selection.balance and pa.types.is_nested(unified.type):
-            raise HeadraceError(
-                f"sampling.balance needs one label a row, but {setting} holds lists. Use sampling.weight."
-            )
-        fields.append(unified)
-    return pa.schema(fields)
 
 
 def _count_labels(groups: pa.Table, selection: Selection) -> tuple[list[Label | None], GroupCounts]:

@@ -3,7 +3,7 @@
 import logging
 import mimetypes
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -33,7 +33,6 @@ _MARKER = "hidden or a writer's marker"
 _DELETES = (".bin", ".puffin", "-deletes.parquet")  # how the names of the files that list deleted rows end
 
 _DATA_NAME = re.compile(r"\.(parquet|parq|orc|avro)\b")
-_SPLIT_WORD = re.compile(r"(?:^|(?<=[/_.-])|(?<=split=))(train|training|test|val|valid|validation|dev)(?=[/_.-])", re.I)
 # Media files beside a table are too many to open, so they are told by name: by Python's table, not the machine's.
 _MIME_TYPES = mimetypes.MimeTypes()
 
@@ -58,6 +57,12 @@ class Listing:
     table_version: int | None = None
     deleted_rows: dict[str, np.ndarray] = field(default_factory=dict)  # by path
     column_mapping: ColumnMapping | None = None
+    # If several paths were listed: for each file, which of them it came from, and its path under that one's own root.
+    origins: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    def origin(self, path: str) -> tuple[int, str]:
+        """Return the number of the listed path that a file came from, and what it is called if that is listed alone."""
+        return self.origins.get(path, (0, path))
 
 
 def list_table(storage: Storage, path: str | Sequence[str], setting: str, version: int | None = None) -> Listing:
@@ -209,6 +214,10 @@ def _joined(listings: dict[str, Listing], setting: str) -> Listing:
         values = [part.partitions.get(key, pa.nulls(len(part.files))).cast(kind) for part in parts]
         partitions[key] = pa.concat_arrays(values).take(taken)
     ignored = {moved(part, path): reason for part in parts for path, reason in part.ignored.items()}
+    origins: dict[str, tuple[int, str]] = {}
+    for number, part in enumerate(parts):
+        for file in part.files:
+            origins.setdefault(moved(part, file.path), (number, file.path))
     return Listing(
         root,
         [files[place] for place in taken],
@@ -216,6 +225,7 @@ def _joined(listings: dict[str, Listing], setting: str) -> Listing:
         ignored={path: reason for path, reason in ignored.items() if path not in places},
         deleted_rows={moved(part, path): rows for part in parts for path, rows in part.deleted_rows.items()},
         column_mapping=first.column_mapping,
+        origins=origins,
     )
 
 
@@ -245,22 +255,9 @@ def _why_not_data(path: str, stat: Stat) -> str | None:
     return stat.version if stat == BROKEN_LINK else None
 
 
-def notices(listing: Listing, read: list[str], filtered_keys: Container[str]) -> Iterator[str]:
-    """Yield a warning for rows that may be missing from a training table, or may not belong in it.
-
-    `read` are the files that have kept rows. A partition key in `filtered_keys` is the user's own choice.
-    """
+def notices(listing: Listing) -> Iterator[str]:
+    """Yield a warning for rows that may be missing from a table."""
     unread = [name for name, why in listing.ignored.items() if why in (_EMPTY, NOT_PARQUET) and _DATA_NAME.search(name)]
     if unread:
         reason = listing.ignored[unread[0]]
         yield f"{len(unread):,} file(s) of {listing.root} are not read, such as {unread[0]}: {reason}."
-    of_split = {}
-    for name in read:
-        parts = [part for part in name.split("/") if part.partition("=")[0] not in filtered_keys]
-        if words := _SPLIT_WORD.findall("/".join(parts)):
-            of_split[any(word.lower().startswith("train") for word in words)] = name
-    if len(of_split) > 1:
-        yield (
-            f"The training rows come from {of_split[True]} and also from {of_split[False]}, which looks like a test or "
-            "validation split. Narrow data.path with a glob, or set data.filter."
-        )

@@ -13,9 +13,10 @@ from headrace.config.mistakes import defaults
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import HeadraceError, human_bytes, printable
 from headrace.lake.column_mapping import DROPPED
-from headrace.lake.indexing import IndexedTable, Selection, index_table
+from headrace.lake.indexing import IndexedTable, index_table
 from headrace.lake.labels import Label, list_classes
 from headrace.lake.schema import find_field, plain_type, type_name
+from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
 from headrace.order import mixing
 from headrace.order.lanes import Lanes

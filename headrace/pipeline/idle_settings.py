@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.batching.lane_advice import obstacle_to_lanes
 from headrace.config.mistakes import defaults
-from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.pipeline_settings import PipelineSettings, Section
 from headrace.errors import HeadraceError, suggest
 from headrace.imports import application
 from headrace.samples.packed import PackedSamples
@@ -122,5 +122,7 @@ def is_changed(settings: PipelineSettings, key: str) -> bool:
     value: Any = settings
     default: Any = defaults()
     for part in key.split("."):
+        if isinstance(value, Section) and value.is_auto(part):
+            return False
         value, default = value[part] if isinstance(value, dict) else getattr(value, part), default[part]
     return (list(value) if isinstance(value, tuple) else value) != default

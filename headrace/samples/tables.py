@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pyarrow as pa
 
 from headrace.config.pipeline_settings import PipelineSettings
@@ -14,9 +13,10 @@ from headrace.lake import labels, listing
 from headrace.lake.changes import check_unchanged
 from headrace.lake.filters import Filter
 from headrace.lake.index import Index
-from headrace.lake.indexing import IndexedTable, Selection, index_table
+from headrace.lake.indexing import IndexedTable, index_table
 from headrace.lake.labels import Label, list_classes
 from headrace.lake.schema import expand_patterns, unify
+from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
 from headrace.samples.base import Samples
 
@@ -167,9 +167,7 @@ def _with_like_kept_columns(settings: PipelineSettings, sources: dict[str, Index
 
 def check_files(settings: PipelineSettings, training: IndexedTable) -> None:
     """Warns of files that look like data but are not read, and of a test split among the training files."""
-    read = [training.index.files[file].path for file in np.unique(training.index.column("file")).tolist()]
-    filtered_keys = Filter(settings.data.filter, "data.filter").columns if settings.data.filter else []
-    for notice in listing.notices(training.listing, read, filtered_keys):
+    for notice in listing.notices(training.listing):
         log.warning(notice)
 
 

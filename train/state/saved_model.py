@@ -65,7 +65,11 @@ def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
 
 def _unless_changed(settings: RunSettings, section: str, **saved: Any) -> dict[str, Any]:
     own, usual = getattr(settings, section), defaults()[section]
-    return {name: value for name, value in saved.items() if value is not None and getattr(own, name) == usual[name]}
+    return {
+        name: value
+        for name, value in saved.items()
+        if value is not None and (own.is_auto(name) or getattr(own, name) == usual[name])
+    }
 
 
 def _shipped_task(name: Any) -> Task | None:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from headrace.config.mistakes import defaults
 from headrace.config.training_settings import RunSettings
-from headrace.lake.indexing import Selection, index_table
+from headrace.lake.indexing import index_table
 from headrace.lake.schema import find_field
+from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
 
 

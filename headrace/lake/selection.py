@@ -1,0 +1,31 @@
+"""Which rows and columns of a table to index."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from headrace.lake.filters import Filter
+from headrace.urls import redact_url
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The rows and columns to index. It carries the names of the settings too, so that errors can quote them."""
+
+    path: str | tuple[str, ...]
+    path_setting: str = "data.path"
+    version: int | None = None
+    filter: Filter | None = None
+    share: tuple[float, float] = (0, 1)  # keeps the rows whose hash is in this part of [0, 1)
+    required: Mapping[str, str] = field(default_factory=dict)  # the setting that names each column
+    optional: tuple[str, ...] = ()  # data.keep: names or patterns, which some files may lack
+    never_matched: frozenset[str] = frozenset()  # by those patterns
+    label: str | None = None
+    minus_one_is_null: bool = False  # as it is anyway in a Hugging Face ClassLabel
+    weight: str | None = None
+    balance: bool = False
+
+    @property
+    def quoted_path(self) -> str:
+        """The path as messages quote it: `setting=path`, redacted."""
+        path = self.path if isinstance(self.path, str) else f"[{', '.join(self.path)}]"
+        return redact_url(f"{self.path_setting}={path}")
