@@ -13,6 +13,7 @@ spec:
   ttlSecondsAfterFinished: 60
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray does not start without a token. KubeRay 1.6 or later makes one for all the pods
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"  # it only coordinates

@@ -40,8 +40,15 @@ class WorkerGroup(Group):
     max_replicas: Count = 2**31 - 1
 
 
+class AuthOptions(Strict):
+    """As in the API reference of KubeRay v1.6.2."""
+
+    mode: Literal["disabled", "token"]
+
+
 class ClusterSpec(Strict):
     ray_version: str = ""
+    auth_options: AuthOptions | None = None
     head_group_spec: Group
     worker_group_specs: list[WorkerGroup] = []
 

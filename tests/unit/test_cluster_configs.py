@@ -44,6 +44,7 @@ def test_the_mounts_and_the_image_hold_all_that_an_install_needs_and_no_environm
 def test_the_ray_job_is_valid_and_its_command_composes():
     job = RayJob.model_validate(load("kuberay/rayjob.yaml")).spec
     assert job.ray_cluster_spec.ray_version == ray.__version__
+    assert job.ray_cluster_spec.auth_options.mode == "token"
     trainers = job.ray_cluster_spec.worker_group_specs[-1]
     gpus = int(trainers.template["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
     settings = load_settings(job.entrypoint.split()[2:])
