@@ -64,6 +64,7 @@ class Loader:
         workers: int | Literal["auto"],
         rank: int | None,
         world_size: int | None,
+        pad: bool = False,
     ) -> None:
         if workers != "auto" and not (isinstance(workers, int) and workers > 0):
             raise HeadraceError(f'workers={workers!r} must be "auto" or at least 1. pipe.batch(step) uses none.')
@@ -71,7 +72,7 @@ class Loader:
             raise HeadraceError("normalize is True or False. For another mean and std, end `augment` with a Normalize.")
         self.pipe = pipe  # after `load_state_dict`, the pipeline on the files that the state pins
         self._device = _checked_device(device)
-        self._normalize, self._workers = normalize, workers
+        self._normalize, self._workers, self._pad = normalize, workers, pad
         self._rank, self._world_size = rank, world_size
         if rank is not None and world_size is not None:
             pipe.split.plan.check_rank(rank, world_size)
