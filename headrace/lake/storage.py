@@ -8,6 +8,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import reduce
+from operator import and_
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
@@ -108,6 +110,25 @@ class Storage:
         self._config = config
         self._s3_options = _s3_options(config)
         self._bundled_sample = f"{application.bundled('sample')}/"
+        self._modes: dict[Path, int] = {}
+
+    def limit_modes(self, path: str, mode: int) -> None:
+        """Create files and folders at or under a local path with no rights beyond `mode`."""
+        self._modes[Path(path)] = self._mode_at(Path(path)) & mode
+
+    def _mode_at(self, path: Path) -> int:
+        return reduce(and_, (mode for top, mode in self._modes.items() if path.is_relative_to(top)), 0o777)
+
+    def is_anonymous(self, url: str) -> bool:
+        """Return whether a remote URL is read without credentials, so that anyone else could read it too."""
+        options, protocol = self._config.options, scheme(url)
+        if protocol in ("http", "https"):
+            return not options and url == redact_url(url)
+        if protocol == "hf":
+            from huggingface_hub import get_token
+
+            return options.get("token") is False or not (options.get("token") or get_token())
+        return options.get("anon") is True or options.get("token") == "anon"
 
     def filesystem(self, url: str) -> tuple[fsspec.AbstractFileSystem, str]:
         """Return the file system of a URL, and the path within it."""
@@ -219,19 +240,27 @@ class Storage:
                 fs.pipe_file(path, bytes(content))
                 return
             folder, _, name = path.rpartition("/")
-            fs.makedirs(folder, exist_ok=True)
             with _removed_on_error(fs, f"{folder}/.{name}.{uuid.uuid4().hex}.tmp") as draft:
-                with fs.open(draft, "wb") as file:
-                    file.write(content)
-                    if scheme(url) == "file":
-                        file.flush()
-                        os.fsync(file.fileno())
+                if scheme(url) == "file":
+                    self._write_to_disk(Path(draft), content, self._mode_at(Path(path)))
+                else:
+                    fs.makedirs(folder, exist_ok=True)
+                    with fs.open(draft, "wb") as file:
+                        file.write(content)
                 fs.mv(draft, path)
 
         try:
             self.call(url, put)
         except FileNotFoundError as error:
             raise HeadraceError(redact_url(f"Cannot write {url}: {error}")) from None
+
+    def _write_to_disk(self, path: Path, content: bytes | memoryview, mode: int) -> None:
+        for folder in reversed([folder for folder in path.parents if not folder.is_dir()]):
+            folder.mkdir(self._mode_at(folder), exist_ok=True)
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode & 0o666)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
 
     def remove(self, url: str) -> None:
         """Remove a file or a folder, if it is there."""
