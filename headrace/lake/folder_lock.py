@@ -52,7 +52,7 @@ def locked(storage: Storage, folder: str, subject: str, *, wait: bool = False) -
         has_said = True
 
     with (
-        _on_disk(folder, subject, when_busy)
+        _on_disk(storage, folder, subject, when_busy)
         if scheme(folder) == "file"
         else _leased(storage, folder, subject, when_busy) as check
     ):
@@ -60,7 +60,7 @@ def locked(storage: Storage, folder: str, subject: str, *, wait: bool = False) -
 
 
 @contextmanager
-def _on_disk(folder: str, subject: str, when_busy: Callable[[], None]) -> Iterator[Check]:
+def _on_disk(storage: Storage, folder: str, subject: str, when_busy: Callable[[], None]) -> Iterator[Check]:
     """A folder that was made just for the lock, and has stayed empty, is removed again."""
     lock, made = (
         filelock.FileLock(f"{folder}/{_NAME}"),
@@ -68,7 +68,7 @@ def _on_disk(folder: str, subject: str, when_busy: Callable[[], None]) -> Iterat
     )
     while not lock.is_locked:
         try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
+            storage.make_folder(Path(folder))
             lock.acquire(timeout=2)
         except filelock.Timeout:
             when_busy()

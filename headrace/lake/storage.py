@@ -254,9 +254,13 @@ class Storage:
         except FileNotFoundError as error:
             raise HeadraceError(redact_url(f"Cannot write {url}: {error}")) from None
 
-    def _write_to_disk(self, path: Path, content: bytes | memoryview, mode: int) -> None:
-        for folder in reversed([folder for folder in path.parents if not folder.is_dir()]):
+    def make_folder(self, path: Path) -> None:
+        """Create a local folder, and those above it that are missing."""
+        for folder in reversed([folder for folder in (path, *path.parents) if not folder.is_dir()]):
             folder.mkdir(self._mode_at(folder), exist_ok=True)
+
+    def _write_to_disk(self, path: Path, content: bytes | memoryview, mode: int) -> None:
+        self.make_folder(path.parent)
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode & 0o666)) as file:
             file.write(content)
             file.flush()
