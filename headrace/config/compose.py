@@ -98,6 +98,7 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
                 isinstance(config.data, DictConfig) and config.data.path is None and not config.data.get("sources")
             ):
                 config = composed("data=sample")
+                OmegaConf.update(config, "data.is_stand_in", True, force_add=True)
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise HeadraceError(explain_hydra_error(error)) from None

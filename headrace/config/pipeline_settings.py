@@ -142,6 +142,7 @@ class Data(Section):
     ] = "coco"
     max_pixels: PositiveInt
     max_bad_rows: NonNegativeInt
+    is_stand_in: bool = Field(False, exclude=True)  # no table was named, so the bundled sample took its place
     _source_name: str | None = PrivateAttr(None)
 
     def setting(self, name: str) -> str:

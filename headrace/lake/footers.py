@@ -62,15 +62,15 @@ class Footers:
             first.setdefault(id(self._footers[source].schema), source)
         return {redact_url(source.url): self._footers[source].schema for source in first.values()}
 
-    def has_class_label(self) -> bool:
-        """Return whether the label column is a Hugging Face ClassLabel. Raises if files disagree on its names."""
+    def class_names(self) -> tuple[str, ...] | None:
+        """Return the label column's names if it is a Hugging Face ClassLabel. Raises if files disagree on them."""
         longest = max(self._class_names, key=len, default=())
         if other := next((names for names in self._class_names if names != longest[: len(names)]), None):
             raise HeadraceError(
                 f"The numbers in column {self._label} stand for other classes in {self._class_names[other]} than in "
                 f"{self._class_names[longest]}. Rewrite one of them, or leave it out with a glob."
             )
-        return bool(self._class_names)
+        return longest if self._class_names else None
 
     def check_widening(self, settled: pa.Schema) -> None:
         """Raise if a file's statistics show that its integers would lose digits in a column settled as float.

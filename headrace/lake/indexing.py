@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,10 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
+from headrace.lake import file_order
 from headrace.lake.column_types import known_names, settle_types
 from headrace.lake.footers import Footers
 from headrace.lake.index import GROUPS, Index
-from headrace.lake.labels import Label, plain_label
+from headrace.lake.labels import Label, matcher, plain_label, with_class_names
 from headrace.lake.listing import NOT_PARQUET, DataFile, Listing, list_table
 from headrace.lake.parquet import ParquetSource
 from headrace.lake.scan import Query, scan_file
@@ -39,7 +40,8 @@ class IndexedTable:
     index: Index
     listing: Listing
     schemas: dict[str, pa.Schema]  # each distinct schema, by the first file that has it
-    labels: list[Label | None]  # the distinct ones
+    label_column: str | None
+    labels: list[Label | None]  # one for each distinct value of that
     label_counts: GroupCounts  # for each indexed group: offsets in `labels`, and how often each occurs
 
 
@@ -47,13 +49,15 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     """Index the selected rows and columns of a table. Raises if there is no parquet file or no row is kept."""
     listing = list_table(storage, selection.path, selection.path_setting, selection.version)
     unpruned = _prune(listing, selection)
+    if selection.in_reading_order:
+        unpruned = _in_reading_order(listing, unpruned)
     sources = {
         number: ParquetSource(storage, listing.root, listing.files[number], listing.column_mapping)
         for number in unpruned
     }
     footers = Footers(selection.label)
     threads = partial(footers.most_threads, storage.threads)
-    has_footer = dict(zip(sources, _in_parallel(threads, footers.add, sources.values()), strict=True))
+    has_footer = dict(zip(sources, in_parallel(threads, footers.add, sources.values()), strict=True))
     not_parquet = {source.file.path for number, source in sources.items() if not has_footer[number]}
     listing = replace(listing, ignored=listing.ignored | dict.fromkeys(not_parquet, NOT_PARQUET))
     sources = {number: source for number, source in sources.items() if source.file.path not in not_parquet}
@@ -64,21 +68,24 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     optional = expand_patterns(selection.optional, known_names(listing, schemas), selection.never_matched)
     selection = replace(selection, optional=tuple(optional))
     needed = tuple(dict.fromkeys([*selection.required, *selection.optional]))
-    schema = settle_types(selection, listing, schemas)
+    share_key = selection.share_key if selection.share != (0, 1) else None
+    hashed = {share_key: "data.val_key"} if share_key else {}
+    schema = settle_types(replace(selection, required={**hashed, **selection.required}), listing, schemas)
     footers.check_widening(schema)
-    if footers.has_class_label():
+    if (class_names := footers.class_names()) is not None:
         selection = replace(selection, minus_one_is_null=True)
     partitions = {key: values for key, values in listing.partitions.items() if schema.get_field_index(key) >= 0}
     query = Query(
         schema=schema,
         filter=selection.filter,
         share=selection.share,
+        share_key=share_key,
         needed=needed,
         label=selection.label,
         weight=selection.weight,
         balance=selection.balance,
     )
-    stored = _scan_files(threads, sources, partitions, query, listing.deleted_rows)
+    stored = _scan_files(threads, sources, partitions, query, listing, selection.without)
     groups = stored if stored["rows"].to_numpy().all() else stored.filter(pc.greater(stored["rows"], 0))
     found_rows = int(stored["stored_rows"].to_numpy().sum())
     if not groups.num_rows:
@@ -101,7 +108,9 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
         table_version=listing.table_version,
         column_mapping=listing.column_mapping,
     )
-    return IndexedTable(index, listing, schemas, labels, label_counts)
+    if class_names and selection.label:
+        index = replace(index, schema=with_class_names(index.schema, selection.label, class_names))
+    return IndexedTable(index, listing, schemas, selection.label, labels, label_counts)
 
 
 def _scan_files(
@@ -109,16 +118,19 @@ def _scan_files(
     sources: dict[int, ParquetSource],
     partitions: dict[str, pa.Array],
     query: Query,
-    deleted_rows: dict[str, np.ndarray],
+    listing: Listing,
+    without: Mapping[str, np.ndarray],
 ) -> pa.Table:
     """Join the files' scans, adding a `file` column that counts them from 0. `sources` is keyed by listing offset."""
 
     def scan_one(number: int) -> pa.Table:
         with closing(sources[number]) as source:
             partition = {key: values[number] for key, values in partitions.items()}
-            return scan_file(source, partition, query, deleted_rows.get(source.file.path))
+            path, none = source.file.path, np.empty(0, np.int64)
+            left_out = np.sort(np.concatenate([listing.deleted_rows.get(path, none), without.get(path, none)]))
+            return scan_file(source, listing.origin(path)[1], partition, query, left_out)
 
-    scans = _in_parallel(threads, scan_one, sources)
+    scans = in_parallel(threads, scan_one, sources)
     file_of_group = np.repeat(np.arange(len(scans)), [len(scan) for scan in scans])
     return pa.concat_tables(scans).append_column("file", pa.array(file_of_group))
 
@@ -130,7 +142,7 @@ def _strata(groups: pa.Table, files: list[DataFile], num_labels: int, label_coun
     return folders[groups["file"].to_numpy()] * (num_labels + 1) + (commonest or 0)
 
 
-def _in_parallel(threads: Callable[[], int], function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def in_parallel(threads: Callable[[], int], function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Map a function over items on threads, and return the results in order.
 
     It stays on the calling thread while items are as quick as cached ones, where threads would only contend for the
@@ -166,6 +178,11 @@ def _prune(listing: Listing, selection: Selection) -> list[int]:
     return unpruned
 
 
+def _in_reading_order(listing: Listing, numbers: list[int]) -> list[int]:
+    keys = file_order.sort_keys([file.path for file in listing.files])
+    return sorted(numbers, key=lambda number: (listing.origin(listing.files[number].path)[0], keys[number]))
+
+
 def _no_files_message(listing: Listing, selection: Selection) -> str:
     reasons = "; ".join(f"{count} {reason}" for reason, count in Counter(listing.ignored.values()).items())
     ignored = f" (ignored: {reasons})" if reasons else ""
@@ -198,6 +215,7 @@ def _count_labels(groups: pa.Table, selection: Selection) -> tuple[list[Label | 
         setting = f"{selection.required[selection.label]}={selection.label}"
         raise HeadraceError(f"{setting} does not hold classes ({error}). Name a column of integers or text.") from None
     labels = [None if label == -1 and selection.minus_one_is_null else label for label in labels]
+    labels = list(map(matcher(selection.classes), labels)) if selection.classes else labels
     edges = np.cumsum(pc.list_value_length(groups["labels"]).to_numpy())[:-1]
     offsets = np.split(pc.index_in(values, distinct).to_numpy(), edges)
     return labels, list(zip(offsets, np.split(pc.list_flatten(groups["counts"]).to_numpy(), edges), strict=True))
@@ -209,5 +227,6 @@ def _weights(
     """Return each kept row's sampling weight, or None if rows are neither weighted nor balanced."""
     if not selection.balance:
         return row_weights(groups, None) if selection.weight else None
-    classes = np.array([-1 if label is None else offset for offset, label in enumerate(labels)])
-    return row_weights(groups, [classes[offsets] for offsets, _ in counts])
+    offsets = {label: offset for offset, label in enumerate(labels)}  # data.classes may make one label of several
+    classes = np.array([-1 if label is None else offsets[label] for label in labels])
+    return row_weights(groups, [classes[own] for own, _ in counts])

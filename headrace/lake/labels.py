@@ -1,16 +1,22 @@
 """Numbers the labels of a table."""
 
+import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import pyarrow as pa
+
+from headrace.lake.schema import CLASS_NAMES
 
 Label = int | str
 
 # Integer labels below this, or below twice the number of distinct labels, are their own class numbers.
 _SMALL_LABEL_LIMIT = 1024
-_MEANS_MISSING = {"", "NULL", "null", "None", "nan", "NaN", "NA", "N/A", "<NA>", "\\N"}
+# As `_likeness` spells them.
+_MEANS_MISSING = {"", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "nat", "\\n", "-1", "-1.0", "-100"}
 
 
 def plain_label(value: Any) -> Label | None:
@@ -43,18 +49,57 @@ def list_classes(labels: Iterable[Label]) -> list[Label]:
     return sorted(numbers)
 
 
-def notices(classes: list[Label]) -> Iterator[str]:
-    """Yield a warning for classes that are probably one and the same, or no class at all."""
+def look_alikes(labels: Iterable[Label]) -> list[list[str]]:
+    """Return each set of labels that are probably one and the same."""
     by_likeness = defaultdict(list)
-    for label in classes:
+    for label in labels:
         if isinstance(label, str):
             by_likeness[_likeness(label)].append(label)
-    if alike := [labels for labels in by_likeness.values() if len(labels) > 1]:
-        more = f", as are {len(alike) - 1:,} more such sets" if len(alike) > 1 else ""
-        yield f"The labels {' and '.join(map(ascii, alike[0][:3]))} look alike but are different classes{more}."
-    missing: list[Label] = [label for label in classes if isinstance(label, str) and label.strip() in _MEANS_MISSING]
-    if missing := [-1] if classes[:4] == [-1, 0, 1, 2] else missing:
-        yield f"The label {missing[0]!r} is a class of its own. If it means no label, leave it out with data.filter."
+    return [own for own in by_likeness.values() if len(own) > 1]
+
+
+def may_mean_missing(label: Label) -> bool:
+    """Whether a label is one that people write where they have none, such as `N/A` or −1."""
+    return _likeness(str(label)) in _MEANS_MISSING
+
+
+def matcher(classes: Iterable[Label]) -> Callable[[Label | None], Label | None]:
+    """Return a function that gives the class which a stored label stands for.
+
+    That is the class of the same text, or else the only one that it looks like. Any other label gives None if it means
+    that there is no label, and otherwise stays as it is.
+    """
+    by_text, by_likeness = {str(label): label for label in classes}, defaultdict(list)
+    for text, label in by_text.items():
+        by_likeness[_likeness(text)].append(label)
+
+    def match(label: Label | None) -> Label | None:
+        if label is None:
+            return None
+        if str(label) in by_text:
+            return by_text[str(label)]
+        if len(alike := by_likeness.get(_likeness(str(label)), ())) == 1:
+            return alike[0]
+        return None if may_mean_missing(label) else label
+
+    return match
+
+
+def with_class_names(schema: pa.Schema, column: str, names: Sequence[Label]) -> pa.Schema:
+    """Return the schema with a name for each number that a label column holds.
+
+    Names that repeat, or that only spell their own numbers, identify no class and are left out.
+    """
+    texts = list(map(str, names))
+    if len(set(texts)) < len(texts) or texts == list(map(str, range(len(texts)))):
+        return schema
+    named = schema.field(column).with_metadata({CLASS_NAMES: json.dumps(texts)})
+    return schema.set(schema.get_field_index(column), named)
+
+
+def class_names(field: pa.Field) -> list[str]:
+    """Return the name of each number that a label column holds, or nothing if its numbers have no names."""
+    return json.loads((field.metadata or {}).get(CLASS_NAMES, "[]"))
 
 
 def _likeness(label: str) -> str:

@@ -1,6 +1,7 @@
 """Learns from one file what its footer cannot say: which rows pass, and which labels they have."""
 
 import math
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
@@ -17,7 +18,7 @@ from headrace.lake.parquet import ParquetSource
 from headrace.lake.weights import narrowed, stored_weights
 from headrace.order.draws import derive, uniform
 
-_VERSION = 2  # of the format of cached scans; part of their key
+_VERSION = 3  # of the format of cached scans; part of their key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,7 @@ class Query:
     schema: pa.Schema  # every column named below
     filter: Filter | None
     share: tuple[float, float]  # keeps the rows whose hash is in this part of [0, 1)
+    share_key: str | None  # the column that is hashed, in place of the row's file and its number there
     needed: tuple[str, ...]
     label: str | None
     weight: str | None
@@ -39,28 +41,28 @@ def leaf_values(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArra
 
 
 def scan_file(
-    source: ParquetSource, partition: Mapping[str, pa.Scalar], query: Query, deleted_rows: np.ndarray | None = None
+    source: ParquetSource, name: str, partition: Mapping[str, pa.Scalar], query: Query, deleted_rows: np.ndarray
 ) -> pa.Table:
     """Return a table with a row for each row group: its kept rows, their size, nulls, labels and weights.
 
-    `deleted_rows` ascend. The result is kept in the disk cache under the file's version and all that was asked.
+    `name` is what `Query.share` hashes for the file. `deleted_rows` ascend. The result is kept in the disk cache under
+    the file's version and all that was asked.
     """
     condition = query.filter and query.filter.canonical
-    deleted_rows = np.empty(0, np.int64) if deleted_rows is None else deleted_rows
     fields = [(field.name, str(field.type), field.metadata) for field in query.schema]
-    key = repr(("scan", _VERSION, source.identity, source.file.path, dict(partition), fields, condition))
-    key += repr((query.share, query.needed, query.label, query.weight, query.balance))
+    key = repr(("scan", _VERSION, source.identity, name, dict(partition), fields, condition))
+    key += repr((query.share, query.share_key, query.needed, query.label, query.weight, query.balance))
     key += repr((source.column_mapping, sha256(deleted_rows.tobytes()).hexdigest()))
     if (cached := source.storage.cache.get(key)) is not None:
         return from_bytes(cached)
-    result = _scan(source.open(), partition, query, deleted_rows)
+    result = _scan(source.open(), name, partition, query, deleted_rows)
     if source.file.version:
         source.storage.cache.put(key, to_bytes(result))
     return result
 
 
 def _scan(
-    source: ParquetSource, partition: Mapping[str, pa.Scalar], query: Query, deleted_rows: np.ndarray
+    source: ParquetSource, name: str, partition: Mapping[str, pa.Scalar], query: Query, deleted_rows: np.ndarray
 ) -> pa.Table:
     stored_rows = [source.metadata.row_group(group).num_rows for group in range(source.metadata.num_row_groups)]
     possible = np.array(stored_rows) > 0
@@ -75,7 +77,7 @@ def _scan(
     for group, num_rows in enumerate(stored_rows):
         summary = {"number": group, "first_row": first_rows[group], "stored_rows": num_rows, "rows": 0}
         if possible[group]:
-            summary |= _scan_group(source, group, first_rows[group], partition, query, deleted_by_group[group])
+            summary |= _scan_group(source, name, group, first_rows[group], partition, query, deleted_by_group[group])
         summaries.append(summary)
     label_type = leaf_values(query.schema.empty_table()[query.label]).type if query.label else pa.null()
     schema = dict.fromkeys(["number", "first_row", "stored_rows", "rows", "bytes"], pa.int64()) | {
@@ -91,6 +93,7 @@ def _scan(
 
 def _scan_group(
     source: ParquetSource,
+    file_name: str,
     group: int,
     first_row: int,
     partition: Mapping[str, pa.Scalar],
@@ -101,6 +104,7 @@ def _scan_group(
     stored_rows = source.metadata.row_group(group).num_rows
     has_nulls = {name: _has_nulls(source, group, partition, query.schema.field(name)) for name in query.needed}
     to_read = {name for name, answer in has_nulls.items() if answer is None} | {query.label, query.weight}
+    to_read |= {query.share_key}
     to_read |= set(query.filter.columns if query.filter else ())
     table = source.read(group, pa.schema([field for field in query.schema if field.name in to_read]), partition)
 
@@ -109,7 +113,11 @@ def _scan_group(
     if query.filter:
         keep &= query.filter.rows(table if table.num_columns else pa.table({"": pa.nulls(stored_rows)}))
     if query.share != (0, 1):
-        hashes = uniform(derive("split", source.file.path, np.arange(first_row, first_row + stored_rows)), 1)[:, 0]
+        if query.share_key:
+            keys = derive("split", _checksums(table[query.share_key], keep, query.share_key, source.url))
+        else:
+            keys = derive("split", file_name, np.arange(first_row, first_row + stored_rows))
+        hashes = uniform(keys, 1)[:, 0]
         keep &= (query.share[0] <= hashes) & (hashes < query.share[1])
     rows = int(keep.sum())
     if rows < stored_rows and table.num_columns:
@@ -133,6 +141,21 @@ def _scan_group(
     if query.weight:
         summary["weights"] = narrowed(stored_weights(table[query.weight], query.weight, source.url))
     return summary
+
+
+def _checksums(column: pa.ChunkedArray, keep: np.ndarray, name: str, url: str) -> np.ndarray:
+    """Return a checksum of each value as text, which stays the same if a rewrite changes the column's type."""
+    if pa.types.is_nested(column.type):
+        raise HeadraceError(f"data.val_key={name} holds lists or structs. Name a column of single values.")
+    if column.filter(keep).null_count:
+        raise HeadraceError(
+            f'data.val_key={name} is null in rows of {url}. Name another, or set data.filter="{name} IS NOT NULL".'
+        )
+    if pa.types.is_timestamp(column.type):
+        column = column.cast(pa.timestamp("us"), safe=False)
+    texts = column if column.type == pa.large_binary() else column.cast(pa.large_string()).cast(pa.large_binary())
+    encoded = texts.fill_null(b"").combine_chunks().dictionary_encode()
+    return np.fromiter(map(zlib.crc32, encoded.dictionary.to_pylist()), np.uint64)[encoded.indices.to_numpy()]
 
 
 def _has_nulls(source: ParquetSource, group: int, partition: Mapping[str, pa.Scalar], field: pa.Field) -> bool | None:

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from headrace.lake.filters import Filter
+from headrace.lake.labels import Label
 from headrace.urls import redact_url
 
 
@@ -16,10 +19,14 @@ class Selection:
     version: int | None = None
     filter: Filter | None = None
     share: tuple[float, float] = (0, 1)  # keeps the rows whose hash is in this part of [0, 1)
+    share_key: str | None = None  # the column that is hashed; by default, the row's file and its number there
+    without: Mapping[str, np.ndarray] = field(default_factory=dict)  # rows to leave out: their numbers, by file
+    in_reading_order: bool = False  # `day=2` before `day=10`, and several paths as listed; otherwise, sorted as text
     required: Mapping[str, str] = field(default_factory=dict)  # the setting that names each column
     optional: tuple[str, ...] = ()  # data.keep: names or patterns, which some files may lack
     never_matched: frozenset[str] = frozenset()  # by those patterns
     label: str | None = None
+    classes: tuple[Label, ...] | None = None  # data.classes
     minus_one_is_null: bool = False  # as it is anyway in a Hugging Face ClassLabel
     weight: str | None = None
     balance: bool = False

@@ -14,7 +14,7 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import HeadraceError, human_bytes, printable
 from headrace.lake.column_mapping import DROPPED
 from headrace.lake.indexing import IndexedTable, index_table
-from headrace.lake.labels import Label, list_classes
+from headrace.lake.labels import Label
 from headrace.lake.schema import find_field, plain_type, type_name
 from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
@@ -24,9 +24,10 @@ from headrace.order.plan import Plan
 from headrace.order.sources import Mixture
 from headrace.pipeline import accounts, idle_settings, transform_costs
 from headrace.pipeline.splits import build_samples, build_splits, count_lanes, counts_by_class, make_plan, mixing_advice
+from headrace.samples import classes as class_lists
 from headrace.samples.base import Context
 from headrace.samples.packed import PackedSamples
-from headrace.samples.tables import Tables, check_files, selections, tables_of, task_class
+from headrace.samples.tables import Tables, check_splits, kept_apart, selections, tables_of, task_class
 from headrace.urls import redact_url
 
 _LISTED_PARTITION_VALUES = 12
@@ -45,15 +46,19 @@ def describe(settings: PipelineSettings, *, epochs: int = 1, max_steps: int | No
 def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> Iterator[str]:
     storage, each, problems = Storage(settings.storage, settings.cache), [], []
     is_packed = issubclass(task_class(settings), PackedSamples)
-    for name, own in (settings.by_source() or {"": settings}).items():
+    for own in settings.each_table():
         results = [_index_present_columns(storage, selection) for selection in selections(own)]
         each.append([table for table, _ in results])
         problems += [f"{key} is not a column. Name one of those above." for _, absent in results for key in absent]
-        yield from _one_table(own, each[-1], f" of source {name}" if name else "", is_packed=is_packed)
+    try:
+        each = each if problems else kept_apart(settings, storage, each)
+    except HeadraceError as error:
+        problems = [str(error)]
+    for (name, own), splits in zip((settings.by_source() or {"": settings}).items(), each, strict=True):
+        yield from _one_table(own, splits, f" of source {name}" if name else "", is_packed=is_packed)
     if not problems:
         try:
-            for own, indexed in zip(settings.each_table(), each, strict=True):
-                check_files(own, indexed[0])
+            check_splits(settings, storage, each, trains=False)
             tables = tables_of(settings, each)
             if is_packed or settings.data.sources:
                 yield from _plan_of_run(_training_split(settings, storage, tables), epochs, max_steps)
@@ -66,7 +71,10 @@ def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> I
 
 
 def _one_table(settings: PipelineSettings, tables: list[IndexedTable], of: str, *, is_packed: bool) -> Iterator[str]:
-    classes = list_classes(label for table in tables for label in table.labels if label is not None)
+    tables = class_lists.with_names(tables, settings.data.classes)
+    classes = class_lists.list_classes(tables, settings.data.classes)
+    if any(class_lists.unknown_labels(table, classes) for table in tables):  # the last lines say so
+        classes = []
     for title, table in zip(("Training", "Validation"), tables, strict=False):
         yield f"{title} table{of}: {redact_url(table.index.root)}"
         yield from _files_and_rows(table)

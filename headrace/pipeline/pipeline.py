@@ -144,16 +144,22 @@ class Pipeline:
         workers: int | Literal["auto"] = "auto",
         rank: int | None = None,
         world_size: int | None = None,
+        *,
+        pad: bool = False,
     ) -> "Loader":
         """A loader to use in place of Torch's DataLoader. It needs no Ray.
 
         Its batches are dicts of tensors on `device`, by default the CPU. `image` is normalised float32 N×3×H×W, or with
         `normalize=False` uint8 N×H×W×3. `workers` is the number of threads or processes for this rank. `rank` and
         `world_size` come from `torch.distributed` or the launcher's environment unless they are given.
+
+        A pass's last batch is short. With `pad=True` every batch has the same size, and `valid` marks its real rows.
         """
         from headrace.loader.loader import Loader  # imports Torch
 
-        return Loader(self, device=device, normalize=normalize, workers=workers, rank=rank, world_size=world_size)
+        return Loader(
+            self, device=device, normalize=normalize, workers=workers, rank=rank, world_size=world_size, pad=pad
+        )
 
     def feed(
         self,

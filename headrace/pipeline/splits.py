@@ -31,9 +31,10 @@ from headrace.order.sources import Chain, Mixture
 from headrace.order.tickets import TRAINING
 from headrace.pipeline import idle_settings, lengths
 from headrace.samples.base import Context, Samples
+from headrace.samples.classes import as_stored
 from headrace.samples.kept_columns import KeptColumns
 from headrace.samples.label_column import ClassNumbers
-from headrace.samples.tables import Tables, join_sources, kept_fields
+from headrace.samples.tables import Tables, join_sources, kept_fields, stored_classes
 from headrace.snapshot.build import snapshot_tables
 
 log = logging.getLogger("headrace")
@@ -126,7 +127,7 @@ def build_samples(
             settings=settings,
             index=index,
             storage=storage,
-            classes=tables.classes,
+            classes=stored_classes(settings, tables.classes, (source or tables).indexes[number]),
             training=built[0] if built else None,
             source=source.indexes[number] if source else None,
         )
@@ -191,6 +192,7 @@ def _check_plans(settings: PipelineSettings, plans: list[BasePlan]) -> None:
 
 def counts_by_class(found: IndexedTable, classes: list[Label]) -> mixing.GroupCounts:
     """Each row group's class numbers and their counts. Null labels are left out."""
+    classes = as_stored(classes, found.index.schema.field(found.label_column))
     class_of_label = np.fromiter(map(ClassNumbers(classes).of, found.labels), np.int64)
     by_group = [(class_of_label[labels], counts) for labels, counts in found.label_counts]
     return [(numbers[numbers >= 0], counts[numbers >= 0]) for numbers, counts in by_group]

@@ -70,7 +70,7 @@ class Context:
     settings: PipelineSettings
     index: Index  # the split's files and rows; `index.schema` has the types of the columns that are read
     storage: Storage
-    classes: list[Label]  # the labels of both splits, indexed by class number; empty if no label column is read
+    classes: list[Label]  # for each class number, its label as this split stores it; empty if no label is read
     training: "Samples | None"  # the training split's task when the validation split's is built, and otherwise None
     source: Index | None = None  # if `index` is that of a snapshot, the index of the table that it was made from
 
@@ -113,6 +113,8 @@ class Samples:
     roles: tuple[str, ...] = ()
     # False if the values of `label` are numbers to predict, and no classes.
     labels_are_classes = True
+    # True if `label` may hold a flag for each class, so that the task itself judges a −1 in it.
+    labels_may_be_flags = False
     # Further keys that it may read, as `columns_read` decides.
     optional_roles: tuple[str, ...] = ()
     # The task's arrays, each with the value that pads it and that it holds where the batch's `valid` is false.

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
-from headrace.lake.labels import Label, plain_label
+from headrace.lake.labels import Label, matcher, plain_label
 from headrace.samples.base import Batch, Context
 from headrace.samples.rows import Rows
 
@@ -12,13 +12,19 @@ NO_LABEL = -1
 
 
 class ClassNumbers:
-    """Maps labels to their indexes in `classes`, as text. Null, and a −1 that is no class, become `NO_LABEL`."""
+    """Maps labels to their indexes in `classes`, as `matcher` pairs them. A missing label becomes `NO_LABEL`."""
 
     def __init__(self, classes: list[Label]) -> None:
+        self._classes = classes
         self._numbers = {str(label): number for number, label in enumerate(classes)}
 
     def of(self, label: Label | None) -> int:
-        return NO_LABEL if label is None or (label == -1 and "-1" not in self._numbers) else self._numbers[str(label)]
+        if label is None:
+            return NO_LABEL
+        if str(label) not in self._numbers:
+            matched = matcher(self._classes)(label)
+            self._numbers[str(label)] = NO_LABEL if matched is None else self._numbers[str(matched)]
+        return self._numbers[str(label)]
 
     def __call__(self, labels: pa.Array) -> np.ndarray:
         encoded = labels.dictionary_encode(null_encoding="encode")

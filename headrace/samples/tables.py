@@ -9,16 +9,19 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import resolve
 from headrace.errors import HeadraceError
 from headrace.imports.aliases import formerly
-from headrace.lake import labels, listing
+from headrace.lake import listing
 from headrace.lake.changes import check_unchanged
 from headrace.lake.filters import Filter
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table
-from headrace.lake.labels import Label, list_classes
+from headrace.lake.labels import Label
+from headrace.lake.overlap import shared_rows
 from headrace.lake.schema import expand_patterns, unify
 from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
+from headrace.samples import classes as class_lists
 from headrace.samples.base import Samples
+from headrace.samples.held_out import refuse_mixed_splits, without_validation_rows
 
 log = logging.getLogger("headrace")
 
@@ -66,6 +69,12 @@ def kept_fields(settings: PipelineSettings, index: Index) -> list[pa.Field]:
     return [fields[name] for name in expand_patterns(settings.data.keep, list(fields), _own_arrays(settings))]
 
 
+def stored_classes(settings: PipelineSettings, classes: list[Label], index: Index) -> list[Label]:
+    """What one table's label column holds for each class number."""
+    column = columns_read(settings).get("label")
+    return class_lists.as_stored(classes, index.schema.field(column)) if classes and column else classes
+
+
 def selections(settings: PipelineSettings) -> list[Selection]:
     """Which rows and columns of one table to index: those of the training split, then of any validation split."""
     data, sampling, columns = settings.data, settings.sampling, columns_read(settings)
@@ -86,6 +95,9 @@ def selections(settings: PipelineSettings) -> list[Selection]:
         optional=data.keep,
         never_matched=_own_arrays(settings),
         label=columns.get("label") if task_class(settings).labels_are_classes else None,
+        classes=data.classes,
+        share_key=data.val_key,
+        in_reading_order=not settings.shuffle.enabled,
     )
     training = replace(
         common,
@@ -106,35 +118,62 @@ def selections(settings: PipelineSettings) -> list[Selection]:
     return [training, validation]
 
 
-def index_tables(settings: PipelineSettings, storage: Storage) -> Tables:
-    """Indexes each split of each table."""
-    return tables_of(settings, [_index_splits(own, storage) for own in settings.each_table()])
+def index_tables(settings: PipelineSettings, storage: Storage, *, trains: bool = False) -> Tables:
+    """Indexes each split of each table, and checks them.
+
+    A pipeline that shuffles is taken to be for training. One that does not may be for scoring, unless `trains` is set.
+    """
+    each = index_splits(settings, storage)
+    check_splits(settings, storage, each, trains=trains)
+    return tables_of(settings, each)
+
+
+def index_splits(settings: PipelineSettings, storage: Storage) -> list[list[IndexedTable]]:
+    """Indexes the splits of each table, training first."""
+    each = [[index_table(storage, selection) for selection in selections(own)] for own in settings.each_table()]
+    return kept_apart(settings, storage, each)
+
+
+def kept_apart(
+    settings: PipelineSettings, storage: Storage, each: list[list[IndexedTable]]
+) -> list[list[IndexedTable]]:
+    """Takes the validation rows of every table out of the training rows of every table."""
+    result = []
+    for own, (training, *validation) in zip(settings.each_table(), each, strict=True):
+        # A table's own share of `data.val_fraction` is apart already, and may be too large to compare.
+        others = [
+            splits[1].index
+            for splits in each
+            if len(splits) > 1 and not (splits[0] is training and own.data.val_fraction)
+        ]
+        result.append([without_validation_rows(storage, training, selections(own)[0], others), *validation])
+    return result
+
+
+def check_splits(settings: PipelineSettings, storage: Storage, each: list[list[IndexedTable]], *, trains: bool) -> None:
+    for own, splits in zip(settings.each_table(), each, strict=True):
+        kept = [{field.name for field in kept_fields(own, table.index)} for table in splits]
+        if uneven := sorted(kept[0] ^ kept[-1]):
+            raise HeadraceError(
+                f"data.keep matches {uneven[0]} in only one of data.path and data.val_path. Narrow its patterns."
+            )
+        for notice in listing.notices(splits[0].listing):
+            log.warning(notice)
+        if trains or settings.shuffle.enabled:
+            refuse_mixed_splits(storage, splits[0], own.data)
 
 
 def tables_of(settings: PipelineSettings, each: list[list[IndexedTable]]) -> Tables:
-    """Lists the classes of each table's indexed splits, and joins the tables if they are sources."""
+    """Settles the classes of all the indexed splits, and joins the tables if they are sources."""
+    named = iter(class_lists.with_names([table for splits in each for table in splits], settings.data.classes))
+    each = [[next(named) for _ in splits] for splits in each]
     training, validation = [splits[0] for splits in each], [splits[1] for splits in each if len(splits) > 1]
-    classes = list_classes(label for table in training + validation for label in table.labels if label is not None)
-    check_labels(settings, training, validation, classes)
+    classes = class_lists.list_classes(training + validation, settings.data.classes)
+    if not settings.data.classes and not task_class(settings).labels_may_be_flags:
+        class_lists.refuse_missing_numbers(classes)
+    class_lists.check(settings.data, training, validation, classes)
     tables = [Tables([table.index for table in splits], classes, splits) for splits in each]
     return join_sources(settings, tables) if settings.data.sources else tables[0]
-
-
-def _index_splits(settings: PipelineSettings, storage: Storage) -> list[IndexedTable]:
-    """Indexes one table's splits. Warns if they share rows."""
-    indexed = [index_table(storage, selection) for selection in selections(settings)]
-    indexes = [table.index for table in indexed]
-    if len(indexes) > 1 and (shared := indexes[0].rows_shared_with(indexes[1])):
-        log.warning(
-            f"{shared:,} validation rows are also training rows. Keep them out with {settings.data.setting('filter')}."
-        )
-    kept = [{field.name for field in kept_fields(settings, index)} for index in indexes]
-    if uneven := sorted(kept[0] ^ kept[-1]):
-        raise HeadraceError(
-            f"data.keep matches {uneven[0]} in only one of data.path and data.val_path. Narrow its patterns."
-        )
-    check_files(settings, indexed[0])
-    return indexed
 
 
 def join_sources(settings: PipelineSettings, each: list[Tables]) -> Tables:
@@ -165,30 +204,6 @@ def _with_like_kept_columns(settings: PipelineSettings, sources: dict[str, Index
     return {name: retyped(index) for name, index in sources.items()}
 
 
-def check_files(settings: PipelineSettings, training: IndexedTable) -> None:
-    """Warns of files that look like data but are not read, and of a test split among the training files."""
-    for notice in listing.notices(training.listing):
-        log.warning(notice)
-
-
-def check_labels(
-    settings: PipelineSettings, training: list[IndexedTable], validation: list[IndexedTable], classes: list[Label]
-) -> None:
-    """Raises if every label is null, and warns of labels that look wrong or occur only in validation."""
-    if training[0].labels and not classes:
-        raise HeadraceError(f"data.columns.label={settings.data.columns['label']} is null in every row. Name another.")
-    for notice in labels.notices(classes):
-        log.warning(notice)
-    trained, validated = (
-        {str(label) for table in tables for label in table.labels if label is not None}
-        for tables in (training, validation)
-    )
-    if unseen := sorted(validated - trained):
-        log.warning(
-            f"{len(unseen):,} of {len(validated):,} validation labels have no training row, such as {unseen[0]}."
-        )
-
-
 def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> Tables:
     """Returns a run's saved tables for a resume, after checking that their files are unchanged."""
     if settings.data.sources:
@@ -199,4 +214,9 @@ def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> 
         tell = selection.path not in checked_paths and not settings.data.refresh  # both splits may be one table's
         indexes.append(check_unchanged(storage, index, selection, tell_of_new_files=tell))
         checked_paths.add(selection.path)
+    if not settings.data.val_fraction and (shared := shared_rows(indexes[0], indexes[1:])):
+        raise HeadraceError(
+            f"Cannot resume: it trains on {sum(map(len, shared.values())):,} of its validation rows, so its scores are "
+            "too good. Start a new run, which leaves them out."
+        )
     return replace(saved, indexes=indexes)

@@ -1,0 +1,44 @@
+"""Finds the stored rows that several indexes share, so that training can leave out those of validation."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from headrace.lake.index import Index
+from headrace.urls import scheme
+
+
+def stored_rows(index: Index, file: int) -> np.ndarray:
+    """Return the numbers, within one of the index's files, of the rows that it keeps."""
+    first_rows, counts = index.column("first_row"), index.column("rows")
+    pieces = [np.empty(0, np.int64)]
+    for group in range(*np.searchsorted(index.column("file"), [file, file + 1])):
+        kept = index.kept(group)
+        pieces.append(first_rows[group] + (np.arange(counts[group]) if kept is None else kept))
+    return np.concatenate(pieces)
+
+
+def _location(index: Index, file: int) -> str:
+    url = index.url(file)
+    return os.path.realpath(url) if scheme(url) == "file" else url
+
+
+def shared_rows(index: Index, others: Iterable[Index]) -> dict[str, np.ndarray]:
+    """Return the rows of `index` that any of the others keeps too: their numbers, by the path of their file.
+
+    A file is recognised under another root, and through a link.
+    """
+    alike = defaultdict(list)
+    for other in others:
+        for file in np.unique(other.column("file")).tolist():
+            alike[other.files[file].size, other.files[file].version].append((other, file))
+    shared = {}
+    for file in np.unique(index.column("file")).tolist():
+        path, size, version = index.files[file]
+        theirs = [stored_rows(*own) for own in alike[size, version] if _location(*own) == _location(index, file)]
+        if theirs:
+            ours = stored_rows(index, file)
+            shared[path] = ours[np.isin(ours, np.concatenate(theirs))]
+    return {path: rows for path, rows in shared.items() if len(rows)}

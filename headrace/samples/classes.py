@@ -1,0 +1,130 @@
+"""Settles one list of classes for all splits and sources, in which a label is found by its name."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from headrace.config.pipeline_settings import Data
+from headrace.errors import HeadraceError
+from headrace.lake import labels
+from headrace.lake.indexing import IndexedTable
+from headrace.lake.labels import Label
+
+log = logging.getLogger("headrace")
+
+_LISTED = 12
+
+
+def _names(table: IndexedTable) -> list[str]:
+    return labels.class_names(table.index.schema.field(table.label_column)) if table.label_column else []
+
+
+def named_labels(table: IndexedTable) -> list[Label]:
+    """The table's distinct labels, with any numbers that have names replaced by those."""
+    names = dict(enumerate(_names(table)))
+    return [names.get(label, label) if isinstance(label, int) else label for label in table.labels if label is not None]
+
+
+def holds_bare_numbers(table: IndexedTable, classes: Sequence[Label]) -> bool:
+    """Whether the table's labels are numbers without names, while the classes are all words."""
+    are_words = bool(classes) and not any(str(label).lstrip("-").isdigit() for label in classes)
+    return are_words and bool(table.labels) and all(isinstance(label, int) for label in named_labels(table))
+
+
+def with_names(tables: Sequence[IndexedTable], given: Sequence[Label] | None) -> list[IndexedTable]:
+    """Takes bare numbers for class numbers, and names them by `data.classes` or as another table does."""
+    names = given or next(filter(None, map(_names, tables)), [])
+
+    def named(table: IndexedTable) -> IndexedTable:
+        schema = labels.with_class_names(table.index.schema, str(table.label_column), names)
+        return replace(table, index=replace(table.index, schema=schema))
+
+    return [named(table) if holds_bare_numbers(table, names) else table for table in tables]
+
+
+def list_classes(tables: Sequence[IndexedTable], given: Sequence[Label] | None) -> list[Label]:
+    """The label of each class number. Classes that a table has numbered itself keep their numbers."""
+    if not any(table.labels for table in tables):
+        return []
+    if given:
+        return list(given)
+    declared = dict.fromkeys(name for table in tables for name in _names(table))
+    found = [label for table in tables for label in named_labels(table)]
+    return [*declared, *sorted(set(map(str, found)) - declared.keys())] if declared else labels.list_classes(found)
+
+
+def as_stored(classes: Sequence[Label], field: pa.Field) -> list[Label]:
+    """What a label column holds for each class number. A class that its names lack gets a number that no row has."""
+    numbers = {name: number for number, name in enumerate(labels.class_names(field))}
+    if not numbers or all(isinstance(label, int) for label in classes):
+        return list(classes)
+    return [numbers.get(str(label), -1000 - place) for place, label in enumerate(classes)]
+
+
+def unknown_labels(table: IndexedTable, classes: Sequence[Label]) -> list[Label]:
+    """The table's labels that are none of the classes."""
+    known = set(map(str, as_stored(classes, table.index.schema.field(table.label_column)))) if table.labels else set()
+    pairs = zip((label for label in table.labels if label is not None), named_labels(table), strict=True)
+    return [name for label, name in pairs if str(label) not in known]
+
+
+def check(
+    data: Data, training: Sequence[IndexedTable], validation: Sequence[IndexedTable], classes: list[Label]
+) -> None:
+    """Raises for labels that may not be the classes that they seem, unless `data.classes` has decided."""
+    tables = [*training, *validation]
+    if training[0].labels and not any(map(named_labels, tables)):
+        raise HeadraceError(f"data.columns.label={data.columns['label']} is null in every row. Name another.")
+    if unknown := [label for table in tables for label in unknown_labels(table, classes)]:
+        listing = "data.classes" if data.classes else "the table's ClassLabel names"
+        raise HeadraceError(
+            f"The label {unknown[0]!r} is not among {listing}. List every class in data.classes, or leave its rows out "
+            "with data.filter."
+        )
+    if data.classes:
+        return
+    _refuse_doubtful_words(classes, declared={name for table in tables for name in _names(table)})
+    trained, validated = (
+        {str(label) for table in own for label in named_labels(table)} for own in (training, validation)
+    )
+    if validated and not validated & trained and not data.val_fraction:
+        raise HeadraceError(
+            f"No validation label has a training row: they are {_some(sorted(validated))}, and training's are "
+            f"{_some(sorted(trained))}. If they are meant to differ, list them all in data.classes."
+        )
+    if unseen := sorted(validated - trained):
+        log.warning(
+            f"{len(unseen):,} of {len(validated):,} validation labels have no training row, such as {unseen[0]}. Their "
+            "rows count as mistakes."
+        )
+
+
+def _refuse_doubtful_words(classes: list[Label], declared: set[str]) -> None:
+    if alike := [own for own in labels.look_alikes(classes) if not declared.issuperset(own)]:
+        raise HeadraceError(
+            f"The labels {' and '.join(map(ascii, alike[0][:3]))} look alike. List the classes in data.classes: a "
+            f"label then joins the listed class that it looks like. The table has {_some(classes)}."
+        )
+    words = [label for label in classes if isinstance(label, str) and label not in declared]
+    if missing := [word for word in words if labels.may_mean_missing(word)]:
+        raise _missing_label_error(missing[0], classes)
+
+
+def refuse_missing_numbers(classes: list[Label]) -> None:
+    """Raises for a −1 or −100 among class numbers. Labels of −1 and 1 alone are two classes."""
+    negative = [label for label in classes if isinstance(label, int) and label < 0]
+    if negative and all(map(labels.may_mean_missing, negative)) and classes != [-1, 1]:
+        raise _missing_label_error(negative[0], classes)
+
+
+def _missing_label_error(label: Label, classes: list[Label]) -> HeadraceError:
+    return HeadraceError(
+        f"The label {label!r} may mean that a row has no label. If so, leave those rows out with data.filter and "
+        f"data.val_filter. If it is a class, list it in data.classes. The table has {_some(classes)}."
+    )
+
+
+def _some(classes: Sequence[Label]) -> str:
+    return f"[{', '.join(map(repr, classes[:_LISTED]))}{', …' if len(classes) > _LISTED else ''}]"
