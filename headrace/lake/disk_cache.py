@@ -71,7 +71,7 @@ class DiskCache:
                 with FileLock(self.folder / "lock").acquire(timeout=30, poll_interval=0.001):
                     if path.exists() or not self._reserve(size):
                         return
-                    draft.touch()
+                    draft.touch(0o600)  # the folder may have been there, with any mode
                     os.truncate(draft, size)  # so that a recount sees its whole size while it is being written
                 with draft.open("r+b") as file:
                     file.writelines([content, checksum])

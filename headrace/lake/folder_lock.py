@@ -22,7 +22,7 @@ import psutil
 
 from headrace.background import in_background
 from headrace.errors import HeadraceError
-from headrace.lake.storage import Storage
+from headrace.lake.storage import OBJECT_STORES, Storage
 from headrace.urls import scheme
 
 log = logging.getLogger("headrace")
@@ -150,15 +150,17 @@ class _Lease:
 
     def _create(self, number: int) -> None:
         def create(fs: Any, path: str) -> None:
-            if scheme(self._folder) not in ("s3", "gs"):
+            if scheme(self._folder) not in OBJECT_STORES:
                 fs.makedirs(path.rpartition("/")[0], exist_ok=True)
             try:
                 fs.pipe_file(path, self._content(), mode="create")
             except OSError as error:
-                if error.errno == errno.ENOSYS and not fs.exists(path):  # a server without conditional writes
-                    fs.pipe_file(path, self._content())
-                elif not isinstance(error, FileExistsError) and error.errno != errno.ENOSYS:
+                # Only AWS words the refusal so that s3fs raises FileExistsError.
+                if isinstance(error, FileExistsError) or fs.exists(path):
+                    return
+                if error.errno != errno.ENOSYS:
                     raise
+                fs.pipe_file(path, self._content())  # a server without conditional writes
 
         self._storage.call(f"{self._folder}/{number}", create)
         if (self._read(number) or {}).get("id") == self._id:  # also after a retry of a write that had succeeded

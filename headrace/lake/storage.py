@@ -1,18 +1,16 @@
 """Reads and writes files at any fsspec URL, with retries that are limited and logged."""
 
-import errno
 import glob
 import logging
 import os
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import datetime
-from functools import reduce
+from functools import partial, reduce
+from hashlib import file_digest
 from operator import and_
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-from weakref import WeakValueDictionary
+from typing import TypeVar
 
 import fsspec
 import tenacity
@@ -21,84 +19,26 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from headrace.config import pipeline_settings
 from headrace.errors import HeadraceError, cure_for
 from headrace.imports import application
+from headrace.lake import clients, file_stats, hub
+from headrace.lake.clients import OBJECT_STORES, is_denial, is_mistake
 from headrace.lake.disk_cache import DiskCache
+from headrace.lake.file_stats import BROKEN_LINK, Stat, stat_from_info
 from headrace.urls import redact_url, scheme
+
+__all__ = ["BROKEN_LINK", "OBJECT_STORES", "AccessDenied", "BadRequest", "Stat", "Storage"]
 
 log = logging.getLogger("headrace")
 Result = TypeVar("Result")
 
-_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "modificationTime", "modify", "created")
-OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "abfss", "az", "memory")  # these list a whole tree in one call
-_NO_SUCH_PATH = (errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-_CREDENTIAL_OPTIONS = {"key", "secret", "token", "username", "password", "anon", "profile", "session"}
-
-# A forked child must never finalise its parent's clients. The two share the event loop's epoll set, so closing a
-# connection in the child would make the parent deaf to it until its timeout.
-_clients: WeakValueDictionary[int, fsspec.AbstractFileSystem] = WeakValueDictionary()
-_parents_clients: list[list[fsspec.AbstractFileSystem]] = []
-os.register_at_fork(before=lambda: _parents_clients.append([*_clients.values()]), after_in_parent=_parents_clients.pop)
-
-
-class Stat(NamedTuple):
-    size: int
-    version: str  # changes when the file is rewritten
-
-
-BROKEN_LINK = Stat(0, "a broken link")
+_HASHED = "sha256:"  # begins the version of a file to which its storage gives none
 
 
 class AccessDenied(HeadraceError):
     """The storage has refused a request."""
 
 
-def _stat_from_info(info: dict[str, Any]) -> Stat:
-    version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
-    if isinstance(version, datetime):  # a listing and a single look-up may give a time in different forms
-        version = version.timestamp()
-    return Stat(int(info["size"] or 0), str(version).strip('"'))
-
-
-def _s3_options(config: pipeline_settings.Storage) -> dict[str, Any]:
-    """Build s3fs's options, with this process's AWS variables in them so that they reach nodes that lack them.
-
-    Profiles and instance roles are left to each node, which can then refresh them.
-    """
-    options, env = dict(config.options), os.environ
-    client = options["client_kwargs"] = dict(options.get("client_kwargs", {}))
-    endpoint = env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL")
-    if endpoint and "endpoint_url" not in client:
-        options.setdefault("endpoint_url", endpoint)
-    if region := env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION"):
-        client.setdefault("region_name", region)
-    has_credentials = _CREDENTIAL_OPTIONS & set(options) or "aws_access_key_id" in client
-    if env.get("AWS_ACCESS_KEY_ID") and not has_credentials:
-        options["key"], options["secret"] = env["AWS_ACCESS_KEY_ID"], env.get("AWS_SECRET_ACCESS_KEY")
-        options["token"] = env.get("AWS_SESSION_TOKEN")
-    options["config_kwargs"] = {
-        "retries": {"total_max_attempts": 1},  # `Storage.call` retries, and logs each retry
-        "connect_timeout": min(5.0, config.timeout_seconds),
-        "read_timeout": config.timeout_seconds,
-        "max_pool_connections": 2 * config.threads,
-        **options.get("config_kwargs", {}),
-    }
-    return options
-
-
-def _is_mistake(error: BaseException) -> bool:
-    """Return whether the request itself was wrong, so that no retry can mend it."""
-    by_botocore = type(error).__name__ in ("ProfileNotFound", "ParamValidationError")
-    return by_botocore or isinstance(error, TypeError | ValueError) or "range is not satisfiable" in str(error)
-
-
-def _is_denial(error: BaseException) -> bool:
-    """Return whether access was refused. That includes missing credentials, and expired tokens.
-
-    S3 answers an expired token with a bare 400 on HEAD. gcsfs raises a plain OSError for 403, and its own for 401.
-    """
-    if str(error).startswith("Forbidden") or getattr(error, "code", None) in (401, 403):
-        return True
-    bad_request = isinstance(error, OSError) and error.errno == errno.EINVAL
-    return bad_request or isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+class BadRequest(HeadraceError):
+    """The storage or its client takes a URL or an option for malformed."""
 
 
 class Storage:
@@ -108,7 +48,7 @@ class Storage:
         self.threads = config.threads
         self.cache = DiskCache(Path(cache.dir), cache.disk_bytes)
         self._config = config
-        self._s3_options = _s3_options(config)
+        self._s3_options = clients.s3_options(config)
         self._bundled_sample = f"{application.bundled('sample')}/"
         self._modes: dict[Path, int] = {}
 
@@ -121,29 +61,13 @@ class Storage:
 
     def is_anonymous(self, url: str) -> bool:
         """Return whether a remote URL is read without credentials, so that anyone else could read it too."""
-        options, protocol = self._config.options, scheme(url)
-        if protocol in ("http", "https"):
-            return not options and url == redact_url(url)
-        if protocol == "hf":
-            from huggingface_hub import get_token
-
-            return options.get("token") is False or not (options.get("token") or get_token())
-        return options.get("anon") is True or options.get("token") == "anon"
+        return clients.is_anonymous(url, self._config.options)
 
     def filesystem(self, url: str) -> tuple[fsspec.AbstractFileSystem, str]:
         """Return the file system of a URL, and the path within it."""
-        protocol = scheme(url)
-        if protocol == "file":
+        if scheme(url) == "file":
             return fsspec.filesystem("file"), url
-        options = self._s3_options if protocol == "s3" else self._config.options
-        try:
-            fs, path = fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **options})
-        except (ImportError, ValueError, TypeError) as error:
-            raise HeadraceError(redact_url(f"Cannot open {url}: {error}. Check the URL and storage.options.")) from None
-        if protocol == "s3":
-            fs.retries = 1
-        _clients[id(fs)] = fs
-        return fs, path
+        return clients.connect(url, self._s3_options if scheme(url) == "s3" else self._config.options)
 
     def call(
         self, url: str, action: Callable[[fsspec.AbstractFileSystem, str], Result], *, may_be_denied: bool = False
@@ -155,11 +79,11 @@ class Storage:
 
         def worth_retrying(state: tenacity.RetryCallState) -> bool:
             error = state.outcome.exception() if state.outcome else None
-            if not isinstance(error, Exception) or _is_mistake(error):
+            if not isinstance(error, Exception) or is_mistake(error):
                 return False
-            if _is_denial(error) and may_be_denied:
+            if is_denial(error) and may_be_denied:
                 return False
-            if _is_denial(error):  # once, with a new client, in case the credentials have been renewed
+            if is_denial(error):  # once, with a new client, in case the credentials have been renewed
                 fsspec.get_filesystem_class(scheme(url)).clear_instance_cache()
                 return state.attempt_number == 1
             return not isinstance(error, FileNotFoundError | HeadraceError | MemoryError)
@@ -184,22 +108,46 @@ class Storage:
         except Exception as error:
             if scheme(url) == "file" or cure_for(error):
                 message = f"Cannot use {url}: {error}."
-            elif _is_mistake(error):
+            elif is_mistake(error):
                 message = f"Cannot use {url}: {error}. Check the URL and storage.options."
-            elif _is_denial(error):
+            elif is_denial(error):
                 message = f"Access to {url} was denied: {error}. Check the credentials and storage.options."
             else:
                 message = f"Cannot reach {url}: {error}. Check storage.options, or raise storage.retries."
-            raise (AccessDenied if _is_denial(error) else HeadraceError)(message + cure_for(error)) from None
+            kind = AccessDenied if is_denial(error) else BadRequest if is_mistake(error) else HeadraceError
+            raise kind(message + cure_for(error)) from None
 
     def stat(self, url: str, *, may_be_denied: bool = False) -> Stat | None:
         """Return a file's size and version, or None for a folder. Raises FileNotFoundError if there is neither."""
-        info = self.call(url, _info, may_be_denied=may_be_denied)
-        return None if info["type"] == "directory" else self._with_stable_version(url, _stat_from_info(info))
+        info = self.call(url, partial(file_stats.look_up, scheme(url)), may_be_denied=may_be_denied)
+        return None if info["type"] == "directory" else self._with_stable_version(url, stat_from_info(info))
 
     def _with_stable_version(self, url: str, stat: Stat) -> Stat:
         """Give the bundled sample's files a fixed version, since each node's copy dates from its own installation."""
         return stat._replace(version="bundled") if url.startswith(self._bundled_sample) else stat
+
+    def hashed_version(self, url: str) -> str:
+        """Read a whole file, for a version where its storage gives none."""
+
+        def digest(fs: fsspec.AbstractFileSystem, path: str) -> str:
+            with fs.open(path) as file:
+                return file_digest(file, "sha256").hexdigest()
+
+        return _HASHED + self.call(url, digest)
+
+    def is_unchanged(self, url: str, indexed: Stat, listed: Stat | None = None) -> bool:
+        """Return whether a file is still the one that was indexed. Raises FileNotFoundError if it is gone.
+
+        `listed` is its entry in a new listing, if one is at hand. A saved index may hold another kind of version than
+        `stat` gives, or none. A hash is compared only with a listing's, since it takes a read of the whole file.
+        """
+        is_hashed = indexed.version.startswith(_HASHED)
+        if listed and (listed == indexed or is_hashed):
+            return listed == indexed
+        info = self.call(url, partial(file_stats.look_up, scheme(url)))
+        now = self._with_stable_version(url, stat_from_info(info))
+        has_version = is_hashed or indexed.version in ("", now.version, *file_stats.versions(info))
+        return info["type"] != "directory" and now.size == indexed.size and has_version
 
     def exists(self, url: str, *, may_be_denied: bool = False) -> bool:
         """Return whether a file or folder exists. Unlike fsspec's, this raises on a failure instead of saying no."""
@@ -211,21 +159,16 @@ class Storage:
 
     def walk(self, url: str) -> dict[str, Stat]:
         """List every file below a folder, by relative path. Raises if any part of it cannot be listed."""
-
-        def find(fs: fsspec.AbstractFileSystem, path: str) -> dict[str, Stat]:
-            files = fs.find(path, detail=True) if scheme(url) in OBJECT_STORES else _find_by_folder(fs, path)
-            prefix = path.rstrip("/") + "/"
-            return {
-                name.removeprefix(prefix): _stat_from_info(info)
-                for name, info in files.items()
-                if name.startswith(prefix)
-            }
-
-        files = self.call(url, (lambda _, path: _walk_disk(path)) if scheme(url) == "file" else find)
+        if scheme(url) == "file":
+            files = self.call(url, lambda _, path: file_stats.walk_disk(path))
+        else:
+            files = self.call(url, partial(file_stats.walk_remote, scheme(url)))
         return {name: self._with_stable_version(f"{url}/{name}", stat) for name, stat in files.items()}
 
     def read(self, url: str, start: int | None = None, end: int | None = None) -> bytes:
         def cat(fs: fsspec.AbstractFileSystem, path: str) -> bytes:
+            if scheme(url) == "hf":
+                return hub.read(fs, path, start, end)
             # Given a start of 0, fsspec 2026.9 opens HDFS as a stream, and then seeks in it.
             options = {"seekable": True} if isinstance(fs, ArrowFSWrapper) else {}
             return fs.cat_file(path, start=start, end=end, **options)
@@ -236,7 +179,7 @@ class Storage:
         """Write a file atomically: readers see the old content or all of the new."""
 
         def put(fs: fsspec.AbstractFileSystem, path: str) -> None:
-            if scheme(url) in ("s3", "gs"):  # an object appears whole
+            if scheme(url) in OBJECT_STORES:
                 fs.pipe_file(path, bytes(content))
                 return
             folder, _, name = path.rpartition("/")
@@ -275,32 +218,6 @@ class Storage:
                 self.call(file, lambda fs, path: fs.rm_file(path))
 
 
-def _info(fs: fsspec.AbstractFileSystem, path: str) -> dict[str, Any]:
-    try:
-        return fs.info(path)
-    except OSError as error:
-        if error.errno in _NO_SUCH_PATH:
-            raise FileNotFoundError(path) from None
-        raise
-
-
-def _find_by_folder(fs: fsspec.AbstractFileSystem, top: str) -> dict[str, dict[str, Any]]:
-    """As fsspec's `find`, which would leave out any folder that it fails to list. A missing `top` is empty."""
-    files: dict[str, dict[str, Any]] = {}
-    folders = [top.rstrip("/")]
-    for folder in folders:
-        try:
-            entries = fs.ls(folder, detail=True)
-        except FileNotFoundError:
-            if len(folders) > 1:
-                raise OSError(f"{folder} vanished while it was being listed") from None
-            return {}
-        below = [entry for entry in entries if entry["name"].rstrip("/").startswith(f"{folder}/")]
-        folders += [entry["name"].rstrip("/") for entry in below if entry["type"] == "directory"]
-        files |= {entry["name"]: entry for entry in below if entry["type"] != "directory"}
-    return files
-
-
 @contextmanager
 def _removed_on_error(fs: fsspec.AbstractFileSystem, path: str) -> Iterator[str]:
     try:
@@ -309,24 +226,3 @@ def _removed_on_error(fs: fsspec.AbstractFileSystem, path: str) -> Iterator[str]
         if fs.exists(path):
             fs.rm_file(path)
         raise
-
-
-def _walk_disk(folder: str, ancestors: frozenset[Path] = frozenset()) -> dict[str, Stat]:
-    """List every file below a local folder, by relative path.
-
-    Unlike fsspec's walk, this follows links to folders, lists broken links and fails on a folder that it may not read.
-    `ancestors` holds the real paths of the folders above, to break cycles of links.
-    """
-    real = Path(folder).resolve()
-    if real in ancestors or not real.is_dir():
-        return {}
-    files = {}
-    for entry in os.scandir(folder):
-        if entry.is_dir():
-            inside = _walk_disk(entry.path, ancestors | {real})
-            files.update({f"{entry.name}/{name}": stat for name, stat in inside.items()})
-        elif entry.is_file():
-            files[entry.name] = _stat_from_info({"size": entry.stat().st_size, "mtime": entry.stat().st_mtime})
-        elif entry.is_symlink():
-            files[entry.name] = BROKEN_LINK
-    return files
