@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 
+from headrace import forks
 from headrace.order.draws import Keys
 from headrace.samples.base import Made, RowFailure, Samples
 from headrace.samples.rows import Rows
@@ -69,7 +70,8 @@ def _crashes(attempt: Callable[[np.ndarray], object], places: np.ndarray) -> boo
 
 def exit_code_in_child(function: Callable[[], object], seconds: int = _TRIAL_SECONDS) -> int:
     """Calls a function in a forked child, which ends with 0 even if it raises, and by SIGALRM if it takes too long."""
-    child = os.fork()
+    with forks.paused():
+        child = os.fork()
     if not child:
         for signal_number in (signal.SIGALRM, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS):
             signal.signal(signal_number, signal.SIG_DFL)

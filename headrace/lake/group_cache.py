@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import Generic, Literal, TypeVar
 
+from headrace import forks
 from headrace.errors import human_bytes
 from headrace.order.access_order import AccessOrder, GroupKey
 
@@ -86,8 +87,9 @@ class GroupCache(Generic[Value]):
             self._note_request(client, visit)
         began = time.perf_counter()
         if wait(futures, 0).not_done:
-            for future in futures:
-                future.exception()  # unlike `wait`, this also ends when `close` cancels the load
+            with forks.waiting():
+                for future in futures:
+                    future.exception()  # unlike `wait`, this also ends when `close` cancels the load
             with self._lock:
                 self._counts["waited_ms"] += round(1000 * (time.perf_counter() - began))
         values = [future.result() for future in futures]
@@ -209,7 +211,8 @@ class GroupCache(Generic[Value]):
     def _load_and_keep(self, key: GroupKey) -> Value:
         """Load a group on a reader thread, then evict until the cache is within its limit, maybe that very group."""
         try:
-            value, size = self._load(key)
+            with forks.working():
+                value, size = self._load(key)
         except BaseException:
             with self._lock:
                 del self._groups[key]  # whoever needs it next tries again, and sees the error

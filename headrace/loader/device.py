@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from headrace import forks
 from headrace.background import in_background
 from headrace.images.device_decode import SOURCE, VIEW
 from headrace.loader.images import decode_on_device
@@ -88,7 +89,7 @@ def converted(
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)  # a new thread would pin memory through a context on GPU 0
         batch = next(source, None)
-        with device_module.stream(side_stream):
+        with forks.working(), device_module.stream(side_stream):
             return None if batch is None else convert(batch)
 
     upcoming = in_background(fetch) if ahead else None

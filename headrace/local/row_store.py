@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from headrace import forks
 from headrace.background import in_background
 from headrace.batching.split import Split
 from headrace.config.pipeline_settings import PipelineSettings
@@ -199,7 +200,8 @@ class _Host:
         keys, visit, rank = request
         self._note_rank(rank)
         try:
-            groups = self._cache.get(keys, visit=visit, client=id(channel))
+            with forks.working():
+                groups = self._cache.get(keys, visit=visit, client=id(channel))
         except Exception as error:
             if self._is_closed:
                 raise

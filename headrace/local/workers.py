@@ -20,6 +20,7 @@ from contextlib import suppress
 from io import FileIO
 from typing import Any, NoReturn
 
+from headrace import forks
 from headrace.background import in_background
 from headrace.batching.threads import limit_library_threads
 from headrace.errors import HeadraceError
@@ -48,9 +49,10 @@ class ThreadWorkers:
         return self._threads.submit(self._run, piece)
 
     def _run(self, piece: Any) -> Any:
-        if not hasattr(self._own, "work"):
-            self._own.work = self._make_work()
-        return self._own.work(piece, False)
+        with forks.working():
+            if not hasattr(self._own, "work"):
+                self._own.work = self._make_work()
+            return self._own.work(piece, False)
 
     def close(self) -> None:
         """Drops the waiting pieces. Each thread ends after the piece that it is working on."""
@@ -61,7 +63,8 @@ class ProcessWorkers:
     """Runs work in forked processes. `make_work` is called once in each."""
 
     def __init__(self, make_work: Callable[[], Work], count: int) -> None:
-        self._processes = [_Process(make_work) for _ in range(count)]
+        with forks.paused():
+            self._processes = [_Process(make_work) for _ in range(count)]
         self._idle = deque(self._processes)
         self._threads = ThreadPoolExecutor(count, "headrace-worker")
 
@@ -85,8 +88,6 @@ class ProcessWorkers:
 class _Process:
     """One worker process, seen from its parent."""
 
-    _forking = threading.Lock()  # or another thread's child could inherit our child's end of the socket
-
     def __init__(self, make_work: Callable[[], Work]) -> None:
         self._make_work = make_work
         self._life = threading.RLock()
@@ -94,17 +95,17 @@ class _Process:
         self._start()
 
     def _start(self) -> None:
-        with self._forking:
-            ours, theirs = socket.socketpair()
-            self._channel, parent = Channel(not_inherited(ours)), os.getpid()
-            self._borrower = Borrower()
-            for stream in (sys.stdout, sys.stderr):  # or the child would print what they hold a second time
-                with suppress(AttributeError, ValueError):
-                    stream.flush()
-            self._pid = os.fork()
-            if not self._pid:
-                _be_worker(self._make_work, Channel(theirs), parent)
-            theirs.close()
+        """Call it within `forks.paused`, or another thread's child could also inherit our child's end of the socket."""
+        ours, theirs = socket.socketpair()
+        self._channel, parent = Channel(not_inherited(ours)), os.getpid()
+        self._borrower = Borrower()
+        for stream in (sys.stdout, sys.stderr):  # or the child would print what they hold a second time
+            with suppress(AttributeError, ValueError):
+                stream.flush()
+        self._pid = os.fork()
+        if not self._pid:
+            _be_worker(self._make_work, Channel(theirs), parent)
+        theirs.close()
 
     def run(self, piece: Any, name: str) -> Any:
         result = self._call(piece, name)
@@ -118,7 +119,8 @@ class _Process:
             try:
                 channel.send((piece, attempt > 0, borrower.give_back()))
                 packed = channel.receive()
-                return borrower.unpack(packed, channel.receive_files(len(packed.new_blocks)))
+                with forks.working():
+                    return borrower.unpack(packed, channel.receive_files(len(packed.new_blocks)))
             except ConnectionError:
                 self._replace()
         raise HeadraceError(
@@ -132,7 +134,8 @@ class _Process:
                 raise CancelledError
             self._end()
             log.warning("A worker died, and has been replaced.")
-            self._start()
+            with forks.paused():
+                self._start()
 
     def _end(self) -> None:
         with suppress(ProcessLookupError, ChildProcessError):  # the user's script may reap every child itself
@@ -146,9 +149,6 @@ class _Process:
                 self._end()
                 self._channel.hang_up()
                 self._borrower = Borrower()  # which lets go of every block that no batch is in
-
-
-os.register_at_fork(after_in_child=lambda: setattr(_Process, "_forking", threading.Lock()))
 
 
 def _be_worker(make_work: Callable[[], Work], channel: Channel, parent: int) -> NoReturn:
