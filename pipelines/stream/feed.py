@@ -21,6 +21,7 @@ from headrace.batching.stage_times import StageTimes
 from headrace.errors import HeadraceError
 from headrace.imports.aliases import formerly
 from headrace.lake import cache_size
+from headrace.local import machine
 from headrace.order.access_order import AccessOrder
 from headrace.order.tickets import TRAINING, StepRange
 from headrace.pipeline.pipeline import Pipeline
@@ -266,6 +267,6 @@ def connect(pipe: Pipeline) -> None:
     else:
         row_store_bytes = min(limit, 2 * cache_size.table_bytes(plans))
     needed = int(1.1 * row_store_bytes / OBJECT_STORE_SHARE)
-    available = psutil.virtual_memory().available
+    available = min(psutil.virtual_memory().available, machine.memory_bytes())
     default_is_enough = needed <= available / 4
     session.connect(pipe.settings, object_store_bytes=None if default_is_enough else min(needed, available * 3 // 4))

@@ -1,0 +1,68 @@
+"""The rank, cores and memory that a process finds under each launcher and in each kind of container."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from headrace.errors import HeadraceError
+from headrace.local import channel, launcher, machine
+
+ONE_TASK = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1"
+
+
+def launch(monkeypatch, variables):
+    monkeypatch.setattr(os, "environ", dict(variable.split("=") for variable in variables.split()))
+
+
+@pytest.mark.parametrize(
+    ("variables", "ranks_sharing_cores", "nodes"),
+    [
+        (f"{ONE_TASK} OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2", 2, 2),
+        (f"{ONE_TASK} PMI_RANK=2 PMI_SIZE=4 MPI_LOCALNRANKS=4", 4, 1),
+        ("MV2_COMM_WORLD_RANK=2 MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_LOCAL_SIZE=1", 1, 4),
+        (f"{ONE_TASK} RANK=2 WORLD_SIZE=4", 4, 1),
+        ("SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 PMIX_RANK=2", 1, 2),
+        ("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 RANK=2 WORLD_SIZE=4", 2, 2),
+    ],
+)
+def test_the_innermost_launcher_decides(monkeypatch, variables, ranks_sharing_cores, nodes):
+    launch(monkeypatch, variables)
+    world = launcher.current_world()
+    assert (world, world.ranks_sharing_cores(), world.nodes()) == ((2, 4), ranks_sharing_cores, nodes)
+
+
+def test_a_rank_of_an_unknown_number_is_refused(monkeypatch):
+    launch(monkeypatch, f"{ONE_TASK} PMIX_RANK=2")
+    with pytest.raises(HeadraceError, match="PMIX_RANK=2"):
+        launcher.current_world()
+
+
+V2 = {"cpu.max": "150000 100000", "memory.max": "1000"}
+V1 = {"cpu/{}cpu.cfs_quota_us": "150000", "cpu/{}cpu.cfs_period_us": "100000", "memory/{}memory.limit_in_bytes": "1000"}
+V1_MEMBER = "4:cpu,cpuacct:/job/step\n3:memory:/job/step\n1:name=systemd:/other\n"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/\n", V2),
+        ("0::/job/step\n", {f"job/{name}": text for name, text in V2.items()} | {"job/step/cpu.max": "max 100000"}),
+        (V1_MEMBER, {name.format("job/"): text for name, text in V1.items()} | {"cpu/cpu.cfs_quota_us": "-1"}),
+        (V1_MEMBER, {name.format(""): text for name, text in V1.items()}),  # Docker mounts only its own cgroup
+    ],
+)
+def test_a_limit_on_any_cgroup_above_the_process_holds(tmp_path, monkeypatch, membership, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "Path", lambda *parts: tmp_path / Path(*parts).relative_to("/"))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    assert (machine.cores(), machine.memory_bytes()) == (2, 1000)
+
+
+def test_a_memory_file_needs_no_memfd_create_in_os(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with channel.memory_file("test") as file:
+        assert (file.write(b"abc"), os.get_inheritable(file.fileno())) == (3, False)
