@@ -11,7 +11,7 @@ import numpy as np
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.batch_mix import partners_of
 from headrace.batching.crash_isolation import CRASHES, EveryRowCrashes, make_isolated
-from headrace.batching.padding import blank_row, grown, overwrite_row
+from headrace.batching.padding import blank_row, grown, overwrite_row, rows_to_keep, with_rows
 from headrace.batching.sequences import make_sequences
 from headrace.batching.split import Split
 from headrace.errors import HeadraceError
@@ -253,13 +253,18 @@ def _finished(
     size, built = len(keys) // len(kept_by_step), []
     sources = split.sources_of(arrays["row_id"]) if split.index.sources else None
     for n, (kept, bad_rows) in enumerate(zip(kept_by_step, bad_rows_by_step, strict=True)):
-        own = slice(n * size, (n + 1) * size)
+        own: slice | np.ndarray = slice(n * size, (n + 1) * size)
         made = {name: array[own] for name, array in arrays.items()}
+        batch = {"row_id": made["row_id"], "valid": made["valid"], **kept, **made}
+        if not split.pads and (rows := rows_to_keep(batch, training=split.training)) is not None:
+            batch, own = with_rows(batch, rows), n * size + rows
         with seeded(int(derive(keys[own][:1], "collate")[0])) if split.has_user_collate else nullcontext():
-            batch = split.samples.collate({"row_id": made["row_id"], "valid": made["valid"], **kept, **made})
+            batch = split.samples.collate(batch)
         if sources is not None:
             batch["source"] = sources[own]
         if split.batch_steps:
             batch = split.batch_steps(widened(batch, split.samples.narrow), keys[own])
+            if not split.pads and (rows := rows_to_keep(batch, training=split.training)) is not None:
+                batch = with_rows(batch, rows)  # a step has cleared `valid`
         built.append(BuiltBatch(batch, bad_rows))
     return built

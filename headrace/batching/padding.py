@@ -1,4 +1,4 @@
-"""Pads a batch's arrays, and overwrites single rows of them."""
+"""Pads a batch's arrays, overwrites single rows of them, and takes the padding out again."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -36,3 +36,35 @@ def overwrite_row(arrays: Batch, place: int, sample: Batch, padding: Mapping[str
         inner = [max(pair) for pair in zip(old.shape[1:], new.shape[1:], strict=True)]
         arrays[name] = np.require(grown(old, (len(old), *inner), name, padding), requirements="W")
         arrays[name][place : place + 1] = grown(new, (1, *inner), name, padding)
+
+
+def _flat_lists(batch: Batch) -> list[str]:
+    """The arrays that hold all rows' values end to end, as under `data.lists=offsets`."""
+    offsets_shape = (len(batch["valid"]) + 1,)
+    return [name for name in batch if f"{name}_offsets" in batch and batch[f"{name}_offsets"].shape == offsets_shape]
+
+
+def rows_to_keep(batch: Batch, *, training: bool) -> np.ndarray | None:
+    """The places of the valid rows, or None if the batch is to stay as it is.
+
+    A rank with no valid row must still take its step, or the others would wait for it, and many models fail on an empty
+    batch. So it keeps one row in validation, and all in training, where batch norm needs several. A batch also stays
+    whole if a user's step has made an array that cannot be cut by row.
+    """
+    valid = batch["valid"]
+    if valid.all() or (training and not valid.any()):
+        return None
+    of_lists = {name + suffix for name in _flat_lists(batch) for suffix in ("", "_offsets")}
+    if any(array.shape[:1] != valid.shape for name, array in batch.items() if name not in of_lists):
+        return None
+    return np.flatnonzero(valid) if valid.any() else np.array([0])
+
+
+def with_rows(batch: Batch, rows: np.ndarray) -> Batch:
+    """The batch with only the rows at these ascending places."""
+    lists = {}
+    for name in _flat_lists(batch):
+        lengths = np.diff(batch[f"{name}_offsets"])
+        lists[name] = batch[name][np.repeat(np.isin(np.arange(len(lengths)), rows), lengths)]
+        lists[f"{name}_offsets"] = np.concatenate([[0], np.cumsum(lengths[rows])])
+    return {name: lists[name] if name in lists else array[rows] for name, array in batch.items()}

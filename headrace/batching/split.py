@@ -34,6 +34,7 @@ class Split:
     sources: tuple[str, ...] = ()  # the names of all `data.sources`; validation may read only some
     mix: BatchMix | None = None
     measured_bytes: int = 0  # of one finished sample, if the user's code decides that
+    pads: bool = True  # whether every batch has the full size, or leaves out the rows that are not valid
 
     @property
     def name(self) -> str:

@@ -12,6 +12,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
 from headrace.loader.loader import Loader
+from headrace.local import launcher
 from headrace.samples.packed import IGNORED
 
 STATE_FILE = "headrace_state.json"
@@ -32,10 +33,23 @@ class Trainer(transformers.Trainer):
             raise HeadraceError("The Trainer fixes the length of an epoch, so it cannot follow data.refresh.")
         validation_rows = pipe.validation and range(pipe.validation.num_samples)  # the base class only counts them
         super().__init__(model, args, train_dataset=range(pipe.num_samples), eval_dataset=validation_rows, **options)
+        self._check_ranks()
         self._set_batch_size(pipe.split.plan.rank_batch_size(self.args.world_size))
         self._use(self._loader_of(pipe))
         self.add_callback(_SaveLoaderState(self.loader))
         self._token_sums = torch.zeros(2, dtype=torch.float64)  # of an evaluation on this rank: losses, and labels
+
+    def _check_ranks(self) -> None:
+        if self.args.world_size == 1 and (ranks := launcher.torch_world().size) > 1:
+            raise HeadraceError(
+                f"This process is one of {ranks} ranks, but the Trainer would have each train alone, on every row. "
+                "Without GPUs, set use_cpu=True in the TrainingArguments, or ACCELERATE_USE_CPU=1."
+            )
+        if self.get_tp_size() > 1:
+            raise HeadraceError(
+                "Tensor-parallel ranks need the same rows, and this Trainer gives each its own. Write a loop over "
+                "pipe.loader(), with the rank and world_size of the data-parallel group."
+            )
 
     def _set_batch_size(self, size: int) -> None:
         if self.args.n_gpu > 1 or self.args.ignore_data_skip:
@@ -85,7 +99,11 @@ class Trainer(transformers.Trainer):
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """In evaluation it is a mean over this rank's own labels, since padding gives the ranks unequal shares."""
-        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch if model.training else None)
+        labels = inputs.get("labels")
+        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch if model.training else None)
+        if not return_outputs and torch.is_tensor(labels) and labels.is_floating_point():
+            return result * (labels != IGNORED).any()  # only cross-entropy ignores the batch of a rank with no real row
+        return result
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         labels = inputs.get("labels")
@@ -109,7 +127,7 @@ class Trainer(transformers.Trainer):
         inputs = {_MODEL_INPUTS.get(name, name): value for name, value in batch.items()}
         valid = inputs.pop("valid")
         if "label" in batch:
-            inputs["labels"] = inputs["labels"].masked_fill(~valid, IGNORED)
+            inputs["labels"] = batch["label"].masked_fill(~valid.view(-1, *[1] * (batch["label"].ndim - 1)), IGNORED)
         del inputs["row_id"]
         inputs.pop("source", None)
         if self.args.remove_unused_columns:
@@ -121,13 +139,18 @@ class Trainer(transformers.Trainer):
 
     def _keep_only_valid_results(self, batch: Tensors) -> Tensors:
         """The evaluation loop gathers each batch's losses, logits and labels. This has it leave the padding out."""
-        gather = self.accelerator.gather
+
+        def gather(rows: torch.Tensor) -> torch.Tensor:
+            """All ranks must send as many rows, so a short batch's are filled up with zeros."""
+            filling = rows.new_zeros((self.args.per_device_eval_batch_size - len(rows), *rows.shape[1:]))
+            return self.accelerator.gather(torch.cat([rows, filling]))
+
         valid = gather(batch["valid"].to(torch.uint8)).bool()
 
         def gather_valid(results: Any) -> Any:
             if isinstance(results, list | tuple):
                 return type(results)(map(gather_valid, results))
-            return gather(results.contiguous())[valid]
+            return gather(results)[valid]
 
         self.gather_function = gather_valid
         return self._model_inputs(batch)

@@ -1,10 +1,12 @@
 """The loader for a user's own training loop, which stands where Torch's DataLoader would."""
 
+import copy
 import logging
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Protocol, Self, TypeVar
@@ -21,6 +23,7 @@ from headrace.lake.storage import Storage
 from headrace.loader.device import Tensors, as_tensors, converted
 from headrace.loader.gpus import why_unusable
 from headrace.loader.images import Normalizer
+from headrace.loader.lightning import load_pending_state
 from headrace.local import launcher
 from headrace.local.stream import LocalStream
 from headrace.order.tickets import StepRange
@@ -49,7 +52,7 @@ class Loader:
     """Gives one rank its batches, as dicts of tensors. `Pipeline.loader` makes one, and explains its arguments.
 
     Each `for` loop over a training loader takes the rest of the current epoch, so epochs follow one another by
-    themselves. Each loop over a validation loader is a whole pass.
+    themselves. Each loop over a validation loader is a whole pass, whatever other loops over it do.
 
     The workers start with the first loop, and stay for the next epoch. They end when a loop is left early, on `close`,
     and with the loader or its process.
@@ -79,6 +82,8 @@ class Loader:
         self._step = 0  # of the next batch
         self._restored_step = 0  # where `load_state_dict` put the loader, until that epoch has been left
         self._stays_at_end = False  # whether the next loop is empty, because the restored epoch was finished
+        self._loop: object | None = None  # stands for the open loop that `_step` follows
+        self._is_just_loaded = False  # whether a state has been loaded since a loop last found its place
         self._bad_row_log = BadRowLog(pipe.settings.data.max_bad_rows)
         self._running: _Running | None = None
         self._verdict = "No batch has been taken yet."
@@ -88,26 +93,44 @@ class Loader:
         return self.pipe.split.plan.steps_per_epoch
 
     def __iter__(self) -> Iterator[Tensors]:
+        if self._loop and not self.pipe.split.training:
+            with closing(copy.copy(self)) as twin:  # which has a place and workers of its own
+                yield from twin
+            return
+        # A batch of one row of padding only keeps a rank in step with the others, if there are any.
+        skips_padding = not (self._pad or self.pipe.split.training) and self._world().size == 1
+        steps_left = self._begin_loop()
+        loop = self._loop = object()
+        try:
+            while steps_left:
+                batch = self._running_from(self._step).take()
+                self._step, steps_left = self._step + 1, steps_left - 1
+                if not steps_left:
+                    self._restored_step, self._loop = 0, None
+                if not (skips_padding and batch["valid"].shape == (1,) and not batch["valid"]):
+                    yield batch
+                if steps_left and self._is_just_loaded:
+                    self._loop, steps_left = loop, self._begin_loop()
+                elif steps_left and self._loop is not loop:
+                    raise HeadraceError(
+                        f"Another loop, or set_epoch, has moved this loader while a loop over it had {steps_left} "
+                        "batches to go. Give each loop its own pipe.loader(), or look at a batch with pipe.batch(step)."
+                    )
+        finally:
+            if self._loop is loop:
+                self._loop = None
+            if steps_left and not self._loop:
+                self.close()
+
+    def _begin_loop(self) -> int:
+        """Moves to where a loop begins, and returns its number of steps."""
+        stays_at_end, self._stays_at_end, self._is_just_loaded = self._stays_at_end, False, False
+        if stays_at_end:
+            return 0
         if not self.pipe.split.training and self._step != self._restored_step:
             self._step = -(-self._step // len(self)) * len(self)  # every pass is the same, so skip to the next one
-        if not self._stays_at_end:
-            self._move_to(self.epoch)
-        end = self._step if self._stays_at_end else self.pipe.step_range().first_step_of(self.epoch + 1)
-        self._stays_at_end = False
-        running = None
-        try:
-            while self._step < end:
-                if running is not None and running is not self._running and self._running is not None:
-                    raise HeadraceError("Another loop has taken over this loader. Give each loop its own loader.")
-                running = self._running_from(self._step)
-                batch = running.take()
-                self._step += 1
-                if self._step == end:
-                    self._restored_step = 0
-                yield batch
-        finally:
-            if self._step < end and running is self._running:
-                self.close()
+        self._move_to(self.epoch)
+        return self.pipe.step_range().first_step_of(self.epoch + 1) - self._step
 
     @property
     def step(self) -> int:
@@ -125,17 +148,18 @@ class Loader:
             raise HeadraceError(f"There is no epoch {epoch}; epochs count from 0.")
         if not self.pipe.split.training:
             return
-        restored_epoch, _ = self.pipe.split.plan.place_of(self._restored_step)
+        load_pending_state(self)
+        if self._restored_step and epoch < self.pipe.split.plan.place_of(self._restored_step - 1)[0]:
+            raise HeadraceError(
+                f"set_epoch({epoch}) goes back behind the loaded state, at step {self._restored_step}, and would "
+                "repeat batches. To resume, count your epochs from loader.epoch. To start again, load no state."
+            )
         self._move_to(epoch)
         start, end = map(self.pipe.step_range().first_step_of, (epoch, epoch + 1))
-        if self._restored_step > end:
-            log.warning(
-                f"set_epoch({epoch}) goes back behind the loaded state, which is in epoch "
-                f"{restored_epoch}. To resume, count your epochs from loader.epoch."
-            )
         if not start <= self._restored_step <= end:
             self._restored_step = 0
-        self._step = max(start, self._restored_step)
+        if (step := max(start, self._restored_step)) != self._step:
+            self._step, self._loop = step, None
         self._stays_at_end = self._step == end
 
     def _move_to(self, epoch: int) -> None:
@@ -174,7 +198,7 @@ class Loader:
         self.pipe = self.pipe.restored(state)
         self.close()
         self._step = self._restored_step = state["step"]
-        self._stays_at_end = False
+        self._loop, self._is_just_loaded, self._stays_at_end = None, True, False
 
     @property
     def bad_rows(self) -> list[BadRowRecord]:
@@ -194,7 +218,7 @@ class Loader:
 
     @property
     def batch_size(self) -> int:
-        """The number of samples in this rank's batch."""
+        """The number of samples in a full batch of this rank."""
         return self.pipe.split.plan.rank_batch_size(self._world().size)
 
     @property
@@ -214,27 +238,31 @@ class Loader:
             raise HeadraceError("Lightning fixes the length of an epoch, so it cannot follow data.refresh.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_running": None}
+        return vars(self) | {"_running": None, "_loop": None}
 
     def _world(self) -> launcher.World:
         """Found only when it is needed, since Lightning starts its ranks after the loader has been made."""
+        if self._world_size == 1 or (self._world_size is not None and self._rank is not None):
+            return launcher.World(self._rank or 0, self._world_size)
         found = launcher.current_world()
-        size = found.size if self._world_size is None else self._world_size
-        if self._rank is None and size not in (1, found.size):
-            raise HeadraceError(f"world_size={size} needs a rank too, since the launcher's world size is {found.size}.")
-        if self._rank is not None:
-            return launcher.World(self._rank, size)
-        return found if size == found.size else launcher.World()
+        if self._world_size not in (None, found.size):
+            raise HeadraceError(
+                f"world_size={self._world_size} needs a rank too, since the launcher's world size is {found.size}."
+            )
+        return found if self._rank is None else launcher.World(self._rank, found.size)
 
     def _running_from(self, step: int) -> "_Running":
         if not (self._running and self._running.is_ours() and self._running.step == step):
             self.close()
+            # Checked no sooner, since it starts CUDA, after which FSDP would not choose each rank's GPU.
+            if self._device.type == "cuda" and (problem := why_unusable()):
+                raise HeadraceError(f"device={str(self._device)!r}: this machine {problem}")
             pipe, count_bad_rows = self.pipe, partial(_count_and_tell, self._bad_row_log)
             endless = replace(pipe.step_range(), start_step=step, stop_step=sys.maxsize)
             stream = LocalStream(
                 pipe.settings,
                 pipe.storage,
-                [pipe.split],
+                [replace(pipe.split, pads=self._pad)],
                 endless,
                 self._world(),
                 count_bad_rows=count_bad_rows,
@@ -251,8 +279,6 @@ def _checked_device(device: torch.device | str | int | None) -> torch.device:
         raise HeadraceError(f'device={device!r} is no device. Give one such as "cuda" or "cpu".') from None
     if checked.type == "cuda" and (checked.index or 0) >= (gpus := torch.cuda.device_count()):
         raise HeadraceError(f"device={device!r} is not here: Torch sees {gpus} GPU(s). Leave it out for the CPU.")
-    if checked.type == "cuda" and (problem := why_unusable()):
-        raise HeadraceError(f"device={device!r}: this machine {problem}")
     return checked
 
 

@@ -328,7 +328,7 @@ def test_a_state_saved_after_an_epochs_last_batch_repeats_nothing_whichever_epoc
         assert_are_steps(batches, pipe, range(15, 30))
 
 
-def test_set_epoch_undoes_a_peek_before_and_after_a_resume_and_warns_of_going_back(table, caplog):
+def test_set_epoch_undoes_a_peek_before_and_after_a_resume_and_refuses_to_go_back(table):
     pipe = photos(table)
     loader = pipe.loader(normalize=False)
     next(iter(loader))
@@ -340,10 +340,10 @@ def test_set_epoch_undoes_a_peek_before_and_after_a_resume_and_warns_of_going_ba
     for steps in (range(20, 30), range(15, 30)):
         loader.set_epoch(1)
         assert_are_steps(loader, pipe, steps)
-    assert "goes back" not in caplog.text
     loader.load_state_dict(state)
-    loader.set_epoch(0)
-    assert (loader.step, "goes back behind the loaded state" in caplog.text) == (0, True)
+    with pytest.raises(HeadraceError, match="goes back behind the loaded state"):
+        loader.set_epoch(0)
+    assert loader.step == 20
 
 
 def test_settings_that_only_ray_acts_on_are_refused_with_the_local_engine(table):

@@ -25,7 +25,10 @@ def arrays(batch):
 
 def assert_are_steps(batches, pipe, steps, rank=0, world_size=1):
     for batch, step in zip(batches, steps, strict=True):
-        assert_same(arrays(batch), pipe.batch(step, rank, world_size))
+        expected = pipe.batch(step, rank, world_size)
+        if len(batch["valid"]) < len(valid := expected["valid"]):  # a loader leaves the padding out
+            expected = {name: array[valid] for name, array in expected.items()}
+        assert_same(arrays(batch), expected)
 
 
 def drain(feed):
