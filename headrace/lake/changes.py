@@ -3,9 +3,8 @@
 import logging
 from dataclasses import replace
 
-import numpy as np
-
 from headrace.errors import HeadraceError
+from headrace.lake.deleted_rows import lost_rows
 from headrace.lake.index import Index
 from headrace.lake.listing import NOT_IN_VERSION, Listing, list_table
 from headrace.lake.selection import Selection
@@ -16,15 +15,21 @@ from headrace.urls import redact_url, url_under
 log = logging.getLogger("headrace")
 
 
-def check_unchanged(storage: Storage, index: Index, selection: Selection, *, tell_of_new_files: bool = True) -> Index:
+def check_unchanged(
+    storage: Storage, index: Index, selection: Selection, *, tell_of_new_files: bool = True, is_trained_on: bool = False
+) -> Index:
     """Check a saved index against the newest version of the selected table, and return it with that table's root.
 
-    Raises if an indexed file is missing or rewritten. Rows that the table's log has deleted since only draw a warning.
+    Raises if an indexed file is missing or rewritten. If the index `is_trained_on` from here on, it also raises for
+    rows that the table's log has deleted since, unless the selection asks for the very version that was indexed.
     """
+    loss = None
     try:
         listing = list_table(storage, selection.path, selection.path_setting)
     except UnsupportedFeature as error:
-        log.warning(f"Cannot tell whether rows that this run reads have been deleted since it began. {error}")
+        if index.table_version is None:
+            raise
+        loss = f"may have since deleted rows that this run reads. {str(error).rstrip('.')}"
         listing = list_table(storage, selection.path, selection.path_setting, index.table_version)
     current = {file.path: file for file in listing.files}
     with_secrets = {redact_url(path): path for path in current}  # a signed URL's file name ends in its signature
@@ -40,14 +45,26 @@ def check_unchanged(storage: Storage, index: Index, selection: Selection, *, tel
                 f"Cannot resume with {selection.quoted_path}: {file.path} {change} the run began.{moved} "
                 "Restore the file, or start a new run."
             )
-    _warn_of_deleted_rows(index, listing, selection)
+    index = replace(index, root=listing.root)
+    must_stop = is_trained_on and selection.version is None  # the recipe allows no version but the indexed one
+    if loss := loss or lost_rows(storage, index, listing, may_read_rows=must_stop):
+        if must_stop:
+            raise HeadraceError(f"Cannot resume: {selection.quoted_path} {loss}. {_way_out(index, selection)}")
+        log.warning(f"{selection.quoted_path} {loss}. The rows that were indexed are read, so batches stay the same.")
     added = sorted(current.keys() - {file.path for file in index.files} - set(index.other_files))
     if added and tell_of_new_files and selection.version is None:
         log.warning(
             f"Ignoring {len(added)} new file(s) in {selection.path_setting}, such as {added[0]}: a run keeps the files "
             "it began with."
         )
-    return replace(index, root=listing.root)
+    return index
+
+
+def _way_out(index: Index, selection: Selection) -> str:
+    anew = "To train without them, start a new run, whose model.init_from may be this one's model."
+    if index.table_version is None:
+        return anew
+    return f"To go on with them, set {selection.path_setting.removesuffix('path')}version={index.table_version}. {anew}"
 
 
 def _has_only_left_the_log(storage: Storage, listing: Listing, path: str) -> bool:
@@ -56,25 +73,3 @@ def _has_only_left_the_log(storage: Storage, listing: Listing, path: str) -> boo
         return listing.ignored[path] == NOT_IN_VERSION
     is_outside_the_root = url_under(listing.root, path) == path
     return is_outside_the_root and listing.table_version is not None and storage.exists(path)
-
-
-def _warn_of_deleted_rows(index: Index, listing: Listing, selection: Selection) -> None:
-    """A log does not say which rows of a replaced file live on in another, so those are counted apart."""
-    live, deleted, in_replaced_files = {file.path for file in listing.files}, 0, 0
-    groups = zip(*(index.column(name).tolist() for name in ("file", "first_row", "rows")), strict=True)
-    for group, (file, first_row, rows) in enumerate(groups):
-        if (path := index.files[file].path) not in live:
-            in_replaced_files += rows
-        elif path in listing.deleted_rows:
-            kept = index.kept(group)
-            deleted += np.isin(
-                first_row + (np.arange(rows) if kept is None else kept), listing.deleted_rows[path]
-            ).sum()
-    changes = [f"deleted {deleted:,} rows that this run reads"] if deleted else []
-    if in_replaced_files:
-        changes.append(f"deleted or rewritten files that hold {in_replaced_files:,} rows that this run reads")
-    if changes:
-        log.warning(
-            f"{selection.quoted_path} has since {', and '.join(changes)}. The run goes on with them, so that its "
-            "batches stay the same. If they must not be used, start a new run."
-        )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 DROPPED = "\0dropped "  # goes before the name of a column that the table no longer has, since a new one may take it
-_FIELD_ID = b"PARQUET:field_id"
+FIELD_ID = b"PARQUET:field_id"
 
 
 class Column(NamedTuple):
@@ -40,7 +40,7 @@ def _renamed_fields(fields: list[pa.Field], mapping: ColumnMapping) -> list[pa.F
     by_name = {name: column for column in columns for name in column.stored_names}
     renamed = []
     for field in fields:
-        field_id = (field.metadata or {}).get(_FIELD_ID)
+        field_id = (field.metadata or {}).get(FIELD_ID)
         if column := by_id.get(field_id) if by_id and field_id else by_name.get(field.name):
             renamed.append(field.with_name(column.name).with_type(_renamed_type(field.type, column.fields)))
         else:

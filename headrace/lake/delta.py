@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,16 +15,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError, first_line
+from headrace.lake import delta_log
 from headrace.lake.column_mapping import Column
+from headrace.lake.delta_log import LOG
 from headrace.lake.schema import plain_type
 from headrace.lake.storage import Storage
 from headrace.lake.table_version import TableVersion, UnsupportedFeature
 
-LOG = "_delta_log"
-_LOG_FILE = re.compile(r"(\d{20})\.(json|checkpoint\.[\w.-]*parquet)")
 _VECTOR_FILE = re.compile(r"([^/]+/)?deletion_vector_[0-9a-f-]{36}\.bin")
-_HONOURED_FEATURES = {"deletionVectors", "columnMapping", "timestampNtz", "vacuumProtocolCheck"}
-_VECTOR_PLACE = "deletion_vector.storageType"  # "u" for a file of the table, "i" for the log itself, "p" for any URL
+_HONOURED_FEATURES = {
+    "columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "typeWidening-preview", "v2Checkpoint",
+    "vacuumProtocolCheck",
+}  # fmt: skip
 
 
 def read_version(storage: Storage, table: str, version: int | None, listed: Iterable[str] | None) -> TableVersion:
@@ -33,17 +36,22 @@ def read_version(storage: Storage, table: str, version: int | None, listed: Iter
     """
     from deltalake import DeltaTable
 
-    names = [f"{LOG}/{name}" for name in storage.walk(f"{table}/{LOG}")] if listed is None else list(listed)
+    names = delta_log.list_log(storage, table) if listed is None else list(listed)
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder).resolve()
-        _download(storage, table, _log_files(table, names, version), copy)
+        (copy / LOG).mkdir()
+        log_files = delta_log.files_of_version(table, names, version)
         try:
+            _download(storage, table, log_files, copy)
+            sidecars = [each for name in log_files for each in delta_log.sidecars(name, (copy / name).read_bytes())]
+            _download(storage, table, sidecars, copy)
             delta = DeltaTable(copy, version)
-            actions = pa.table(delta.get_add_actions(flatten=True))
+            # deltalake 1.7 fails to flatten these if only some of the files have a deletion vector.
+            actions = pa.table(delta.get_add_actions(flatten=False))
             paths = [unquote(path) for path in actions["path"].to_pylist()]
-            places = set(
-                actions[_VECTOR_PLACE].drop_null().to_pylist() if _VECTOR_PLACE in actions.column_names else ()
-            )
+            vectors = _struct_fields(actions, "deletion_vector")
+            # "u" for a file of the table, "i" for the log itself, "p" for any URL
+            places = set(vectors["storageType"].drop_null().to_pylist() if vectors else ())
             _refuse_unsupported(table, delta, paths, places)
             if "u" in places:
                 names = list(storage.walk(table)) if listed is None else names
@@ -58,35 +66,26 @@ def read_version(storage: Storage, table: str, version: int | None, listed: Iter
         return TableVersion(
             number=delta.version(),
             files=[f"{table}/{path}" for path in paths],
-            partitions={
-                name.removeprefix("partition."): actions[name].cast(plain_type(actions[name].type)).combine_chunks()
-                for name in actions.column_names
-                if name.startswith("partition.")
-            },
+            partitions=_struct_fields(actions, "partition"),
             deleted_rows={f"{table}/{path}": rows for path, rows in deleted_rows.items()},
             column_mapping=None if mode == "none" else _columns(json.loads(delta.schema().to_json()), mode),
+            schema=pa.schema(delta.schema().to_arrow()),
+            defaults={},
+            is_only_compacted_since=partial(delta_log.is_only_compacted, storage, table, delta.version()),
         )
 
 
-def _log_files(table: str, names: list[str], version: int | None) -> list[str]:
-    """Return the files of the log that give a version. Raises if the log does not have it."""
-    in_log = [name.removeprefix(f"{LOG}/") for name in names if name.startswith(f"{LOG}/")]
-    versions = {name: int(match[1]) for name in in_log if (match := _LOG_FILE.fullmatch(name))}
-    checkpoints = sorted({number for name, number in versions.items() if "checkpoint" in name})
-    if version is not None and versions:
-        oldest, newest = min(checkpoints, default=0) if min(versions.values()) else 0, max(versions.values())
-        if not oldest <= version <= newest:
-            raise HeadraceError(f"The Delta table {table} has no version {version}. Its log has {oldest} to {newest}.")
-        versions = {name: number for name, number in versions.items() if number <= version}
-        checkpoints = [number for number in checkpoints if number <= version]
-    # Start from the checkpoint before the newest, since the newest may still be missing some of its parts.
-    first_version = checkpoints[-2:][0] if checkpoints else 0
-    return [f"{LOG}/{name}" for name, number in versions.items() if number >= first_version]
+def _struct_fields(actions: pa.Table, name: str) -> dict[str, pa.Array]:
+    """Return the fields of a struct column, which is absent if no file needs it."""
+    if name not in actions.column_names:
+        return {}
+    fields = zip(actions[name].type, actions[name].flatten(), strict=True)
+    return {field.name: values.cast(plain_type(field.type)).combine_chunks() for field, values in fields}
 
 
 def _download(storage: Storage, table: str, names: Iterable[str], copy: Path) -> None:
     def download(name: str) -> None:
-        (copy / name).parent.mkdir(exist_ok=True)
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
         (copy / name).write_bytes(storage.read(f"{table}/{name}"))
 
     with ThreadPoolExecutor(storage.threads) as pool:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
+from headrace.lake.declared_schema import as_declared, refuse_unmatched
+from headrace.lake.listing import Listing
 from headrace.lake.parquet import FOOTER_BUDGET_BYTES, NotParquet, ParquetSource
 from headrace.lake.schema import find_field
 from headrace.urls import redact_url
@@ -51,16 +53,24 @@ class Footers:
         """Return how many files may be open at once, judging by the largest footer so far."""
         return min(allowed, max(2, FOOTER_BUDGET_BYTES // max(1, self._largest_bytes)))
 
-    def distinct_schemas(self, sources: Iterable[ParquetSource]) -> dict[str, pa.Schema]:
-        """Return each distinct schema, by the URL of the first of these files that has it.
+    def schema(self, source: ParquetSource) -> pa.Schema:
+        return self._footers[source].schema
+
+    def distinct_schemas(self, sources: Iterable[ParquetSource], listing: Listing) -> dict[str, pa.Schema]:
+        """Return each distinct schema, as any log declares it, by the URL of the first of these files that has it.
 
         Files without rows are left out, if there are others: writers often give them a guessed schema.
         """
         sources = list(sources)
-        first: dict[int, ParquetSource] = {}
+        first: dict[tuple[int, int], ParquetSource] = {}
         for source in [source for source in sources if self._footers[source].has_rows] or sources:
-            first.setdefault(id(self._footers[source].schema), source)
-        return {redact_url(source.url): self._footers[source].schema for source in first.values()}
+            first.setdefault((id(self.schema(source)), listing.origin(source.file.path)[0]), source)
+        schemas = {}
+        for (_, origin), source in first.items():
+            url, stored, declared = redact_url(source.url), self.schema(source), listing.declared_schemas.get(origin)
+            refuse_unmatched(url, stored, listing.column_mapping)
+            schemas[url] = stored if declared is None else as_declared(stored, declared)
+        return schemas
 
     def class_names(self) -> tuple[str, ...] | None:
         """Return the label column's names if it is a Hugging Face ClassLabel. Raises if files disagree on them."""

@@ -1,10 +1,10 @@
 """Reads one snapshot of an Iceberg table through pyiceberg, which is imported with this module."""
 
 import io
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -12,22 +12,24 @@ import pyarrow.parquet as pq
 from pyiceberg import types
 from pyiceberg.catalog import load_catalog
 from pyiceberg.io import FileIO, InputFile
+from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.manifest import FileFormat
 from pyiceberg.serializers import FromInputFile
 from pyiceberg.table import DataScan
 from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
 from pyiceberg.table.puffin import PuffinFile
+from pyiceberg.table.snapshots import Operation, ancestors_of
 from pyiceberg.transforms import IdentityTransform
 
 from headrace.errors import HeadraceError, first_line
 from headrace.lake.column_mapping import Column
+from headrace.lake.schema import plain_type
 from headrace.lake.storage import Storage
-from headrace.lake.table_formats import CATALOG, ICEBERG_METADATA
+from headrace.lake.table_formats import CATALOG
 from headrace.lake.table_version import TableVersion, UnsupportedFeature
 
-_PARTITION_TYPES = {
-    "boolean": pa.bool_(), "int": pa.int32(), "long": pa.int64(), "date": pa.date32(), "string": pa.large_string()
-}  # fmt: skip
+# Files are ruled out by partition values of these types. Those of any type stand in for a column that a file lacks.
+_KEY_TYPES = ("boolean", "int", "long", "date", "string")
 _LISTED_SNAPSHOTS = 5
 
 
@@ -36,22 +38,6 @@ def _plain_url(location: str) -> str:
     if location.startswith("file:"):
         return "/" + location.removeprefix("file:").strip("/")
     return location.replace("s3a://", "s3://", 1).replace("s3n://", "s3://", 1).rstrip("/")
-
-
-def current_metadata(storage: Storage, table: str) -> str:
-    """Return the URL of the metadata file in a table's folder that has the highest number."""
-    by_number = defaultdict(list)
-    for name in storage.walk(f"{table}/metadata"):
-        if match := ICEBERG_METADATA.fullmatch(name):
-            by_number[int(match["number"])].append(name)
-    newest = sorted(by_number[max(by_number, default=0)])
-    if len(newest) != 1:
-        found = f"both {newest[0]} and {newest[1]}" if newest else "no numbered metadata file"
-        raise HeadraceError(
-            f"The Apache Iceberg table {table} has {found}, so only its catalog knows the current one. "
-            f"Give the metadata file's path, or {CATALOG}CATALOG/NAMESPACE.TABLE."
-        )
-    return f"{table}/metadata/{newest[0]}"
 
 
 def ask_catalog(url: str) -> str:
@@ -133,29 +119,67 @@ def _read_snapshot(metadata: Any, files: _Files, snapshot_id: int | None, folder
     schema, snapshot, tasks = scan.projection(), scan.snapshot(), list(scan.plan_files())
     if other := next((task.file.file_format for task in tasks if task.file.file_format != FileFormat.PARQUET), None):
         raise _unsupported(folder, f"{other.value} data files")
-    if any(schema.find_field(field_id).initial_default is not None for field_id in schema.field_ids):
-        raise _unsupported(folder, "default values for the rows from before a column was added")
-    name_mapping = metadata.name_mapping()
+    nested = (schema.find_field(field_id) for field_id in schema.field_ids - {f.field_id for f in schema.fields})
+    if any(field.initial_default is not None for field in nested):
+        raise _unsupported(folder, "default values for the rows from before a nested field was added")
+    name_mapping, urls = metadata.name_mapping(), [files.url(task.file.file_path) for task in tasks]
+    keys, defaults = _values_outside_files(metadata.specs(), schema, [task.file for task in tasks])
     return TableVersion(
         number=snapshot.snapshot_id if snapshot else None,
-        files=[files.url(task.file.file_path) for task in tasks],
-        partitions=_partitions(metadata.specs(), schema, [task.file for task in tasks]),
+        files=urls,
+        partitions=keys,
         deleted_rows=_deleted_rows(tasks, files, threads),
         column_mapping=_columns(schema.as_struct(), _stored_names(name_mapping.root if name_mapping else [])),
+        schema=schema_to_pyarrow(schema, include_field_ids=False),
+        defaults={url: own for url, own in zip(urls, defaults, strict=True) if own},
+        is_only_compacted_since=_only_compacted_since(snapshot, metadata).__contains__,
     )
 
 
-def _partitions(specs: Any, schema: Any, data_files: list[Any]) -> dict[str, pa.Array]:
-    """Return the values of the columns by which every file is partitioned, with no transform."""
+def _only_compacted_since(snapshot: Any, metadata: Any) -> set[int]:
+    """Return the ids of the snapshots from which a compaction, and nothing else but appends, leads to this one."""
+    ids, operations = set(), set()
+    for each in ancestors_of(snapshot, metadata):
+        operations.add(each.summary.operation if each.summary else None)
+        if operations - {Operation.APPEND} == {Operation.REPLACE} and each.parent_snapshot_id is not None:
+            ids.add(each.parent_snapshot_id)
+    return ids
+
+
+def _values_outside_files(
+    specs: Any, schema: Any, data_files: list[Any]
+) -> tuple[dict[str, pa.Array], list[dict[str, pa.Scalar]]]:
+    """Return the keys by which every file is partitioned, and each file's values for other columns that it may lack.
+
+    Such a value is its partition's, under the spec that the file was written with, or else the initial default.
+    """
     places = {
         spec_id: {f.source_id: n for n, f in enumerate(specs[spec_id].fields) if f.transform == IdentityTransform()}
         for spec_id in {file.spec_id for file in data_files}
     }
-    return {
-        column.name: pa.array([file.partition[places[file.spec_id][column.field_id]] for file in data_files], kind)
-        for column in schema.fields
-        if (kind := _PARTITION_TYPES.get(str(column.field_type))) and all(column.field_id in p for p in places.values())
-    }
+    with_defaults = {column.field_id for column in schema.fields if column.initial_default is not None}
+    keys, defaults = {}, [dict[str, pa.Scalar]() for _ in data_files]
+    for field_id in sorted(with_defaults.union(*places.values()) & schema.field_ids):
+        field, name = schema.find_field(field_id), schema.find_column_name(field_id)
+        values = [
+            file.partition[places[file.spec_id][field_id]]
+            if field_id in places[file.spec_id]
+            else field.initial_default
+            for file in data_files
+        ]
+        kind = schema_to_pyarrow(field.field_type, include_field_ids=False)
+        column = pa.array([value.bytes if isinstance(value, UUID) else value for value in values], plain_type(kind))
+        if (
+            field in schema.fields
+            and str(field.field_type) in _KEY_TYPES
+            and all(field_id in p for p in places.values())
+        ):
+            keys[name] = column
+            continue
+        for own, value in zip(defaults, column, strict=True):
+            if value.is_valid:
+                own[name] = value
+    return {name: keys[name] for field in schema.fields if (name := field.name) in keys}, defaults
 
 
 def _deleted_rows(tasks: list[Any], files: _Files, threads: int) -> dict[str, np.ndarray]:

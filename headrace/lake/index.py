@@ -62,6 +62,8 @@ class Index:
     other_files: list[str]  # listed, but not among `files`
     table_version: int | None = None  # of a Delta or an Iceberg table
     column_mapping: ColumnMapping | None = None
+    # For needed columns that some files lack, what the table's log gives in their place. It is null for other files.
+    defaults: dict[str, pa.Array] = field(default_factory=dict)
     lengths: RowLengths | None = None  # if the order of rows depends on them; never saved
     sources: Mapping[str, "Index"] = field(default_factory=dict)  # by name, if this index joins several
 
@@ -97,6 +99,7 @@ class Index:
             self,
             schema=pa.schema([self.schema.field(name) for name in columns]),
             partitions={key: values for key, values in self.partitions.items() if key in columns},
+            defaults={name: values for name, values in self.defaults.items() if name in columns},
             lengths=None,
             sources={name: index.only(columns) for name, index in self.sources.items()},
         )
@@ -130,11 +133,17 @@ class Index:
     def url(self, file: int) -> str:
         return url_under(self.root, self.files[file].path)
 
+    def constants(self, file: int) -> dict[str, pa.Scalar]:
+        """Return the columns that are not read from a file, since its path or its table's log gives their value."""
+        defaults = {name: values[file].cast(self.schema.field(name).type) for name, values in self.defaults.items()}
+        keys = {key: values[file] for key, values in self.partitions.items()}
+        return keys | {name: value for name, value in defaults.items() if value.is_valid}
+
     def group_identity(self, group: int) -> str | None:
         """Text that differs whenever a row group's kept rows do, or None if its storage gives files no version."""
         file, number, mask = (self.groups[name][group].as_py() for name in ("file", "number", "mask"))
         _, size, version = self.files[file]
-        partition = {key: values[file].as_py() for key, values in self.partitions.items()}
+        partition = {name: value.as_py() for name, value in self.constants(file).items()}
         facts = self.url(file), size, version, number, mask and sha256(mask).hexdigest(), partition, self.column_mapping
         return json.dumps(facts, default=str) if version else None
 
@@ -170,6 +179,8 @@ class Index:
             "groups": [self.column(name).tolist() for name in ("file", "number")],
             "masks": [mask and sha256(mask).hexdigest() for mask in self.groups["mask"].to_pylist()],
         }
+        if self.defaults:
+            contents["defaults"] = {name: values.to_pylist() for name, values in self.defaults.items()}
         if self.lengths:
             contents["lengths"] = self.lengths.recipe
         if self.column_mapping:  # only how the needed columns are found, so that other changes of schema do not count
@@ -191,6 +202,8 @@ class Index:
             "groups": to_bytes(self.groups),
             "schema": to_bytes(self.schema.empty_table()),
         }
+        if self.defaults:
+            parts["defaults"] = to_bytes(pa.table(self.defaults))
         if self.weights is not None:
             parts["weights"] = self.weights.astype("<f4").tobytes()
         return _archive(parts)
@@ -215,14 +228,19 @@ class Index:
             return cls.joined({name: cls._load(parts[f"source {n}"]) for n, name in enumerate(header["sources"])})
         if version != VERSION:
             raise HeadraceError(f"The saved index has format version {version}; upgrade Headrace to read it.")
-        partitions = from_bytes(parts["partitions"])
         return cls(
             **header | {"files": [DataFile(*file) for file in header["files"]]},
-            partitions={name: partitions[name].combine_chunks() for name in partitions.column_names},
+            partitions=_columns(parts["partitions"]),
+            defaults=_columns(parts["defaults"]) if "defaults" in parts else {},
             weights=np.frombuffer(parts["weights"], "<f4") if "weights" in parts else None,
             groups=from_bytes(parts["groups"]),
             schema=from_bytes(parts["schema"]).schema,
         )
+
+
+def _columns(content: bytes) -> dict[str, pa.Array]:
+    table = from_bytes(content)
+    return {name: table[name].combine_chunks() for name in table.column_names}
 
 
 def _archive(parts: dict[str, bytes]) -> bytes:

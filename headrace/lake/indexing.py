@@ -16,10 +16,11 @@ import pyarrow.compute as pc
 from headrace.errors import HeadraceError
 from headrace.lake import file_order
 from headrace.lake.column_types import known_names, settle_types
+from headrace.lake.constants import defaults_in_use, refuse_stored_keys
 from headrace.lake.footers import Footers
 from headrace.lake.index import GROUPS, Index
 from headrace.lake.labels import Label, matcher, plain_label, with_class_names
-from headrace.lake.listing import NOT_PARQUET, DataFile, Listing, list_table
+from headrace.lake.listing import NOT_IN_VERSION, NOT_PARQUET, DataFile, Listing, list_table
 from headrace.lake.parquet import ParquetSource
 from headrace.lake.scan import Query, scan_file
 from headrace.lake.schema import expand_patterns
@@ -48,6 +49,7 @@ class IndexedTable:
 def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     """Index the selected rows and columns of a table. Raises if there is no parquet file or no row is kept."""
     listing = list_table(storage, selection.path, selection.path_setting, selection.version)
+    refuse_stored_keys(storage, listing, selection)
     unpruned = _prune(listing, selection)
     if selection.in_reading_order:
         unpruned = _in_reading_order(listing, unpruned)
@@ -64,7 +66,7 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     if not sources:
         raise HeadraceError(_no_files_message(listing, selection))
 
-    schemas = footers.distinct_schemas(sources.values())
+    schemas = footers.distinct_schemas(sources.values(), listing)
     optional = expand_patterns(selection.optional, known_names(listing, schemas), selection.never_matched)
     selection = replace(selection, optional=tuple(optional))
     needed = tuple(dict.fromkeys([*selection.required, *selection.optional]))
@@ -75,6 +77,7 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     if (class_names := footers.class_names()) is not None:
         selection = replace(selection, minus_one_is_null=True)
     partitions = {key: values for key, values in listing.partitions.items() if schema.get_field_index(key) >= 0}
+    defaults = defaults_in_use(listing, {number: footers.schema(source) for number, source in sources.items()}, schema)
     query = Query(
         schema=schema,
         filter=selection.filter,
@@ -85,7 +88,7 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
         weight=selection.weight,
         balance=selection.balance,
     )
-    stored = _scan_files(threads, sources, partitions, query, listing, selection.without)
+    stored = _scan_files(threads, sources, partitions, defaults, query, listing, selection.without)
     groups = stored if stored["rows"].to_numpy().all() else stored.filter(pc.greater(stored["rows"], 0))
     found_rows = int(stored["stored_rows"].to_numpy().sum())
     if not groups.num_rows:
@@ -99,6 +102,7 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
         root=listing.root,
         files=files,
         partitions={key: values.take(list(sources)) for key, values in partitions.items() if key in needed},
+        defaults={name: values.take(list(sources)) for name, values in defaults.items() if name in needed},
         groups=groups.append_column("stratum", pa.array(strata)).select(GROUPS.names).cast(GROUPS).combine_chunks(),
         schema=pa.schema([schema.field(name).with_nullable(name in with_nulls) for name in needed]),
         weights=_weights(groups, selection, labels, label_counts),
@@ -117,6 +121,7 @@ def _scan_files(
     threads: Callable[[], int],
     sources: dict[int, ParquetSource],
     partitions: dict[str, pa.Array],
+    defaults: dict[str, pa.Array],
     query: Query,
     listing: Listing,
     without: Mapping[str, np.ndarray],
@@ -126,6 +131,7 @@ def _scan_files(
     def scan_one(number: int) -> pa.Table:
         with closing(sources[number]) as source:
             partition = {key: values[number] for key, values in partitions.items()}
+            partition |= {name: values[number] for name, values in defaults.items() if values[number].is_valid}
             path, none = source.file.path, np.empty(0, np.int64)
             left_out = np.sort(np.concatenate([listing.deleted_rows.get(path, none), without.get(path, none)]))
             return scan_file(source, listing.origin(path)[1], partition, query, left_out)
@@ -186,10 +192,10 @@ def _in_reading_order(listing: Listing, numbers: list[int]) -> list[int]:
 def _no_files_message(listing: Listing, selection: Selection) -> str:
     reasons = "; ".join(f"{count} {reason}" for reason, count in Counter(listing.ignored.values()).items())
     ignored = f" (ignored: {reasons})" if reasons else ""
-    return (
-        f"{selection.quoted_path} holds no parquet file{ignored}. "
-        "Point it at a parquet table, or make one with `headrace pack`."
-    )
+    way_out = "Point it at a parquet table, or make one with `headrace pack`."
+    if NOT_IN_VERSION in listing.ignored.values():
+        way_out = "The log of a Delta or Iceberg table says which files count. Give the table, or another data.version."
+    return f"{selection.quoted_path} holds no parquet file{ignored}. {way_out}"
 
 
 def _no_rows_message(selection: Selection, found_rows: int) -> str:

@@ -1,13 +1,12 @@
 """Finds the data files of a table, and says what it passed over."""
 
-import logging
 import mimetypes
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,16 +14,15 @@ import pyarrow as pa
 
 from headrace.config.extras import require
 from headrace.errors import HeadraceError
-from headrace.lake import delta, table_formats
+from headrace.lake import delta, delta_log, table_formats
 from headrace.lake.column_mapping import ColumnMapping
 from headrace.lake.globbing import Found, find
+from headrace.lake.iceberg_metadata import current_metadata
 from headrace.lake.partitions import is_hidden_folder, is_partition, partition_columns
 from headrace.lake.storage import BROKEN_LINK, Stat, Storage
 from headrace.lake.table_formats import Table
 from headrace.lake.table_version import TableVersion
 from headrace.urls import url_under
-
-log = logging.getLogger("headrace")
 
 UNFINISHED = "_partial"  # the folder in which `pack` writes its files on an object store
 # Some of the reasons for which a file is ignored.
@@ -32,7 +30,11 @@ _EMPTY, NOT_PARQUET, NOT_IN_VERSION = "empty", "not parquet", "not in this versi
 _MARKER = "hidden or a writer's marker"
 _DELETES = (".bin", ".puffin", "-deletes.parquet")  # how the names of the files that list deleted rows end
 
-_DATA_NAME = re.compile(r"\.(parquet|parq|orc|avro)\b")
+# A file with such a name is meant to hold rows, so it is an error if it is empty or of another format.
+DATA_NAME = re.compile(
+    r"(\.(parquet|parq|pq|orc|avro)(\.(gz|gzip|snappy|zst|zstd|part|incomplete|crdownload))?|(^|/)part-\d[\w-]*)$"
+)
+_RANDOM_PREFIX = re.compile(r"[A-Za-z0-9]{2}")  # the folders in which a Delta table with column mapping puts its files
 # Media files beside a table are too many to open, so they are told by name: by Python's table, not the machine's.
 _MIME_TYPES = mimetypes.MimeTypes()
 
@@ -57,6 +59,9 @@ class Listing:
     table_version: int | None = None
     deleted_rows: dict[str, np.ndarray] = field(default_factory=dict)  # by path
     column_mapping: ColumnMapping | None = None
+    declared_schemas: dict[int, pa.Schema] = field(default_factory=dict)  # by the number of the listed path
+    defaults: dict[str, dict[str, pa.Scalar]] = field(default_factory=dict)  # by path
+    is_only_compacted_since: Callable[[int], bool] | None = None
     # If several paths were listed: for each file, which of them it came from, and its path under that one's own root.
     origins: dict[str, tuple[int, str]] = field(default_factory=dict)
 
@@ -90,17 +95,19 @@ def _list_path(storage: Storage, path: str, setting: str, version: int | None) -
         stats = storage.walk(folder)
         return _of_version(storage, Table(table_formats.ICEBERG, folder), snapshot, Found(folder, stats, stats))
     root, stats, everything, _ = found = find(storage, path, setting)
-    if stats and not everything:
-        if table := table_formats.table_around(storage, root):
-            log.warning(f"{setting} is one file of the {table.format} table {table.url}, whose log is not honoured.")
-        return Listing(root, [DataFile(name, *stats[name]) for name in stats], partition_columns(root, list(stats)), {})
-    ignored = {name: reason for name, stat in stats.items() if (reason := _why_not_data(name, stat))}
+    is_one_file = bool(stats) and not everything
+    if is_one_file:
+        found = found._replace(is_meant=stats.__contains__)
+    ignored = {} if is_one_file else _not_data(stats)
     if broken := [name for name, reason in ignored.items() if reason == BROKEN_LINK.version]:
         raise HeadraceError(f"{root}/{broken[0]} is a link to nothing. Fetch what it stands for, or remove it.")
     if any(name.startswith(f"{UNFINISHED}/") for name in everything) and "_SUCCESS" not in everything:
         raise HeadraceError(f"{setting}={path} is still being packed, or its packing was cut short. Pack it anew.")
     names = sorted(stats.keys() - ignored.keys())
-    tables = _tables_with(storage, root, names, everything)
+    if is_one_file:
+        tables = list(filter(None, [table_formats.table_around(storage, root)]))
+    else:
+        tables = _tables_with(storage, root, names, everything)
     table_formats.refuse_links(storage, root, names, tables)
     of_version = None
     for table in tables:
@@ -135,16 +142,20 @@ def _read_log(storage: Storage, table: Table, found: Found, version: int | None,
             f"{table.format} table at a time, or list several, so that its log is honoured."
         )
     if table.format == table_formats.ICEBERG:
-        iceberg = _iceberg(source)
-        return iceberg.read_version(storage, iceberg.current_metadata(storage, table.url), version)[1]
-    logged = delta.read_version(storage, table.url, version, found.everything if table.url == found.root else None)
-    folders = found.root.removeprefix(table.url).split("/")[1:]
-    if all(map(is_partition, folders)) or any(url.startswith(f"{found.root}/") for url in logged.files):
-        return logged
-    log.warning(
-        f"{found.root} lies in the Delta table {table.url} but has none of its files, so it is read as plain parquet."
-    )
-    return None
+        return _iceberg(source).read_version(storage, current_metadata(storage, table.url), version)[1]
+    listed = found.everything if table.url == found.root and found.everything else None
+    logged = delta.read_version(storage, table.url, version, listed)
+    return logged if _is_deltas_own(storage, table.url, logged, found.root) else None
+
+
+def _is_deltas_own(storage: Storage, table: str, version: TableVersion, folder: str) -> bool:
+    """Return whether a folder is one in which a Delta table keeps its files, or has kept them."""
+    below = folder.removeprefix(table).split("/")[1:]
+    if all(map(is_partition, below)) or any(url.startswith(f"{folder}/") for url in version.files):
+        return True
+    if version.column_mapping and _RANDOM_PREFIX.fullmatch("/".join(below)):
+        return True
+    return any(f"{table}/{path}".startswith(f"{folder}/") for path in delta_log.removed_files(storage, table))
 
 
 def _of_version(storage: Storage, table: Table, version: TableVersion, found: Found) -> Listing:
@@ -156,7 +167,7 @@ def _of_version(storage: Storage, table: Table, version: TableVersion, found: Fo
     if not is_whole:
         places, outside = {name: places[name] for name in places.keys() - set(outside)}, []
     with ThreadPoolExecutor(storage.threads) as pool:
-        stats = found.everything | dict(zip(outside, pool.map(partial(_stat_if_there, storage), outside), strict=True))
+        stats = found.matches | dict(zip(outside, pool.map(partial(_stat_if_there, storage), outside), strict=True))
     if missing := sorted(name for name in places if not stats.get(name)):
         raise HeadraceError(f"The {table.format} table {table.url} lists {missing[0]}, which is missing.")
     names, log_folder = sorted(places), f"{table.log_url.removeprefix(root + '/')}/"
@@ -175,6 +186,9 @@ def _of_version(storage: Storage, table: Table, version: TableVersion, found: Fo
         table_version=version.number,
         deleted_rows={url.removeprefix(f"{root}/"): rows for url, rows in version.deleted_rows.items()},
         column_mapping=version.column_mapping,
+        declared_schemas={0: version.schema},
+        defaults={url.removeprefix(f"{root}/"): values for url, values in version.defaults.items()},
+        is_only_compacted_since=version.is_only_compacted_since,
     )
 
 
@@ -225,6 +239,10 @@ def _joined(listings: dict[str, Listing], setting: str) -> Listing:
         ignored={path: reason for path, reason in ignored.items() if path not in places},
         deleted_rows={moved(part, path): rows for part in parts for path, rows in part.deleted_rows.items()},
         column_mapping=first.column_mapping,
+        declared_schemas={
+            number: schema for number, part in enumerate(parts) for schema in part.declared_schemas.values()
+        },
+        defaults={moved(part, path): values for part in parts for path, values in part.defaults.items()},
         origins=origins,
     )
 
@@ -243,12 +261,22 @@ def _tables_with(storage: Storage, root: str, names: list[str], everything: dict
     return [around, *tables] if around else tables
 
 
+def _not_data(stats: dict[str, Stat]) -> dict[str, str]:
+    """Return the reason to ignore each file that cannot be data. On object stores, an empty one may mark a folder."""
+    parents = {name.rpartition("/")[0] for name in stats}
+    folders = {folder for parent in parents for folder in accumulate(parent.split("/"), "{}/{}".format)}
+    reasons = {
+        name: _EMPTY if name in folders and not stat.size else _why_not_data(name, stat) for name, stat in stats.items()
+    }
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
 def _why_not_data(path: str, stat: Stat) -> str | None:
     """Return the reason to ignore a file, or None if it may be parquet."""
     *folders, name = path.split("/")
     if name.startswith(("_", ".")) or any(map(is_hidden_folder, folders)):
         return _MARKER
-    if not stat.size and stat != BROKEN_LINK:
+    if not stat.size and stat != BROKEN_LINK and not DATA_NAME.search(name):
         return _EMPTY
     if (_MIME_TYPES.guess_type(name)[0] or "").startswith(("image/", "video/", "audio/")):
         return NOT_PARQUET
@@ -257,7 +285,7 @@ def _why_not_data(path: str, stat: Stat) -> str | None:
 
 def notices(listing: Listing) -> Iterator[str]:
     """Yield a warning for rows that may be missing from a table."""
-    unread = [name for name, why in listing.ignored.items() if why in (_EMPTY, NOT_PARQUET) and _DATA_NAME.search(name)]
+    unread = [name for name, why in listing.ignored.items() if why in (_EMPTY, NOT_PARQUET) and DATA_NAME.search(name)]
     if unread:
         reason = listing.ignored[unread[0]]
         yield f"{len(unread):,} file(s) of {listing.root} are not read, such as {unread[0]}: {reason}."

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from headrace.errors import HeadraceError, cure_for, first_line
 from headrace.lake.column_mapping import ColumnMapping, renamed_batch, renamed_schema
-from headrace.lake.listing import DataFile
+from headrace.lake.listing import DATA_NAME, DataFile
 from headrace.lake.schema import find_field, has_dictionary, leaf_names, plain_type, select
 from headrace.lake.storage import Stat, Storage
 from headrace.lake.writing import CHECKSUM_BYTES
@@ -170,7 +170,9 @@ class ParquetSource:
     def _no_footer_error(self, head: bytes) -> Exception:
         if head == b"PARE":
             return OSError("it is encrypted")
-        if head == _MAGIC or self.file.path.endswith((".parquet", ".parq")):
+        if not self.file.size:
+            return OSError("it is empty, so its rows are missing. Restore it, or remove it or leave it out with a glob")
+        if head == _MAGIC or DATA_NAME.search(self.file.path):
             return OSError("it has no parquet footer. It is cut short, still being written, or not parquet")
         return NotParquet()
 

@@ -1,16 +1,14 @@
 """Reads Hive partition keys from paths."""
 
-import logging
 from collections.abc import Sequence
 from itertools import takewhile
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
 
-log = logging.getLogger("headrace")
-
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-_OTHER_NULLS = {"NULL", "null", "None", "nan", "NaN", "<NA>", ""}  # of DuckDB, Ray and pandas
+_DUCKDB_NULL = "NULL"
+_OTHER_NULLS = {_DUCKDB_NULL, "null", "None", "nan", "NaN", "<NA>", ""}  # of Ray and pandas too
 
 
 def is_partition(folder: str) -> bool:
@@ -23,7 +21,8 @@ def is_hidden_folder(folder: str) -> bool:
 
 def partition_folder(key: str, value: object) -> str:
     """Return the `key=value` folder name for a value, escaped, with Hive's marker for null."""
-    return f"{quote(key, safe='')}={_NULL if value is None else quote(str(value), safe='')}"
+    text = _NULL if value is None else quote(str(value), safe="")
+    return f"{quote(key, safe='')}={'%4EULL' if text == _DUCKDB_NULL else text}"
 
 
 def enclosing_partitions(root: str) -> list[str]:
@@ -36,23 +35,22 @@ def partition_columns(root: str, paths: Sequence[str]) -> dict[str, pa.Array]:
     enclosing = enclosing_partitions(root)
     by_file = [_partition_values([*enclosing, *path.split("/")[:-1]]) for path in paths]
     keys = dict.fromkeys(key for values in by_file for key in values)
-    return {key: _with_nulls(key, [values.get(key) for values in by_file]) for key in keys}
+    return {key: _with_nulls([values.get(key) for values in by_file]) for key in keys}
 
 
-def _with_nulls(key: str, texts: list[str | None]) -> pa.Array:
-    """Type a key's values. Hive's marker is null, and so are those of other writers if the rest are integers."""
-    texts = [None if text == _NULL else text for text in texts]
+def _with_nulls(escaped: list[str | None]) -> pa.Array:
+    """Type a key's values. The markers of Hive and DuckDB are null, and so are others if the rest are integers."""
+    marker = _NULL if _NULL in escaped else _DUCKDB_NULL  # a writer with Hive's marker means NULL as text
+    texts = [None if text is None or text == marker else unquote(text) for text in escaped]
     without_markers = typed([None if text in _OTHER_NULLS else text for text in texts])
     if without_markers.type == pa.int64() and without_markers.null_count < len(texts):
         return without_markers
-    if "NULL" in texts:
-        log.warning(f"The folder {key}=NULL is read as that text. If it stands for null, name it {key}={_NULL}.")
     return typed(texts)
 
 
 def _partition_values(folders: list[str]) -> dict[str, str]:
     pairs = [folder.partition("=") for folder in folders if is_partition(folder)]
-    return {unquote(key): unquote(value) for key, _, value in pairs}
+    return {unquote(key): value for key, _, value in pairs}
 
 
 def typed(texts: list[str | None]) -> pa.Array:

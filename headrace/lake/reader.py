@@ -86,8 +86,9 @@ class _TableReader:
     def read(self, group: int, *, keep_dictionaries: bool = False) -> pa.Table:
         index = self.index
         file, number = (int(index.column(name)[group]) for name in ("file", "number"))
-        partition = {key: values[file] for key, values in index.partitions.items()}
-        table = self._source(file).read(number, index.schema, partition, keep_dictionaries=keep_dictionaries)
+        table = self._source(file).read(
+            number, index.schema, index.constants(file), keep_dictionaries=keep_dictionaries
+        )
         table, kept = table.combine_chunks(), index.kept(group)
         return table if kept is None or not table.num_columns else table.take(kept)
 

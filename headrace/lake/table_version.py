@@ -1,5 +1,6 @@
 """What the log of a Delta or an Iceberg table says of one of its versions."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ class TableVersion(NamedTuple):
     partitions: dict[str, pa.Array]  # a value for each file
     deleted_rows: dict[str, np.ndarray]  # their ascending numbers in the file, by its URL
     column_mapping: ColumnMapping | None
+    schema: pa.Schema
+    defaults: dict[str, dict[str, pa.Scalar]]  # by a file's URL, the value of a column if that file does not store it
+    is_only_compacted_since: Callable[[int], bool]  # whether the log shows that an earlier version's rows all live on
 
 
 class UnsupportedFeature(HeadraceError):

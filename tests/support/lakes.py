@@ -6,17 +6,36 @@ import string
 import struct
 import uuid
 import zlib
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from deltalake import DeltaTable
+from deltalake import DeltaTable, QueryBuilder
 from pyiceberg import manifest
 from pyiceberg.catalog.sql import SqlCatalog
+from pyiceberg.expressions.literals import literal
 from pyiceberg.typedef import Record
 from pyroaring import BitMap64
 
+from headrace.lake.reader import Reader
+from tests.support.tables import raw
+
 _ALPHANUMERIC = string.digits + string.ascii_uppercase + string.ascii_lowercase
 _TO_Z85 = str.maketrans(_ALPHANUMERIC + "!#$%&()*+-;<=>?@^_`{|}~", _ALPHANUMERIC.swapcase() + ".-:+=^!/*?&<>()[]{}@%$#")
+
+
+def delta_rows(table):
+    return pa.table(QueryBuilder().register("t", DeltaTable(table)).execute("select * from t").read_all())
+
+
+def assert_reads_as(path, expected):
+    """A table has these columns and rows, in any order."""
+    pipe = raw(path, "['*']")
+    index, reader = pipe.split.index, Reader(pipe.split.index, pipe.storage)
+    found = pa.concat_tables(map(reader.read, range(index.groups.num_rows)))
+    assert sorted(found.column_names) == sorted(expected.column_names)
+    found = found.select(expected.column_names)
+    assert sorted(found.to_pylist(), key=str) == sorted(expected.to_pylist(), key=str)
 
 
 def commit(table, *actions):
@@ -37,8 +56,10 @@ def add_action(table, name):
 
 
 def delete_by_vector(table, rows):
-    """Deletes rows of a Delta table's only file, as the protocol's section on deletion vectors lays it out."""
-    (name,) = pa.table(DeltaTable(table).get_add_actions())["path"].to_pylist()
+    """Deletes rows of the file that a Delta table added last, with a vector as Delta's protocol lays it out."""
+    lines = [line for path in sorted(table.glob("_delta_log/*.json")) for line in path.read_text().splitlines()]
+    live = set(map(unquote, pa.table(DeltaTable(table).get_add_actions())["path"].to_pylist()))
+    *_, add = (add for line in lines if (add := json.loads(line).get("add")) and unquote(add["path"]) in live)
     content, file_id = struct.pack("<I", 1681511377) + BitMap64(rows).serialize(), uuid.uuid4()
     framed = b"\1" + struct.pack(">I", len(content)) + content + struct.pack(">I", zlib.crc32(content))
     (table / f"deletion_vector_{file_id}.bin").write_bytes(framed)
@@ -48,8 +69,8 @@ def delete_by_vector(table, rows):
     commit(
         table,
         {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}},
-        {"remove": {"path": name, "dataChange": True}},
-        {"add": add_action(table, name) | {"deletionVector": vector | {"cardinality": len(rows)}}},
+        {"remove": {"path": add["path"], "dataChange": True}},
+        {"add": add | {"deletionVector": vector | {"cardinality": len(rows)}}},
     )
 
 
@@ -89,6 +110,28 @@ def add_delete_file(table, name, content, kind="POSITION_DELETES"):
             )
         manifests = [*append._manifests(), writer.to_manifest_file()]
         append._manifests = lambda: manifests
+
+
+def import_file(table, path, rows):
+    """Adds a file that lacks the column by which the table is partitioned, as Spark's `migrate` does for Hive's."""
+    (key,) = (table.schema().find_field(field.source_id) for field in table.spec().fields)
+    pq.write_table(
+        rows.drop_columns(key.name).cast(pa.schema([(f.name, f.type) for f in rows.schema if f.name != key.name])), path
+    )
+    value = rows[key.name].drop_null()[0].as_py()
+    data_file = manifest.DataFile.from_args(
+        content=manifest.DataFileContent.DATA,
+        file_path=str(path),
+        file_format=manifest.FileFormat.PARQUET,
+        partition=Record(literal(value).value),
+        record_count=rows.num_rows,
+        file_size_in_bytes=path.stat().st_size,
+    )
+    data_file.spec_id = table.spec().spec_id
+    with table.transaction() as transaction:
+        transaction.set_properties({"schema.name-mapping.default": table.schema().name_mapping.model_dump_json()})
+        with transaction.update_snapshot().fast_append() as append:
+            append.append_data_file(data_file)
 
 
 def position_deletes(data_file, rows):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 
 import fsspec
 import pyarrow as pa
@@ -11,6 +12,7 @@ from deltalake import write_deltalake
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 from headrace.errors import HeadraceError
+from headrace.lake.partitions import partition_folder
 from tests.support.tables import column, raw, write
 
 
@@ -28,12 +30,10 @@ def test_hudi_and_a_damaged_iceberg_table_are_refused_from_anywhere_in_them(tmp_
         raw(f"{tmp_path}/t{within}", "[id]")
 
 
-def test_a_neighbours_log_does_not_matter_and_one_file_is_read_with_a_warning(tmp_path, caplog):
+def test_a_neighbours_log_does_not_matter(tmp_path, caplog):
     write_deltalake(tmp_path / "delta", pa.table({"id": [1]}))
     write(tmp_path / "plain/0.parquet", {"id": [2]})
     assert (column(tmp_path / "pl*", "id"), caplog.text) == ([2], "")
-    assert column(next(tmp_path.glob("delta/*.parquet")), "id") == [1]
-    assert "whose log is not honoured" in caplog.text
 
 
 @pytest.mark.parametrize("within", ["", "/day=a b", "/*/*.parquet"])
@@ -105,21 +105,39 @@ def test_a_folder_with_signs_of_a_glob_in_its_name_is_taken_as_it_is(tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["data/{}-00000-of-00001.parquet", "default/{}/0000.parquet", "split={}/0.parquet"])
-def test_training_on_a_test_split_is_warned_of(tmp_path, caplog, pattern):
+def test_training_on_a_test_split_stops(tmp_path, pattern):
     for split in ("train", "test"):
         write(tmp_path / pattern.format(split), {"id": [1]})
-    raw(tmp_path / pattern.format("tr*"), "[id]")
-    assert not caplog.text
-    raw(tmp_path, "[id]")
-    assert f"also from {pattern.format('test')}" in caplog.text
+    assert raw(tmp_path / pattern.format("tr*"), "[id]", "shuffle.enabled=true").num_rows == 1
+    with pytest.raises(HeadraceError, match="test"):
+        raw(tmp_path, "[id]", "shuffle.enabled=true")
 
 
-def test_a_file_that_may_hold_rows_is_never_passed_over_in_silence(tmp_path, caplog):
+@pytest.mark.parametrize("name", ["1.parquet", "part-00001", "1.orc", "1.parquet.gz"])
+@pytest.mark.parametrize("content", ["", "<html>Not found</html>"])
+def test_a_part_without_rows_stops_training_and_validation_unless_it_is_ruled_out(tmp_path, name, content):
+    write(tmp_path / "day=0/0.parquet", {"id": [1]})
+    touch(tmp_path / "day=1" / name, content)
+    other = write(tmp_path / "_other/0.parquet", {"id": [2]})
+    for path, *more in ([tmp_path], [other, f"data.val_path={tmp_path}"]):
+        with pytest.raises(HeadraceError, match=f"day=1/{name}: it (is empty|has no parquet footer)"):
+            raw(path, "[id]", *more)
+    assert column(tmp_path, "id", "data.filter=day = 0") == [1]
+
+
+def test_a_column_that_is_a_folder_for_some_files_and_stored_in_others_is_not_read_as_nulls(tmp_path):
+    write(tmp_path / "day=1/0.parquet", {"id": [1]})
+    write(tmp_path / "0.parquet", {"id": [2], "day": [1]})
+    assert sorted(column(tmp_path, "id")) == [1, 2]
+    with pytest.raises(HeadraceError, match="day is a partition key"):
+        raw(tmp_path, "[id]", "data.filter=day = 1")
+
+
+def test_a_file_that_may_hold_rows_is_never_passed_over_in_silence(tmp_path):
     write(tmp_path / "0.parquet", {"id": [1]})
-    touch(tmp_path / "1.parquet")
+    touch(tmp_path / "0.parquet.md5", "a sum")
     touch(tmp_path / os.fsdecode(b"caf\xe9.txt"), "a note")
     assert column(tmp_path, "id") == [1]
-    assert "not read, such as 1.parquet: empty" in caplog.text
     (link := tmp_path / "2.parquet").symlink_to("gone")
     with pytest.raises(HeadraceError, match=r"2\.parquet is a link to nothing"):
         raw(tmp_path, "[id]")
@@ -133,14 +151,15 @@ def test_a_file_that_may_hold_rows_is_never_passed_over_in_silence(tmp_path, cap
 def test_other_writers_folders_for_null_are_null_beside_integers(tmp_path, marker):
     for value in ("10", "2", marker):
         write(tmp_path / f"n={value}/0.parquet", {"id": [1]})
-    assert column(tmp_path, "n") == [10, 2, None]
+    assert column(tmp_path, "n") == [2, 10, None]
 
 
-def test_a_null_folder_beside_text_stays_text_with_a_warning(tmp_path, caplog):
-    for value in ("NULL", "cat"):
-        write(tmp_path / f"n={value}/0.parquet", {"id": [1]})
-    assert column(tmp_path, "n") == ["NULL", "cat"]
-    assert "n=NULL is read as that text" in caplog.text
+def test_duckdbs_null_folder_is_null_beside_text_unless_it_is_escaped_or_hives_is_there(tmp_path):
+    for folder in ("n=NULL", "n=cat", partition_folder("n", "NULL")):
+        write(tmp_path / folder / "0.parquet", {"id": [1]})
+    assert Counter(column(tmp_path, "n")) == Counter(["NULL", None, "cat"])
+    write(tmp_path / partition_folder("n", None) / "0.parquet", {"id": [1]})
+    assert Counter(column(tmp_path, "n")) == Counter(["NULL", "NULL", None, "cat"])
 
 
 def test_neither_a_link_nor_a_glob_gets_around_a_delta_log(tmp_path):

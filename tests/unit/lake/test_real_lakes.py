@@ -6,8 +6,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from pyiceberg.table import StaticTable
 
 from headrace.errors import HeadraceError
+from tests.support import lakes
 from tests.support.tables import SHARED, column, epoch, needs_real_files, photos, raw
 
 pytestmark = needs_real_files
@@ -59,6 +61,21 @@ def test_delta_tables():
         "3",
     ]
     assert sorted(column(LAKES / "delta/delta-0.8.0-partitioned/year=2021", "value")) == ["4", "5", "6", "7"]
+
+
+@pytest.mark.parametrize("path", sorted(LAKES.glob("delta/*/_delta_log")), ids=lambda path: path.parent.name)
+def test_delta_tables_read_as_deltalake_reads_them(path):
+    lakes.assert_reads_as(path.parent, lakes.delta_rows(path.parent))
+
+
+@pytest.mark.parametrize("name", ["hive_partitioned_table", "partition_double"])
+def test_iceberg_tables_read_as_pyiceberg_reads_them(name, tmp_path, monkeypatch):
+    path = LAKES / "iceberg" / name
+    table = StaticTable.from_metadata(str(path))
+    (recorded := tmp_path / table.location()).parent.mkdir(parents=True)  # its paths are relative
+    recorded.symlink_to(path)
+    monkeypatch.chdir(tmp_path)
+    lakes.assert_reads_as(path, table.scan().to_arrow())
 
 
 def test_sparks_deletion_vectors_and_column_mapping():

@@ -20,7 +20,7 @@ def test_litter_is_ignored_and_data_is_recognised_by_content(tmp_path):
     write(tmp_path / "_year=2020" / "b.parquet", {"id": [2]})
     for duplicate in ("_temporary/0/a.parquet", ".hidden/a.parquet", "_metadata", ".a.parquet.crc"):
         write(tmp_path / duplicate, {"id": [0]})
-    for name, content in {"_SUCCESS": "", "empty.parquet": "", "README.md": "About this table", "x": "y"}.items():
+    for name, content in {"_SUCCESS": "", "000001_0": "", "README.md": "About this table", "x": "y"}.items():
         (tmp_path / name).write_text(content)
     assert column(tmp_path, "id") == [1, 2, 0]
     assert column(tmp_path, "_year") == [None, 2020, None]
@@ -58,7 +58,7 @@ def test_a_damaged_page_names_its_file(tmp_path):
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        (["10", "2"], [10, 2]),
+        (["10", "2"], [2, 10]),
         (["007", "7"], ["007", "7"]),
         (["1", "__HIVE_DEFAULT_PARTITION__"], [1, None]),
         (["a%2Fb", "c d"], ["a/b", "c d"]),

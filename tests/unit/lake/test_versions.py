@@ -2,15 +2,17 @@
 
 import json
 import shutil
+import uuid
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
 from pyiceberg.utils.config import Config
 
 from headrace.errors import HeadraceError
 from tests.support import lakes
-from tests.support.tables import assert_same, column, epoch, raw, write
+from tests.support.tables import column, epoch, raw, write
 
 
 def ids(path, *overrides):
@@ -56,13 +58,12 @@ def test_iceberg_from_its_folder_a_metadata_file_a_catalog_or_a_copy(iceberg, tm
 @pytest.mark.parametrize(
     ("name", "encode"), [("0-deletes.parquet", lakes.position_deletes), ("0.puffin", lakes.puffin_vector)]
 )
-def test_icebergs_deleted_rows_are_left_out_and_a_resume_tells_of_them(iceberg, caplog, name, encode):
+def test_icebergs_deleted_rows_are_left_out_and_stop_a_resume(iceberg, name, encode):
     began = raw(iceberg.location(), "[id]", "data.filter=id != 4")
     lakes.add_delete_file(iceberg, name, encode(only_file(iceberg), [0, 4, 9]))
     assert ids(iceberg.location()) == sorted(iceberg.scan().to_arrow()["id"].to_pylist()) == [1, 2, 3, 5, 6, 7, 8]
-    resumed = raw(iceberg.location(), "[id]", "data.filter=id != 4").restored(began.pins() | {"step": 0})
-    assert_same(resumed.batch(0), began.batch(0))
-    assert "has since deleted 2 rows that this run reads" in caplog.text
+    with pytest.raises(HeadraceError, match="has since deleted 2 rows that this run reads"):
+        raw(iceberg.location(), "[id]", "data.filter=id != 4").restored(began.pins() | {"step": 0})
 
 
 def test_icebergs_renamed_dropped_and_added_columns(iceberg):
@@ -103,13 +104,80 @@ def test_what_iceberg_cannot_honour_is_named(iceberg, tmp_path):
         ids(iceberg.location())
 
 
-def test_deltas_versions_and_deletion_vectors(tmp_path, caplog):
+def test_an_iceberg_folder_follows_its_version_hint(iceberg, tmp_path):
+    committed, hint = iceberg.metadata_location.rpartition("/")[2], tmp_path / "db/t/metadata/version-hint.text"
+    iceberg.delete("id >= 3")
+    for text in (committed, committed.removesuffix(".metadata.json"), "1\n"):
+        hint.write_text(text)
+        assert ids(iceberg.location()) == list(range(10))
+    hint.write_text("9")
+    with pytest.raises(HeadraceError, match="no metadata file 9, which its version-hint"):
+        ids(iceberg.location())
+
+
+def test_an_iceberg_table_that_was_made_again_is_not_the_dropped_one(catalog, iceberg):
+    schema = pa.schema({"id": pa.int64()})
+    catalog.create_table_if_not_exists("db.t", schema)  # which leaves a metadata file
+    iceberg.delete("id >= 3")
+    assert ids(iceberg.location()) == [0, 1, 2]
+    catalog.drop_table("db.t")
+    again = catalog.create_table("db.t", schema)
+    with pytest.raises(HeadraceError, match="the metadata of two tables"):
+        ids(again.location())
+    again.append(pa.table({"id": [100]}))
+    assert ids(again.location()) == [100]
+    assert ids(only_file(again)) == [100]
+
+
+def test_a_checkpoint_that_lacks_parts_is_passed_over(tmp_path):
+    for number in range(2):
+        write_deltalake(tmp_path, pa.table({"id": [number]}), mode="append")
+    DeltaTable(tmp_path).create_checkpoint()
+    (whole,) = tmp_path.glob("_delta_log/*.checkpoint.parquet")
+    whole.rename(whole.with_suffix(".0000000001.0000000002.parquet")).write_bytes(b"half of it")
+    assert ids(tmp_path) == [0, 1]
+
+
+def test_a_v2_checkpoint_is_read_with_its_sidecars(tmp_path):
+    write_deltalake(tmp_path, pa.table({"id": [1]}))
+    DeltaTable(tmp_path).create_checkpoint()
+    first, whole = tmp_path / f"_delta_log/{0:020}.json", next(tmp_path.glob("_delta_log/*.checkpoint.parquet"))
+    rows = pq.read_table(whole, columns=["add", "remove"])
+    sidecar = write(tmp_path / "_delta_log/_sidecars/0.parquet", rows.filter(rows["add"].is_valid()))
+    features = {"readerFeatures": ["v2Checkpoint"], "writerFeatures": ["v2Checkpoint"]}
+    actions = [
+        *(action for action in map(json.loads, first.read_text().splitlines()) if "metaData" in action),
+        {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}},
+        {"checkpointMetadata": {"version": 0}},
+        {"sidecar": {"path": sidecar.name, "sizeInBytes": sidecar.stat().st_size, "modificationTime": 0}},
+    ]
+    first.with_suffix(f".checkpoint.{uuid.uuid4()}.json").write_text("\n".join(map(json.dumps, actions)))
+    first.unlink()
+    whole.unlink()
+    assert ids(tmp_path) == [1]
+
+
+def test_a_folder_in_a_delta_table_is_plain_only_if_the_log_never_had_its_files(tmp_path):
+    write_deltalake(tmp_path, pa.table({"id": [0]}))
+    for name in ("export", "old"):
+        write(tmp_path / name / "0.parquet", {"id": [1]})
+    lakes.commit(tmp_path, {"add": lakes.add_action(tmp_path, "old/0.parquet")})
+    lakes.commit(tmp_path, {"remove": {"path": "old/0.parquet", "dataChange": True}})
+    assert ids(tmp_path / "export") == ids(tmp_path / "export/0.parquet") == [1]
+    for path in ("old", "old/0.parquet"):
+        with pytest.raises(HeadraceError, match=r"not in this version of the table.*Delta"):
+            ids(tmp_path / path)
+    assert ids(tmp_path / "old", "data.version=1") == [1]
+
+
+def test_deltas_versions_and_deletion_vectors(tmp_path):
     write_deltalake(table := tmp_path / "a b", pa.table({"id": range(6)}))
     began = raw(table, "[id]")
     lakes.delete_by_vector(table, [1, 5])
     assert (ids(table), ids(table, "data.version=0")) == ([0, 2, 3, 4], list(range(6)))
-    assert raw(table, "[id]").restored(began.pins() | {"step": 0}).num_rows == 6
-    assert "has since deleted 2 rows that this run reads" in caplog.text
+    assert ids(next(table.glob("*.parquet"))) == [0, 2, 3, 4]
+    with pytest.raises(HeadraceError, match="has since deleted 2 rows that this run reads"):
+        raw(table, "[id]").restored(began.pins() | {"step": 0})
     with pytest.raises(HeadraceError, match=r"no version 2\. Its log has 0 to 1"):
         ids(table, "data.version=2")
     next(table.glob("*.bin")).unlink()
@@ -125,7 +193,7 @@ def test_a_pinned_version_outlasts_checkpoints_and_a_resume_tells_of_rewritten_f
     DeltaTable(tmp_path).delete("id = 0")
     assert ids(tmp_path, "data.version=1") == [0, 1, 10, 11]
     raw(tmp_path, "[id]", "data.version=1").restored(began.pins() | {"step": 0})
-    assert "rewritten files that hold 2 rows that this run reads" in caplog.text
+    assert "deleted, changed or moved 2 rows that this run reads" in caplog.text
     with pytest.raises(HeadraceError, match=r"data\.version was 1"):
         raw(tmp_path, "[id]").restored(began.pins() | {"step": 0})
 
@@ -159,7 +227,7 @@ def test_a_list_of_paths_is_one_table(tmp_path):
     lakes.delete_by_vector(tmp_path / "b", [0])
     paths = f"[{tmp_path}/b, '{tmp_path}/a,1', '{tmp_path}/a,1/*/0.parquet']"
     rows = epoch(raw(paths, "[id,day]"))
-    assert (rows["id"].tolist(), rows["day"].tolist()) == ([1, 2, 4], [1, 1, None])
+    assert (rows["id"].tolist(), rows["day"].tolist()) == ([4, 1, 2], [None, 1, 1])
     with pytest.raises(HeadraceError, match="only one Delta or Iceberg table has versions"):
         ids(paths, "data.version=0")
     (tmp_path / "empty").mkdir()

@@ -1,0 +1,99 @@
+"""Finds the current metadata file of an Iceberg table in its folder, where there is no catalog to ask."""
+
+import gzip
+import json
+from collections import defaultdict
+from typing import NamedTuple
+
+from headrace.errors import HeadraceError, first_line
+from headrace.lake.storage import Storage
+from headrace.lake.table_formats import CATALOG, ICEBERG_METADATA
+
+_HINT = "version-hint.text"
+
+
+class _Metadata(NamedTuple):
+    name: str
+    number: int
+    table_uuid: str | None
+    has_snapshots: bool
+    earlier_files: list[str]  # a table remembers only so many
+    first_ms: int  # when the earliest of those was written
+    last_ms: int
+
+
+def current_metadata(storage: Storage, table: str) -> str:
+    """Return the URL of the file that the table's hint names, or else of the last file of the folder's latest table."""
+    folder = f"{table}/metadata"
+    names = storage.walk(folder)
+    numbers = {name: int(match["number"]) for name in names if (match := ICEBERG_METADATA.fullmatch(name))}
+    if _HINT in names and (hint := storage.read(f"{folder}/{_HINT}").decode(errors="replace").strip()):
+        candidates = [name for name in names if hint.isdecimal() and numbers.get(name) == int(hint)]
+        candidates = candidates or [name for name in (hint, f"{hint}.metadata.json") if name in names]
+        if not candidates:
+            raise _ambiguous(table, f"no metadata file {hint}, which its {_HINT} names")
+    elif numbers:
+        files = _latest_table(table, _last_files(storage, table, numbers))
+        candidates = [file.name for file in files if file.number == files[0].number]
+    else:
+        raise _ambiguous(table, "no numbered metadata file")
+    if len(candidates) > 1:
+        raise _ambiguous(table, f"both {candidates[0]} and {candidates[1]}")
+    return f"{folder}/{candidates[0]}"
+
+
+def _ambiguous(table: str, found: str) -> HeadraceError:
+    return HeadraceError(
+        f"The Apache Iceberg table {table} has {found}, so only its catalog knows the current one. "
+        f"Give the metadata file's path, or {CATALOG}CATALOG/NAMESPACE.TABLE."
+    )
+
+
+def _last_files(storage: Storage, table: str, numbers: dict[str, int]) -> list[_Metadata]:
+    """Read the metadata files that no later one lists as its forerunner, the highest number first."""
+    files, superseded = list[_Metadata](), set[str]()
+    for name in sorted(numbers, key=lambda name: (-numbers[name], name)):
+        if name in superseded:
+            continue
+        try:
+            files.append(_read(storage, table, name, numbers[name]))
+        except (OSError, EOFError, ValueError, LookupError, TypeError) as error:
+            if files:  # an old file that has just been cleaned up, or that a failed writer left
+                continue
+            raise HeadraceError(
+                f"Cannot read {name} of the Apache Iceberg table {table}: {first_line(error)}"
+            ) from None
+        superseded.update(files[-1].earlier_files)
+    return files
+
+
+def _read(storage: Storage, table: str, name: str, number: int) -> _Metadata:
+    content = storage.read(f"{table}/metadata/{name}")
+    fields = json.loads(gzip.decompress(content) if ".gz" in name else content)
+    last_ms, earlier = fields["last-updated-ms"], fields.get("metadata-log") or []
+    return _Metadata(
+        name=name,
+        number=number,
+        table_uuid=fields.get("table-uuid"),
+        has_snapshots=bool(fields.get("snapshots")),
+        earlier_files=[entry["metadata-file"].rpartition("/")[2] for entry in earlier],
+        first_ms=min([last_ms, *(entry["timestamp-ms"] for entry in earlier)]),
+        last_ms=last_ms,
+    )
+
+
+def _latest_table(table: str, files: list[_Metadata]) -> list[_Metadata]:
+    """Return the files of the table that was written last. A dropped table leaves its own behind, under another UUID.
+
+    Raises if another may be the live one: it was written to meanwhile, or the latest has never had rows, which is
+    also what a failed attempt to create an existing table leaves.
+    """
+    by_uuid = defaultdict(list)
+    for file in files:
+        by_uuid[file.table_uuid].append(file)
+    latest = by_uuid.pop(max(files, key=lambda file: file.last_ms).table_uuid)
+    began_ms = min(file.first_ms for file in latest)
+    for other, *_ in by_uuid.values():
+        if other.has_snapshots and (other.last_ms > began_ms or not latest[0].has_snapshots):
+            raise _ambiguous(table, f"the metadata of two tables, in {latest[0].name} and {other.name}")
+    return latest
