@@ -9,6 +9,7 @@ import yaml
 from hydra.errors import MissingConfigException
 from pydantic import ValidationError
 
+from headrace.config.numbers import NOT_A_NUMBER
 from headrace.config.pipeline_settings import Source
 from headrace.errors import HeadraceError, suggest
 from headrace.imports import application
@@ -105,6 +106,10 @@ def _explain_problems(key: str, problems: list[Any]) -> str:
     if first["type"] == "model_type" and len(problems) == 1:
         typed = key if key.startswith(_MAY_BE_SECRET) else f"{key}={first['input']}"
         return f"{typed}: this is a group of settings. Set one of them, as in {key}.NAME=VALUE."
+    if NOT_A_NUMBER in first["msg"]:
+        return f"{key}: {first['msg'].removeprefix('Value error, ')}."
+    if key == "data.classes":
+        return "data.classes must list each class once, like [cat,dog]. Quote a name such as 'no' or 'true'."
     if key == "data.image_shape":
         return "data.image_shape must be [height,width,channels], with 1, 3 or 4 channels."
     if key in ("val_augment", "snapshot.steps", "augment"):

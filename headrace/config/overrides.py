@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError
 
 # The values of these settings are always text, even if they look like numbers or hold signs of Hydra's grammar.
 _TEXT_SETTINGS = re.compile(
-    r"data\.(sources\.[^.]+\.)?(path|val_path|filter|val_filter|image_root|columns\..+)"
+    r"data\.(sources\.[^.]+\.)?(path|val_path|filter|val_filter|val_key|image_root|columns\..+)"
     r"|(cache|snapshot|run)\.dir|ray\.address"
     r"|describe\.picture|pack\.(source|out|images|masks|delimiter)|predict\.out"
     r"|model\.init_from|text\.tokenizer|sampling\.weight"

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -17,8 +17,13 @@ from pydantic import (
     PrivateAttr,
     StrictInt,
     TypeAdapter,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
     model_validator,
 )
+
+from headrace.config.numbers import NOT_A_NUMBER, took_boolean_for_number, with_numbers
 
 _BOX_FORMAT_ALIASES = {"xywh": "coco", "xyxy": "voc", "pascal_voc": "voc"}
 
@@ -49,6 +54,18 @@ def _unwrap_compose(value: Any) -> Any:
     return value["transforms"] if is_compose and has_no_options else [value]
 
 
+def _with_library_numbers(target: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a user's own code are left as they are, since it may want `"2024"` as text."""
+    is_library = str(target.get("_target_")).startswith(("albumentations.", "torchvision.", "timm.", "headrace."))
+    return with_numbers(target) if is_library else target
+
+
+def _distinct(classes: tuple[int | str, ...]) -> tuple[int | str, ...]:
+    if len(set(map(str, classes))) < len(classes):
+        raise ValueError("a class is listed twice")
+    return classes if all(isinstance(label, int) for label in classes) else tuple(map(str, classes))
+
+
 def _whole_above_one(cpus: float) -> float:
     if cpus > 1 and cpus % 1:
         raise ValueError("above 1, Ray reserves only whole CPUs")
@@ -62,9 +79,10 @@ NameOrFolder = Annotated[str, AfterValidator(_folder_or_name)]
 Size = Annotated[int, BeforeValidator(TypeAdapter(ByteSize).validate_python)]  # bytes; accepts text like 512MiB
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 Target = dict[str, Any]  # `_target_` and its arguments
-Steps = Annotated[tuple[Target, ...], BeforeValidator(_unwrap_compose)]  # a list of transforms
+Transform = Annotated[Target, AfterValidator(_with_library_numbers)]
+Steps = Annotated[tuple[Transform, ...], BeforeValidator(_unwrap_compose)]  # a list of transforms
 Auto = Literal["auto"]
-Classes = Annotated[tuple[StrictInt | str, ...], Field(min_length=1)]
+Classes = Annotated[tuple[StrictInt | str, ...], Field(min_length=1), AfterValidator(_distinct)]
 
 
 class Section(BaseModel):
@@ -84,6 +102,18 @@ class Section(BaseModel):
     def is_auto(self, name: str) -> bool:
         """Whether a setting of `may_be_auto` was left to Headrace. A value that the user gave is always obeyed."""
         return name in self.may_be_auto and name not in self.model_fields_set
+
+    def with_chosen(self, **values: Any) -> Self:
+        """A copy with the values that Headrace has chosen for some `auto` settings, which stay `auto`."""
+        return self.model_construct(self.model_fields_set, **dict(self) | values)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _boolean_is_no_number(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        validated = validate(given)
+        if took_boolean_for_number(given, validated):
+            raise ValueError(NOT_A_NUMBER)
+        return validated
 
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -138,7 +168,8 @@ class Data(Section):
     image_root: Location | None
     image_shape: tuple[PositiveInt, PositiveInt, Literal[1, 3, 4]] | None
     box_format: Annotated[
-        Literal["coco", "voc", "yolo"], BeforeValidator(lambda name: _BOX_FORMAT_ALIASES.get(str(name), name))
+        Literal["coco", "voc", "yolo", "coco_fractions", "voc_fractions", "yolo_pixels"],
+        BeforeValidator(lambda name: _BOX_FORMAT_ALIASES.get(str(name), name)),
     ] = "coco"
     max_pixels: PositiveInt
     max_bad_rows: NonNegativeInt
@@ -207,6 +238,8 @@ class Data(Section):
                 f"data.val_fraction={self.val_fraction} and data.val_path or data.val_filter both choose "
                 "the validation rows; set those to null (the bundled sample sets data.val_path), or the fraction to 0"
             )
+        if self.val_key and not self.val_fraction:
+            raise ValueError(f"data.val_key={self.val_key} decides which rows data.val_fraction takes, so set that too")
         return self
 
     @model_validator(mode="after")
@@ -332,6 +365,13 @@ class PipelineSettings(Section):
     engine: Literal["ray", "local"] = "ray"
     ray: Ray
 
+    @field_validator("loader")
+    @classmethod
+    def _unshuffled_rows_are_all_kept(cls, loader: Loader, info: ValidationInfo) -> Loader:
+        """Without a shuffle, the same last rows would be dropped in every epoch."""
+        is_in_order = "shuffle" in info.data and not info.data["shuffle"].enabled
+        return loader.with_chosen(drop_last=False) if is_in_order and loader.is_auto("drop_last") else loader
+
     def by_source(self) -> dict[str, Self]:
         """The settings of each of `data.sources`, as if it were the only table."""
         return {name: self.model_copy(update={"data": self.data.of_source(name)}) for name in self.data.sources}
@@ -343,3 +383,6 @@ class PipelineSettings(Section):
     def as_stored_in_snapshot(self) -> Self:
         """The settings for reading the snapshot, whose images record their own shape and need no `data.image_shape`."""
         return self.model_copy(update={"data": self.data.model_copy(update={"image_shape": None})})
+
+
+SomeSettings = TypeVar("SomeSettings", bound=PipelineSettings)

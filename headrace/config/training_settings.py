@@ -3,8 +3,18 @@
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
 
+from headrace.config.numbers import with_numbers
 from headrace.config.pipeline_settings import (
     Auto,
     Cpus,
@@ -26,6 +36,11 @@ class Model(Section):
     pretrained: bool
     init_from: Location | None
     freeze: Names
+
+    @field_validator("args")
+    @classmethod
+    def _with_numbers(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        return args if info.data.get("target") else with_numbers(args)  # a user's own model may want text
 
     @property
     def label(self) -> str:
@@ -82,8 +97,8 @@ class RunSettings(PipelineSettings):
     """All that a training run needs: the pipeline's settings, and those of the model and the loop."""
 
     model: Model
-    optimizer: Target
-    schedule: Target
+    optimizer: Annotated[Target, AfterValidator(with_numbers)]
+    schedule: Annotated[Target, AfterValidator(with_numbers)]
     train: Train
     logging: Logging
     scale: Scale

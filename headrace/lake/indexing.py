@@ -68,6 +68,7 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
 
     schemas = footers.distinct_schemas(sources.values(), listing)
     optional = expand_patterns(selection.optional, known_names(listing, schemas), selection.never_matched)
+    optional += [name for name in selection.if_present if name in known_names(listing, schemas)]
     selection = replace(selection, optional=tuple(optional))
     needed = tuple(dict.fromkeys([*selection.required, *selection.optional]))
     share_key = selection.share_key if selection.share != (0, 1) else None

@@ -24,6 +24,7 @@ class Selection:
     in_reading_order: bool = False  # `day=2` before `day=10`, and several paths as listed; otherwise, sorted as text
     required: Mapping[str, str] = field(default_factory=dict)  # the setting that names each column
     optional: tuple[str, ...] = ()  # data.keep: names or patterns, which some files may lack
+    if_present: tuple[str, ...] = ()  # read like `optional`, but only if the table has them
     never_matched: frozenset[str] = frozenset()  # by those patterns
     label: str | None = None
     classes: tuple[Label, ...] | None = None  # data.classes

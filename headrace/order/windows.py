@@ -8,13 +8,13 @@ import numpy as np
 from headrace.order.draws import Keys, derive, uniform
 
 # A window may run this far over its setting, so that "a twentieth of the table" gives 20 windows, not 21.
-_TOLERANCE = 1.05
+TOLERANCE = 1.05
 
 
 def count_windows(shares: np.ndarray) -> int:
     """How many windows hold row groups of these sizes, each given as a share of one window."""
     total = float(shares.sum())
-    return min(len(shares), max(1, round(total), math.ceil(total / _TOLERANCE)))
+    return min(len(shares), max(1, round(total), math.ceil(total / TOLERANCE)))
 
 
 def cut(sizes: np.ndarray, num_windows: int) -> np.ndarray:

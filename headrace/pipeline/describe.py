@@ -20,14 +20,14 @@ from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
 from headrace.order import mixing
 from headrace.order.lanes import Lanes
-from headrace.order.plan import Plan
 from headrace.order.sources import Mixture
-from headrace.pipeline import accounts, idle_settings, transform_costs
-from headrace.pipeline.splits import build_samples, build_splits, count_lanes, counts_by_class, make_plan, mixing_advice
+from headrace.pipeline import accounts, idle_settings, transform_costs, window_size
+from headrace.pipeline.splits import build_samples, build_splits, count_lanes, make_plan
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Context
+from headrace.samples.label_column import ClassNumbers
 from headrace.samples.packed import PackedSamples
-from headrace.samples.tables import Tables, check_splits, kept_apart, selections, tables_of, task_class
+from headrace.samples.tables import Tables, check_splits, kept_apart, selections, stored_classes, tables_of, task_class
 from headrace.urls import redact_url
 
 _LISTED_PARTITION_VALUES = 12
@@ -55,7 +55,7 @@ def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> I
     except HeadraceError as error:
         problems = [str(error)]
     for (name, own), splits in zip((settings.by_source() or {"": settings}).items(), each, strict=True):
-        yield from _one_table(own, splits, f" of source {name}" if name else "", is_packed=is_packed)
+        yield from _one_table(own, storage, splits, f" of source {name}" if name else "", is_packed=is_packed)
     if not problems:
         try:
             check_splits(settings, storage, each, trains=False)
@@ -70,7 +70,9 @@ def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> I
         yield from f"\nNot ready for task={settings.task.name}: {problem}".split("\n")
 
 
-def _one_table(settings: PipelineSettings, tables: list[IndexedTable], of: str, *, is_packed: bool) -> Iterator[str]:
+def _one_table(
+    settings: PipelineSettings, storage: Storage, tables: list[IndexedTable], of: str, *, is_packed: bool
+) -> Iterator[str]:
     tables = class_lists.with_names(tables, settings.data.classes)
     classes = class_lists.list_classes(tables, settings.data.classes)
     if any(class_lists.unknown_labels(table, classes) for table in tables):  # the last lines say so
@@ -88,14 +90,14 @@ def _one_table(settings: PipelineSettings, tables: list[IndexedTable], of: str, 
     plan = make_plan(settings, tables[0].index, training=True)
     if not is_packed and not of:
         yield f"Epoch: {plan.steps_per_epoch:,} steps of {plan.batch_size:,}, {plan.dropped_rows:,} tail rows dropped"
-    yield from _shuffle(plan, tables[0], classes, count_lanes(settings, plan))
+    yield from _shuffle(settings, storage, tables[0])
     yield from [""] if of else []
 
 
 def _training_split(settings: PipelineSettings, storage: Storage, tables: Tables) -> Split:
     """Raises what training would. Tokens may be counted, but no snapshot is built."""
     without_snapshot = {"snapshot": type(settings.snapshot).model_validate(defaults()["snapshot"])}
-    return build_splits(settings.model_copy(update=without_snapshot), storage, replace(tables, indexed_tables=[]))[0]
+    return build_splits(settings.model_copy(update=without_snapshot), storage, replace(tables, indexed_tables=[]))[1][0]
 
 
 def _task(settings: PipelineSettings, storage: Storage, tables: Tables) -> Iterator[str]:
@@ -106,7 +108,11 @@ def _task(settings: PipelineSettings, storage: Storage, tables: Tables) -> Itera
         listed = _join_with_ellipsis(list(map(str, classes[:_LISTED_CLASSES])), len(classes))
         yield f"Classes: {len(classes):,} ({listed})"
     context = Context(
-        settings=settings, index=tables.indexes[0], storage=storage, classes=tables.classes, training=None
+        settings=settings,
+        index=tables.indexes[0],
+        storage=storage,
+        classes=stored_classes(settings, tables.classes, tables.indexes[0]),
+        training=None,
     )
     yield from transform_costs.lines(samples, context)
 
@@ -189,8 +195,7 @@ def _columns(table: IndexedTable) -> Iterator[str]:
 
 def _classes(tables: list[IndexedTable], classes: list[Label]) -> Iterator[str]:
     """Yields each class's row counts. Of many classes, only the largest and the smallest are listed."""
-    counts = [mixing.class_counts(counts_by_class(table, classes)) for table in tables]
-    counts = [np.pad(count, (0, len(classes) - len(count))) for count in counts]
+    counts = [_rows_by_class(table, classes) for table in tables]
     yield f"Classes: {len(classes):,} (rows in {' / '.join(['training', 'validation'][: len(counts)])})"
     listed = list(range(len(classes)))
     if len(classes) > _LISTED_CLASSES:
@@ -204,7 +209,18 @@ def _classes(tables: list[IndexedTable], classes: list[Label]) -> Iterator[str]:
             yield f"  {nulls:,} rows have no label: see data.max_bad_rows."
 
 
-def _shuffle(plan: Plan, table: IndexedTable, classes: list[Label], lanes: int) -> Iterator[str]:
+def _rows_by_class(table: IndexedTable, classes: list[Label]) -> np.ndarray:
+    numbers = ClassNumbers(class_lists.as_stored(classes, table.index.schema.field(table.label_column)))
+    shifted = 1 + np.fromiter(map(numbers.of, table.labels), np.int64)  # rows without a label count at 0
+    return np.bincount(shifted, mixing.class_counts(table.label_counts), 1 + len(classes))[1:].astype(np.int64)
+
+
+def _shuffle(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> Iterator[str]:
+    plan = make_plan(settings, table.index, training=True)
+    lanes = count_lanes(settings, plan)
+    counts = window_size.label_counts(settings, storage, table) if plan.shuffle else []
+    window = window_size.choose(settings, plan, counts)
+    plan = replace(plan, window_bytes=window.shuffle.window_bytes, window_rows=window.shuffle.window_rows)
     own = plan
     if lanes > 1:
         cut = Lanes.of(plan, lanes)
@@ -215,13 +231,13 @@ def _shuffle(plan: Plan, table: IndexedTable, classes: list[Label], lanes: int) 
         return
     whole = " in each lane" if lanes > 1 else " (a full shuffle)" if plan.num_windows == 1 else ""
     yield f"Shuffle: {own.num_windows:,} window(s) of about {own.num_rows // own.num_windows:,} rows{whole}"
-    if classes:
-        mixed = mixing.measure(plan, counts_by_class(table, classes), lanes)
+    if counts:
+        mixed = mixing.measure(plan, counts, lanes)
         yield (
             f"Mixing: about {mixed.mean:.1f} distinct labels a batch ({mixed.last_window:.1f} at the epoch's end), "
             f"against {mixed.full_shuffle:.1f} under a full shuffle: {mixed.share:.0%}"
         )
         if lanes > 1:
             yield f"  One lane's part, which is what a rank's batch norm sees: {mixed.part_share:.0%}"
-        if advice := mixing_advice(plan, table, classes, lanes):
-            yield f"  {advice}"
+        if window.advice:
+            yield f"  {window.advice}"

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
-from headrace.lake.indexing import index_table
-from headrace.lake.labels import Label
 from headrace.lake.storage import Storage
-from headrace.samples.tables import selections
+from headrace.samples import classes
+from headrace.samples.tables import Tables, check_splits, index_splits
 
 log = logging.getLogger("headrace")
 
@@ -61,9 +60,22 @@ class History:
         return cls(tuple(periods), saved["settled_epochs"])
 
 
-def newest_rows(settings: PipelineSettings, storage: Storage, classes: list[Label]) -> Index:
-    """Indexes the training rows as they are now. Raises if they have a new class, for which a model has no output."""
-    table, known = index_table(storage, selections(settings)[0]), set(map(str, classes))
-    if new := [label for label in table.labels if label is not None and str(label) not in known]:
+def newest_rows(settings: PipelineSettings, storage: Storage, began_with: Tables) -> Index:
+    """Indexes the training rows as they are now.
+
+    Raises if they have a new class, for which a model has no output, or may include rows that the run validates on.
+    """
+    data, each = settings.data, index_splits(settings, storage)
+    check_splits(settings, storage, each, trains=True)
+    if data.val_fraction and not data.val_key:
+        held_out = began_with.indexes[1]
+        if gone := {held_out.files[file] for file in held_out.column("file")} - set(each[0][0].listing.files):
+            raise HeadraceError(
+                f"data.refresh found that {min(gone).path} has been rewritten or removed. data.val_fraction chooses "
+                "rows by their place in their file, so validation rows could now be trained on. Start a new run with "
+                "data.val_key."
+            )
+    (table,) = classes.with_names(each[0][:1], data.classes or began_with.classes)
+    if new := classes.unknown_labels(table, began_with.classes):
         raise HeadraceError(f"data.refresh found the new label {new[0]}, but a run keeps its classes. Start a new run.")
     return table.index

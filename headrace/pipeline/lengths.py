@@ -31,6 +31,7 @@ from headrace.samples.base import Samples
 from headrace.samples.packed import PackedSamples
 from headrace.samples.rows import Rows
 from headrace.samples.tables import columns_read
+from headrace.text import cut_rows
 
 log = logging.getLogger("headrace")
 
@@ -86,7 +87,7 @@ def _count(task: Samples, table: pa.Table) -> np.ndarray:
 def _count_sequences(
     settings: PipelineSettings, plan: Plan, counted: Iterator[tuple[int, np.ndarray]], *, training: bool
 ) -> dict[str, Any]:
-    """The arguments of `WholeExamples`. Warns of examples that fit in no sequence."""
+    """The arguments of `WholeExamples`. Tells of examples that fit in no sequence."""
     width, window_of = settings.text.max_length, plan.layout(0).window_of
     histograms = np.zeros((plan.num_windows, width + 1), np.int32)
     group_tokens, too_long, longest = np.zeros(len(window_of), np.int64), 0, 0
@@ -94,6 +95,8 @@ def _count_sequences(
         histograms[window_of[group]] += bin_packing.histogram(lengths, width)
         group_tokens[group] = lengths[lengths <= width].sum(dtype=np.int64)
         too_long, longest = too_long + int((lengths > width).sum()), max(longest, int(lengths.max()))
+    if settings.text.is_auto("max_length") and too_long > cut_rows.MOST_SHARE * plan.num_rows:
+        raise cut_rows.too_short(width, too_long / plan.num_rows, longest, "left out")
     if too_long:
         log.warning(
             f"{too_long:,} of {plan.num_rows:,} {'training' if training else 'validation'} examples of "

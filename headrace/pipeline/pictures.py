@@ -15,4 +15,4 @@ def picture(pipe: Pipeline, batch: Batch) -> Image.Image:
         tokenizer = tokens.vocabulary.new_tokenizer()
         rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
         notes = [tokenizer.decode(ids[mask > 0].tolist()) for ids, mask in rows]
-    return contact_sheet(batch, samples.facts().get("classes", pipe.classes), notes)
+    return contact_sheet(batch, pipe.classes, notes)

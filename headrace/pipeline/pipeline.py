@@ -31,7 +31,7 @@ from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.order.tickets import StepRange, Ticket
 from headrace.pipeline import state as saved_state
 from headrace.pipeline.history import History, Period, newest_rows
-from headrace.pipeline.recipe import as_json, table_recipe
+from headrace.pipeline.recipe import as_begun, as_json, table_recipe
 from headrace.pipeline.splits import build_splits
 from headrace.samples.base import Batch, widened
 from headrace.samples.rows import Part
@@ -59,7 +59,7 @@ class Pipeline:
     settings: PipelineSettings
     storage: Storage
     split: Split  # the rows that this pipeline batches
-    classes: list[Label]  # the label of each class number; empty if no label column is read
+    classes: list[Label]  # the label of each class number; empty for a task without classes
     epochs: int  # `train.epochs`, where `feed` and `dataset` end
     bad_row_log: BadRowLog  # the bad rows that `batch` has met, here or in the other split's pipeline
     validation: "Pipeline | None"  # the pipeline of the validation rows, if there are any and this is not it
@@ -193,10 +193,10 @@ class Pipeline:
     def _pins(self) -> dict[str, Any]:
         assert self.tables
         history = {"history": self.history.as_json()} if self.history else {}
-        return saved_state.pins(self.split.name, self._recipe(), self.tables) | history
+        return saved_state.pins(self.split.name, self._recipe(self.settings), self.tables) | history
 
-    def _recipe(self) -> dict[str, Any]:
-        return as_json(table_recipe(self.settings) | self.split.samples.recipe())
+    def _recipe(self, settings: PipelineSettings) -> dict[str, Any]:
+        return as_json(table_recipe(settings) | self.split.samples.recipe())
 
     def restored(self, state: Mapping[str, Any]) -> "Pipeline":
         """The pipeline on the files that a saved state pins: this one, unless the table has changed since.
@@ -205,23 +205,24 @@ class Pipeline:
         """
         assert self.tables
         accept = isinstance(self.settings, RunSettings) and self.settings.run.accept_changed_code
-        pinned = saved_state.pinned_tables(state, self.split.name, self._recipe(), accept_changed_code=accept)
+        saved_state.check(state, self.split.name)
+        settings = as_begun(self.settings, state["recipe"])
+        pinned = saved_state.pinned_tables(state, self._recipe(settings), accept_changed_code=accept)
         if self.history:
             history = History.from_json(state["history"])
-            return resumed_pipeline(
-                self.settings, self.storage, pinned, history, epochs=self.epochs, step=state["step"]
-            )
-        if [index.fingerprint() for index in pinned.indexes] == [index.fingerprint() for index in self.tables.indexes]:
-            if any(own.data.version is not None for own in self.settings.each_table()):
-                still_valid(pinned, self.settings, self.storage)  # which tells of rows deleted in later versions
+            return resumed_pipeline(settings, self.storage, pinned, history, epochs=self.epochs, step=state["step"])
+        has_same_rows = [own.fingerprint() for own in pinned.indexes] == [
+            own.fingerprint() for own in self.tables.indexes
+        ]
+        if has_same_rows and table_recipe(self.settings).items() <= table_recipe(settings).items():
+            if any(own.data.version is not None for own in settings.each_table()):
+                still_valid(pinned, settings, self.storage)  # which tells of rows deleted in later versions
             return self
-        pipe = build_pipeline(
-            self.settings, epochs=self.epochs, tables=still_valid(pinned, self.settings, self.storage)
-        )
-        changed = "rows and classes" if pipe.classes != self.classes else "rows"
+        pipe = build_pipeline(settings, epochs=self.epochs, tables=still_valid(pinned, settings, self.storage))
+        changed = "classes" if pipe.classes != self.classes else "batches" if has_same_rows else "rows"
         log.warning(
-            f"The table's {changed} have changed since that state was saved, and the resumed batches keep to the old "
-            "ones. So take `classes`, `validation`, `batch` and `locate` from loader.pipe, or pipe.restored(state)."
+            f"That state was saved with other {changed} than a new run would have, and the resumed batches keep to "
+            "those. So take `classes`, `validation`, `batch` and `locate` from loader.pipe, or pipe.restored(state)."
         )
         restored = pipe if self.split.training else pipe.validation
         assert restored
@@ -248,9 +249,10 @@ class Pipeline:
             return self
         if epoch < self.history.settled_epochs:
             return self.at_step(self.history.of_epoch(epoch).first_step)
+        assert self.tables
         latest = self.at_step(sys.maxsize)
         first_step = latest.step_range().first_step_of(epoch)
-        rows = agree(partial(newest_rows, self.settings, self.storage, self.classes))
+        rows = agree(partial(newest_rows, self.settings, self.storage, self.tables))
         return replace(latest, history=self.history.settled(epoch, first_step, rows)).at_step(first_step)
 
     @cached_property
@@ -295,12 +297,15 @@ def build_pipeline(settings: PipelineSettings, *, epochs: int, tables: Tables | 
     """
     storage = Storage(settings.storage, settings.cache)
     tables = tables or index_tables(settings, storage)
-    splits = build_splits(settings, storage, tables)
+    settings, splits = build_splits(settings, storage, tables)
+    classes = splits[0].samples.facts().get("classes", tables.classes)
+    if settings.data.classes and not classes:
+        raise HeadraceError(f"task={settings.task.name} reads no classes here, so data.classes has no effect.")
     pipeline = partial(
         Pipeline,
         settings=settings,
         storage=storage,
-        classes=tables.classes,
+        classes=classes,
         epochs=epochs,
         bad_row_log=BadRowLog(settings.data.max_bad_rows),
         tables=replace(tables, indexed_tables=[]),

@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.pipeline_settings import PipelineSettings, SomeSettings
 from headrace.config.targets import code_digests
 from headrace.imports.aliases import current_names
 from headrace.samples.tables import columns_read, selections, task_class
@@ -18,7 +19,6 @@ _BEFORE_THEY_EXISTED = {
     "data.list_length": None,
     "batch_steps": [],
     "data.image_bits": 16,
-    "data.confine_paths": False,
     "data.version": None,
     "data.sources": [],
     "data.refresh": False,
@@ -30,6 +30,8 @@ _BEFORE_THEY_EXISTED = {
     "shuffle.lanes": 1,
     "train.decay_norms_and_biases": True,
 }
+# The other `auto` settings keep their usual value, or stop a run for which it is wrong.
+_CHOSEN = ("shuffle.window_bytes", "shuffle.window_rows", "loader.drop_last", "snapshot.size")
 
 
 def _rows_and_columns(settings: PipelineSettings) -> dict[str, Any]:
@@ -53,7 +55,8 @@ def table_recipe(settings: PipelineSettings) -> dict[str, Any]:
     `Samples.recipe` gives the task's own part.
     """
     data = settings.data
-    snapshot = settings.snapshot.model_dump(exclude={"dir"}) if settings.snapshot.enabled else {"enabled": False}
+    left_out = {"dir", "size"} if settings.snapshot.is_auto("size") else {"dir"}  # the task then chooses the size
+    snapshot = settings.snapshot.model_dump(exclude=left_out) if settings.snapshot.enabled else {"enabled": False}
     code = code_digests([settings.task.samples, snapshot.get("steps")], "task.samples")
     code |= code_digests(settings.batch_steps, "batch_steps")
     recipe = {
@@ -78,6 +81,15 @@ def table_recipe(settings: PipelineSettings) -> dict[str, Any]:
         **{f"the code of {name}": digest for name, digest in code.items()},
     }
     return as_json(recipe)
+
+
+def as_begun(settings: SomeSettings, recipe: Mapping[str, Any]) -> SomeSettings:
+    """The settings, with each `auto` that Headrace chooses set to the value that it had in a saved recipe."""
+    for key in _CHOSEN:
+        section, name = key.split(".")
+        if key in recipe and (own := getattr(settings, section)).is_auto(name):
+            settings = settings.model_copy(update={section: own.model_copy(update={name: recipe[key]})})
+    return settings
 
 
 def as_json(recipe: dict[str, Any]) -> dict[str, Any]:

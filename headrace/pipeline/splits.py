@@ -4,24 +4,20 @@ import logging
 from dataclasses import dataclass, replace
 from typing import cast
 
-import numpy as np
-
 from headrace.batching import trial
 from headrace.batching.batch_mix import BatchMix
 from headrace.batching.batch_steps import BatchSteps
 from headrace.batching.by_source import BySource
 from headrace.batching.lane_advice import warn_of_overlap
 from headrace.batching.split import Split
-from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.pipeline_settings import PipelineSettings, Shuffle, SomeSettings
 from headrace.config.targets import instantiate
 from headrace.errors import HeadraceError, human_bytes
 from headrace.kernel import library
 from headrace.lake import cache_size
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable
-from headrace.lake.labels import Label
 from headrace.lake.storage import Storage
-from headrace.order import mixing
 from headrace.order.base import BasePlan
 from headrace.order.draws import derive
 from headrace.order.interleave import Interleave
@@ -29,11 +25,9 @@ from headrace.order.lanes import Lanes
 from headrace.order.plan import Plan
 from headrace.order.sources import Chain, Mixture
 from headrace.order.tickets import TRAINING
-from headrace.pipeline import idle_settings, lengths
+from headrace.pipeline import idle_settings, lengths, window_size
 from headrace.samples.base import Context, Samples
-from headrace.samples.classes import as_stored
 from headrace.samples.kept_columns import KeptColumns
-from headrace.samples.label_column import ClassNumbers
 from headrace.samples.tables import Tables, join_sources, kept_fields, stored_classes
 from headrace.snapshot.build import snapshot_tables
 
@@ -41,7 +35,6 @@ log = logging.getLogger("headrace")
 
 _LARGE_GROUP_BYTES = 256 * 2**20
 _LONG_GROUP_ROWS = 4_000_000
-_ORDER_BYTES = 40  # for each row of a window, while it is being shuffled
 
 
 @dataclass(frozen=True)
@@ -53,11 +46,20 @@ class _Part:
     samples: Samples
 
 
-def build_splits(settings: PipelineSettings, storage: Storage, tables: Tables) -> list[Split]:
-    """Builds the training split, then any validation split. If a snapshot is enabled and missing, it is built."""
+def build_splits(settings: SomeSettings, storage: Storage, tables: Tables) -> tuple[SomeSettings, list[Split]]:
+    """Builds the training split, then any validation split. If a snapshot is enabled and missing, it is built.
+
+    The settings are returned with the shuffle window that was chosen. Tables that a run has saved get no new one.
+    """
     library.say_if_missing()
     idle_settings.check(settings, has_validation=len(tables.indexes) > 1)
-    parts = _join_sources(settings, storage, tables) if settings.data.sources else _parts(settings, storage, tables)
+    sources = [tables.of_source(name) for name in settings.data.sources] or [tables]
+    read = [_as_read(own, storage, source) for own, source in zip(settings.each_table(), sources, strict=True)]
+    for number, (own_tables, _) in enumerate(read if tables.indexed_tables else ()):
+        shuffle = _mixing_shuffle(settings.each_table()[number], storage, own_tables.indexed_tables[0])
+        settings = settings.model_copy(update={"shuffle": shuffle})
+    each = [_parts(own, storage, *table) for own, table in zip(settings.each_table(), read, strict=True)]
+    parts = _join_sources(settings, each) if settings.data.sources else each[0]
     splits = [
         Split(
             index=part.index,
@@ -76,21 +78,37 @@ def build_splits(settings: PipelineSettings, storage: Storage, tables: Tables) -
         for number, part in enumerate(parts)
     ]
     _check_plans(settings, [split.plan for split in splits])
-    return [replace(splits[0], measured_bytes=trial.bytes_of_a_sample(splits[0], storage)), *splits[1:]]
+    return settings, [replace(splits[0], measured_bytes=trial.bytes_of_a_sample(splits[0], storage)), *splits[1:]]
 
 
-def _parts(settings: PipelineSettings, storage: Storage, tables: Tables) -> list[_Part]:
+def _as_read(settings: PipelineSettings, storage: Storage, tables: Tables) -> tuple[Tables, list[Samples]]:
+    """One source's tables, or their snapshots, with the task of each."""
     samples = build_samples(settings, storage, tables)
-    if settings.snapshot.enabled:
-        source, tables = tables, snapshot_tables(settings, storage, tables, samples)
-        samples = build_samples(settings.as_stored_in_snapshot(), storage, tables, source)
+    if not settings.snapshot.enabled:
+        return tables, samples
+    stored = snapshot_tables(settings, storage, tables, samples)
+    return stored, build_samples(settings.as_stored_in_snapshot(), storage, stored, tables)
+
+
+def _mixing_shuffle(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> Shuffle:
+    """The shuffle settings, with a window that mixes this training table."""
+    plan = make_plan(settings, table.index, training=True)
+    count_lanes(settings, plan)
+    if not plan.shuffle or plan.num_windows == 1:
+        return settings.shuffle
+    window = window_size.choose(settings, plan, window_size.label_counts(settings, storage, table))
+    if window.is_refused:
+        raise HeadraceError(window.advice)
+    if window.advice:
+        log.warning(window.advice)
+    return window.shuffle
+
+
+def _parts(settings: PipelineSettings, storage: Storage, tables: Tables, samples: list[Samples]) -> list[_Part]:
     parts = []
     for number, (index, task) in enumerate(zip(tables.indexes, samples, strict=True)):
         plan = make_plan(settings, index, training=number == TRAINING)
         lanes = count_lanes(settings, plan) if number == TRAINING else 1
-        can_judge = number == TRAINING and tables.indexed_tables
-        if can_judge and (advice := mixing_advice(plan, tables.indexed_tables[0], tables.classes, lanes)):
-            log.warning(advice)
         if lanes > 1:
             warn_of_overlap(plan, cut := Lanes.of(plan, lanes))
             parts.append(_Part(index, cut, task))
@@ -100,9 +118,9 @@ def _parts(settings: PipelineSettings, storage: Storage, tables: Tables) -> list
     return parts
 
 
-def _join_sources(settings: PipelineSettings, storage: Storage, tables: Tables) -> list[_Part]:
+def _join_sources(settings: PipelineSettings, parts: list[list[_Part]]) -> list[_Part]:
     """Training mixes the sources by weight, or else by size. Validation takes one after another."""
-    each = {name: _parts(own, storage, tables.of_source(name)) for name, own in settings.by_source().items()}
+    each = dict(zip(settings.data.sources, parts, strict=True))
     read = join_sources(settings, [Tables([part.index for part in own], [], []) for own in each.values()])
     joined = []
     for number, index in enumerate(read.indexes):
@@ -186,32 +204,6 @@ def _check_plans(settings: PipelineSettings, plans: list[BasePlan]) -> None:
     elif (longest := max(plan.group_rows.max() for plan in plans)) > max(_LONG_GROUP_ROWS, window_rows):
         log.warning(
             f"The longest row group has {longest:,} rows, more than shuffle.window_rows, and is shuffled whole. That "
-            f"takes each worker about {human_bytes(_ORDER_BYTES * longest)}. Write groups of a million rows or fewer."
+            f"takes each worker about {human_bytes(window_size.ORDER_BYTES * longest)}. Write groups of a million "
+            "rows or fewer."
         )
-
-
-def counts_by_class(found: IndexedTable, classes: list[Label]) -> mixing.GroupCounts:
-    """Each row group's class numbers and their counts. Null labels are left out."""
-    classes = as_stored(classes, found.index.schema.field(found.label_column))
-    class_of_label = np.fromiter(map(ClassNumbers(classes).of, found.labels), np.int64)
-    by_group = [(class_of_label[labels], counts) for labels, counts in found.label_counts]
-    return [(numbers[numbers >= 0], counts[numbers >= 0]) for numbers, counts in by_group]
-
-
-def mixing_advice(plan: Plan, found: IndexedTable, classes: list[Label], lanes: int = 1) -> str | None:
-    """A warning that names better shuffle settings, if the plan's batches will hold too few distinct labels."""
-    if not classes or not plan.shuffle or plan.num_windows == 1:
-        return None
-    counts = counts_by_class(found, classes)
-    if (share := mixing.measure(plan, counts, lanes).share) >= mixing.GOOD:
-        return None
-    better = mixing.window_that_mixes(plan, counts, lanes)
-    changes = []
-    if better.window_rows != plan.window_rows:
-        changes.append(f"shuffle.window_rows={better.window_rows}")
-    if better.window_bytes != plan.window_bytes:
-        changes.append(f"shuffle.window_bytes={human_bytes(better.window_bytes)}")
-    return (
-        f"Batches will mix poorly: they hold {share:.0%} as many distinct labels as under a full shuffle. "
-        f"Set {' '.join(changes)}, or spread the rows once with snapshot.enabled=true snapshot.spread=true."
-    )

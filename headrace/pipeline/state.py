@@ -22,8 +22,8 @@ def pins(split: str, recipe: dict[str, Any], tables: Tables) -> dict[str, Any]:
     return {"version": VERSION, "split": split, "recipe": recipe, "classes": list(tables.classes), "indexes": indexes}
 
 
-def pinned_tables(state: Any, split: str, recipe: dict[str, Any], *, accept_changed_code: bool) -> Tables:
-    """The tables on which a state was saved. Raises unless it is a state of this split, under this recipe."""
+def check(state: Any, split: str) -> None:
+    """Raises unless it is a state of this split."""
     if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
         raise HeadraceError(f"The state has format version {state['version']}; upgrade Headrace to load it.")
     if not isinstance(state, Mapping) or not state.keys() >= _KEYS:
@@ -32,6 +32,10 @@ def pinned_tables(state: Any, split: str, recipe: dict[str, Any], *, accept_chan
         raise HeadraceError(f"The state's step is {state['step']!r}, but steps count from 0.")
     if state["split"] != split:
         raise HeadraceError(f"That state is of the {state['split']} rows, and this pipeline has the {split} rows.")
+
+
+def pinned_tables(state: Mapping[str, Any], recipe: dict[str, Any], *, accept_changed_code: bool) -> Tables:
+    """The tables on which a state was saved. Raises unless that was under this recipe."""
     indexes = [index_from_text(text) for text in state["indexes"]]
     before = state["recipe"] | {
         name: read for name, read in _versions_read(indexes[0]).items() if recipe.get(name) is not None

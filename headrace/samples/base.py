@@ -142,6 +142,11 @@ class Samples:
         """The column of each role that the task reads, given `data.columns`. None is a mistake of the user's."""
         return {role: named.get(role) for role in (*cls.roles, *named.keys() & set(cls.optional_roles))}
 
+    @classmethod
+    def columns_if_present(cls, named: Mapping[str, str]) -> tuple[str, ...]:
+        """Further columns to read if the table has them, given `data.columns`. `Context.index.schema` tells which."""
+        return ()
+
     def lengths(self, rows: Rows) -> np.ndarray:
         """The number of tokens in each row, for a task that packs or buckets them. It is cached under `recipe`."""
         raise NotImplementedError

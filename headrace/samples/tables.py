@@ -93,6 +93,7 @@ def selections(settings: PipelineSettings) -> list[Selection]:
         filter=Filter(data.filter, data.setting("filter")) if data.filter else None,
         required=required,
         optional=data.keep,
+        if_present=task_class(settings).columns_if_present(data.columns),
         never_matched=_own_arrays(settings),
         label=columns.get("label") if task_class(settings).labels_are_classes else None,
         classes=data.classes,

@@ -17,6 +17,7 @@ from headrace.lake.schema import is_list, type_name
 from headrace.samples import buffers
 from headrace.samples.base import Batch, Context, Cost
 from headrace.samples.rows import Rows
+from headrace.text import cut_rows
 from headrace.text.vocabulary import Vocabulary
 
 CHUNK_ROWS = 1024  # keeps the work in the CPU's cache
@@ -46,10 +47,11 @@ class TokenColumn:
     """The text part of a task's data half.
 
     It makes `input_ids`, in the smallest signed type that fits, and `attention_mask` (int8). Both are N×L, padded on
-    the right until `trimmed`. The validation split shares the training split's vocabulary.
+    the right until `trimmed`. The validation split shares the training split's vocabulary. `second` names the
+    column of a pair's second text.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *second: str) -> None:
         config, self._name = context.settings.text, context.settings.data.columns["text"]
         self._config, self._holds_text = config, holds_text(context)
         training = getattr(context.training, "tokens", None)
@@ -64,6 +66,7 @@ class TokenColumn:
         self._id_type = np.min_scalar_type(-id_count)  # a signed type that holds -n also holds n - 1
         self.cost = Cost(60e-6 if self._holds_text else 0.5e-6, (self._id_type.itemsize + 1) * config.max_length)
         self.gil_share = 0.2 if library.find() and not self._holds_text else 1.0
+        cut_rows.check(context, [self._name, *second], self.vocabulary)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the tokenizer out of a pickle: each process builds it from the vocabulary's definition."""

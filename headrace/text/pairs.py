@@ -16,13 +16,13 @@ class PairColumns(TokenColumn):
     """Adds `token_type_ids` to the arrays. A snapshot stores the ids in the first column and those in the second."""
 
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._second = context.settings.data.columns["text_pair"]
+        self._name, self._second = (context.settings.data.columns[role] for role in ("text", "text_pair"))
         for name in (self._name, self._second):
             if (context.source or context.index).schema.field(name).type != pa.large_string():
                 raise HeadraceError(f"data.columns.text_pair needs text in both columns, and {name} holds none.")
         if self._name == self._second:
             raise HeadraceError(f"data.columns.text and data.columns.text_pair both name {self._name}. Name two.")
+        super().__init__(context, self._second)
         self.padding = {**self.padding, "token_type_ids": 0}
         self.cost = Cost(2 * self.cost.seconds, self.cost.bytes + self._config.max_length)
 

@@ -5,12 +5,16 @@ from typing import Any
 
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
+from headrace.lake.index import Index
+from headrace.lake.indexing import IndexedTable, index_table
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import build_pipeline
-from headrace.samples.tables import index_tables
+from headrace.samples import classes
+from headrace.samples.tables import Tables, join_sources, selections
 from train.events import OnEvent, Validated
 from train.rank.job import Job
 from train.rank.weights import read_model_file
+from train.state import trained_rows
 from train.state.run_dir import RunDir
 from train.state.saved_model import as_trained
 from train.workflows.fit import Launch, on_engine
@@ -24,6 +28,41 @@ def _with_only_sources(settings: RunSettings, names: list[str]) -> RunSettings:
     return settings.model_copy(update={"data": settings.data.model_copy(update={"sources": sources})})
 
 
+def _scored_tables(settings: RunSettings, run: RunDir, saved: dict[str, Any]) -> tuple[RunSettings, Tables]:
+    """Indexes the rows to score, under the model's classes. They stand in for both splits."""
+    trained = saved.get("trained_rows") or trained_rows.of_run(settings, run.storage)
+    if trained and settings.data.val_fraction and not settings.data.val_key:
+        settings = settings.model_copy(
+            update={"data": settings.data.model_copy(update={"val_key": trained["val_key"]})}
+        )
+    if validated := [name for name, own in settings.by_source().items() if len(selections(own)) > 1]:
+        settings = _with_only_sources(settings, validated)
+    each = []
+    for own in settings.each_table():
+        *training, selection = selections(own)
+        table = index_table(run.storage, replace(selection, classes=own.data.classes or tuple(saved["classes"])))
+        if training and trained:
+            trained_rows.refuse_if_scored(trained, own.data, table)
+        each.append(Tables([_with_models_classes(table, own, saved)] * 2, saved["classes"], []))
+    return settings, join_sources(settings, each) if settings.data.sources else each[0]
+
+
+def _with_models_classes(table: IndexedTable, settings: RunSettings, saved: dict[str, Any]) -> Index:
+    """Bare numbers are named by `data.classes`, or else by the model's classes if it was trained on numbers too."""
+    was_trained_on_text = "string" in saved.get("label_type", "string")
+    (table,) = classes.with_names([table], settings.data.classes or (None if was_trained_on_text else saved["classes"]))
+    if saved.get("task_arguments", {}).get("flags"):
+        return table.index
+    if unknown := classes.unknown_labels(table, saved["classes"]):
+        numbered = (
+            " If the labels are numbers, give their names as data.classes." if isinstance(unknown[0], int) else ""
+        )
+        raise HeadraceError(
+            f"The model was not trained on the label {unknown[0]}. Leave its rows out with a filter.{numbered}"
+        )
+    return table.index
+
+
 def evaluate(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch = on_engine) -> dict[str, Any]:
     """Scores `model.init_from` on the validation rows if any are set, and otherwise on those of `data.path`.
 
@@ -34,15 +73,8 @@ def evaluate(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Laun
     run.refuse_if_training_run()
     saved = read_model_file(run.storage, settings.model.init_from)
     settings = with_trained_columns(as_trained(settings, saved), run.storage, saved.get("columns", {}))
-    tables, known = index_tables(settings, run.storage), set(map(str, saved["classes"]))
-    if settings.data.sources:
-        settings = _with_only_sources(settings, list(tables.indexes[-1].sources))
-    scored = [tables.of_source(name) for name in settings.data.sources] or [tables]
-    labels = [label for own in scored for label in own.indexed_tables[-1].labels if label is not None]
-    if unknown := [label for label in labels if str(label) not in known]:
-        raise HeadraceError(f"The model was not trained on the label {unknown[0]}. Leave its rows out with a filter.")
-    # The scored table stands in for both splits, and the job is one validation pass with no training steps.
-    tables = replace(tables, indexes=[tables.indexes[-1]] * 2, classes=saved["classes"], indexed_tables=[])
+    settings, tables = _scored_tables(settings, run, saved)
+    # The job is one validation pass, with no training steps.
     pipe = build_pipeline(settings, epochs=1, tables=tables)
     assert pipe.validation
     steps = pipe.validation.steps_per_epoch

@@ -1,0 +1,80 @@
+"""Chooses a shuffle window in which a table's labels mix, where the user has not set one."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.config.pipeline_settings import PipelineSettings, Shuffle
+from headrace.errors import human_bytes
+from headrace.lake.indexing import IndexedTable
+from headrace.lake.storage import Storage
+from headrace.lake.value_counts import MOST_VALUES, count_values
+from headrace.order import mixing, windows
+from headrace.order.plan import Plan
+
+ORDER_BYTES = 40  # for each row of a window, while it is being shuffled
+_MOST_BYTES = 4 * 2**30
+_RANGES = 8  # into which a label with many values is cut
+
+
+def label_counts(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> mixing.GroupCounts:
+    """How often each label is drawn from each row group. It is empty if the table has no label to mix.
+
+    A label that is no class, such as a number to predict, counts by the range that it falls in.
+    """
+    if table.label_column:
+        numbers = {label: number for number, label in enumerate(dict.fromkeys(table.labels)) if label is not None}
+        number_of = np.array([numbers.get(label, -1) for label in table.labels], np.int64)
+        by_group = [(number_of[labels], counts) for labels, counts in table.label_counts]
+        counts = [(own[own >= 0], rows[own >= 0]) for own, rows in by_group]
+        return (mixing.balanced(counts) if settings.sampling.balance else counts) if numbers else []
+    schema, name = table.index.schema, settings.data.columns["label"]
+    if name not in schema.names or not _is_sortable(schema.field(name).type):
+        return []
+    counted = count_values(storage, table.index, schema.field(name))
+    if not counted.num_rows:
+        return []
+    numbers, rows = (
+        pc.rank(counted["value"], tiebreaker="dense").to_numpy().astype(np.int64),
+        counted["rows"].to_numpy(),
+    )
+    if numbers.max() > MOST_VALUES:
+        totals = np.bincount(numbers, rows)
+        numbers = (_RANGES * (np.cumsum(totals) - totals) / totals.sum()).astype(np.int64)[numbers]
+    edges = np.searchsorted(counted["group"].to_numpy(), np.arange(1, table.index.groups.num_rows))
+    return list(zip(np.split(numbers, edges), np.split(rows, edges), strict=True))
+
+
+def _is_sortable(kind: pa.DataType) -> bool:
+    numeric = (pa.types.is_integer, pa.types.is_float32, pa.types.is_float64, pa.types.is_decimal, pa.types.is_boolean)
+    return kind == pa.large_string() or any(is_type(kind) for is_type in numeric)
+
+
+class Window(NamedTuple):
+    """What was found for one table."""
+
+    shuffle: Shuffle  # the settings to use
+    advice: str | None = None  # if the labels mix poorly under those
+    is_refused: bool = False  # whether that is under a default, and not by the user's choice
+
+
+def choose(settings: PipelineSettings, plan: Plan, counts: mixing.GroupCounts) -> Window:
+    """Enlarges the window until the labels mix, if 4 GiB will do. A limit that the user has set is obeyed."""
+    shuffle = settings.shuffle
+    if not counts or mixing.is_good(plan, counts, shuffle.lanes):
+        return Window(shuffle)
+    better = mixing.window_that_mixes(plan, counts, shuffle.lanes)
+    changes = {name: value for name in shuffle.may_be_auto if (value := getattr(better, name)) != getattr(plan, name)}
+    needed_bytes = max(int(plan.group_bytes.sum()), ORDER_BYTES * plan.num_rows) / better.num_windows
+    if all(map(shuffle.is_auto, changes)) and needed_bytes <= windows.TOLERANCE * _MOST_BYTES:
+        return Window(shuffle.with_chosen(**changes))
+    typed = [f"shuffle.{name}={human_bytes(size) if 'bytes' in name else size}" for name, size in changes.items()]
+    cause = "a class lies in few row groups" if settings.sampling.balance else "its rows are sorted or grouped by label"
+    advice = (
+        f"Batches of {settings.data.setting('path')} will mix poorly, since {cause}. Spread the rows once with "
+        f"snapshot.enabled=true snapshot.spread=true, or set {' '.join(typed)}, for which each window takes "
+        f"{human_bytes(needed_bytes)}."
+    )
+    return Window(shuffle, advice, is_refused=all(map(shuffle.is_auto, shuffle.may_be_auto)))

@@ -1,0 +1,64 @@
+"""Stops a default `text.max_length` that would cut or drop too many rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.errors import HeadraceError
+from headrace.lake.reader import Reader
+from headrace.order.draws import derive, permutation
+from headrace.samples.base import Context
+from headrace.text.vocabulary import Vocabulary
+
+MOST_SHARE = 0.01
+_MOST_GROUPS, _MOST_BYTES = 32, 256 * 2**20  # that are read
+_MOST_TOKENISED = 4096
+_MOST_CHARACTERS = 20_000  # of one text, which is then known to be long
+_ADDED_TOKENS = 8  # a text has no more tokens than bytes, apart from special ones
+
+
+def too_short(width: int, share: float, enough: int, fate: str) -> HeadraceError:
+    """The error for a default `width`. `share` of the rows are longer, and `fate` says what would become of those."""
+    return HeadraceError(
+        f"text.max_length is {width} by default, so {share:.1%} of the rows would be {fate}. Set "
+        f"text.max_length={enough} to keep them, or text.max_length={width} to accept that."
+    )
+
+
+def check(context: Context, names: Sequence[str], vocabulary: Vocabulary) -> None:
+    """Judges by some row groups from all over the split. `names` are its column of text or ids, or a pair."""
+    config, index = context.settings.text, context.index.only(names)
+    if not config.is_auto("max_length") or context.source:  # a snapshot's source has been checked
+        return
+    fitting = np.clip(_MOST_BYTES // max(1, int(index.column("bytes").mean())), 3, _MOST_GROUPS)
+    groups = np.unique(np.linspace(0, index.groups.num_rows - 1, fitting, dtype=np.int64)).tolist()
+    reader, rows, long_rows, longest = Reader(index, context.storage), 0, 0.0, 0
+    tokenizer = vocabulary.new_tokenizer() if index.schema.field(0).type == pa.large_string() else None
+    for group in groups:
+        table, stands_for = reader.read(group).drop_null(), 1.0
+        rows += table.num_rows
+        if tokenizer is None:
+            lengths = _without_padding(table[0].combine_chunks(), config.max_length, vocabulary.pad_id)
+        else:
+            sizes = sum(pc.binary_length(column).to_numpy() for column in table.columns)
+            suspects = np.flatnonzero(sizes + _ADDED_TOKENS > config.max_length)
+            tried = suspects[permutation(derive("lengths", group), len(suspects))[: _MOST_TOKENISED // len(groups)]]
+            texts = [pc.utf8_slice_codeunits(own.take(tried), 0, _MOST_CHARACTERS).to_pylist() for own in table.columns]
+            encodings = tokenizer.encode_batch_fast(texts[0] if len(texts) == 1 else list(zip(*texts, strict=True)))
+            lengths, stands_for = np.array(list(map(len, encodings))), len(suspects) / max(1, len(tried))
+        long_rows += stands_for * (lengths > config.max_length).sum()
+        longest = max(longest, int(lengths.max(initial=0)))
+    if long_rows > MOST_SHARE * rows:
+        raise too_short(config.max_length, long_rows / rows, longest, "cut")
+
+
+def _without_padding(lists: pa.Array, width: int, pad_id: int | None) -> np.ndarray:
+    """The number of tokens in each of the lists that are longer than `width`."""
+    lists = lists.filter(pc.greater(pc.list_value_length(lists), width))
+    lengths = pc.list_value_length(lists).to_numpy()
+    if pad_id is None or not len(lists):
+        return lengths
+    is_token = lists.flatten().to_numpy(zero_copy_only=False) != pad_id
+    return np.add.reduceat(is_token, np.cumsum(lengths) - lengths, dtype=np.int64)

@@ -1,0 +1,108 @@
+"""What a model records of its training rows, so that `evaluate` never takes them for held-out ones.
+
+It holds hashes of the files' names, so a model that is passed on does not give those away.
+"""
+
+import json
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+
+from headrace.config.pipeline_settings import Data
+from headrace.config.training_settings import RunSettings
+from headrace.errors import HeadraceError
+from headrace.lake.index import Index
+from headrace.lake.indexing import IndexedTable
+from headrace.lake.listing import DataFile
+from headrace.lake.overlap import stored_rows
+from headrace.lake.storage import Storage
+from headrace.urls import redact_url, url_under
+
+Record = dict[str, Any]
+
+_SAMPLED_FILES, _SAMPLED_ROWS = 16, 512
+
+
+def _hash(*parts: object) -> str:
+    return sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def _in_place(root: str, file: DataFile) -> str:
+    return _hash(redact_url(url_under(root, file.path)), file.size, file.version)
+
+
+def _as_copy(file: DataFile) -> str:
+    return _hash(redact_url(file.path), file.size)
+
+
+def record(training: Index, val_fraction: float, val_key: str | None) -> Record:
+    """How the rows were split, the files that were trained on, and the numbers of some trained rows in a few."""
+    tables = []
+    for index in training.tables:
+        read = np.unique(index.column("file")).tolist()
+        sampled = set(read[:: -(-len(read) // _SAMPLED_FILES)])
+        files = [
+            [_in_place(index.root, index.files[file]), _as_copy(index.files[file]), _some_rows(index, file, sampled)]
+            for file in read
+        ]
+        tables.append({"root": _hash(redact_url(index.root)), "files": files})
+    return {"val_fraction": val_fraction, "val_key": val_key, "tables": tables}
+
+
+def of_run(settings: RunSettings, storage: Storage) -> Record | None:
+    """The record of a model that has none in it, if `model.init_from` still lies in the folder of its run."""
+    folder = str(settings.model.init_from).rpartition("/")[0]
+    if not all(storage.exists(f"{folder}/{name}") for name in ("run.json", "index/training.npz")):
+        return None
+    recipe = json.loads(storage.read(f"{folder}/run.json"))["recipe"]
+    index = Index.load(storage.read(f"{folder}/index/training.npz"), f"{redact_url(folder)}/index/training.npz")
+    return record(index, max(value for name, value in recipe.items() if name.endswith(".val_fraction")), None)
+
+
+def _some_rows(index: Index, file: int, sampled: set[int]) -> list[int]:
+    rows = stored_rows(index, file) if file in sampled else np.empty(0, np.int64)
+    return rows[:: max(1, -(-len(rows) // _SAMPLED_ROWS))].tolist()
+
+
+def refuse_if_scored(trained: Record, data: Data, scored: IndexedTable) -> None:
+    """Raises if the validation rows that `data` chooses from a table may be rows that the model was trained on."""
+    if data.val_fraction and data.val_key and data.val_key == trained["val_key"]:
+        if data.val_fraction > trained["val_fraction"]:
+            raise _overlap(trained, data)
+        return
+    index, files = scored.index, [file for own in trained["tables"] for file in own["files"]]
+    # Another table may have files of the same names and sizes, so only `val_fraction` suggests that this is a copy.
+    may_be_copy = data.val_fraction and all(own["root"] != _hash(redact_url(index.root)) for own in trained["tables"])
+    originals = {copy: in_place for in_place, copy, _ in files} if may_be_copy else {}
+    some_rows = {in_place: rows for in_place, _, rows in files}
+
+    def key(file: DataFile) -> str:
+        in_place = _in_place(index.root, file)
+        return in_place if in_place in some_rows else originals.get(_as_copy(file), in_place)
+
+    read = {file: key(index.files[file]) for file in np.unique(index.column("file")).tolist()}
+    if any(
+        some_rows.get(own) and np.isin(some_rows[own], stored_rows(index, file)).any() for file, own in read.items()
+    ):
+        raise _overlap(trained, data)
+    new = [index.files[file].path for file, own in read.items() if own not in some_rows]
+    present = set(map(key, scored.listing.files))
+    is_intact = any(present.issuperset(file[0] for file in own["files"]) for own in trained["tables"])
+    if data.val_fraction and new and not is_intact:
+        raise HeadraceError(
+            f"data.val_fraction chooses rows by their place in their file, but the files that the model was trained on "
+            f"have been rewritten or replaced, such as by {new[0]}. So it would score rows that it was trained on. "
+            "Give the table as it was then (data.version), or leave data.val_fraction out to score every row. Train with "
+            "data.val_key for a split that survives a rewrite."
+        )
+
+
+def _overlap(trained: Record, data: Data) -> HeadraceError:
+    setting = "val_fraction" if data.val_fraction else "val_path" if data.val_path else "val_filter"
+    key = f" data.val_key={trained['val_key']}" if trained["val_key"] else ""
+    how = f"data.val_fraction={trained['val_fraction']}{key}" if trained["val_fraction"] else "settings"
+    return HeadraceError(
+        f"{data.setting(setting)} chooses rows that the model was trained on. Give the data.path and {how} of its "
+        "training. To score rows whether they were trained on or not, choose them with data.path and data.filter alone."
+    )
