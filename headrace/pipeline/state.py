@@ -37,16 +37,15 @@ def check(state: Any, split: str) -> None:
 def pinned_tables(state: Mapping[str, Any], recipe: dict[str, Any], *, accept_changed_code: bool) -> Tables:
     """The tables on which a state was saved. Raises unless that was under this recipe."""
     indexes = [index_from_text(text) for text in state["indexes"]]
-    before = state["recipe"] | {
-        name: read for name, read in _versions_read(indexes[0]).items() if recipe.get(name) is not None
-    }
+    before = with_versions_read(state["recipe"], recipe, indexes[0])
     if changes := changed_settings(before, recipe, accept_changed_code=accept_changed_code):
         lines = ["Cannot resume from that state with other settings:", *changes, "Restore them, or start afresh."]
         raise HeadraceError("\n".join(lines))
     return Tables(indexes, list(state["classes"]), [])
 
 
-def _versions_read(index: Index) -> dict[str, int | None]:
-    """Each table's version, by the setting that would pin it. A resume may pin the one that it read unasked."""
+def with_versions_read(before: dict[str, Any], now: dict[str, Any], index: Index) -> dict[str, Any]:
+    """A saved recipe, as if it had pinned the versions that it read. A resume may pin those that it read unasked."""
     of_sources = {f"data.sources.{name}.version": own.table_version for name, own in index.sources.items()}
-    return of_sources or {"data.version": index.table_version}
+    read = of_sources or {"data.version": index.table_version}
+    return before | {name: version for name, version in read.items() if now.get(name) is not None}

@@ -1,6 +1,5 @@
 """Indexes the training and validation tables that the settings name."""
 
-import logging
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -9,7 +8,6 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import resolve
 from headrace.errors import HeadraceError
 from headrace.imports.aliases import formerly
-from headrace.lake import listing
 from headrace.lake.changes import check_unchanged
 from headrace.lake.filters import Filter
 from headrace.lake.index import Index
@@ -22,8 +20,6 @@ from headrace.lake.storage import Storage
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Samples
 from headrace.samples.held_out import refuse_mixed_splits, without_validation_rows
-
-log = logging.getLogger("headrace")
 
 
 @formerly(surveys="indexed_tables")
@@ -158,8 +154,6 @@ def check_splits(settings: PipelineSettings, storage: Storage, each: list[list[I
             raise HeadraceError(
                 f"data.keep matches {uneven[0]} in only one of data.path and data.val_path. Narrow its patterns."
             )
-        for notice in listing.notices(splits[0].listing):
-            log.warning(notice)
         if trains or settings.shuffle.enabled:
             refuse_mixed_splits(storage, splits[0], own.data)
 
@@ -213,7 +207,8 @@ def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> 
     indexes, checked_paths = [], set()
     for index, selection in zip(saved.indexes, selections(settings), strict=True):
         tell = selection.path not in checked_paths and not settings.data.refresh  # both splits may be one table's
-        indexes.append(check_unchanged(storage, index, selection, tell_of_new_files=tell))
+        trains = not indexes and not settings.data.refresh  # which drops deleted rows at the next epoch
+        indexes.append(check_unchanged(storage, index, selection, tell_of_new_files=tell, is_trained_on=trains))
         checked_paths.add(selection.path)
     if not settings.data.val_fraction and (shared := shared_rows(indexes[0], indexes[1:])):
         raise HeadraceError(

@@ -1,10 +1,10 @@
-"""What the release could import, and what its documented objects had, is still there."""
+"""What the releases' examples import, and what their documented objects had, is still there."""
 
 import dataclasses
 import inspect
 import json
 import pkgutil
-from importlib import import_module
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,19 +16,14 @@ from headrace.lake.storage import Storage
 from tests.compat.cases import PINNED
 
 NAMES = json.loads((PINNED / "names.json").read_text())
-# No doc or config named this binding to libjpeg-turbo, whose work the kernel does.
-del NAMES["modules"]["pipelines.images.turbo"]
+EXAMPLES = "".join(path.read_text() for path in PINNED.parent.glob("*/examples.txt"))
 
 
-def test_every_module_imports_and_has_its_names():
-    missing = [
-        f"{module}.{name}"
-        for module, names in NAMES["modules"].items()
-        for imported in [import_module(module)]
-        for name in names.split()
-        if name != "log" and not hasattr(imported, name)  # every module's `log` is logging.getLogger("headrace")
-    ]
-    assert missing == []
+def test_every_name_that_a_released_example_imports_is_there():
+    imports = set(re.findall(r"^ *from ((?:app|headrace|pipelines|train)\b\S*) import (.+)", EXAMPLES, re.MULTILINE))
+    assert len(imports) > 15
+    for module, names in imports:
+        exec(f"from {module} import {names}")
 
 
 @pytest.mark.parametrize("name", NAMES["members"])

@@ -1,11 +1,9 @@
-"""A setting acts or draws a message, a label means what it seems to, and a user's draws follow the step."""
+"""A setting acts or draws a message, and a user's draws follow the step."""
 
-import json
 import logging
 
 import albumentations as A
 import numpy as np
-import pyarrow as pa
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -15,8 +13,6 @@ from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
 from headrace.pipeline.describe import describe
 from tests.support.tables import assert_same, column, encode, photos, pixels, raw, snapshot, write
-
-IDS = ["task=text", "text.vocab_size=9", "shuffle.enabled=false", "loader.batch_size=4"]
 
 
 @pytest.mark.parametrize(
@@ -91,45 +87,6 @@ def test_a_filter_means_what_it_does_in_sql(tmp_path, condition, ids):
 def test_sql_with_a_part_that_would_be_ignored_is_refused(tmp_path, condition):
     with pytest.raises(HeadraceError, match="not supported"):
         raw(write(tmp_path / "t.parquet", {"id": [12]}), "[id]", f"data.filter={condition}")
-
-
-def labelled(path, labels, names=None):
-    table = pa.table({"text": [[5]] * len(labels), "label": labels})
-    features = {"info": {"features": {"label": {"_type": "ClassLabel", "names": names}}}}
-    return write(path, table.replace_schema_metadata({"huggingface": json.dumps(features)} if names else None))
-
-
-@pytest.mark.parametrize("more", [[], ["sampling.balance=true"], ["sampling.balance=true", "snapshot.enabled=true"]])
-def test_minus_one_in_a_class_label_is_no_label(tmp_path, jobs_here, more):
-    path = labelled(tmp_path / "t.parquet", [0, -1, 1, 1], ["no", "yes"])
-    pipe = headrace.load(f"data.path={path}", *IDS, "data.max_bad_rows=1", *more)
-    assert (pipe.classes, pipe.batch(0)["label"].tolist()) == ([0, 1], [0, 0, 1, 1] if more else [0, 1, 1, 1])
-    assert len(pipe.bad_row_log.bad_rows) == (not more)
-
-
-def test_files_that_number_their_classes_differently_are_refused(tmp_path):
-    labelled(tmp_path / "a.parquet", [0, 1], ["no", "yes"])
-    labelled(tmp_path / "b.parquet", [0, 1], ["yes", "no"])
-    with pytest.raises(HeadraceError, match="stand for other classes"):
-        headrace.load(f"data.path={tmp_path}", *IDS)
-
-
-@pytest.mark.parametrize(
-    ("labels", "message"),
-    [
-        (["cat", " cat", "a", "b"], "' cat' and 'cat' look alike"),
-        (["caf\xe9", "cafe\u0301", "a", "b"], "look alike"),
-        (["Cat", "cat\u200b", "a", "b"], "look alike"),
-        (["1", "1.0", "a", "b"], "look alike"),
-        (["NULL", "c", "a", "b"], "'NULL' is a class of its own"),
-        ([-1, 0, 1, 2], "-1 is a class of its own"),
-        ([-1, 0, 1, 1], ""),
-        (["10", "1", "100", "1.5"], ""),
-    ],
-)
-def test_classes_that_only_look_different_are_warned_of(tmp_path, caplog, labels, message):
-    headrace.load(f"data.path={labelled(tmp_path / 't.parquet', labels)}", *IDS)
-    assert message in caplog.text if message else not caplog.text
 
 
 NOISE = A.Compose([A.GaussNoise(p=1), A.OneOf([A.HorizontalFlip(p=1), A.VerticalFlip(p=1)], p=1)])

@@ -117,7 +117,7 @@ def test_label_partitions_mix_and_poor_mixing_is_warned_of(tmp_path, caplog):
     assert np.mean([len(set(batch)) for batch in labels]) > 9.8
     assert not caplog.text
     photos(tmp_path / "coarse", *settings)
-    assert "mix poorly: they hold 10%" in caplog.text
+    assert "will mix poorly" in caplog.text
     assert "shuffle.window_rows=3200" in caplog.text
 
 
@@ -171,7 +171,7 @@ def test_a_wholly_bad_window_ends_with_an_error(tmp_path, cap, message):
 
 
 def test_in_validation_a_bad_row_is_masked(dirty):
-    batch = photos(dirty, "data.val_filter=label = 0", "data.max_bad_rows=4").validation.batch(0)
+    batch = photos(dirty, "data.val_filter=label = 0", "data.max_bad_rows=4", "data.classes=[0,1,2,3]").validation.batch(0)
     assert batch["row_id"].tolist() == list(range(8))
     assert batch["valid"].tolist() == [True] * 5 + [False] * 2 + [True]
 

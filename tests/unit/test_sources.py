@@ -215,7 +215,7 @@ def test_a_resume_may_pin_the_version_that_its_state_read_and_no_other(tmp_path)
         headrace.load(*typed, "data.keep=[key]", "data.version=1").restored(state)
 
 
-@pytest.mark.parametrize(("key", "value"), [("image_root", "photos"), ("columns.label", "id")])
+@pytest.mark.parametrize(("key", "value"), [("image_root", "photos"), ("columns.text", "id")])
 def test_a_sources_idle_setting_is_warned_of(two, caplog, key, value):
     headrace.load(*two, f"data.sources.big.{key}={value}")
     assert caplog.messages == [f"data.sources.big.{key} has no effect with task=raw."]

@@ -93,8 +93,8 @@ def refuse_if_scored(trained: Record, data: Data, scored: IndexedTable) -> None:
         raise HeadraceError(
             f"data.val_fraction chooses rows by their place in their file, but the files that the model was trained on "
             f"have been rewritten or replaced, such as by {new[0]}. So it would score rows that it was trained on. "
-            "Give the table as it was then (data.version), or leave data.val_fraction out to score every row. Train with "
-            "data.val_key for a split that survives a rewrite."
+            "Give the table as it was then (data.version), or leave data.val_fraction out to score every row. "
+            "Train with data.val_key for a split that survives a rewrite."
         )
 
 

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -28,13 +30,13 @@ def test_an_epoch_is_num_rows_draws_near_each_rows_share_and_within_windows(grou
 
 
 def test_balance_draws_classes_equally_and_augments_each_repeat_afresh(skewed):
-    pipe = photos(skewed, "sampling.balance=true", "shuffle.window_rows=80", "data.val_filter=w = 0")
+    pipe = photos(skewed, "sampling.balance=true", "shuffle.window_rows=80", f"data.val_path={shutil.copy(skewed, 'v')}")
     rows = epoch(pipe)
     assert np.abs(np.bincount(rows["label"]) - 80).max() <= 12
     assert np.abs(np.bincount(joined(epoch(pipe, n) for n in range(10))["label"]) - 800).max() <= 30
     assert len({image.tobytes() for image in rows["image"][rows["row_id"] == 203]}) >= 9
     assert_same(joined(pipe.batch(33, rank, 4) for rank in range(4)), pipe.batch(33))
-    assert epoch(pipe.validation)["row_id"].tolist() == list(range(80))
+    assert epoch(pipe.validation)["row_id"].tolist() == list(range(240))
 
 
 def test_a_weight_column_sets_each_rows_chance(skewed):
