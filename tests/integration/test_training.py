@@ -64,7 +64,6 @@ def assert_survives_a_resume(folder, *overrides):
         "train.clip_grad_norm=0.1",
         "train.precision=bf16",
         "train.precision=fp16",
-        "model.freeze=[0,1]",
         "loader.drop_last=false",
         "loader.decode=device",
     ],
@@ -73,9 +72,16 @@ def test_an_option_changes_training_and_survives_a_resume(typed, plain_run, tmp_
     assert not same_weights(assert_survives_a_resume(tmp_path, *typed, *NARROW, option), plain_run)
 
 
-def test_options_survive_a_resume_together(typed, tmp_path):
+def test_freezing_changes_training_and_survives_a_resume(typed, plain_run, tmp_path):
+    typed = [*typed, *NARROW, f"model.init_from={plain_run}/model.pt"]
+    train_here(tmp_path / "free", *typed)
+    assert not same_weights(assert_survives_a_resume(tmp_path, *typed, "model.freeze=[0,1]"), tmp_path / "free")
+
+
+def test_options_survive_a_resume_together(typed, plain_run, tmp_path):
     options = ["optimizer=sgd", "schedule=linear", "train.accumulate=4", "train.clip_grad_norm=0.1"]
     options += ["model.freeze=[0,1]", "loader.drop_last=false", "loader.decode=device"]
+    options += [f"model.init_from={plain_run}/model.pt"]
     assert_survives_a_resume(tmp_path, *typed, *NARROW, *options)
 
 
@@ -162,7 +168,7 @@ def test_a_saved_model_is_scored_alone_and_can_start_another_run(typed, table, t
         False,
     ]
     assert len(second["12.bias"]) == 2
-    with pytest.raises(HeadraceError, match=r"fits only .*width"):
+    with pytest.raises(HeadraceError, match=r"another architecture.*width"):
         train_here(tmp_path / "third", *typed, start)
 
 

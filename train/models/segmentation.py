@@ -58,7 +58,7 @@ def segmenter(config: Model, facts: Mapping[str, Any]) -> nn.Module:
         return Pyramid(small, small.widths, num_classes, small.widths[1])
     if name is None:
         options = {"num_labels": num_classes} | config.args
-        return from_hub("AutoModelForSemanticSegmentation", config.name, pretrained=config.pretrained, **options)
+        return from_hub("AutoModelForSemanticSegmentation", config.name, facts, pretrained=config.pretrained, **options)
     if _is_torchvisions(name):
         from torchvision import models
 

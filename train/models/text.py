@@ -109,7 +109,7 @@ def causal_model(name: str, facts: Mapping[str, Any], *, pretrained: bool, **arg
 
 
 def _from_hub(kind: str, name: str, facts: Mapping[str, Any], *, pretrained: bool, **args: Any) -> nn.Module:
-    model: Any = from_hub(kind, name, pretrained=pretrained, **args)
+    model: Any = from_hub(kind, name, facts, pretrained=pretrained, **args)
     if (facts["vocab_size"] or 0) > model.config.vocab_size:
         raise HeadraceError(f"text.tokenizer has more tokens than model={name} knows. Set text.tokenizer={name}.")
     limit = getattr(model.config, "max_position_embeddings", None)

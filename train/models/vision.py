@@ -1,7 +1,7 @@
 """Image models: a small CNN, any of timm's, or any of Hugging Face's."""
 
-import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,8 @@ from torch import nn
 from headrace.config.extras import require
 from headrace.config.training_settings import Model
 from headrace.errors import HeadraceError, suggest
+from train.models.heads import match_published_head
 from train.models.hub import from_hub
-
-log = logging.getLogger("headrace")
 
 SMALL_CNN = "cnn"
 
@@ -48,6 +47,17 @@ def timm_name(name: str) -> str | None:
     return name if "/" not in name or ":" in name else None
 
 
+def timm_architecture(name: str) -> str | None:
+    """The architecture of a model in timm's registry, whatever weights its tag names. None for any other model."""
+    name = name.removeprefix("timm/")
+    if name in ("", SMALL_CNN, "transformer") or "/" in name or ":" in name:
+        return None
+    import timm
+
+    name = timm.models.get_deprecated_models().get(name, name)
+    return name.partition(".")[0] if timm.is_model(name) else None
+
+
 def check_image_model(config: Model) -> None:
     """Raises if the model is unknown, needs a package that is missing, or cannot be pretrained as asked."""
     name = timm_name(config.name)
@@ -70,10 +80,30 @@ def image_model(config: Model, facts: Mapping[str, Any], outputs: int | None = N
     name, num_classes = timm_name(config.name), len(facts["classes"]) if outputs is None else outputs
     if name == SMALL_CNN:
         return small_cnn(num_classes, image_size=min(size), **config.args)
+    head_facts = facts if outputs is None else {**facts, "classes": []}
     if name is None:
-        options = {"num_labels": num_classes} | config.args
-        return from_hub("AutoModelForImageClassification", config.name, pretrained=config.pretrained, **options)
-    return timm_model(name, config, facts, num_classes=num_classes)
+        kind, options = "AutoModelForImageClassification", {"num_labels": num_classes} | config.args
+        return from_hub(kind, config.name, head_facts, pretrained=config.pretrained, **options)
+    model = timm_model(name, config, facts, num_classes=num_classes)
+    if num_classes and config.args.get("pretrained", config.pretrained):
+        published = _timm_classes(model.pretrained_cfg, facts["classes"])
+        named = np.atleast_1d(model.pretrained_cfg.get("classifier") or []).tolist()
+        layers = [layer for layer in named if f"{layer}.weight" in model.state_dict()]
+        load_published = partial(timm_model, name, config, facts, num_classes=len(published))
+        match_published_head(model, layers, published, head_facts, load_published)
+    return model
+
+
+def _timm_classes(published: dict[str, Any], classes: list[Any]) -> list[Any]:
+    """A published model's classes. ImageNet's are WordNet ids if the task's `classes` are, and otherwise words."""
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    if isinstance(names := published.get("label_names"), list):
+        return names
+    if not (subset := infer_imagenet_subset(published)):
+        return list(range(published.get("num_classes") or 0))
+    imagenet: Any = ImageNetInfo(subset)
+    return imagenet.label_names() if set(classes) & set(imagenet.label_names()) else imagenet.label_descriptions()
 
 
 def timm_model(name: str, config: Model, facts: Mapping[str, Any], **args: Any) -> Any:
@@ -85,8 +115,4 @@ def timm_model(name: str, config: Model, facts: Mapping[str, Any], **args: Any) 
     defaults = timm.models.get_pretrained_cfg(name) if ":" not in name else None
     if defaults and defaults.fixed_input_size and list(defaults.input_size[1:]) != size:
         args["img_size"] = size[0] if size[0] == size[1] else tuple(size)
-    if defaults and config.pretrained and not np.allclose([defaults.mean, defaults.std], [facts["mean"], facts["std"]]):
-        log.warning(
-            f"model={name} expects mean {defaults.mean} and std {defaults.std}: end augment with that Normalize."
-        )
     return timm.create_model(name, **args | config.args)

@@ -74,9 +74,7 @@ class Learner:
         self.rank = distributed.get_rank() if distributed.is_initialized() else 0
         self._world_size = distributed.get_world_size() if distributed.is_initialized() else 1
         _seed(settings.seed, "weights")
-        self.model = objective.create_model()
-        if start:
-            weights.start_from(self.model, start, objective.facts["classes"])
+        self.model = weights.starting_model(objective, start)
         self._frozen_norms = weights.freeze(self.model, settings.model.freeze)
         self.model.to(device)
         if not any(parameter.ndim > 4 for parameter in self.model.parameters()):

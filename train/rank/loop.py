@@ -16,7 +16,7 @@ from train.rank.job import Job
 from train.rank.learner import Learner
 from train.rank.memory import explaining_memory
 from train.rank.recorder import Recorder
-from train.rank.weights import read_model_file
+from train.rank.weights import check_nothing_is_left_random, read_model_file
 from train.state.checkpoints import Checkpoints
 
 _PROGRESS_SECONDS = 0.25
@@ -58,6 +58,8 @@ def _load_learner(job: Job, device: torch.device) -> Learner:
     checkpoint = Checkpoints(run.storage, run.url).at(start_step) if start_step else None
     init_from = None if checkpoint else settings.model.init_from
     start = read_model_file(run.storage, init_from) if init_from else None
+    if not checkpoint and job.step_range.stop_step:  # a run begins, where `evaluate` has no steps
+        check_nothing_is_left_random(job.objective, start)
     total_steps = job.step_range.first_step_of(settings.train.epochs)
     learner = Learner(settings, job.objective, device, total_steps=total_steps, start=start)
     if checkpoint:

@@ -1,18 +1,22 @@
 """A model's starting point: the weights of an earlier `model.pt`, and which of them are frozen."""
 
-import logging
+import zlib
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
 
 from headrace.errors import HeadraceError, suggest
 from headrace.lake.storage import Storage
+from headrace.order.draws import derive
+from headrace.samples.global_random import seed_globals
 from headrace.urls import redact_url
+from train.models.text import SMALL_TRANSFORMER
+from train.objectives.base import Objective
+from train.rank.carry_over import start_from
 from train.state.checkpoints import load_tensors
-
-log = logging.getLogger("headrace")
 
 
 def read_model_file(storage: Storage, url: str) -> dict[str, Any]:
@@ -26,27 +30,49 @@ def read_model_file(storage: Storage, url: str) -> dict[str, Any]:
     return saved
 
 
-def start_from(model: nn.Module, saved: Mapping[str, Any], classes: Sequence[Any]) -> None:
-    """Loads every saved tensor whose name and shape fit, so that a head for other classes starts fresh.
+def starting_model(objective: Objective, start: Mapping[str, Any] | None) -> nn.Module:
+    """Builds the model. `start` is the content of a `model.pt` to take its weights from."""
+    model = objective.create_model()
+    if start:
+        start_from(model, start, objective)
+    return model
 
-    Raises unless more than half of the model's tensors fit.
-    """
-    current = model.state_dict()
-    fitting = {
-        name: tensor
-        for name, tensor in saved["model"].items()
-        if name in current and current[name].shape == tensor.shape
+
+def _checksums(model: nn.Module) -> dict[str, int]:
+    return {
+        name: zlib.crc32(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+        for name, tensor in model.named_parameters()
     }
-    if len(fitting) <= len(current) / 2:
+
+
+def check_nothing_is_left_random(objective: Objective, start: Mapping[str, Any] | None) -> None:
+    """Raises if `model.freeze` holds random weights, or if `model.pretrained` has nothing to load.
+
+    The model is built under two seeds, and what differs is random. So a model that loads its own weights is judged too.
+    """
+    config = objective.config
+    may_load_nothing = config.pretrained and not start and (config.target or config.name == SMALL_TRANSFORMER)
+    if not config.freeze and not may_load_nothing:
+        return
+    seed_globals(int(derive("one draw")[0]))
+    first = _checksums(starting_model(objective, start))
+    seed_globals(int(derive("another draw")[0]))
+    model = starting_model(objective, start)
+    random = {name for name, checksum in _checksums(model).items() if checksum != first[name]}
+    weights = {name for name, tensor in model.named_parameters() if tensor.ndim > 1 and tensor.any()}
+    if may_load_nothing and weights <= random:
         raise HeadraceError(
-            f"model.init_from fits only {len(fitting)} of the model's {len(current)} tensors. It was saved from "
-            f"model={saved.get('model_name')} with model.args={saved.get('model_args')}; set the same."
+            f"model.pretrained=true loads no weights into model={config.label}. Name a model that has published ones, "
+            "or leave that out."
         )
-    model.load_state_dict(fitting, strict=False)
-    if fresh := sorted(current.keys() - fitting.keys()):
-        log.info(f"model.init_from: {', '.join(fresh[:6])} do not fit and start fresh.")
-    elif list(saved.get("classes", classes)) != list(classes):
-        log.warning("model.init_from was trained on other classes, so its head must relearn them.")
+    if frozen := [name for name in _matching(model, config.freeze) if name in random]:
+        way_out = "Narrow its patterns"
+        if not start and not config.pretrained:
+            way_out = "Set model.pretrained=true or model.init_from, or leave model.freeze out"
+        raise HeadraceError(
+            f"model.freeze would keep {len(frozen):,} tensor(s) at random values that nothing has loaded, such as "
+            f"{frozen[0]}. {way_out}."
+        )
 
 
 def load_trained(model: nn.Module, saved: Mapping[str, Any]) -> nn.Module:
@@ -62,21 +88,26 @@ def load_trained(model: nn.Module, saved: Mapping[str, Any]) -> nn.Module:
     return model.eval()
 
 
+def _matching(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    """The names of the parameters that a pattern matches, or that lie in a module it matches."""
+    names, matching = [name for name, _ in model.named_parameters()], list[str]()
+    for pattern in patterns:
+        matched = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        if not matched:
+            top_level_names = dict.fromkeys(name.partition(".")[0] for name in names)
+            raise HeadraceError(f"model.freeze: {pattern} matches no parameter. {suggest(pattern, top_level_names)}")
+        matching += matched
+    return list(dict.fromkeys(matching))
+
+
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
-    """Freezes the parameters that a pattern matches, or that lie in a module it matches.
+    """Freezes the parameters that the patterns name.
 
     Returns the frozen modules that keep running statistics, which must stay in evaluation mode.
     """
     parameters = dict(model.named_parameters())
-    for pattern in patterns:
-        matched = [
-            p for name, p in parameters.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        ]
-        if not matched:
-            top_level_names = dict.fromkeys(name.partition(".")[0] for name in parameters)
-            raise HeadraceError(f"model.freeze: {pattern} matches no parameter. {suggest(pattern, top_level_names)}")
-        for parameter in matched:
-            parameter.requires_grad_(False)
+    for name in _matching(model, patterns):
+        parameters[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise HeadraceError("model.freeze leaves nothing to train. Narrow its patterns.")
     with_statistics = [module for module in model.modules() if getattr(module, "track_running_stats", False)]

@@ -6,7 +6,6 @@ and a user names their own code again.
 
 import inspect
 import json
-import logging
 import re
 from typing import Any
 
@@ -22,11 +21,19 @@ from headrace.images.evaluation import stretch
 from headrace.images.fast_path import fast_ops
 from headrace.imports import application
 from headrace.imports.aliases import current_names
-
-log = logging.getLogger("headrace")
+from train.state.tokenizers import check_saved_tokenizer
 
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w+|headrace\.(Letterbox|Cover)")
+_SAMPLE_CLASSES = ["bag", "boot", "coat", "dress", "pullover", "sandal", "shirt", "sneaker", "top", "trouser"]
 _TRANSFORM_PACKAGES = ("albumentations.augmentations.", "albumentations.core.composition", "torchvision.transforms.")
+
+
+def require_table(settings: RunSettings, saved: dict[str, Any]) -> None:
+    """Raises if no table was named, unless the model was trained on the bundled sample that then takes its place."""
+    data = settings.data
+    is_of_sample = saved.get("trained_on_sample", saved.get("classes") == _SAMPLE_CLASSES)  # older files do not say
+    if data.is_stand_in and application.is_bundled(data.val_path or data.path) and not is_of_sample:
+        raise HeadraceError("Give the table to run the model on: data.path=…, or data=sample for the bundled sample.")
 
 
 def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
@@ -56,11 +63,23 @@ def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
         changes |= _transforms(settings, saved)
     if "tokenizer" in saved:  # the user's text.tokenizer wins, since the saved one's folder may have moved
         tokenizer = settings.text.tokenizer or saved["tokenizer"]
+        check_saved_tokenizer(tokenizer, saved)
         changes["text"] = Text.model_validate(
             {name: saved[name] for name in Text.model_fields if name in saved}
-            | {"tokenizer": tokenizer, "bucket": False}
+            | {"tokenizer": tokenizer, "bucket": False, "max_length": _max_length(settings.text, saved)}
         )
     return settings.model_copy(update=changes)
+
+
+def _max_length(given: Text, saved: dict[str, Any]) -> int:
+    if given.is_auto("max_length"):
+        return saved["max_length"]
+    if given.max_length > saved["max_length"]:
+        raise HeadraceError(
+            f"text.max_length={given.max_length} is more than the {saved['max_length']} tokens on which "
+            "model.init_from was trained. Lower it, or leave it out."
+        )
+    return given.max_length
 
 
 def _unless_changed(settings: RunSettings, section: str, **saved: Any) -> dict[str, Any]:
@@ -121,8 +140,12 @@ def _transforms(settings: RunSettings, saved: dict[str, Any]) -> dict[str, Any]:
         )
     if settings.image_size != defaults()["image_size"]:
         changes["image_size"] = defaults()["image_size"]
-        if settings.val_augment is None and np.not_equal(settings.image_size, size).any():
-            log.warning(f"image_size has no effect on a saved model, whose size is {size}. Give a val_augment instead.")
+        is_other = np.not_equal(settings.image_size, size).any() and not application.is_bundled(settings.data.path)
+        if settings.val_augment is None and is_other:
+            raise HeadraceError(
+                f"image_size={settings.image_size} belongs to training, and model.init_from takes images of {size}. "
+                "Leave it out, or give a val_augment that resizes to the size you want."
+            )
     if _is_safe(views := saved.get("view_transforms")) and settings.views == defaults()["views"]:
         changes["views"] = tuple((*view, normalize) for view in views or ())
     return changes

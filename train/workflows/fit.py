@@ -20,9 +20,11 @@ from train.rank.job import Job
 from train.state.checkpoints import Checkpoints, check_best, save_model
 from train.state.resume import pipeline_for, steps_left
 from train.state.run_dir import RunDir
+from train.state.tokenizers import vocabulary_digest
 from train.workflows.checks import check_ranks, check_training_settings, may_read_text_model
 from train.workflows.objective import checked_objective, objective_facts
 from train.workflows.results import save_confusion, training_result
+from train.workflows.start import START, new_start, recorded_start
 
 if TYPE_CHECKING:
     from train.objectives.base import Objective
@@ -63,14 +65,15 @@ def train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch 
 def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch) -> dict[str, Any]:
     pipe, tables, recipe = _open_run(settings, run)
     check_ranks(settings, pipe)
-    resuming = not tables.indexed_tables  # tables that were loaded from a run have none
-    build = partial(checked_objective, settings, objective_facts(settings, pipe))
+    facts = objective_facts(settings, pipe)
+    if START not in recipe:
+        recipe[START] = new_start(settings, facts, run)
+    facts |= recipe[START]["facts"]
+    if facts.get("tokenizer"):
+        facts["vocabulary_digest"] = vocabulary_digest(facts["tokenizer"])
+    build = partial(checked_objective, settings, facts)
     objective = build if _leaves_torch_to_ranks(settings, run, launch) else build()
     check_training_settings(settings, pipe)
-    if settings.model.init_from and not resuming and not isinstance(objective, partial):
-        from train.rank.weights import read_model_file
-
-        read_model_file(run.storage, settings.model.init_from)
     checkpoints = Checkpoints(run.storage, run.url)
     state = checkpoints.latest() or {}
     start_step, patience = state.get("step", 0), settings.train.patience
@@ -114,7 +117,10 @@ def _leaves_torch_to_ranks(settings: RunSettings, run: RunDir, launch: Launch) -
 
 
 def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dict[str, Any]]:
-    """Returns the pipeline, tables and recipe of a new or resumed run. Raises if the folder allows neither."""
+    """Returns the pipeline, tables and recipe of a new or resumed run. Raises if the folder allows neither.
+
+    Only a resumed run's recipe has its `START` yet.
+    """
     record, has_checkpoint = run.record(), run.has_checkpoint()
     if record is None and (has_checkpoint or run.storage.exists(f"{run.url}/model.pt")):
         raise HeadraceError(
@@ -148,6 +154,7 @@ def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dic
     recipe |= pipe.split.samples.recipe()
     if record and has_checkpoint:  # again, with the task's part of the recipe
         run.check_recipe(record, recipe)
+        recipe[START] = recorded_start(settings, record["recipe"], run)
     return pipe, tables, recipe
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.config.targets import arguments, instantiate
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
+from headrace.imports import application
 from headrace.pipeline.pipeline import Pipeline
 from headrace.samples.tables import columns_read
 from train.workflows.checks import check_optimizer, check_ranks
@@ -47,6 +48,7 @@ def _how_it_was_trained(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]
     columns, given = columns_read(settings.each_table()[0]), arguments(settings.task.objective or {})
     facts: dict[str, Any] = {
         "columns": columns,
+        "trained_on_sample": application.is_bundled(settings.data.path),
         "objective_arguments": {name: value for name, value in given.items() if isinstance(value, int | float | str)},
     }
     if "label" in columns:

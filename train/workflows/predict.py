@@ -24,7 +24,7 @@ from train.rank.prediction import Prediction
 from train.rank.weights import read_model_file
 from train.state.predictions import ORIGIN, WORK, Predictions
 from train.state.run_dir import RunDir
-from train.state.saved_model import as_trained
+from train.state.saved_model import as_trained, require_table
 from train.workflows.fit import Launch, on_engine
 from train.workflows.loading import saved_objective
 from train.workflows.trained_columns import present_columns, with_trained_columns
@@ -51,6 +51,7 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
     out = Predictions(storage, options.out)
     out.refuse_if_foreign()
     saved = read_model_file(storage, given.model.init_from)
+    require_table(given, saved)
     settings = with_trained_columns(as_trained(given, saved), storage, saved.get("columns", {}))
     objective = _objective(settings, saved, options)
     settings = _reading_inputs(settings, storage, objective, work_dir=f"{options.out}/{WORK}")
@@ -59,6 +60,7 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
         "data.path": selection.path,
         "data.keep": given.data.keep,
         "val_augment": settings.val_augment,
+        "text.max_length": settings.text.max_length,
         "the weights of model.init_from": sha256(storage.read(given.model.init_from)).hexdigest()[:12],
         **{f"predict.{name}": value for name, value in options if name != "out"},
     }
