@@ -17,6 +17,7 @@ from headrace.errors import Damaged, HeadraceError
 from headrace.imports.aliases import formerly
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
+from headrace.lake.privacy import files_read, keep_private
 from headrace.lake.storage import Storage
 from headrace.pipeline.history import History
 from headrace.pipeline.recipe import as_json, changed_settings
@@ -66,6 +67,10 @@ class RunDir:
     def locked(self) -> AbstractContextManager[folder_lock.Check]:
         """Keeps a second run out of the folder. It gives a function that raises if one has taken over all the same."""
         return folder_lock.locked(self.storage, self.url, f"run.dir={self}")
+
+    def keep_private(self, settings: RunSettings, indexes: list[Index]) -> None:
+        """Makes what is written from now on no more readable than these splits and the starting weights."""
+        keep_private(self.storage, self.url, [settings.model.init_from, *files_read(self.storage, settings, indexes)])
 
     def has_checkpoint(self) -> bool:
         """Whether there is a checkpoint. A run without one has nothing to lose, and may restart with any settings."""

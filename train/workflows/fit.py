@@ -7,13 +7,13 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from headrace.config.targets import resolve, walk
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.pipeline.pipeline import Pipeline, build_pipeline, resumed_pipeline
-from headrace.pipeline.recipe import table_recipe
+from headrace.pipeline.recipe import as_begun, table_recipe
 from headrace.samples.tables import Tables, index_tables, still_valid
 from train.events import OnEvent, out_of_patience
 from train.rank.job import Job
@@ -64,6 +64,8 @@ def train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch 
 
 def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch) -> dict[str, Any]:
     pipe, tables, recipe = _open_run(settings, run)
+    settings = cast(RunSettings, pipe.settings)  # with what was chosen for each `auto`
+    run.keep_private(settings, tables.indexes)
     check_ranks(settings, pipe)
     facts = objective_facts(settings, pipe)
     if START not in recipe:
@@ -126,6 +128,8 @@ def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dic
         raise HeadraceError(
             f"run.dir={run} holds another program's model or checkpoints, or has lost its run.json. Give a new folder."
         )
+    if record and has_checkpoint:
+        settings = as_begun(settings, record["recipe"])
     recipe = table_recipe(settings) | {
         "model": settings.model.label,
         "model.args": settings.model.args,
@@ -146,12 +150,12 @@ def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dic
     elif record and run.storage.exists(f"{run.url}/model.pt"):
         raise HeadraceError(f"run.dir={run} holds a model but no checkpoint to resume from. Give a new folder.")
     else:
-        tables = index_tables(settings, run.storage)
+        tables = index_tables(settings, run.storage, trains=True)
     if history:
         pipe = resumed_pipeline(settings, run.storage, tables, history, epochs=settings.train.epochs, step=sys.maxsize)
     else:
         pipe = build_pipeline(settings, epochs=settings.train.epochs, tables=tables)
-    recipe |= pipe.split.samples.recipe()
+    recipe |= table_recipe(pipe.settings) | pipe.split.samples.recipe()
     if record and has_checkpoint:  # again, with the task's part of the recipe
         run.check_recipe(record, recipe)
         recipe[START] = recorded_start(settings, record["recipe"], run)

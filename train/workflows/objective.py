@@ -8,6 +8,7 @@ from headrace.errors import HeadraceError
 from headrace.imports import application
 from headrace.pipeline.pipeline import Pipeline
 from headrace.samples.tables import columns_read
+from train.state import trained_rows
 from train.workflows.checks import check_optimizer, check_ranks
 
 if TYPE_CHECKING:
@@ -46,8 +47,10 @@ def objective_facts(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any]
 def _how_it_was_trained(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]:
     """The facts by which `model.pt` alone is enough to read another table, and to give back its kind of labels."""
     columns, given = columns_read(settings.each_table()[0]), arguments(settings.task.objective or {})
+    assert pipe.tables
     facts: dict[str, Any] = {
         "columns": columns,
+        "trained_rows": trained_rows.record(pipe.tables.indexes[0], settings.data.val_fraction, settings.data.val_key),
         "trained_on_sample": application.is_bundled(settings.data.path),
         "objective_arguments": {name: value for name, value in given.items() if isinstance(value, int | float | str)},
     }

@@ -12,6 +12,7 @@ from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.lake.changes import check_unchanged
 from headrace.lake.indexing import index_table
+from headrace.lake.privacy import files_read, keep_private
 from headrace.lake.schema import expand_patterns
 from headrace.lake.storage import Storage
 from headrace.pipeline.pipeline import build_pipeline
@@ -67,10 +68,12 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
 
     run = RunDir(settings)
     with run.locked():
-        if index := out.resumed(recipe):
-            index = check_unchanged(storage, index, selection, tell_of_new_files=True)
+        if resumed := out.resumed(recipe):
+            index = check_unchanged(storage, resumed, selection, tell_of_new_files=True)
         else:
             index = index_table(storage, selection).index
+        keep_private(storage, out.url, [given.model.init_from, *files_read(storage, settings, [index])])
+        if not resumed:
             out.begin(index, recipe)
         # The table stands in for both splits, since it is the validation split that reads every row once, in order.
         inputs = index.only(list(dict.fromkeys(columns_read(settings).values())))

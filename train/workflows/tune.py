@@ -21,6 +21,7 @@ from headrace.errors import HeadraceError, last_line
 from headrace.lake import folder_lock
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.pipeline.recipe import table_recipe
+from headrace.samples.tables import index_tables
 from headrace.urls import redact_settings
 from pipelines.cluster import monitor, nodes
 from pipelines.cluster.placement import Demand, plan_placement
@@ -33,6 +34,8 @@ from train.workflows.fit import train
 from train.workflows.objective import build_objective
 
 log = logging.getLogger("headrace")
+
+_NAMED_IF_SET = ("data.val_key", "data.classes")
 
 Compose = Callable[[dict[str, Any]], RunSettings]  # makes a trial's settings from its searched values
 
@@ -49,7 +52,11 @@ def _trial_name(values: dict[str, Any], settings: RunSettings, table: str) -> st
     """A trial is named by what decides its scores, so the same search finds it again, and another does not."""
     sections = {"task", "model", "optimizer", "schedule", "train", "augment", "val_augment", "views", "text"}
     decisive = redact_settings(settings.model_dump(mode="json", include=sections))
-    identity = json.dumps([values, decisive, table_recipe(settings), table], sort_keys=True, default=str)
+    # These are written as they were when the oldest searches named their trials, which must still be found.
+    recipe = {name: value for name, value in table_recipe(settings).items() if value or name not in _NAMED_IF_SET}
+    if settings.snapshot.enabled:
+        recipe["snapshot.size"] = settings.snapshot.size
+    identity = json.dumps([values, decisive, recipe, table], sort_keys=True, default=str)
     return f"trial-{sha256(identity.encode()).hexdigest()[:8]}"
 
 
@@ -167,7 +174,9 @@ def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, An
     domains, searcher = _domains(space, kind), _searcher(kind, config, settings.seed)
     probes = _probe_settings(space, compose)
     run.refuse_if_training_run()
-    pipe = build_pipeline(probes[0], epochs=probes[0].train.epochs)
+    tables = index_tables(probes[0], run.storage, trains=True)
+    pipe = build_pipeline(probes[0], epochs=probes[0].train.epochs, tables=tables)
+    run.keep_private(probes[0], tables.indexes)
     if not pipe.validation:
         raise HeadraceError("A search needs validation rows. Set data.val_fraction, data.val_filter or data.val_path.")
     monitored = settings.train.monitor
