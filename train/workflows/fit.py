@@ -14,6 +14,7 @@ from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.pipeline.pipeline import Pipeline, build_pipeline, resumed_pipeline
 from headrace.pipeline.recipe import as_begun, table_recipe
+from headrace.pipeline.state import with_versions_read
 from headrace.samples.tables import Tables, index_tables, still_valid
 from train.events import OnEvent, out_of_patience
 from train.rank.job import Job
@@ -144,8 +145,10 @@ def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dic
         recipe |= {"schedule": settings.schedule, "optimizer, under a Torch scheduler,": settings.optimizer}
     history = None
     if record and has_checkpoint:
+        tables = run.tables(record)
+        record = record | {"recipe": with_versions_read(record["recipe"], recipe, tables.indexes[0])}
         run.check_recipe(record, recipe)
-        tables, history = run.tables(record), run.history() if settings.data.refresh else None
+        history = run.history() if settings.data.refresh else None
         tables = tables if history else still_valid(tables, settings, run.storage)
     elif record and run.storage.exists(f"{run.url}/model.pt"):
         raise HeadraceError(f"run.dir={run} holds a model but no checkpoint to resume from. Give a new folder.")
