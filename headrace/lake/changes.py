@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from headrace.errors import HeadraceError
+from headrace.lake.constants import missed_default
 from headrace.lake.deleted_rows import lost_rows
 from headrace.lake.index import Index
 from headrace.lake.listing import NOT_IN_VERSION, Listing, list_table
@@ -46,6 +47,11 @@ def check_unchanged(
                 "Restore the file, or start a new run."
             )
     index = replace(index, root=listing.root)
+    if column := missed_default(storage, index, listing):
+        raise HeadraceError(
+            f"Cannot resume with {selection.quoted_path}: the run reads column {column} as null where the table's "
+            "manifests have its value. Start a new run, which reads it."
+        )
     must_stop = is_trained_on and selection.version is None  # the recipe allows no version but the indexed one
     if loss := loss or lost_rows(storage, index, listing, may_read_rows=must_stop):
         if must_stop:

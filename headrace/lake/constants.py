@@ -1,12 +1,14 @@
 """The columns whose value for a whole file comes from its path or its table's log."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
+from headrace.lake.index import Index
 from headrace.lake.listing import Listing
 from headrace.lake.parquet import NotParquet, ParquetSource
 from headrace.lake.schema import expand_patterns, find_field
@@ -28,6 +30,20 @@ def defaults_in_use(listing: Listing, stored: Mapping[int, pa.Schema], wanted: p
                     defaults[name] = [None] * len(listing.files)
                 defaults[name][number] = value.cast(wanted.field(name).type)
     return {name: pa.array(values, wanted.field(name).type) for name, values in defaults.items()}
+
+
+def missed_default(storage: Storage, index: Index, listing: Listing) -> str | None:
+    """Return a column that a saved index reads as null in some file, although the log has a value for it."""
+
+    def missed(number: int) -> str | None:
+        file = index.files[number]
+        names = (listing.defaults[file.path].keys() & index.schema.names) - index.constants(number).keys()
+        with closing(ParquetSource(storage, index.root, file, index.column_mapping)) as source:
+            return next((name for name in names if not find_field(source.open().schema, name)), None)
+
+    with ThreadPoolExecutor(storage.threads) as pool:
+        numbers = [number for number, file in enumerate(index.files) if file.path in listing.defaults]
+        return next(filter(None, pool.map(missed, numbers)), None)
 
 
 def refuse_stored_keys(storage: Storage, listing: Listing, selection: Selection) -> None:

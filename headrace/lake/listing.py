@@ -2,7 +2,7 @@
 
 import mimetypes
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -281,11 +281,3 @@ def _why_not_data(path: str, stat: Stat) -> str | None:
     if (_MIME_TYPES.guess_type(name)[0] or "").startswith(("image/", "video/", "audio/")):
         return NOT_PARQUET
     return stat.version if stat == BROKEN_LINK else None
-
-
-def notices(listing: Listing) -> Iterator[str]:
-    """Yield a warning for rows that may be missing from a table."""
-    unread = [name for name, why in listing.ignored.items() if why in (_EMPTY, NOT_PARQUET) and DATA_NAME.search(name)]
-    if unread:
-        reason = listing.ignored[unread[0]]
-        yield f"{len(unread):,} file(s) of {listing.root} are not read, such as {unread[0]}: {reason}."

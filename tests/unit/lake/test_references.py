@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import uuid
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from pyiceberg.transforms import BucketTransform
 
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
+from headrace.pipeline.history import index_as_text
 from tests.support import lakes
 from tests.support.tables import raw, write
 
@@ -125,6 +127,11 @@ def test_a_value_from_the_manifest_is_filtered_on_and_saved_with_the_index(tmp_p
     assert sorted(pipe.batch(0)["id"][:2]) == [1, 3]
     index, loaded = pipe.split.index, Index.load(pipe.split.index.save())
     assert (loaded.defaults, loaded.fingerprint()) == (index.defaults, index.fingerprint())
+    table.append(pa.table({"id": [4], "lang": ["en"]}))
+    later, state = raw(table.location(), "[id,lang]", "data.filter=lang = 'en'"), pipe.pins() | {"step": 0}
+    assert later.restored(state).batch(0)["lang"][:2].tolist() == ["en", "en"]
+    with pytest.raises(HeadraceError, match="reads column lang as null"):
+        later.restored(state | {"indexes": [index_as_text(replace(index, defaults={}))]})
 
 
 def test_icebergs_initial_defaults_widened_types_and_added_fields(tmp_path):
