@@ -17,7 +17,7 @@ from train.loop import run_rank
 from train.run_dir import RunDir
 
 PINNED = Path(__file__).parent / "64f3a64"
-_MODIFIED_AT = 1_700_000_000
+MODIFIED_AT = 1_700_000_000
 
 _PHOTOS = ["data.path=lake", "loader.batch_size=8", "shuffle.window_rows=12", "data.val_fraction=0.25"]
 _TEXT = ["text.tokenizer=lake/_tokenizer", "text.max_length=9"]
@@ -75,10 +75,10 @@ def copy_lake():
     """Copies the pinned table here. A run knows its files by their modification times, which git does not keep."""
     shutil.copytree(PINNED / "lake", "lake")
     for path in Path("lake").rglob("*"):
-        os.utime(path, (_MODIFIED_AT, _MODIFIED_AT))
+        os.utime(path, (MODIFIED_AT, MODIFIED_AT))
 
 
-def _digest(array):
+def digest(array):
     if array.dtype == object:
         content = repr([item.tolist() if isinstance(item, np.ndarray) else item for item in array]).encode()
     else:  # boxes are rounded, since the last bit of a float may depend on the processor
@@ -92,7 +92,7 @@ def batch_digests(overrides):
     batches = {f"step {step}": pipe.batch(step) for step in (0, 1, 1001)} | {"rank 1 of 2": pipe.batch(2, 1, 2)}
     if pipe.validation:
         batches["validation"] = pipe.validation.batch(0)
-    return {where: {name: _digest(array) for name, array in batch.items()} for where, batch in batches.items()}
+    return {where: {name: digest(array) for name, array in batch.items()} for where, batch in batches.items()}
 
 
 def _launch_in_process(job, pipe, on_event):

@@ -1,6 +1,7 @@
 """Makes small real tables and images."""
 
 import io
+import json
 from pathlib import Path
 
 import cv2
@@ -15,6 +16,7 @@ from headrace.pipeline.load import load_pipeline
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "data"
 needs_real_files = pytest.mark.skipif(not SHARED.is_dir(), reason="other people's files are not in this checkout")
+IDS = ["task=text", "text.vocab_size=9", "shuffle.enabled=false", "loader.batch_size=4"]  # reads a `labelled` table
 
 
 def pixels(seed, height=40, width=48):
@@ -33,6 +35,14 @@ def write(path, columns, group_rows=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path, row_group_size=group_rows, **options)
     return path
+
+
+def labelled(path, labels, names=None, group_rows=None, **more):
+    """Rows of one token each. With `names`, the labels are a Hugging Face ClassLabel."""
+    table = pa.table({"text": [[5]] * len(labels), "label": labels} | more)
+    features = {"info": {"features": {"label": {"_type": "ClassLabel", "names": names}}}}
+    metadata = {"huggingface": json.dumps(features)} if names else None
+    return write(Path(path), table.replace_schema_metadata(metadata), group_rows)
 
 
 def photo_table(folder, rows=120, classes=4, group_rows=10, broken=None):

@@ -12,7 +12,7 @@ import headrace
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
 from headrace.pipeline.describe import describe
-from tests.support.tables import assert_same, column, encode, photos, pixels, raw, snapshot, write
+from tests.support.tables import IDS, assert_same, column, encode, labelled, photos, pixels, raw, snapshot, write
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,9 @@ def test_a_wholly_bad_window_ends_with_an_error(tmp_path, cap, message):
 
 
 def test_in_validation_a_bad_row_is_masked(dirty):
-    batch = photos(dirty, "data.val_filter=label = 0", "data.max_bad_rows=4", "data.classes=[0,1,2,3]").validation.batch(0)
+    batch = photos(
+        dirty, "data.val_filter=label = 0", "data.max_bad_rows=4", "data.classes=[0,1,2,3]"
+    ).validation.batch(0)
     assert batch["row_id"].tolist() == list(range(8))
     assert batch["valid"].tolist() == [True] * 5 + [False] * 2 + [True]
 

@@ -30,7 +30,9 @@ def test_an_epoch_is_num_rows_draws_near_each_rows_share_and_within_windows(grou
 
 
 def test_balance_draws_classes_equally_and_augments_each_repeat_afresh(skewed):
-    pipe = photos(skewed, "sampling.balance=true", "shuffle.window_rows=80", f"data.val_path={shutil.copy(skewed, 'v')}")
+    pipe = photos(
+        skewed, "sampling.balance=true", "shuffle.window_rows=80", f"data.val_path={shutil.copy(skewed, 'v')}"
+    )
     rows = epoch(pipe)
     assert np.abs(np.bincount(rows["label"]) - 80).max() <= 12
     assert np.abs(np.bincount(joined(epoch(pipe, n) for n in range(10))["label"]) - 800).max() <= 30
