@@ -30,6 +30,8 @@ def main(settings: Settings) -> None:
 
     step_range = pipe.step_range(stop_step=settings.train.max_steps)
     with run.locked():
+        assert pipe.tables
+        run.keep_private(settings, pipe.tables.indexes)
         feed = engine.open_feed(pipe, step_range, world_size=world_size, report=run.save_bad_rows)
         with bar(step_range.stop_step) as progress:
             speed = measure(feed, lambda step: progress.update(step - progress.n))

@@ -11,6 +11,7 @@ from pathlib import Path
 from app import command
 from headrace.config.command_settings import Settings
 from headrace.errors import printable
+from headrace.lake.privacy import files_read, keep_private
 from headrace.pipeline.describe import describe
 from headrace.pipeline.pictures import picture
 from headrace.pipeline.pipeline import Pipeline, build_pipeline
@@ -28,7 +29,10 @@ def main(settings: Settings) -> None:
     if wants_picture or options.scan:
         pipe = build_pipeline(settings, epochs=1)
         if options.scan:
-            _scan_for_bad_rows(pipe, RunDir(settings))
+            run = RunDir(settings)
+            assert pipe.tables
+            run.keep_private(settings, pipe.tables.indexes)
+            _scan_for_bad_rows(pipe, run)
         if wants_picture:
             _save_contact_sheet(pipe, options.step or 0, options.picture)
 
@@ -38,6 +42,8 @@ def _save_contact_sheet(pipe: Pipeline, step: int, url: str | None) -> None:
     image_format = "JPEG" if url.endswith((".jpg", ".jpeg")) else "PNG"
     content = io.BytesIO()
     picture(pipe, pipe.batch(step)).save(content, image_format)
+    assert pipe.tables
+    keep_private(pipe.storage, url, files_read(pipe.storage, pipe.settings, pipe.tables.indexes))
     pipe.storage.write(url, content.getbuffer())
     print(f"\nSaved the batch of step {step} as {redact_url(url)}")
 

@@ -112,6 +112,7 @@ storage:
   threads: 16
   retries: 8
   timeout_seconds: 30
+  assume_no_log: false  # true: folders above the table that may not be listed hold no Delta or Iceberg log
 
 scale:
   workers: auto

@@ -323,6 +323,7 @@ class Storage(Section):
     threads: PositiveInt
     retries: NonNegativeInt
     timeout_seconds: PositiveFloat
+    assume_no_log: bool = False
 
 
 class Snapshot(Section):

@@ -9,7 +9,7 @@ from headrace.lake.deleted_rows import lost_rows
 from headrace.lake.index import Index
 from headrace.lake.listing import NOT_IN_VERSION, Listing, list_table
 from headrace.lake.selection import Selection
-from headrace.lake.storage import Storage
+from headrace.lake.storage import Stat, Storage
 from headrace.lake.table_version import UnsupportedFeature
 from headrace.urls import redact_url, url_under
 
@@ -39,7 +39,8 @@ def check_unchanged(
     for file in index.files:
         if file.path not in current and _has_only_left_the_log(storage, listing, file.path):
             continue
-        if current.get(file.path) != file:
+        now, url = current.get(file.path), url_under(listing.root, file.path)
+        if not now or not storage.is_unchanged(url, Stat(*file[1:]), Stat(*now[1:])):
             moved = f" The run began on {index.root}." if index.root != redact_url(listing.root) else ""
             change = "has been rewritten since" if file.path in current else "is missing, but was there when"
             raise HeadraceError(

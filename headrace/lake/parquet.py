@@ -111,7 +111,7 @@ class ParquetSource:
 
     def _check_unchanged(self) -> None:
         try:
-            change = None if self.storage.stat(self.url) == Stat(*self.file[1:]) else "rewritten"
+            change = None if self.storage.is_unchanged(self.url, Stat(*self.file[1:])) else "rewritten"
         except FileNotFoundError:
             change = "removed"
         if change:

@@ -100,7 +100,7 @@ def _problem(requirements: Requirements) -> str | None:
         for setting, (url, expected_stat) in requirements.readable.items():
             if not requirements.storage.exists(url):
                 return f"does not see {url} ({setting}). Put it on S3, or on a file system that the nodes share."
-            if expected_stat and requirements.storage.stat(url) != expected_stat:
+            if expected_stat and not requirements.storage.is_unchanged(url, expected_stat):
                 return f"has another {url} ({setting}): its size or time differs. Copy it with `rsync -a`, or share it."
         for setting, url in requirements.writable.items():
             if not requirements.storage.exists(url):

@@ -16,7 +16,7 @@ from train.rank.job import Job
 from train.rank.weights import read_model_file
 from train.state import trained_rows
 from train.state.run_dir import RunDir
-from train.state.saved_model import as_trained
+from train.state.saved_model import as_trained, require_table
 from train.workflows.fit import Launch, on_engine
 from train.workflows.objective import build_objective
 from train.workflows.results import save_confusion, validation_result
@@ -72,6 +72,7 @@ def evaluate(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Laun
         raise HeadraceError("Give the model to score: model.init_from=runs/…/model.pt")
     run.refuse_if_training_run()
     saved = read_model_file(run.storage, settings.model.init_from)
+    require_table(settings, saved)
     settings = with_trained_columns(as_trained(settings, saved), run.storage, saved.get("columns", {}))
     settings, tables = _scored_tables(settings, run, saved)
     # The job is one validation pass, with no training steps.
@@ -88,6 +89,7 @@ def evaluate(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Laun
             on_event(event)
 
     with run.locked():
+        run.keep_private(settings, tables.indexes)
         job = Job(settings=settings, objective=build_objective(settings, pipe, saved), step_range=step_range, run=run)
         launch(job, pipe, keep_validations)
         result = {"version": 1, **validation_result(validations[-1]._asdict())}

@@ -84,7 +84,7 @@ def test_a_folder_that_fails_to_list_is_tried_again_or_is_an_error(tmp_path, had
     assert column(hadoop, "id") == [0, 1]
 
 
-def test_a_delta_log_that_cannot_be_seen_is_an_error_or_a_warning(tmp_path, hadoop, caplog):
+def test_a_delta_log_that_cannot_be_seen_is_an_error(tmp_path, hadoop):
     for ids in ([1], [2]):
         write_deltalake(tmp_path, pa.table({"id": ids, "day": [1]}), partition_by="day", mode="overwrite")
     assert column(f"{hadoop}/day=1", "id") == [2]
@@ -92,9 +92,6 @@ def test_a_delta_log_that_cannot_be_seen_is_an_error_or_a_warning(tmp_path, hado
         Hadoop.failures[call] = [OSError("timed out")]
         with pytest.raises(HeadraceError, match="timed out"):
             raw(f"{hadoop}/day=1", "[id]", "storage.retries=0")
-    Hadoop.failures["stat _delta_log"] = [PermissionError()]
-    assert raw(f"{hadoop}/day=1", "[id]").num_rows == 2
-    assert "is denied, so any Delta" in caplog.text
 
 
 def test_a_folder_with_signs_of_a_glob_in_its_name_is_taken_as_it_is(tmp_path):
