@@ -4,6 +4,9 @@ headrace pack pack.source=pets/ pack.out=lake/pets
 headrace pack pack.source=reviews.csv pack.out=lake/reviews pack.partition_by=[year]
 """
 
+import signal
+from typing import NoReturn
+
 from app import command
 from headrace.config.command_settings import Settings
 from headrace.convert.pack import pack
@@ -23,5 +26,11 @@ def main(settings: Settings) -> None:
     print(printable(f"Columns: {', '.join(packed.columns)}{partitioned}"))
 
 
+def _unwind(number: int, _frame: object) -> NoReturn:
+    """Exit by an exception, so that the draft is removed."""
+    raise SystemExit(128 + number)
+
+
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, _unwind)
     command.run(main, __doc__)

@@ -7,10 +7,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from headrace.convert.source import BOXES, Source
+from headrace.convert.source import BOXES, Chunk, Source
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 from headrace.urls import redact_url
+
+_INNER_ANNOTATIONS = ("annotations", "objects", "boxes", "bboxes", "bbox")
 
 
 def is_coco(document: Any) -> bool:
@@ -35,7 +37,7 @@ def read_coco(storage: Storage, url: str, document: Any, images_folder: str | No
     urls = [posixpath.join(folder, name) for name in names]
     boxes = table["boxes"].to_pylist() if "boxes" in table.column_names else [None] * len(urls)
     sizes = {url: (size[0], size[1]) for url, size, own in zip(urls, declared, boxes, strict=True) if own and all(size)}
-    return Source(table, [*urls], sizes=sizes)
+    return Source([Chunk(table, urls)], sizes=sizes)
 
 
 def _table(document: dict[str, Any], url: str) -> pa.Table:
@@ -47,7 +49,14 @@ def _table(document: dict[str, Any], url: str) -> pa.Table:
     ids = {str(image["id"]) for image in images}
     if len(ids) < len(images):
         raise HeadraceError(f"{url} gives two images the same id, so their annotations cannot be told apart.")
-    categories = {str(category["id"]): category["name"] for category in document.get("categories") or ()}
+    if not annotations and (inner := [key for image in images for key in _INNER_ANNOTATIONS if image.get(key)]):
+        raise HeadraceError(
+            f"{url} has `{inner[0]}` inside its images. Move them to the list `annotations`, as in COCO."
+        )
+    categories: dict[str, str] = {}
+    for category in document.get("categories") or ():
+        if (name := categories.setdefault(str(category["id"]), category["name"])) != category["name"]:
+            raise HeadraceError(f"{url} gives the id {category['id']} to both {name} and {category['name']}. Mend one.")
     boxes, captions = defaultdict(list), defaultdict(list)
     for number, annotation in enumerate(annotations, 1):
         subject = f"Annotation {annotation.get('id', f'number {number}')} of {url}"
@@ -56,12 +65,13 @@ def _table(document: dict[str, Any], url: str) -> pa.Table:
             raise HeadraceError(f"{subject} is for image {image_id}, which is not in `images`.")
         if "caption" in annotation:
             captions[image_id].append(annotation["caption"])
-        elif len(annotation["bbox"]) != 4:
+            if not annotation.get("bbox") or "category_id" not in annotation:
+                continue
+        if len(annotation["bbox"]) != 4:
             raise HeadraceError(f"{subject} has the bbox {annotation['bbox']}, not [x, y, width, height].")
-        elif str(annotation["category_id"]) not in categories:
+        if str(annotation["category_id"]) not in categories:
             raise HeadraceError(f"{subject} has category {annotation['category_id']}, which is not in `categories`.")
-        else:
-            boxes[image_id].append(annotation)
+        boxes[image_id].append(annotation)
 
     columns = {name: pa.array([image[name] for image in images]) for name in ("id", "file_name")}
     if boxes or not captions:

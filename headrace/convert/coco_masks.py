@@ -37,7 +37,7 @@ def with_masks(source: Source, document: Any, url: str) -> Source:
         return cv2.imencode(".png", values)[1].tobytes()
 
     field = mask_field(["background", *(str(category["name"]) for category in categories)])
-    return replace(source, late=LateColumn(field, mask))
+    return replace(source, late=[LateColumn(field, mask)])
 
 
 def _covered(annotation: dict[str, Any], shape: tuple[int, ...], url: str) -> np.ndarray:
@@ -47,6 +47,8 @@ def _covered(annotation: dict[str, Any], shape: tuple[int, ...], url: str) -> np
     try:
         if isinstance(given, list):
             polygons = [polygon for polygon in given if len(polygon) >= 6]  # a shorter one would be taken for a box
+            if not polygons and len(given) >= 3:
+                raise ValueError("it is a list of points, where COCO has [[x1, y1, x2, y2, …]]")
             if not polygons:
                 return np.zeros(shape, bool)
             given = codes.merge(codes.frPyObjects(polygons, *shape))

@@ -1,64 +1,85 @@
 """Reads CSV and its relatives. Input that could be read in two ways is an error, never a guess."""
 
 import csv
-import io
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from headrace.config.command_settings import Pack
 from headrace.config.pipeline_settings import Auto
-from headrace.convert.cell_types import FLOAT, typed_column
+from headrace.convert.cell_types import FLOAT, CellCensus, typed_column
+from headrace.convert.lines import Lines, in_chunks
 from headrace.errors import HeadraceError, suggest
-
-Lines = list[tuple[int, list[str]]]  # each row's line number and cells
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 10
 
 
-class _Reading(NamedTuple):
-    """One way to read a file."""
+class _Dialect(NamedTuple):
+    skipped: int  # lines above the header
+    delimiter: str
+    quoting: bool
 
-    names: dict[int, str]  # of the columns, by offset
-    rows: Lines
+
+class _Reading(NamedTuple):
+    """What a pass over the whole file in one dialect has found."""
+
+    dialect: _Dialect
+    header_line: int
+    header: list[str]
+    first_rows: list[list[str]]
+    num_rows: int
+    columns: list[CellCensus]
     notes: list[str]
 
 
-def read_delimited(text: str, url: str, config: Pack) -> tuple[pa.Table, list[int], list[str]]:
-    """Return the table, the line number on which each of its rows begins, and any remarks for the user."""
-    lines, skipped, delimiter = io.StringIO(text, newline=None).readlines(), config.skip_lines, config.delimiter
-    if hint := re.fullmatch(r"sep=(.)\n", "".join(lines[skipped : skipped + 1])):  # Excel's own first line
+def read_delimited(lines: Lines, url: str, config: Pack) -> tuple[Iterator[tuple[pa.Table, list[str]]], list[str]]:
+    """Return the rows in chunks, with the line on which each begins ("line 3"), and any remarks for the user.
+
+    One pass finds the dialect and the columns' types, which the last line may decide, and another gives the rows.
+    """
+    skipped, delimiter = config.skip_lines, config.delimiter
+    if hint := re.fullmatch(r"sep=(.)\n", next(islice(lines, skipped, None), "")):  # Excel's own first line
         delimiter, skipped = delimiter or hint[1], skipped + 1
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter and len(delimiter) != 1:
         raise HeadraceError(f"pack.delimiter={delimiter} must be one character, or `tab`.")
-    names, rows, notes = _below_any_title(lines, skipped, delimiter, config.quoting, url)
+    reading = _below_any_title(lines, skipped, delimiter, config.quoting, url)
+    names = _column_names(reading, url)
     if unknown := config.types.keys() - set(names.values()):
         raise HeadraceError(
             f"pack.types.{min(unknown)} is not a column of {url}. {suggest(min(unknown), names.values())}"
         )
-    columns = {
-        name: typed_column(name, [(line, cells[offset]) for line, cells in rows], config.types.get(name), url)
-        for offset, name in names.items()
-    }
-    return pa.table(columns), [line for line, _ in rows], notes
+    kinds = {at: config.types.get(name) or reading.columns[at].kind(name, url) for at, name in names.items()}
+
+    def chunks() -> Iterator[tuple[pa.Table, list[str]]]:
+        for numbers, rows in in_chunks(islice(_rows(lines, reading.dialect, url), 1, None)):
+            cells = list(zip(*rows, strict=True))
+            columns = {name: typed_column(name, numbers, cells[at], kinds[at], url) for at, name in names.items()}
+            yield pa.table(columns), [f"line {number}" for number in numbers]
+
+    return chunks(), reading.notes
 
 
-def _below_any_title(lines: list[str], skipped: int, delimiter: str | None, quoting: bool | Auto, url: str) -> _Reading:
+def _below_any_title(lines: Lines, skipped: int, delimiter: str | None, quoting: bool | Auto, url: str) -> _Reading:
     """Read the file. If that fails and its first lines look like a title, read it from below those."""
     try:
         return _read(lines, skipped, delimiter, quoting, url)
     except HeadraceError:
-        for first in range(skipped + 1, min(skipped + _MOST_TITLE_LINES, len(lines) - 2) + 1):
-            if _is_title(lines[skipped:first], lines[first], delimiter):
+        top = list(islice(lines, skipped, skipped + _MOST_TITLE_LINES + 2))
+        for count in range(1, len(top) - 1):
+            if _is_title(top[:count], top[count], delimiter):
                 with suppress(HeadraceError):
-                    reading = _read(lines, first, delimiter, quoting, url)
-                    if _is_more_than_one_column(reading, lines[first - 1]):
-                        note = f"Took line {first + 1} for the header, and `{lines[skipped].strip()[:60]}` for a title."
+                    reading = _read(lines, skipped + count, delimiter, quoting, url)
+                    if _is_more_than_one_column(reading, top[count - 1]):
+                        note = (
+                            f"Took line {skipped + count + 1} for the header, and `{top[0].strip()[:60]}` for a title."
+                        )
                         return reading._replace(notes=[note, *reading.notes])
         raise
 
@@ -66,7 +87,7 @@ def _below_any_title(lines: list[str], skipped: int, delimiter: str | None, quot
 def _is_more_than_one_column(reading: _Reading, line_above: str) -> bool:
     """Return False if the title could be the name of a single column, whose every text has the same delimiters."""
     is_set_off = not line_above.strip() or line_above.rstrip("\n")[-1] in _DELIMITERS
-    return is_set_off or any(FLOAT.fullmatch(cell.strip()) for _, cells in reading.rows[:100] for cell in cells)
+    return is_set_off or any(FLOAT.fullmatch(cell.strip()) for cells in reading.first_rows[:100] for cell in cells)
 
 
 def _is_title(above: list[str], header: str, delimiter: str | None) -> bool:
@@ -78,94 +99,115 @@ def _is_title(above: list[str], header: str, delimiter: str | None) -> bool:
     return width > 1 and max(counts) < (2 if counts[-1] else width)
 
 
-def _parse_with_quoting(
-    lines: list[str], skipped: int, delimiter: str, quoting: bool | Auto, url: str
-) -> tuple[Lines, list[str]]:
-    """As `_parse`, with any remark. A TSV may have quoting or none, so with `auto` both readings of it are tried."""
+def _survey_with_quoting(lines: Lines, skipped: int, delimiter: str, quoting: bool | Auto, url: str) -> _Reading:
+    """A TSV may have quoting or none, so with `auto` both readings of it are tried."""
     if quoting != "auto" or delimiter != "\t" or not any('"' in line for line in lines):
-        return _parse(lines, skipped, delimiter, bool(quoting), url), []
+        return _survey(lines, _Dialect(skipped, delimiter, bool(quoting)), url)
+    with_quoting = _Dialect(skipped, delimiter, True)
     try:
-        plain = _parse(lines, skipped, delimiter, False, url)
+        plain = _survey(lines, _Dialect(skipped, delimiter, False), url)
     except HeadraceError:
-        return _parse(lines, skipped, delimiter, True, url), []
+        return _survey(lines, with_quoting, url)
     try:
-        quoted = _parse(lines, skipped, delimiter, True, url)
+        quoted = _survey(lines, with_quoting, url)
     except HeadraceError:
-        return plain, []
-    if len(quoted) != len(plain):
-        line = next(cells[0] for cells, other in zip(plain, [*quoted, None], strict=False) if cells != other)
+        return plain
+
+    def cells_with(mark: str, dialect: _Dialect) -> Iterator[tuple[int, str]]:
+        return ((line, cell.strip()) for line, cells, _ in _rows(lines, dialect, url) for cell in cells if mark in cell)
+
+    if quoted.num_rows != plain.num_rows:
+        line, _ = next(cells_with("\n", with_quoting), None) or next(cells_with('"', plain.dialect))
         raise HeadraceError(
             f"A quote on line {line} of {url} either joins several lines into one cell, or is just text. Set "
             "pack.quoting to true or to false."
         )
-    with_quotes = [cell.strip() for _, cells in plain for cell in cells if '"' in cell]
-    if not all(cell.startswith('"') for cell in with_quotes):  # a writer that quotes would have quoted that cell
-        return plain, []
-    is_sure = any('""' in cell for cell in with_quotes) or plain[0] != quoted[0]
-    return quoted, [] if is_sure else ["Removed the quotes around whole cells. pack.quoting=false keeps them."]
+    is_sure = plain.header != quoted.header
+    for _, cell in cells_with('"', plain.dialect):
+        if not cell.startswith('"'):  # a writer that quotes would have quoted that cell
+            return plain
+        is_sure = is_sure or '""' in cell
+    notes = [] if is_sure else ["Removed the quotes around whole cells. pack.quoting=false keeps them."]
+    return quoted._replace(notes=notes)
 
 
-def _parse(lines: list[str], skipped: int, delimiter: str, quoting: bool, url: str) -> Lines:
-    """Split lines into cells, and return the header and then the rows, all of the header's width.
+def _survey(lines: Lines, dialect: _Dialect, url: str) -> _Reading:
+    """Go through the file in one dialect. Raises if it does not fit."""
+    rows = _rows(lines, dialect, url)
+    header_line, header, _ = next(rows, (0, [], 0))
+    columns, num_rows = [CellCensus() for _ in header], 0
+    first_rows: list[list[str]] = []
+    for numbers, chunk in in_chunks(rows):
+        first_rows, num_rows = first_rows or chunk[:1000], num_rows + len(chunk)
+        for column, cells in zip(columns, zip(*chunk, strict=True), strict=True):
+            column.add(numbers, cells)
+    if not num_rows:
+        raise HeadraceError(f"{url} has no rows below its header.")
+    return _Reading(dialect, header_line, header, first_rows, num_rows, columns, [])
+
+
+def _rows(lines: Lines, dialect: _Dialect, url: str) -> Iterator[tuple[int, list[str], int]]:
+    """Yield the header and then the rows, all of its width, each as its line number, cells and number of characters.
 
     Blank rows are dropped, and so are the repeats of the header that joining files leaves.
     """
-    header_line = next((line for line in lines[skipped:] if line.strip()), "")
+    skipped, delimiter, quoting = dialect
+    header_text = next(filter(str.strip, islice(lines, skipped, None)), "")
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(
-        lines[skipped:],
+        islice(lines, skipped, None),
         delimiter=delimiter,
-        skipinitialspace=f"{delimiter} " in header_line,
+        skipinitialspace=f"{delimiter} " in header_text,
         strict=True,
         quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
     )
-    rows: Lines = []
+    header: list[str] = []
     line = skipped + 1
     try:
         for cells in reader:
-            repeats_header = rows and len(cells) > 1 and cells == rows[0][1]
-            if any(map(str.strip, cells)) and not repeats_header:
-                rows.append((line, cells))
+            repeats_header = len(cells) > 1 and cells == header
+            if (text := "".join(cells)).strip() and not repeats_header:
+                if not header:
+                    header, header_line, width = cells, line, len(cells)
+                    least_width = len("\0".join(header).rstrip("\0 ").split("\0"))  # unnamed last columns may be absent
+                elif len(cells) != width:
+                    if len(cells) < least_width or any(map(str.strip, cells[width:])):
+                        raise HeadraceError(
+                            f"Line {line} of {url} has {len(cells)} fields, but the header on line {header_line} has "
+                            f"{width}. Quote text that holds the delimiter; if a title stands above the header, pass "
+                            "it with pack.skip_lines."
+                        )
+                    cells = (cells + [""] * width)[:width]
+                yield line, cells, len(text) + width
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise HeadraceError(
             f"Line {line} of {url} has a stray or unclosed quote ({error}). "
             "If quotes are just text, set pack.quoting=false."
         ) from None
-    if len(rows) < 2:
-        raise HeadraceError(f"{url} has no rows below its header.")
-    (first, header), width = rows[0], len(rows[0][1])
-    least_width = len("\0".join(header).rstrip("\0 ").split("\0"))  # a row may omit unnamed columns at the end
-    for line, cells in rows[1:]:
-        if len(cells) < least_width or any(map(str.strip, cells[width:])):
-            raise HeadraceError(
-                f"Line {line} of {url} has {len(cells)} fields, but the header on line {first} has {width}. Quote text "
-                "that holds the delimiter; if a title stands above the header, pass it with pack.skip_lines."
-            )
-    return [(line, (cells + [""] * width)[:width]) for line, cells in rows]
 
 
-def _likely_delimiters(lines: list[str]) -> list[str]:
+def _likely_delimiters(lines: Iterable[str]) -> list[str]:
     """Return the delimiters that the header has outside quotes, the commonest last, or one guess if it has none."""
-    non_blank = [line for line in lines if line.strip()]
+    non_blank = list(islice(filter(str.strip, lines), 3))
     header_line = re.sub(r'"[^"]*"', "", non_blank[0]) if non_blank else ""
     if in_header := [delimiter for delimiter in _DELIMITERS if delimiter in header_line]:
         return sorted(in_header, key=header_line.count)
     # There is one column, unless the first line is a title above lines with a delimiter.
-    below = non_blank[1:3]
+    below = non_blank[1:]
     for delimiter in _DELIMITERS:
         if below and all(delimiter in line for line in below):
             return [delimiter]
     return [","]
 
 
-def _read(lines: list[str], skipped: int, delimiter: str | None, quoting: bool | Auto, url: str) -> _Reading:
+def _read(lines: Lines, skipped: int, delimiter: str | None, quoting: bool | Auto, url: str) -> _Reading:
     """Parse with the given delimiter, or else with the only likely one that works. Raises if several work."""
-    candidates = [delimiter] if delimiter else _likely_delimiters(lines[skipped:])
+    candidates = [delimiter] if delimiter else _likely_delimiters(islice(lines, skipped, None))
     readings, failure = {}, None
     for candidate in candidates:
         try:
-            readings[candidate] = _parse_with_quoting(lines, skipped, candidate, quoting, url)
+            readings[candidate] = _survey_with_quoting(lines, skipped, candidate, quoting, url)
         except HeadraceError as error:
             failure = error
     if len(readings) > 1:
@@ -174,20 +216,21 @@ def _read(lines: list[str], skipped: int, delimiter: str | None, quoting: bool |
         )
     if failure and not readings:
         raise failure
-    (((header, *rows), notes),) = readings.values()
-    return _Reading(_column_names(header, rows, url), rows, notes)
+    (reading,) = readings.values()
+    _column_names(reading, url)  # a header that is none may be a title
+    return reading
 
 
-def _column_names(header: tuple[int, list[str]], rows: Lines, url: str) -> dict[int, str]:
+def _column_names(reading: _Reading, url: str) -> dict[int, str]:
     """Return the columns' names by offset, dropping columns with neither a name nor a value.
 
     Raises if a name is missing or doubled, or if the header looks like a row of data.
     """
-    line, names = header[0], {}
-    for offset, name in enumerate(map(str.strip, header[1])):
+    line, names = reading.header_line, {}
+    for offset, name in enumerate(map(str.strip, reading.header)):
         if name:
             names[offset] = name
-        elif any(cells[offset].strip() for _, cells in rows):
+        elif reading.columns[offset].counts["filled"]:
             if offset:
                 raise HeadraceError(
                     f"Column {offset + 1} of {url} has values but no name on line {line}. Name it; if that line is "
@@ -198,7 +241,7 @@ def _column_names(header: tuple[int, list[str]], rows: Lines, url: str) -> dict[
         raise HeadraceError(f"Line {line} of {url} names the column {twice[0]} twice. Rename one.")
     for offset, name in names.items():
         is_number = len(names) < 4 and FLOAT.fullmatch(name)
-        recurs_as_value = len(names) == 2 and any(cells[offset] == name for _, cells in rows[:1000])
+        recurs_as_value = len(names) == 2 and any(cells[offset] == name for cells in reading.first_rows)
         if is_number or recurs_as_value:
             raise HeadraceError(f"Line {line} of {url} looks like data ({name}). Add a header that names the columns.")
     return names

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from headrace.convert.source import Source
+from headrace.convert.source import Chunk, Source
 from headrace.errors import HeadraceError
 from headrace.lake.partitions import typed
 from headrace.lake.storage import Storage
@@ -79,7 +79,7 @@ def read_folder(storage: Storage, root: str) -> Source:
             notes.append(
                 f"Every image has the same label, {classes[0]}. If the classes lie within that, pack it instead."
             )
-    return Source(pa.table(columns), [f"{root}/{path}" for path in paths], notes)
+    return Source([Chunk(pa.table(columns), [f"{root}/{path}" for path in paths])], notes)
 
 
 def _has_splits(root: str, folders: list[list[str]]) -> bool:

@@ -19,7 +19,7 @@ from headrace.convert.layouts import (
     lying_in,
     path_columns,
 )
-from headrace.convert.source import LateColumn, Source, read_text, upright_size
+from headrace.convert.source import Chunk, LateColumn, Source, read_text, upright_size
 from headrace.convert.voc import listed_splits
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.masks import read_mask
@@ -74,4 +74,4 @@ def read_masks(storage: Storage, root: str, listed: Sequence[str], config: Pack,
     notes += left_out((url for key, url in mask_of.items() if key not in keys), "mask(s) without an image")
     names = [read_text(storage, f"{root}/{path}", config.encoding) for path in _LISTS_OF_NAMES if path in listed]
     field = mask_field([name.strip() for text in names[:1] for name in text.strip().splitlines()])
-    return Source(pa.table(path_columns(paths, splits)), [*urls], notes, late=LateColumn(field, mask))
+    return Source([Chunk(pa.table(path_columns(paths, splits)), urls)], notes, late=[LateColumn(field, mask)])

@@ -1,27 +1,29 @@
 """Writes the rows of `pack.source` as a new Hive-partitioned table."""
 
+import errno
+import io
 import itertools
-from collections import defaultdict
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from contextlib import contextmanager, suppress
+from typing import IO, Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
+from PIL import Image
 
 from headrace.config.command_settings import Pack
-from headrace.convert.publishing import draft_of, refuse_to_overwrite
-from headrace.convert.reading import read_source
-from headrace.convert.source import Source, upright_size
+from headrace.convert.publishing import draft_of
+from headrace.convert.reading import open_source
+from headrace.convert.source import Chunk, Source, upright_size
+from headrace.convert.spool import Partition, Spool
 from headrace.errors import HeadraceError, suggest
-from headrace.lake.partitions import partition_folder
 from headrace.lake.schema import type_name
 from headrace.lake.storage import Storage
-from headrace.lake.writing import slices, to_parquet
-from headrace.urls import redact_url
+from headrace.lake.writing import group_length, to_parquet
+from headrace.urls import redact_url, scheme
 
 _MOST_GROUP_ROWS = 20_000
-_MOST_PARTITIONS = 10_000
 
 
 class Packed(NamedTuple):
@@ -44,19 +46,41 @@ def pack(config: Pack, storage: Storage, *, image_column: str) -> Packed:
         raise HeadraceError(
             "Give pack.source, a folder of images or a .csv, .jsonl or COCO .json, and pack.out, a new folder."
         )
-    refuse_to_overwrite(storage, config.out)
-    source = read_source(storage, config.source, config, image_column)
-    keys = _partition_keys(source.table, config)
     sizes = []
-    with draft_of(storage, config.out) as draft:
-        for folder, rows in _partitions(source.table, keys).items():
-            groups = _row_groups(source, rows, keys, config.row_group_bytes, storage, image_column)
+    with (
+        draft_of(storage, config.out) as draft,
+        open_source(storage, config.source, config, image_column) as source,
+        _scratch_file(draft) as scratch,
+    ):
+        chunks = iter(source.chunks)
+        first = next(chunks)
+        keys = _partition_keys(first.table, config)
+        spool = Spool(scratch, keys)
+        for chunk in itertools.chain([first], chunks):
+            spool.add(chunk)
+        for folder, partition in spool.partitions.items():
+            groups = _row_groups(source, spool, partition, config, storage, image_column if first.images else None)
             for number, content in enumerate(_parquet_files(groups, config.file_bytes)):
                 storage.write(f"{draft}/{folder}part-{number:05d}.parquet", content)
                 sizes.append(len(content))
-    columns, late = [image_column] if source.images else [], [source.late.field] if source.late else []
-    columns += [f"{field.name} ({type_name(field.type)})" for field in [*source.table.schema, *late]]
-    return Packed(source.table.num_rows, len(sizes), sum(sizes), columns, keys, source.notes)
+                del content  # or it would stay in memory beside the next file
+    fields = [*first.table.schema, *(column.field for column in source.late)]
+    columns = [image_column] if first.images else []
+    columns += [f"{field.name} ({type_name(field.type)})" for field in fields]
+    return Packed(spool.rows, len(sizes), sum(sizes), columns, keys, source.notes)
+
+
+@contextmanager
+def _scratch_file(draft: str) -> Iterator[IO[bytes]]:
+    """A file without a name, on the table's own disk if it has one, since the temporary folder may be in memory."""
+    folder = draft if scheme(draft) == "file" else tempfile.gettempdir()
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            yield file
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise HeadraceError(f"{folder} has no room for a copy of the rows: {error.strerror}.") from None
 
 
 def _partition_keys(table: pa.Table, config: Pack) -> list[str]:
@@ -76,48 +100,36 @@ def _partition_keys(table: pa.Table, config: Pack) -> list[str]:
     return keys
 
 
-def _partitions(table: pa.Table, keys: list[str]) -> dict[str, np.ndarray]:
-    """Return the row numbers of each partition, by its folder: "a=1/b=2/", or "" if there are no keys."""
-    rows = defaultdict(list)
-    for row, *values in zip(range(table.num_rows), *(table[key].to_pylist() for key in keys), strict=True):
-        rows[tuple(values)].append(row)
-        if len(rows) > _MOST_PARTITIONS:
-            raise HeadraceError(
-                f"pack.partition_by={keys} gives more than {_MOST_PARTITIONS:,} folders. Name coarser columns."
-            )
-    return {
-        "".join(f"{partition_folder(*pair)}/" for pair in zip(keys, values, strict=True)): np.array(numbers)
-        for values, numbers in rows.items()
-    }
-
-
 def _row_groups(
-    source: Source, rows: np.ndarray, keys: list[str], group_bytes: int, storage: Storage, image_column: str
+    source: Source, spool: Spool, partition: Partition, config: Pack, storage: Storage, image_column: str | None
 ) -> Iterator[pa.Table]:
-    """Yield one partition's rows as row groups, without the partition keys and with any images read in."""
-    table = source.table.drop_columns(keys).take(rows)
-    if not source.images:
-        yield from slices(table, group_bytes=group_bytes, most_rows=_MOST_GROUP_ROWS)
+    """Yield one partition's rows as row groups, with any images read in."""
+    limit = config.row_group_bytes
+    length = group_length(rows=partition.rows, size=partition.bytes, group_bytes=limit, most_rows=_MOST_GROUP_ROWS)
+    if image_column is None:
+        yield from (chunk.table for chunk, _ in spool.read(partition, length))
         return
-    cells: list[tuple[bytes | None, Any]] = []
-    size = 0
-    for done, pair in enumerate(_read_cells(storage, source, rows.tolist()), 1):
-        cells.append(pair)
-        size += sum(len(cell) for cell in pair if isinstance(cell, bytes))
-        if size >= group_bytes or len(cells) == _MOST_GROUP_ROWS or done == len(rows):
-            images, late = zip(*cells, strict=True)
-            group = table.slice(done - len(cells), len(cells))
-            group = group.add_column(0, image_column, pa.array(images, pa.large_binary()))
-            yield (
-                group.append_column(source.late.field, pa.array(late, source.late.field.type)) if source.late else group
-            )
-            cells, size = [], 0
+    fields = [pa.field(image_column, pa.large_binary()), *(column.field for column in source.late)]
+    waiting: list[pa.Table] = []  # the rows of `cells`, and those whose images come next
+    cells: list[list[Any]] = []
+    size = done = 0
+    for chunk, rows in spool.read(partition, length):
+        waiting.append(chunk.table)
+        for own in _read_cells(storage, source, chunk, rows):
+            cells.append(own)
+            size, done = size + sum(len(cell) for cell in own if isinstance(cell, bytes)), done + 1
+            if size >= limit or len(cells) == _MOST_GROUP_ROWS or done == partition.rows:
+                table = pa.concat_tables(waiting)
+                images, *late = (pa.array([row[n] for row in cells], field.type) for n, field in enumerate(fields))
+                schema = pa.schema([fields[0], *table.schema, *fields[1:]])
+                yield pa.table([images, *table.slice(0, len(cells)).combine_chunks().columns, *late], schema=schema)
+                waiting, cells, size = [table.slice(len(cells))], [], 0
 
 
 def _check_size(url: str, content: bytes, declared: tuple[int, int]) -> None:
     """Raise if an image, once upright, is not of the width and height for which its boxes were drawn."""
     if (size := upright_size(content)) and size != declared:
-        turned = " once its EXIF orientation is applied" if size[::-1] == declared else ""
+        turned = " once its EXIF orientation is applied" if size[::-1] == declared == _stored_size(content) else ""
         raise HeadraceError(
             f"The annotations say that {url} is {declared[0]}×{declared[1]}, but it is {size[0]}×{size[1]}"
             f"{turned}, so its boxes would miss their objects. Mend the image or its boxes; if the boxes are "
@@ -125,24 +137,31 @@ def _check_size(url: str, content: bytes, declared: tuple[int, int]) -> None:
         )
 
 
-def _read_cells(storage: Storage, source: Source, rows: list[int]) -> Iterator[tuple[bytes | None, Any]]:
-    """Yield each row's image and its value in any late column, reading a few for each thread at a time."""
+def _stored_size(content: bytes) -> tuple[int, int] | None:
+    with suppress(OSError), Image.open(io.BytesIO(content)) as image:
+        return image.size
+    return None
 
-    def read(row: int) -> tuple[bytes | None, Any]:
-        if not (url := source.images and source.images[row]):
-            return None, None
+
+def _read_cells(storage: Storage, source: Source, chunk: Chunk, rows: list[int]) -> Iterator[list[Any]]:
+    """Yield each row's image and its values in the late columns, reading a few for each thread at a time."""
+
+    def read(row: int, url: str | None) -> list[Any]:
+        if not url:
+            return [None] * (1 + len(source.late))
         try:
             image = storage.read(url)
         except FileNotFoundError:
             raise HeadraceError(redact_url(f"The image {url} does not exist. Check pack.images.")) from None
         if declared := source.sizes.get(url):
             _check_size(url, image, declared)
-        return image, source.late and source.late.value(row, image)
+        return [image, *(column.value(row, image) for column in source.late)]
 
     pool = ThreadPoolExecutor(storage.threads)
     try:
         for start in range(0, len(rows), 4 * storage.threads):
-            yield from pool.map(read, rows[start : start + 4 * storage.threads])
+            few = slice(start, start + 4 * storage.threads)
+            yield from pool.map(read, rows[few], chunk.images[few])
     finally:
         pool.shutdown(wait=False)  # the garbage collector may run this on a thread that the reads need
 

@@ -1,7 +1,8 @@
 """Chooses the reader for `pack.source`, and reads it."""
 
 import posixpath
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import pyarrow as pa
 
@@ -12,9 +13,10 @@ from headrace.convert.coco_masks import with_masks
 from headrace.convert.delimited import read_delimited
 from headrace.convert.folders import read_folder
 from headrace.convert.layouts import layout_of
+from headrace.convert.lines import Lines, open_lines
 from headrace.convert.masks import read_masks
 from headrace.convert.records import read_records
-from headrace.convert.source import Source, parse_json, read_text
+from headrace.convert.source import Chunk, Source, parse_json
 from headrace.convert.voc import read_voc
 from headrace.convert.yolo import read_yolo
 from headrace.errors import HeadraceError, suggest
@@ -26,8 +28,9 @@ _OF_MASKS = ("masks", "voc_masks")
 _OF_FOLDERS = ("folder", "voc", "yolo", *_OF_MASKS)
 
 
-def read_source(storage: Storage, url: str, config: Pack, image_column: str) -> Source:
-    """Read `url` in the format that `pack.format` names or, with `auto`, that its name and content suggest."""
+@contextmanager
+def open_source(storage: Storage, url: str, config: Pack, image_column: str) -> Iterator[Source]:
+    """Open `url` in the format that `pack.format` names or, with `auto`, that its name and content suggest."""
     if not storage.exists(url):
         raise HeadraceError(redact_url(f"pack.source={url} does not exist."))
     listed = sorted(storage.walk(url)) if storage.stat(url) is None else None
@@ -39,24 +42,27 @@ def read_source(storage: Storage, url: str, config: Pack, image_column: str) -> 
         raise HeadraceError(f"Cannot tell what pack.source={url} is. Set pack.format to one of {formats}.")
     _refuse_idle_settings(config, kind)
     if kind == "folder":
-        return read_folder(storage, url)
-    if kind in _OF_MASKS:
-        return read_masks(storage, url, listed or [], config, is_voc=kind == "voc_masks")
-    if kind in _OF_FOLDERS:
-        return (read_voc if kind == "voc" else read_yolo)(storage, url, listed or [], config.encoding)
-    text = read_text(storage, url, config.encoding)
-    if kind == "csv":
-        table, lines, notes = read_delimited(text, redact_url(url), config)
-        source = _with_images(table, [f"line {line}" for line in lines], storage, url, config, image_column)
-        return replace(source, notes=notes)
+        yield read_folder(storage, url)
+    elif kind in _OF_MASKS:
+        yield read_masks(storage, url, listed or [], config, is_voc=kind == "voc_masks")
+    elif kind in _OF_FOLDERS:
+        yield (read_voc if kind == "voc" else read_yolo)(storage, url, listed or [], config.encoding)
+    else:
+        with open_lines(storage, url, config.encoding) as lines:
+            yield _read_file(storage, url, lines, kind, config, image_column)
+
+
+def _read_file(storage: Storage, url: str, lines: Lines, kind: str, config: Pack, image_column: str) -> Source:
     if kind == "coco_masks":
-        document = parse_json(text, url)
+        document = parse_json(lines.read(), url)
         return with_masks(read_coco(storage, url, document, config.images), document, url)
-    if kind == "coco" or (kind == "json" and _looks_like_one_object(text)):
-        document = parse_json(text, url)
+    if kind == "coco" or (kind == "json" and _looks_like_one_object(lines.read(2**20))):
+        document = parse_json(text := lines.read(), url)
         if kind == "coco" or is_coco(document) or "\n" in text.strip():
             return read_coco(storage, url, document, config.images)
-    return _with_images(*read_records(text, redact_url(url)), storage, url, config, image_column)
+    shown = redact_url(url)
+    chunks, notes = read_delimited(lines, shown, config) if kind == "csv" else (read_records(lines, shown), [])
+    return Source((_with_images(*chunk, storage, url, config, image_column) for chunk in chunks), notes)
 
 
 def _layout(url: str, listed: list[str], config: Pack) -> str:
@@ -83,14 +89,12 @@ def _refuse_idle_settings(config: Pack, kind: str) -> None:
 
 def _looks_like_one_object(text: str) -> bool:
     """Tell one JSON object from JSON Lines, where a line that ends an object is followed by one that begins one."""
-    head = "\n".join(map(str.strip, text[: 2**20].splitlines()))
+    head = "\n".join(map(str.strip, filter(None, map(str.strip, text.splitlines()))))
     return text.lstrip().startswith("{") and "}\n{" not in head
 
 
-def _with_images(
-    table: pa.Table, locations: list[str], storage: Storage, url: str, config: Pack, column: str
-) -> Source:
-    """Make a `Source`, resolving the image paths in `column` (`data.columns.image`) if the table has it.
+def _with_images(table: pa.Table, locations: list[str], storage: Storage, url: str, config: Pack, column: str) -> Chunk:
+    """Make a `Chunk`, resolving the image paths in `column` (`data.columns.image`) if the table has it.
 
     The images will take the column's name, so the paths are kept as `<column>_path`. `locations` says where in the file
     each row is, for errors.
@@ -101,7 +105,7 @@ def _with_images(
                 f"pack.images is set, but data.columns.image={column} is not a column. "
                 + suggest(column, table.column_names)
             )
-        return Source(table)
+        return Chunk(table)
     if table[column].type != pa.string():
         raise HeadraceError(
             redact_url(f"In {url}, {column} holds {table[column].type}, not paths. See data.columns.image.")
@@ -120,4 +124,4 @@ def _with_images(
                 + "Name the images' folder with pack.images; nothing is downloaded from elsewhere."
             )
         images.append(image or None)
-    return Source(table.rename_columns({column: f"{column}_path"}), images)
+    return Chunk(table.rename_columns({column: f"{column}_path"}), images)

@@ -1,54 +1,86 @@
 """Reads JSON Lines, or a JSON array of objects."""
 
-import io
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
+from headrace.convert.lines import Lines, in_chunks
 from headrace.convert.source import parse_json
 from headrace.errors import HeadraceError
 
+_UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
-def read_records(text: str, url: str) -> tuple[pa.Table, list[str]]:
-    """Return the table, and where in the file each row is ("line 3" or "item 3"). A key that a row lacks is null."""
-    if text.lstrip().startswith("["):
-        records = {f"item {number}": record for number, record in enumerate(parse_json(text, url), 1)}
-    else:
-        lines = enumerate(io.StringIO(text, newline=None), 1)
-        records = {f"line {n}": parse_json(line.strip(), url, first_line=n) for n, line in lines if line.strip()}
-    if not_object := next((location for location, record in records.items() if not isinstance(record, dict)), None):
-        raise HeadraceError(f'In {url}, {not_object} is not an object like {{"text": …, "label": …}}.')
-    names = dict.fromkeys(name for record in records.values() for name in record)
-    if not names:
+
+def read_records(lines: Lines, url: str) -> Iterator[tuple[pa.Table, list[str]]]:
+    """Yield the rows in chunks, with where in the file each is ("line 3" or "item 3"). A key that a row lacks is null.
+
+    The file is read twice, since its last line may add a column or widen a type. An array is held in memory whole.
+    """
+    is_array = next((line.lstrip() for line in lines if line.strip()), "").startswith("[")
+    items = parse_json(lines.read(), url) if is_array else []
+
+    def chunks() -> Iterator[dict[str, Any]]:
+        if items:
+            yield {f"item {number}": item for number, item in enumerate(items, 1)}
+        elif not is_array:
+            filled = ((number, line, len(line)) for number, line in enumerate(lines, 1) if line.strip())
+            for chunk in in_chunks(filled):
+                yield {f"line {n}": parse_json(line.strip(), url, first_line=n) for n, line in zip(*chunk, strict=True)}
+
+    columns: dict[str, _Column] = {}
+    for records in chunks():
+        if not_object := next((place for place, record in records.items() if not isinstance(record, dict)), None):
+            raise HeadraceError(f'In {url}, {not_object} is not an object like {{"text": …, "label": …}}.')
+        for name in dict.fromkeys(name for record in records.values() for name in record):
+            columns.setdefault(name, _Column(name, url)).widen_for(records)
+    if not columns:
         raise HeadraceError(f"{url} has no rows.")
-    columns = {
-        name: _column(name, {location: record.get(name) for location, record in records.items()}, url) for name in names
-    }
-    return pa.table(columns), list(records)
+    for records in chunks():
+        yield pa.table({name: column.array(records) for name, column in columns.items()}), list(records)
 
 
-def _column(name: str, values: dict[str, Any], url: str) -> pa.Array:
-    """Build a column from its values, keyed by location. They must share one type; integers and floats may mix."""
-    first_of_type: dict[type, str] = {}
-    for location, value in values.items():
-        if value is not None:
-            first_of_type.setdefault(float if type(value) is int else type(value), location)
-    if len(first_of_type) > 1:
-        one, other = (
-            f"{str(values[location])[:40]!r} ({type(values[location]).__name__}) on {location}"
-            for location in [*first_of_type.values()][:2]
-        )
-        raise HeadraceError(f"In {url}, {name} is {one} but {other}. Give it one type.")
-    try:
-        return pa.array(list(values.values()))
-    except (pa.ArrowException, OverflowError, UnicodeError) as error:
-        location = next((f" on {location}" for location, value in values.items() if not _fits_arrow(value)), "")
-        raise HeadraceError(f"In {url}, {name}{location} does not fit a parquet column: {error}") from None
+class _Column:
+    """The values of one key. They must share one type; integers and floats may mix. Records are keyed by place."""
+
+    def __init__(self, name: str, url: str) -> None:
+        self._name, self._url, self._type = name, url, pa.null()
+        self._first_of_type: dict[type, str] = {}
+
+    def widen_for(self, records: dict[str, Any]) -> None:
+        values = self._values(records)
+        for place, value in zip(records, values, strict=True):
+            if value is not None and (kind := float if type(value) is int else type(value)) not in self._first_of_type:
+                self._first_of_type[kind] = f"{str(value)[:40]!r} ({type(value).__name__}) on {place}"
+        if len(self._first_of_type) > 1:
+            one, other, *_ = self._first_of_type.values()
+            raise HeadraceError(f"In {self._url}, {self._name} is {one} but {other}. Give it one type.")
+        try:
+            self._type = _widened(self._type, values)
+        except _UNFIT as error:
+            raise self._misfit(records, error) from None
+
+    def array(self, records: dict[str, Any]) -> pa.Array:
+        try:
+            return pa.array(self._values(records), self._type)
+        except _UNFIT as error:
+            raise self._misfit(records, error) from None
+
+    def _values(self, records: dict[str, Any]) -> list[Any]:
+        return [record.get(self._name) for record in records.values()]
+
+    def _misfit(self, records: dict[str, Any], error: Exception) -> HeadraceError:
+        kind, where = self._type, ""
+        for place, value in zip(records, self._values(records), strict=True):
+            try:
+                pa.array([value], kind := _widened(kind, [value]))
+            except _UNFIT:
+                where = f" on {place}"
+                break
+        return HeadraceError(f"In {self._url}, {self._name}{where} does not fit a parquet column: {error}")
 
 
-def _fits_arrow(value: Any) -> bool:
-    try:
-        pa.array([value])
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return False
-    return True
+def _widened(kind: pa.DataType, values: list[Any]) -> pa.DataType:
+    """Return the type that holds both values of `kind` and these."""
+    schemas = [pa.schema({"value": own}) for own in (kind, pa.array(values).type)]
+    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type

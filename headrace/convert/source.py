@@ -1,10 +1,10 @@
 """What the readers of `headrace pack` share: the `Source` that they produce, and the reading of text and JSON."""
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -17,6 +17,13 @@ from headrace.urls import redact_url
 BOXES = pa.large_list(pa.large_list(pa.float64()))
 
 
+class Chunk(NamedTuple):
+    """Consecutive rows of a source, without their images, which are read only as the rows are written."""
+
+    table: pa.Table
+    images: Sequence[str | None] = ()  # a URL for each row, if the source has images
+
+
 @dataclass(frozen=True)
 class LateColumn:
     """A column that is made only as its rows are written: `value(row, image)`, where `image` is the file's content."""
@@ -27,13 +34,12 @@ class LateColumn:
 
 @dataclass(frozen=True)
 class Source:
-    """The rows to pack, without their images, which are read only as their rows are written."""
+    """The rows to pack. There is at least one chunk, all have one schema, and they can be read once."""
 
-    table: pa.Table
-    images: list[str | None] | None = None  # a URL for each row
+    chunks: Iterable[Chunk]
     notes: list[str] = field(default_factory=list)  # remarks for the user, such as which files were left out
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # the width and height that boxes assume, by URL
-    late: "LateColumn | None" = None
+    late: Sequence[LateColumn] = ()
 
 
 def upright_size(content: bytes) -> tuple[int, int] | None:
@@ -45,21 +51,36 @@ def upright_size(content: bytes) -> tuple[int, int] | None:
 
 
 def read_text(storage: Storage, url: str, encoding: str) -> str:
-    """Read and decode a whole file. NUL characters are taken as a sign of the wrong encoding."""
+    return decode(storage.read(url), url, encoding)
+
+
+def decode(content: bytes, url: str, encoding: str) -> str:
+    with decoding(url, encoding):
+        return without_nul(content.decode(encoding))
+
+
+def without_nul(text: str) -> str:
+    """NUL characters are taken as a sign of the wrong encoding."""
+    if "\0" in text:
+        raise UnicodeError("it holds NUL characters")
+    return text
+
+
+@contextmanager
+def decoding(url: str, encoding: str) -> Iterator[None]:
+    """Name `pack.encoding` in any failure to decode."""
     try:
-        text = storage.read(url).decode(encoding)
+        yield
     except LookupError:
         raise HeadraceError(f"pack.encoding={encoding} is not an encoding. Try utf-8, utf-16 or cp1252.") from None
     except UnicodeError as error:
         reason = str(error)
-    else:
-        if "\0" not in text:
-            return text
-        reason = "it holds NUL characters"
-    raise HeadraceError(
-        f"{redact_url(url)} is not text in pack.encoding={encoding} ({reason}). Give the encoding it was saved in: "
-        "Excel uses cp1252 for CSV, and utf-16 for Unicode Text."
-    )
+        if isinstance(error, UnicodeDecodeError):  # its position counts from the piece that was being read
+            reason = f"{error.reason} in {error.object[max(0, error.start - 20) : error.end + 10]!r}"
+        raise HeadraceError(
+            f"{redact_url(url)} is not text in pack.encoding={encoding} ({reason}). Give the encoding it was saved in: "
+            "Excel uses cp1252 for CSV, and utf-16 for Unicode Text, which is utf-16-le if it has no BOM."
+        ) from None
 
 
 def parse_json(text: str, url: str, *, first_line: int = 1) -> Any:

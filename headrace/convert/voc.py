@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from headrace.convert.folders import images_among, is_visible, shuffled
 from headrace.convert.layouts import IMAGE_FOLDERS, VOC_BOXES, VOC_IMAGES, left_out, lying_in, path_columns
-from headrace.convert.source import BOXES, Source, read_text
+from headrace.convert.source import BOXES, Chunk, Source, read_text
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 
@@ -50,7 +50,7 @@ def read_voc(storage: Storage, root: str, listed: Sequence[str], encoding: str) 
         notes.append("These are the boxes. For the masks in SegmentationClass, set pack.format=voc_masks.")
     urls = [f"{root}/{path}" for path in paths]
     sizes = {url: own.size for url, own in zip(urls, parsed, strict=True) if own.boxes and all(own.size)}
-    return Source(pa.table(columns), [*urls], notes, sizes)
+    return Source([Chunk(pa.table(columns), urls)], notes, sizes)
 
 
 def _by_key(paths: Sequence[str], folders: Sequence[str]) -> dict[str, str]:

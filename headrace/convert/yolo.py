@@ -11,7 +11,7 @@ import yaml
 
 from headrace.convert.folders import images_among, is_visible, shuffled
 from headrace.convert.layouts import LISTS_OF_NAMES, left_out, lying_in, path_columns
-from headrace.convert.source import BOXES, LateColumn, Source, read_text, upright_size
+from headrace.convert.source import BOXES, Chunk, LateColumn, Source, read_text, upright_size
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 
@@ -52,7 +52,7 @@ def read_yolo(storage: Storage, root: str, listed: Sequence[str], encoding: str)
     if unlabelled := sorted(path for path, key in images.items() if key not in labels):
         notes.append(f"{len(unlabelled):,} image(s) have no text file, and so no box, such as {unlabelled[0]}.")
     urls = [f"{root}/{path}" for path in paths]
-    return Source(pa.table(columns), [*urls], notes, late=LateColumn(pa.field("boxes", BOXES), in_pixels))
+    return Source([Chunk(pa.table(columns), urls)], notes, late=[LateColumn(pa.field("boxes", BOXES), in_pixels)])
 
 
 def _listed_splits(

@@ -41,8 +41,13 @@ def _chunk_sizes(group: pa.Table, **options: Any) -> list[int]:
     return [footers[0].row_group(0).column(n).total_uncompressed_size for n in range(footers[0].num_columns)]
 
 
+def group_length(*, rows: int, size: int, group_bytes: int, most_rows: int) -> int:
+    """Return the length that cuts `rows` of `size` bytes into near-equal groups, within both limits."""
+    count = max(-(-size // group_bytes), -(-rows // most_rows), 1)
+    return -(-rows // count) or 1
+
+
 def slices(table: pa.Table, *, group_bytes: int, most_rows: int) -> list[pa.Table]:
     """Cut a table into row groups of near-equal length, of about `group_bytes` and `most_rows` at the most."""
-    count = max(-(-table.nbytes // group_bytes), -(-table.num_rows // most_rows), 1)
-    length = -(-table.num_rows // count)
-    return [table.slice(start, length) for start in range(0, table.num_rows, length or 1)]
+    length = group_length(rows=table.num_rows, size=table.nbytes, group_bytes=group_bytes, most_rows=most_rows)
+    return [table.slice(start, length) for start in range(0, table.num_rows, length)]
