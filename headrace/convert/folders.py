@@ -1,35 +1,25 @@
 """Reads a folder of images: `class/image`, `split/class/image`, or images alone."""
 
+import posixpath
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import pyarrow as pa
 
-from headrace.convert.source import Chunk, Source
+from headrace.convert.source import Chunk, Source, upright_size
 from headrace.errors import HeadraceError
 from headrace.lake.partitions import typed
 from headrace.lake.storage import Storage
 from headrace.order.draws import derive, permutation
 from headrace.urls import redact_url
 
-_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".gif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".mpo",
-    ".ppm",
-    ".pgm",
-    ".jp2",
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jif", ".mpo", ".jp2", ".j2k", ".png", ".apng", ".webp", ".gif", ".bmp"),
+    *(".tif", ".tiff", ".avif", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
+_UNREADABLE_SUFFIXES = (".heic", ".heif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".tga", ".exr")
 # Such as train, val2017, seg_test or training_set.
 _SPLIT = re.compile(r"(?:[a-z]+_)?(train|val|dev|test)(?:ing|id|idation)?(?:[_-]?(?:\d+|set|data|images))?", re.I)
 
@@ -39,7 +29,7 @@ def is_visible(path: str) -> bool:
 
 
 def images_among(paths: Iterable[str]) -> list[str]:
-    return sorted(path for path in paths if is_visible(path) and path.lower().endswith(_SUFFIXES))
+    return sorted(path for path in paths if is_visible(path) and path.lower().endswith(IMAGE_SUFFIXES))
 
 
 def shuffled(paths: list[str]) -> list[str]:
@@ -52,10 +42,30 @@ def split_of(path: str) -> str | None:
     return next((name for name in reversed(path.split("/")[:-1]) if _SPLIT.fullmatch(name)), None)
 
 
-def read_folder(storage: Storage, root: str) -> Source:
-    """Return a row for each image: its `path`, and its `split` and `label` where the folders give them."""
-    listed = sorted(storage.walk(root))
-    paths = images_among(listed)
+def split_kind(name: str | None) -> str | None:
+    """`train`, `val`, `dev` or `test`, for a name such as val2017."""
+    return match[1].lower() if (match := _SPLIT.fullmatch(name or "")) else None
+
+
+def refuse_unreadable_images(root: str, files: Sequence[str]) -> None:
+    """Raise for a photo in a format that cannot be trained on, unless it is there in another too."""
+    readable = {posixpath.splitext(path)[0] for path in images_among(files)}
+    for path in files:
+        if path.lower().endswith(_UNREADABLE_SUFFIXES) and posixpath.splitext(path)[0] not in readable:
+            raise HeadraceError(
+                redact_url(
+                    f"{root}/{path} is in a format that cannot be read. Convert it to JPEG or PNG, or move it away."
+                )
+            )
+
+
+def read_folder(storage: Storage, root: str, listed: Sequence[str], *, is_chosen: bool) -> Source:
+    """Return a row for each image: its `path`, and its `split` and `label` where the folders give them.
+
+    `is_chosen` tells that the user has set `pack.format=folder`, and so has said that the top folders are classes.
+    """
+    without_suffix = [path for path in listed if is_visible(path) and not posixpath.splitext(path)[1]]
+    paths = sorted(images_among(listed) + [path for path in without_suffix if _is_image(storage, f"{root}/{path}")])
     if not paths:
         raise HeadraceError(
             redact_url(f"pack.source={root} holds no images. Give a folder of them, or a .csv, .jsonl or COCO .json.")
@@ -76,17 +86,26 @@ def read_folder(storage: Storage, root: str) -> Source:
         _check_all_labelled(root, paths, splits, folders)
         columns["label"] = typed([names[0] if names else None for names in folders])
         if len(classes := columns["label"].drop_null().unique()) == 1:
-            notes.append(
-                f"Every image has the same label, {classes[0]}. If the classes lie within that, pack it instead."
-            )
+            if not is_chosen and len({names[1] for names in folders if names[1:]}) > 1:
+                raise HeadraceError(
+                    f"Every image of {root} would have the label {classes[0]}, though that folder has several within "
+                    "it. If those are the classes, pack it instead. If not, set pack.format=folder."
+                )
+            notes.append(f"Every image has the same label, {classes[0]}.")
     return Source([Chunk(pa.table(columns), [f"{root}/{path}" for path in paths])], notes)
+
+
+def _is_image(storage: Storage, url: str) -> bool:
+    with suppress(FileNotFoundError):  # a link to nothing
+        return upright_size(storage.read(url)) is not None
+    return False
 
 
 def _has_splits(root: str, folders: list[list[str]]) -> bool:
     """Return whether the top folders are splits. Raises if only some are, since splits would then become classes."""
     tops = {names[0] if names else "" for names in folders}
     splits = {top for top in tops if _SPLIT.fullmatch(top)}
-    kinds = {match[1].lower() for top in splits if (match := _SPLIT.fullmatch(top))}
+    kinds = set(map(split_kind, splits))
     if splits == tops:
         return len(kinds) > 1 or all("_" not in top for top in tops)  # freight_train and bullet_train are classes
     has_classes = len({names[1] for names in folders if names[1:] and names[0] in splits}) > 1

@@ -1,58 +1,85 @@
-"""What the readers of folders with annotations share: telling their layouts apart, and pairing files by name."""
+"""Tells from a folder's files which `pack.format` it has, and stops where its annotations could go unread."""
 
 import posixpath
-from collections.abc import Iterable, Sequence
+import re
 
-import pyarrow as pa
+from headrace.convert.folders import images_among, split_of
+from headrace.convert.masks import masks_beside_images
+from headrace.convert.pairing import IMAGE_FOLDERS, MASK_FOLDERS, VOC_IMAGES, VOC_MASK_FOLDERS, Folder, keys_of, role_of
+from headrace.convert.yolo_config import is_described
+from headrace.errors import HeadraceError
 
-from headrace.convert.folders import images_among, is_visible, split_of
-
-VOC_IMAGES, VOC_BOXES, VOC_MASKS = "JPEGImages", "Annotations", "SegmentationClass"
-IMAGE_FOLDERS = ("images", "image", "img", "imgs", "img_dir")
-MASK_FOLDERS = ("masks", "mask", "annotations", "ann_dir", "labels", "trimaps")
-LISTS_OF_NAMES = ("classes.txt", "obj.names", "classes.names")  # of YOLO's classes
+_MOST_LOOKED_INTO = 20
 
 
-def layout_of(paths: Sequence[str]) -> str:
-    """The `pack.format` of a folder that holds these files."""
-    images = images_among(paths)
-    if lying_in(images, [VOC_IMAGES]):
-        has_boxes = lying_in((path for path in paths if path.lower().endswith(".xml")), [VOC_BOXES])
-        return "voc_masks" if lying_in(images, [VOC_MASKS]) and not has_boxes else "voc"
-    in_xml = set(lying_in((path for path in paths if path.lower().endswith(".xml")), [VOC_BOXES]).values())
-    if in_xml & set(lying_in(images, IMAGE_FOLDERS).values()):
+def layout_of(folder: Folder) -> str:
+    """The `pack.format` of a folder."""
+    layout = _by_names_of_folders(folder) or _by_files_near_images(folder)
+    if layout != "yolo":
+        _refuse_files_about_many_images(folder, layout)
+    return layout
+
+
+def _by_names_of_folders(folder: Folder) -> str | None:
+    of_images = set(map(role_of, images_among(folder.files)))
+    if not of_images.intersection(IMAGE_FOLDERS):
+        return None
+    is_voc, keys = VOC_IMAGES in of_images, set(folder.photos().values())
+    xml_keys = keys_of(path for path in folder.ending_in(".xml") if role_of(path) == "annotations").values()
+    if xml_keys and (is_voc or keys.intersection(xml_keys)):
         return "voc"
-    # Class folders may have text files beside their images too.
-    folders = {posixpath.basename(posixpath.dirname(path)) for path in images if not split_of(path)}
-    has_names = any(posixpath.basename(path) in LISTS_OF_NAMES for path in paths)
-    if has_names and len(folders) <= 1 and {f"{posixpath.splitext(path)[0]}.txt" for path in images} & set(paths):
+    if is_voc and of_images.intersection(VOC_MASK_FOLDERS):
+        return "voc_masks"
+    has_masks = of_images.intersection(MASK_FOLDERS)
+    texts = keys_of(path for path in folder.ending_in(".txt") if role_of(path) == "labels").values()
+    if texts and (not has_masks or keys.intersection(texts)):
         return "yolo"
-    if lying_in(images, ["images"]) and lying_in((path for path in paths if path.endswith(".txt")), ["labels"]):
-        return "yolo"
-    return "masks" if lying_in(images, IMAGE_FOLDERS) and lying_in(images, MASK_FOLDERS) else "folder"
+    return "masks" if has_masks else None
 
 
-def lying_in(paths: Iterable[str], folders: Sequence[str]) -> dict[str, str]:
-    """The files under a folder of one of these names, each with its key: its path without that folder and its suffix.
+def _by_files_near_images(folder: Folder) -> str:
+    """Look into the largest files that are named like images, since captions and the like are no annotations."""
+    images = folder.photos()
+    names = {posixpath.basename(key) for key in images.values()}
+    for layout, suffix in (("yolo", ".txt"), ("voc", ".xml")):
+        near = [path for path, key in keys_of(folder.ending_in(suffix)).items() if posixpath.basename(key) in names]
+        near.sort(key=lambda path: -folder.sizes[path])
+        if found := next(filter(folder.holds_objects, near[:_MOST_LOOKED_INTO]), None):
+            if _has_class_folders(images) and not (layout == "yolo" and is_described(folder)):
+                raise HeadraceError(
+                    f"pack.source={folder.root} has folders that could be classes, and boxes such as {found}. Set "
+                    f"pack.format={layout} for the boxes, or pack.format=folder for the classes."
+                )
+            return layout
+    in_masks = keys_of(path for path in images_among(folder.files) if role_of(path) == "masks" and path not in images)
+    if masks_beside_images(images) or (in_masks and names.issuperset(map(posixpath.basename, in_masks.values()))):
+        return "masks"
+    return "voc" if VOC_IMAGES in map(role_of, images) else "folder"
 
-    An image and its annotation have the same key. Case does not count in the folder's name.
-    """
-    wanted, keys = {folder.lower() for folder in folders}, {}
-    for path in filter(is_visible, paths):
-        parts = posixpath.splitext(path)[0].split("/")
-        if found := [number for number, name in enumerate(parts[:-1]) if name.lower() in wanted]:
-            keys[path] = "/".join(parts[: found[-1]] + parts[found[-1] + 1 :])
-    return keys
+
+def _has_class_folders(images: dict[str, str]) -> bool:
+    """Return whether the images lie in several folders, apart from those named like splits or `images`."""
+    return len({tuple(name for name in key.split("/")[:-1] if not split_of(f"{name}/")) for key in images.values()}) > 1
 
 
-def path_columns(paths: Sequence[str], splits: Sequence[str | None] = ()) -> dict[str, pa.Array]:
-    """`path` and, if `splits` or else the folders give any, `split`."""
-    splits = splits if any(splits) else [split_of(path) for path in paths]
-    columns = {"path": pa.array([path.encode(errors="replace").decode() for path in paths])}
-    return columns | ({"split": pa.array([split or "other" for split in splits])} if any(splits) else {})
+def _refuse_files_about_many_images(folder: Folder, layout: str) -> None:
+    """Raise for COCO's files, and for a table that may hold the labels of images without classes."""
+    found = next((path for path in folder.ending_in(".json") if path.startswith("annotations/")), None)
+    if layout == "folder" and not found:
+        images = keys_of(images_among(folder.files))
+        names = set() if _has_class_folders(images) else set(map(posixpath.basename, [*images, *images.values()]))
+        names = {name for name in names if not name.isdigit()}  # any table holds numbers
 
+        def is_about_images(path: str) -> bool:
+            head = folder.head(path)
+            has_boxes = folder.holds_objects(path) or re.search(r'"annotations"\s*:|"date_captured"|\bxmin\b', head)
+            return bool(has_boxes or names.intersection(re.split(r"""[\n\t,;|"'/\\]""", head)))
 
-def left_out(paths: Iterable[str], why: str) -> list[str]:
-    """A note on these files, if there are any."""
-    listed = sorted(paths)
-    return [f"Left out {len(listed):,} {why}, such as {listed[0]}."] if listed else []
+        tables = folder.ending_in(".json", ".jsonl", ".csv", ".tsv", ".xml")
+        tables.sort(key=lambda path: -folder.sizes[path])
+        found = next(filter(is_about_images, tables[:_MOST_LOOKED_INTO]), None)
+    if found:
+        raise HeadraceError(
+            f"pack.source={folder.root} holds {found}, which would go unread. Give such a file, in COCO's format, CSV "
+            f"or JSON Lines, as pack.source, or set pack.format={layout} to pack the folder without it."
+        )

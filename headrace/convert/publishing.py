@@ -27,22 +27,31 @@ def _refuse_to_overwrite(storage: Storage, out: str) -> None:
 
 @contextmanager
 def _on_disk(storage: Storage, out: str) -> Iterator[str]:
-    """The draft lies in a locked folder beside `out`. Whoever gets the lock knows that an earlier draft is dead."""
+    """The draft is a locked folder beside `out`. Whoever gets the lock knows that any files in it are of a dead run."""
     parent, _, name = out.rpartition("/")
-    workspace = f"{parent}/_{name}.partial"
-    draft = f"{workspace}/table"
-    if not (was_left := storage.exists(workspace)):
+    draft = f"{parent}/_{name}.partial"
+
+    def clear() -> None:
+        for path in Path(draft).iterdir():
+            if not folder_lock.is_own(path.name):
+                storage.remove(str(path))
+
+    if not (was_left := storage.exists(draft)):
         _refuse_to_overwrite(storage, out)
-    with folder_lock.locked(storage, workspace, f"pack.out={out}"):
+    with folder_lock.locked(storage, draft, f"pack.out={out}"):
         try:
             _refuse_to_overwrite(storage, out)
-            storage.remove(draft)
-            Path(draft).mkdir()
+            clear()
             yield draft
             storage.write(f"{draft}/{_DONE}", b"")
             storage.call(out, lambda _, path: Path(draft).rename(path))  # fails if files have appeared there
-        finally:
-            storage.remove(workspace if was_left else draft)  # the lock removes the folders that it made
+        except BaseException:
+            if was_left:
+                storage.remove(draft)
+            elif storage.exists(draft):
+                clear()  # the lock removes the folders that it made
+            raise
+        storage.remove(f"{out}/.lock")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Chooses the reader for `pack.source`, and reads it."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,19 +12,22 @@ from headrace.config.mistakes import defaults
 from headrace.convert.coco import is_coco, read_coco
 from headrace.convert.coco_masks import with_masks
 from headrace.convert.delimited import read_delimited
-from headrace.convert.folders import read_folder
+from headrace.convert.folders import read_folder, refuse_unreadable_images
 from headrace.convert.layouts import layout_of
 from headrace.convert.lines import Lines, open_lines
 from headrace.convert.masks import read_masks
+from headrace.convert.pairing import Folder
 from headrace.convert.records import read_records
 from headrace.convert.source import Chunk, Source, parse_json
 from headrace.convert.voc import read_voc
 from headrace.convert.yolo import read_yolo
+from headrace.convert.yolo_config import YAML_SUFFIXES, folder_of, read_config
 from headrace.errors import HeadraceError, suggest
 from headrace.lake.storage import Storage
 from headrace.urls import redact_url, scheme
 
 _FORMATS = {"csv": "csv", "tsv": "csv", "txt": "csv", "jsonl": "jsonl", "ndjson": "jsonl", "json": "json"}
+_FORMATS |= {"yaml": "yolo", "yml": "yolo"}
 _OF_MASKS = ("masks", "voc_masks")
 _OF_FOLDERS = ("folder", "voc", "yolo", *_OF_MASKS)
 
@@ -33,23 +37,43 @@ def open_source(storage: Storage, url: str, config: Pack, image_column: str) -> 
     """Open `url` in the format that `pack.format` names or, with `auto`, that its name and content suggest."""
     if not storage.exists(url):
         raise HeadraceError(redact_url(f"pack.source={url} does not exist."))
-    listed = sorted(storage.walk(url)) if storage.stat(url) is None else None
     kind: str | None = config.format
+    if storage.stat(url) is None:
+        yield _read_folder(Folder(storage, url, config.encoding), config)
+        return
     if kind == "auto":
-        kind = _FORMATS.get(url.rpartition(".")[2].lower()) if listed is None else _layout(url, listed, config)
-    if kind is None or (listed is None) == (kind in _OF_FOLDERS):
-        formats = "csv, jsonl, coco or coco_masks" if listed is None else ", ".join(_OF_FOLDERS)
-        raise HeadraceError(f"Cannot tell what pack.source={url} is. Set pack.format to one of {formats}.")
+        kind = _FORMATS.get(url.rpartition(".")[2].lower())
+    if kind == "yolo" and url.lower().endswith(YAML_SUFFIXES):
+        _refuse_idle_settings(config, kind)
+        if not (own := read_config(storage, url, config.encoding)):
+            raise HeadraceError(f"pack.source={url} has no `names`, nor `train` and `val`, as YOLO's YAML has.")
+        yield read_yolo(Folder(storage, folder_of(storage, own), config.encoding), own)
+        return
+    if kind is None or kind in _OF_FOLDERS:
+        raise HeadraceError(
+            f"Cannot tell what pack.source={url} is. Set pack.format to one of csv, jsonl, coco or coco_masks."
+        )
     _refuse_idle_settings(config, kind)
+    with open_lines(storage, url, config.encoding) as lines:
+        yield _read_file(storage, url, lines, kind, config, image_column)
+
+
+def _read_folder(folder: Folder, config: Pack) -> Source:
+    kind: str = config.format
+    if kind == "auto":
+        kind = "masks" if config.masks else layout_of(folder)
+    if kind not in _OF_FOLDERS:
+        raise HeadraceError(
+            f"pack.source={folder.root} is a folder. Set pack.format to one of {', '.join(_OF_FOLDERS)}."
+        )
+    _refuse_idle_settings(config, kind)
+    refuse_unreadable_images(folder.root, folder.files)
     if kind == "folder":
-        yield read_folder(storage, url)
-    elif kind in _OF_MASKS:
-        yield read_masks(storage, url, listed or [], config, is_voc=kind == "voc_masks")
-    elif kind in _OF_FOLDERS:
-        yield (read_voc if kind == "voc" else read_yolo)(storage, url, listed or [], config.encoding)
-    else:
-        with open_lines(storage, url, config.encoding) as lines:
-            yield _read_file(storage, url, lines, kind, config, image_column)
+        listed = [path for path in folder.sizes if not re.search(r"(^|/)_[^/]+\.partial/", path)]  # not the draft
+        return read_folder(folder.storage, folder.root, listed, is_chosen=config.format == "folder")
+    if kind in _OF_MASKS:
+        return read_masks(folder, config, is_voc=kind == "voc_masks")
+    return read_voc(folder) if kind == "voc" else read_yolo(folder)
 
 
 def _read_file(storage: Storage, url: str, lines: Lines, kind: str, config: Pack, image_column: str) -> Source:
@@ -63,18 +87,6 @@ def _read_file(storage: Storage, url: str, lines: Lines, kind: str, config: Pack
     shown = redact_url(url)
     chunks, notes = read_delimited(lines, shown, config) if kind == "csv" else (read_records(lines, shown), [])
     return Source((_with_images(*chunk, storage, url, config, image_column) for chunk in chunks), notes)
-
-
-def _layout(url: str, listed: list[str], config: Pack) -> str:
-    if config.masks:
-        return "masks"
-    coco_files = [path for path in listed if path.startswith("annotations/") and path.endswith(".json")]
-    if coco_files and layout_of(listed) != "yolo":
-        raise HeadraceError(
-            f"pack.source={url} holds {coco_files[-1]}. Give such a file to pack its boxes or captions, or set "
-            "pack.format=folder to take the folders as classes."
-        )
-    return layout_of(listed)
 
 
 def _refuse_idle_settings(config: Pack, kind: str) -> None:

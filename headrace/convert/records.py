@@ -49,9 +49,10 @@ class _Column:
 
     def widen_for(self, records: dict[str, Any]) -> None:
         values = self._values(records)
-        for place, value in zip(records, values, strict=True):
-            if value is not None and (kind := float if type(value) is int else type(value)) not in self._first_of_type:
-                self._first_of_type[kind] = f"{str(value)[:40]!r} ({type(value).__name__}) on {place}"
+        places, types = list(records), list(map(type, values))
+        for row in sorted(map(types.index, set(types) - {type(None)})):
+            example = f"{str(values[row])[:40]!r} ({types[row].__name__}) on {places[row]}"
+            self._first_of_type.setdefault(float if types[row] is int else types[row], example)
         if len(self._first_of_type) > 1:
             one, other, *_ = self._first_of_type.values()
             raise HeadraceError(f"In {self._url}, {self._name} is {one} but {other}. Give it one type.")

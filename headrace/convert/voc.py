@@ -1,21 +1,23 @@
 """Reads Pascal VOC's layout: an XML file of boxes for each image, and lists of each split's images."""
 
 import math
-import posixpath
-from collections.abc import Sequence
+import re
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
-from xml.etree import ElementTree
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+from lxml import etree
 
-from headrace.convert.folders import images_among, is_visible, shuffled
-from headrace.convert.layouts import IMAGE_FOLDERS, VOC_BOXES, VOC_IMAGES, left_out, lying_in, path_columns
-from headrace.convert.source import BOXES, Chunk, Source, read_text
+from headrace.convert.folders import shuffled
+from headrace.convert.pairing import VOC_IMAGES, VOC_MASK_FOLDERS, Folder, left_out, pair_boxes, role_of
+from headrace.convert.source import BOXES, Chunk, Source, decode
+from headrace.convert.split_lists import Splits
 from headrace.errors import HeadraceError
-from headrace.lake.storage import Storage
 
-_SPLITS = ("trainval", "test", "train", "val")  # an image that is in several gets the last
+_STATES_ITS_ENCODING = re.compile(
+    rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|\0?<\0|<\?xml[^>]*encoding"
+)  # by a BOM, or in words
+_SHAPES = {"object", "bndbox", "robndbox", "bbox", "box", "polygon", "xmin"}
 
 
 class _Annotation(NamedTuple):
@@ -25,76 +27,77 @@ class _Annotation(NamedTuple):
     difficult: list[bool]
 
 
-def read_voc(storage: Storage, root: str, listed: Sequence[str], encoding: str) -> Source:
-    """An image's XML has its name, and lies beside it or in the folder `Annotations`."""
-    images = _by_key(images_among(listed), [VOC_IMAGES, *IMAGE_FOLDERS])
-    annotations = _by_key([path for path in listed if is_visible(path) and path.lower().endswith(".xml")], [VOC_BOXES])
-    keys = shuffled(sorted(images.keys() & annotations.keys()))
-    if not keys:
+def read_voc(folder: Folder) -> Source:
+    """An image's XML has its name, and lies beside it or in the folder `Annotations`.
+
+    An image without one has no box if a list gives it for training or validation. Any other was never annotated.
+    """
+    images = folder.photos(VOC_IMAGES)
+    if not (annotations := pair_boxes(folder, images, ".xml")):
         raise HeadraceError(
-            f"pack.source={root} has no image with an XML file of its name, as in Pascal VOC. To take its folders as "
-            "classes, set pack.format=folder."
+            f"pack.source={folder.root} has no image with an XML file of its name, as in Pascal VOC. To take its "
+            "folders as classes, set pack.format=folder."
         )
-    paths = [images[key] for key in keys]
-    with ThreadPoolExecutor(storage.threads) as pool:
-        parsed = list(pool.map(lambda key: _parse(storage, f"{root}/{annotations[key]}"), keys))
-    columns = path_columns(paths, listed_splits(storage, root, listed, keys, "Main", encoding)) | {
+    splits = Splits(folder, images, annotations)
+    splits.add_usual_lists("Main")
+    background = {path for path, split in splits.listed().items() if split != "test"} - annotations.keys()
+    paths = shuffled(sorted([*annotations, *background], key=lambda path: (images[path], path)))
+
+    def read(path: str) -> _Annotation:
+        return _Annotation((0, 0), [], [], []) if path in background else _parse(folder, annotations[path])
+
+    with ThreadPoolExecutor(folder.storage.threads) as pool:
+        parsed = list(pool.map(read, paths))
+    columns = splits.columns(paths) | {
         "boxes": pa.array([own.boxes for own in parsed], BOXES),
         "label": pa.array([own.labels for own in parsed], pa.list_(pa.string())),
         "difficult": pa.array([own.difficult for own in parsed], pa.list_(pa.bool_())),
     }
-    unpaired = [path for key, path in images.items() if key not in annotations and "Segmentation" not in path]
-    notes = left_out(unpaired, "image(s) without an XML file")
-    notes += left_out((path for key, path in annotations.items() if key not in images), "XML file(s) without an image")
-    if any("/SegmentationClass/" in f"/{path}" for path in listed):
+    notes = left_out(images.keys() - set(paths), "image(s) without an XML file")
+    if background:
+        notes.append(f"{len(background):,} listed image(s) have no XML file, and so no box, such as {min(background)}.")
+    if any(role_of(path) in VOC_MASK_FOLDERS for path in folder.files):
         notes.append("These are the boxes. For the masks in SegmentationClass, set pack.format=voc_masks.")
-    urls = [f"{root}/{path}" for path in paths]
+    urls = list(map(folder.url, paths))
     sizes = {url: own.size for url, own in zip(urls, parsed, strict=True) if own.boxes and all(own.size)}
     return Source([Chunk(pa.table(columns), urls)], notes, sizes)
 
 
-def _by_key(paths: Sequence[str], folders: Sequence[str]) -> dict[str, str]:
-    keys = lying_in(paths, folders)
-    return {keys.get(path, posixpath.splitext(path)[0]): path for path in paths}
-
-
-def listed_splits(
-    storage: Storage, root: str, listed: Sequence[str], keys: Sequence[str], kind: str, encoding: str
-) -> list[str | None]:
-    """The split of each key, from the files in `ImageSets/<kind>`."""
-    splits: dict[str, str] = {}
-    for split in _SPLITS:
-        for path in listed:
-            if f"/{path}".endswith(ending := f"/ImageSets/{kind}/{split}.txt"):
-                folder, lines = f"/{path}".removesuffix(ending), read_text(storage, f"{root}/{path}", encoding)
-                splits |= {f"{folder}/{name.strip()}"[1:]: split for name in lines.splitlines()}
-    return [splits.get(key) for key in keys]
-
-
-def _parse(storage: Storage, url: str) -> _Annotation:
-    def number(element: ElementTree.Element, path: str, default: str = "") -> float:
-        text = (element.findtext(path) or "").strip() or default
+def _parse(folder: Folder, path: str) -> _Annotation:
+    def number(element: Any, name: str, default: str = "") -> float:
+        text = (element.findtext(name) or "").strip() or default
         try:
             if math.isfinite(value := float(text)):
                 return value
         except ValueError:
             pass
-        raise HeadraceError(f"In {url}, {path} is {text[:40]!r}, not a number.")
+        raise HeadraceError(f"In {url}, {name} is {text[:40]!r}, not a number.")
 
+    content = folder.storage.read(url := folder.url(path))
+    undeclared = f"Pascal VOC's {url}, which declares no encoding,"
     try:
-        tree = ElementTree.fromstring(storage.read(url))
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        tree = etree.fromstring(
+            content if _STATES_ITS_ENCODING.match(content) else decode(content, undeclared, folder.encoding),
+            etree.XMLParser(remove_comments=True, remove_pis=True),
+        )
+    except (etree.ParseError, ValueError) as error:
         raise HeadraceError(
             f"{url} is not Pascal VOC's XML, or not in the encoding that it declares: {error}."
         ) from None
     if tree.tag != "annotation":
         raise HeadraceError(f"{url} is not Pascal VOC's XML, which begins with <annotation>.")
+    for element in tree.xpath("//*[not(ancestor-or-self::object)]"):
+        if (tag := etree.QName(element).localname).lower() in _SHAPES:
+            raise HeadraceError(f"Line {element.sourceline} of {url} has <{tag}>, which is in no <object> of VOC's.")
     found = _Annotation((int(number(tree, "size/width", "0")), int(number(tree, "size/height", "0"))), [], [], [])
-    for thing in tree.findall("object"):
-        left, top, right, bottom = (number(thing, f"bndbox/{name}") for name in ("xmin", "ymin", "xmax", "ymax"))
+    for thing in tree.xpath("//object[not(object) or bndbox]"):  # the others are wrappers
         if not (name := (thing.findtext("name") or "").strip()):
             raise HeadraceError(f"In {url}, an object has no name.")
-        found.boxes.append([left, top, right - left, bottom - top])
-        found.labels.append(name)
-        found.difficult.append((thing.findtext("difficult") or "").strip().lower() in ("1", "true"))
+        if not (boxes := thing.findall("bndbox")):
+            raise HeadraceError(f"In {url}, the object {name} has no <bndbox>.")
+        for box in boxes:
+            left, top, right, bottom = (number(box, side) for side in ("xmin", "ymin", "xmax", "ymax"))
+            found.boxes.append([left, top, right - left, bottom - top])
+            found.labels.append(name)
+            found.difficult.append((thing.findtext("difficult") or "").strip().lower() in ("1", "true"))
     return found

@@ -2,105 +2,115 @@
 
 import math
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import yaml
 
-from headrace.convert.folders import images_among, is_visible, shuffled
-from headrace.convert.layouts import LISTS_OF_NAMES, left_out, lying_in, path_columns
-from headrace.convert.source import BOXES, Chunk, LateColumn, Source, read_text, upright_size
+from headrace.convert.folders import shuffled
+from headrace.convert.pairing import IMAGE_FOLDERS, Folder, left_out, pair_boxes, role_of
+from headrace.convert.source import BOXES, Chunk, LateColumn, Source, upright_size
+from headrace.convert.split_lists import Splits
+from headrace.convert.yolo_config import YoloConfig, add_splits, class_names, configs_in
 from headrace.errors import HeadraceError
-from headrace.lake.storage import Storage
 
-_SPLITS = ("train", "val", "valid", "test")
 _SLACK = 0.5  # how far outside its image a coordinate may lie before it is taken for pixels
 
 
-def read_yolo(storage: Storage, root: str, listed: Sequence[str], encoding: str) -> Source:
-    """Boxes become x, y, width and height in pixels, as in COCO. An image without a text file has no box."""
-    images = lying_in(images_among(listed), ["images"])
-    texts = [path for path in listed if path.endswith(".txt") and posixpath.basename(path) not in LISTS_OF_NAMES]
-    labels = {key: path for path, key in lying_in(texts, ["labels"]).items()}
-    if not labels:
-        images = {path: posixpath.splitext(path)[0] for path in images_among(listed)}
-        labels = {key: path for path in texts if (key := path.removesuffix(".txt")) not in _SPLITS}
-    if not labels.keys() & set(images.values()):
+class _Object(NamedTuple):
+    """Its coordinates are shares of the image."""
+
+    number: int  # of its class
+    box: np.ndarray  # x, y, width, height
+    key_points: np.ndarray  # a row for each: x, y and perhaps visibility
+
+
+def read_yolo(folder: Folder, chosen: YoloConfig | None = None) -> Source:
+    """Boxes become x, y, width and height in pixels, as in COCO. An image without a text file has no box.
+
+    `chosen` is the YAML that the user gave, if any.
+    """
+    images = folder.photos()
+    if not (labels := pair_boxes(folder, images, ".txt")):
         raise HeadraceError(
-            f"pack.source={root} has no images/NAME with a labels/NAME.txt, as in YOLO. To take its folders as "
-            "classes, set pack.format=folder."
+            f"pack.source={folder.root} has no images/NAME with a labels/NAME.txt, or one beside it, as in YOLO. To "
+            "take its folders as classes, set pack.format=folder."
         )
-    paths, names = shuffled(list(images)), _class_names(storage, root, listed, encoding)
+    configs = [chosen] if chosen else configs_in(folder)
+    config = configs[0] if configs else None
+    names, shape = class_names(folder, config, is_chosen=bool(chosen)), config.key_points if config else ()
+    splits = Splits(folder, images, labels)
+    for own in configs:
+        add_splits(splits, folder, list(images), own)
+    if not (config and config.splits):
+        splits.add_usual_lists("Main")
+    paths = shuffled(_of_data_set(images, labels, splits.listed()))
 
-    def read(path: str) -> list[tuple[int, np.ndarray]]:
-        url = f"{root}/{labels[images[path]]}" if images[path] in labels else None
-        lines = read_text(storage, url, encoding).splitlines() if url else []
-        return [_parse(line, f"Line {n} of {url}", names) for n, line in enumerate(lines, 1) if line.strip()]
+    def read(path: str) -> list[_Object]:
+        lines = enumerate(folder.text(labels[path]).splitlines() if path in labels else [], 1)
+        return [
+            _parse(line, f"Line {n} of {folder.url(labels[path])}", names, shape) for n, line in lines if line.strip()
+        ]
 
-    with ThreadPoolExecutor(storage.threads) as pool:
-        parsed = list(pool.map(read, paths))
-    classes = [[names[number] if names else number for number, _ in own] for own in parsed]
-    splits = _listed_splits(storage, root, listed, paths, encoding)
-    columns = path_columns(paths, splits) | {"label": pa.array(classes, pa.list_(pa.string() if names else pa.int64()))}
+    with ThreadPoolExecutor(folder.storage.threads) as pool:
+        objects = list(pool.map(read, paths))
+    classes = [[names[thing.number] if names else thing.number for thing in own] for own in objects]
+    columns = splits.columns(paths) | {"label": pa.array(classes, pa.list_(pa.string() if names else pa.int64()))}
 
-    def in_pixels(row: int, image: bytes) -> list[list[float]]:
-        return [(box * np.tile(upright_size(image) or (0, 0), 2)).tolist() for _, box in parsed[row]]
+    def boxes(row: int, image: bytes) -> list[list[float]]:
+        scale = np.tile(upright_size(image) or (0, 0), 2)
+        return [(thing.box * scale).tolist() for thing in objects[row]]
 
-    notes = left_out(map(labels.__getitem__, labels.keys() - set(images.values())), "text file(s) without an image")
-    if unlabelled := sorted(path for path, key in images.items() if key not in labels):
-        notes.append(f"{len(unlabelled):,} image(s) have no text file, and so no box, such as {unlabelled[0]}.")
-    urls = [f"{root}/{path}" for path in paths]
-    return Source([Chunk(pa.table(columns), urls)], notes, late=[LateColumn(pa.field("boxes", BOXES), in_pixels)])
+    def key_points(row: int, image: bytes) -> list[list[list[float]]]:
+        scale = (*(upright_size(image) or (0, 0)), 1)[: shape[1]]
+        return [(thing.key_points * scale).tolist() for thing in objects[row]]
 
-
-def _listed_splits(
-    storage: Storage, root: str, listed: Sequence[str], paths: Sequence[str], encoding: str
-) -> list[str | None]:
-    """The split of each image, from lists such as `train.txt` at the top. Their lines may start in any folder."""
-    splits = {
-        "/".join(line.strip().replace("\\", "/").split("/")[-2:]).removeprefix("./"): split
-        for split in _SPLITS
-        if f"{split}.txt" in listed
-        for line in read_text(storage, f"{root}/{split}.txt", encoding).splitlines()
-    }
-    return [splits.get("/".join(path.split("/")[-2:])) or splits.get(posixpath.basename(path)) for path in paths]
-
-
-def _class_names(storage: Storage, root: str, listed: Sequence[str], encoding: str) -> dict[int, str]:
-    """From `names` in a YAML file at the top, or from a list with a line for each. Without either, it is empty."""
-    for path in filter(is_visible, listed):
-        if "/" not in path and path.endswith((".yaml", ".yml")):
-            try:
-                document = yaml.load(read_text(storage, f"{root}/{path}", encoding), yaml.BaseLoader)  # `no` is a name
-                names = document.get("names") if isinstance(document, dict) else None
-                pairs = (
-                    names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else ())
-                )
-                if found := {int(number): str(name) for number, name in pairs}:
-                    return found
-            except (yaml.YAMLError, ValueError) as error:
-                raise HeadraceError(f"Cannot read the names of the classes in {root}/{path}: {error}") from None
-    for path in filter(is_visible, listed):
-        if posixpath.basename(path) in LISTS_OF_NAMES:
-            return dict(enumerate(map(str.strip, read_text(storage, f"{root}/{path}", encoding).strip().splitlines())))
-    return {}
+    late = [LateColumn(pa.field("boxes", BOXES), boxes)]
+    if shape:
+        late.append(LateColumn(pa.field("keypoints", pa.large_list(BOXES)), key_points))
+    notes = left_out(images.keys() - set(paths), "image(s) outside the data set's folders")
+    if background := sorted(set(paths) - labels.keys()):
+        notes.append(f"{len(background):,} image(s) have no text file, and so no box, such as {background[0]}.")
+    return Source([Chunk(pa.table(columns), list(map(folder.url, paths)))], notes, late=late)
 
 
-def _parse(line: str, where: str, names: dict[int, str]) -> tuple[int, np.ndarray]:
-    """A class number, and a box as shares of the image. A polygon gives the box around it."""
+def _of_data_set(images: Collection[str], labelled: Collection[str], listed: Collection[str]) -> list[str]:
+    """Drop pictures such as plots, which lie outside the folders of images if the data set has such folders."""
+    if not any(role_of(path) in IMAGE_FOLDERS for path in labelled):
+        return list(images)
+    folders = set(map(posixpath.dirname, labelled))
+    return [
+        path
+        for path in images
+        if role_of(path) in IMAGE_FOLDERS or path in listed or posixpath.dirname(path) in folders
+    ]
+
+
+def _parse(line: str, where: str, names: dict[int, str], shape: tuple[int, ...]) -> _Object:
+    """Read a box, with key points of this shape if there is one. A polygon gives the box around it."""
     try:
         number, *values = map(float, line.split())
     except ValueError:
         number, values = math.nan, []
+    if shape and len(values) != 4 + math.prod(shape):
+        raise HeadraceError(f"{where} is not a class number, a box and `kpt_shape: {list(shape)}`: {line[:80]!r}.")
+    values, key_points = (values[:4], np.reshape(values[4:], shape)) if shape else (values, np.empty((0, 2)))
+    hint = " If these are key points, give `kpt_shape` in the YAML." if len(values) > 5 else ""
     if not (number.is_integer() and number >= 0 and len(values) >= 4 and len(values) % 2 == 0):
-        raise HeadraceError(f"{where} is not a class number with a centre and a size, or a polygon: {line[:80]!r}.")
-    if not all(-_SLACK <= value <= 1 + _SLACK for value in values):
-        raise HeadraceError(f"{where} has numbers outside 0 to 1, but YOLO's are shares of the image: {line[:80]!r}.")
+        raise HeadraceError(
+            f"{where} is not a class number with a centre and a size, or a polygon: {line[:80]!r}.{hint}"
+        )
+    # A key point that was not marked is often written as -1.
+    if not all(-_SLACK <= value <= 1 + _SLACK for value in values) or (key_points[:, :2] > 1 + _SLACK).any():
+        raise HeadraceError(
+            f"{where} has numbers outside 0 to 1, but YOLO's are shares of the image: {line[:80]!r}.{hint}"
+        )
     if names and number not in names:
         raise HeadraceError(f"{where} has class {number:.0f}, but only {len(names)} classes are named.")
     pairs = np.reshape(values, (-1, 2))
-    if len(pairs) == 2:
-        return int(number), np.concatenate([pairs[0] - pairs[1] / 2, pairs[1]])
-    return int(number), np.concatenate([pairs.min(axis=0), np.ptp(pairs, axis=0)])
+    corner, size = (
+        (pairs[0] - pairs[1] / 2, pairs[1]) if len(pairs) == 2 else (pairs.min(axis=0), np.ptp(pairs, axis=0))
+    )
+    return _Object(int(number), np.concatenate([corner, size]), key_points)

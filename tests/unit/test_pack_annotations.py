@@ -54,9 +54,9 @@ def test_voc_and_yolo_train_as_they_are_packed(tmp_path, files):
 
 
 def test_a_yolo_image_without_a_file_has_no_box(tmp_path, capsys):
-    save(tmp_path, {"images/a.png": scene(), "images/b.png": scene(), "labels/a.txt": YOLO, "labels/c.txt": YOLO})
+    save(tmp_path, {"images/a.png": scene(), "images/b.png": scene(), "labels/a.txt": YOLO, "labels/c.txt": ""})
     assert sorted(column(pack(tmp_path), "label")) == [[], [0, 1]]
-    assert "1 text file(s) without an image" in (said := capsys.readouterr().out) and "and so no box" in said
+    assert "and so no box" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
