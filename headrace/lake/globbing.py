@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -9,8 +10,10 @@ from fsspec.utils import glob_translate
 
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Stat, Storage
+from headrace.urls import scheme
 
 _WILDCARD = re.compile(r"[*?\[]")
+_DATA_FILE = re.compile(r"\.parq|(^|/)[^./]+$")  # Hive gives its files no extension
 
 
 class Found(NamedTuple):
@@ -34,12 +37,21 @@ def find(storage: Storage, path: str, setting: str) -> Found:
         except FileNotFoundError:
             stats = {}
         is_meant = partial(_matches, pattern)
+        stats |= _with_versions(storage, root, {name: stat for name, stat in stats.items() if is_meant(name)})
         return Found(root, {name: stat for name, stat in stats.items() if is_meant(name)}, stats, is_meant)
     if stat is None:
-        stats = storage.walk(path)
+        stats = _with_versions(storage, path, storage.walk(path))
         return Found(path, stats, stats)
     root, _, name = path.rpartition("/")
-    return Found(root, {name: stat}, {})
+    return Found(root, {name: stat._replace(version=stat.version or storage.hashed_version(path))}, {})
+
+
+def _with_versions(storage: Storage, root: str, stats: dict[str, Stat]) -> dict[str, Stat]:
+    """Hash the data files to which their storage gives no version. By size alone, a rewrite could go unseen."""
+    names = [name for name, stat in stats.items() if not stat.version and stat.size and _DATA_FILE.search(name)]
+    with ThreadPoolExecutor(storage.threads) as pool:
+        hashes = pool.map(storage.hashed_version, [f"{root}/{name}" for name in names])
+        return stats | {name: Stat(stats[name].size, version) for name, version in zip(names, hashes, strict=True)}
 
 
 def _above_wildcards(storage: Storage, path: str, setting: str) -> str:
@@ -48,7 +60,8 @@ def _above_wildcards(storage: Storage, path: str, setting: str) -> str:
     for depth, part in enumerate(parts):
         if _WILDCARD.search(part) and not storage.exists("/".join(parts[: depth + 1])):
             return "/".join(parts[:depth])
-    raise HeadraceError(f"{setting}={path} does not exist. Give a parquet file, a folder, a glob or a URL.")
+    on_hub = " A private repository needs `hf auth login`, or HF_TOKEN." if scheme(path) == "hf" else ""
+    raise HeadraceError(f"{setting}={path} does not exist. Give a parquet file, a folder, a glob or a URL.{on_hub}")
 
 
 def _matches(pattern: re.Pattern[str], name: str) -> bool:

@@ -12,9 +12,9 @@ from headrace.lake.clients import http_status
 def info(fs: Any, path: str) -> dict[str, Any]:
     """As `fs.info`, but up to date."""
     path = fs.resolve_path(path).unresolve()
-    known = next((entry for entry in fs.dircache.get(path.rpartition("/")[0], ()) if entry["name"] == path), {})
-    if "blob_id" in known and _is_still_served(fs, known):
-        return known
+    for entry in fs.dircache.get(path.rpartition("/")[0], ()):
+        if entry["name"] == path and "blob_id" in entry and _is_still_served(fs, entry):
+            return entry
     fs.invalidate_cache(path)
     return fs.info(path)
 

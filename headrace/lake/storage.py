@@ -45,7 +45,7 @@ class Storage:
     """Reads and writes by URL. Cheap to pickle; each process builds its own clients."""
 
     def __init__(self, config: pipeline_settings.Storage, cache: pipeline_settings.Cache) -> None:
-        self.threads = config.threads
+        self.threads, self.assumes_no_log = config.threads, config.assume_no_log
         self.cache = DiskCache(Path(cache.dir), cache.disk_bytes)
         self._config = config
         self._s3_options = clients.s3_options(config)

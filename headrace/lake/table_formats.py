@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from headrace.errors import HeadraceError
 from headrace.lake.partitions import is_hidden_folder, is_partition
-from headrace.lake.storage import AccessDenied, Storage
+from headrace.lake.storage import AccessDenied, BadRequest, Storage
 from headrace.urls import scheme
 
 log = logging.getLogger("headrace")
@@ -23,6 +23,7 @@ LOG_FOLDERS = {DELTA: "_delta_log", SPARK_STREAM: "_spark_metadata", HUDI: ".hoo
 _ICEBERG_DATA = "data"
 CATALOG = "iceberg://"  # begins the path of a table that is looked up in an Iceberg catalog
 ICEBERG_METADATA = re.compile(r"v?(?P<number>\d+)(-[\w-]+)?(\.gz)?\.metadata\.json(\.gz)?")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SPARK_BATCH = re.compile(r"(\d+)(\.compact)?")
 
 
@@ -51,38 +52,59 @@ def tables_within(root: str, names: Iterable[str]) -> list[Table]:
 def table_around(storage: Storage, folder: str, below: str = "") -> Table | None:
     """Return the nearest table at or above `folder`. `below` names the child of it in which the data lies.
 
-    Where it may not look, it says so and goes no higher, since access is often granted to one prefix.
+    Access is often granted to one folder only. Raises if a log that it may not see could well cover the data.
     """
     if scheme(folder) in ("http", "https"):  # these have no folders
         return None
     could_be_part = True  # whether the way up has led only through the kinds of folder that a table has
+    denied: list[tuple[str, str]] = []  # each folder, and its child if that could be a part of a table
     for url, child in _folders_upward(folder, below):
         could_be_part &= not child or is_partition(child) or child == _ICEBERG_DATA
+        if denied and not could_be_part:
+            break
         candidates = [Table(kind, url) for kind in LOG_FOLDERS if kind != ICEBERG or child == _ICEBERG_DATA]
-        try:
-            with ThreadPoolExecutor(len(candidates)) as pool:
-                each = map if scheme(url) == "file" else pool.map
-                exists = list(each(partial(_has_log, storage), candidates))
-        except AccessDenied:
-            level = logging.WARNING if could_be_part and child else logging.INFO
-            log.log(level, f"Access to {url} is denied, so any Delta, Hudi or Iceberg log there is not honoured.")
-            return None
+        with ThreadPoolExecutor(len(candidates)) as pool:
+            each = map if scheme(url) == "file" else pool.map
+            exists = list(each(partial(_has_log, storage), candidates))
         if any(exists):
             return candidates[exists.index(True)]
+        if None in exists:
+            denied.append((url, child if could_be_part else ""))
+    if denied:
+        url, child = next((pair for pair in denied if pair[1]), denied[0])
+        if child and not storage.assumes_no_log:
+            _refuse_files_of_a_log(storage, f"{folder}/{below}".rstrip("/"), url, child)
+        log.info(f"Access to {url} is denied, so the data below it is read as plain parquet.")
     return None
 
 
-def refuse_links(storage: Storage, root: str, names: Iterable[str], honoured: Iterable[Table]) -> None:
-    """Raise if a link leads from `root`, or a folder of these files, into a table that is not `honoured`."""
+def _refuse_files_of_a_log(storage: Storage, folder: str, denied: str, child: str) -> None:
+    """Raise if a folder's files are named as a table with a log names its own. Plain Spark's names look the same."""
+    for path in storage.walk(folder):
+        name = path.rpartition("/")[2]
+        if _UUID.search(name) and not (child == _ICEBERG_DATA and name.lstrip(".").startswith("part-")):
+            raise HeadraceError(
+                f"Access to {denied} is denied, and {folder} may be part of a Delta, Hudi or Iceberg table there: it "
+                f"holds {name}. Without that table's log, deleted and replaced rows would be read. Get access to the "
+                "log or, if this is plain parquet, set storage.assume_no_log=true."
+            )
+
+
+def refuse_links(storage: Storage, root: str, names: Sequence[str], honoured: Iterable[Table]) -> None:
+    """Raise if `root`, one of these files or a folder between is a link into a table that is not `honoured`."""
     if scheme(root) != "file":
         return
     known, real_root = {os.path.realpath(table.url) for table in honoured}, os.path.realpath(root)
+    links = {}  # a path that leads through a link, by the real folder that it ends in
     for within in sorted({"", *(f"/{name}".rpartition("/")[0] for name in names)}):
-        folder = root + within
-        real, without_link = os.path.realpath(folder), real_root + within if within else root
-        if real != without_link and (table := table_around(storage, real)) and table.url not in known:
+        if (real := os.path.realpath(root + within)) != (real_root + within if within else root):
+            links[real] = root + within
+    for file in filter(os.path.islink, (f"{root}/{name}" for name in names)):
+        links.setdefault(os.path.realpath(file).rpartition("/")[0], file)
+    for real, link in links.items():
+        if (table := table_around(storage, real)) and table.url not in known:
             raise HeadraceError(
-                f"{folder} leads, through a link, into the {table.format} table {table.url}. Give the real path, "
+                f"{link} leads, through a link, into the {table.format} table {table.url}. Give the real path, "
                 f"{real}, so that the table's log is honoured."
             )
 
@@ -94,8 +116,14 @@ def _folders_upward(folder: str, child: str) -> Iterator[tuple[str, str]]:
         folder, _, child = folder.rpartition("/")
 
 
-def _has_log(storage: Storage, table: Table) -> bool:
-    if not storage.exists(table.log_url, may_be_denied=True):
+def _has_log(storage: Storage, table: Table) -> bool | None:
+    """Return None if it may not look."""
+    try:
+        if not storage.exists(table.log_url, may_be_denied=True):
+            return False
+    except AccessDenied:
+        return None
+    except BadRequest:  # no file can have this name, such as above a repository of the Hugging Face Hub
         return False
     return table.format != ICEBERG or any(map(ICEBERG_METADATA.fullmatch, storage.walk(table.log_url)))
 

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import time
+import uuid
 
 import fsspec
 import numpy as np
@@ -13,6 +15,7 @@ from deltalake import DeltaTable, write_deltalake
 from app import pack
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
+from headrace.lake import folder_lock
 from tests.support.s3 import KEY, MINIO, SECRET
 from tests.support.tables import assert_same, column, encode, epoch, photos, pixels, raw, write
 
@@ -165,6 +168,27 @@ def test_a_delta_log_is_honoured_on_s3(tmp_path, s3, upload):
     url = upload(tmp_path)
     assert column(url, "id", *s3.overrides) == [0, 1, 3]
     assert column(f"{url}/part=1", "id", *s3.overrides) == [3]
+
+
+def test_a_log_is_found_behind_an_empty_page_of_a_listing(tmp_path, s3, upload):
+    for ids in ([1], [2]):
+        write_deltalake(tmp_path, pa.table({"id": ids, "day": [1]}), partition_by="day", mode="overwrite")
+    s3.fault = lambda request: "empty page" if "max-keys=1&" in f"{request.path}&" else None
+    assert column(f"{upload(tmp_path)}/day=1", "id", *s3.overrides) == [2]
+
+
+def test_a_job_that_loses_the_race_for_a_folder_is_told_that_it_is_in_use(table, s3, monkeypatch):
+    monkeypatch.setattr(folder_lock, "RENEW_SECONDS", 0.05)
+    folder = f"lake/{uuid.uuid4().hex}"
+
+    def rival_writes_first(request):
+        if request.command == "PUT" or s3.fs.exists(f"{folder}/.lock/0"):
+            s3.fs.pipe_file(f"{folder}/.lock/0", f'{{"renewed": {time.time()}}}'.encode())
+        return "precondition" if request.command == "PUT" else None
+
+    storage, s3.fault = photos(table, *s3.overrides).storage, rival_writes_first
+    with pytest.raises(HeadraceError, match="in use"), folder_lock.locked(storage, f"s3://{folder}", "run.dir"):
+        pass
 
 
 def test_packing_to_s3_never_overwrites(tmp_path, s3):

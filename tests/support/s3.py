@@ -20,6 +20,8 @@ import s3fs
 KEY, SECRET = "headrace-test", "not-a-real-secret-7f3a9c"
 MINIO = os.environ.get("HEADRACE_TEST_MINIO")
 _ERRORS = {"throttle": (503, "SlowDown"), "deny": (403, "AccessDenied"), "expire": (400, "ExpiredToken")}
+_ERRORS["precondition"] = (412, "PreconditionFailed")  # as MinIO words it, without AWS's <Condition>
+_EMPTY_PAGE = b"<ListBucketResult><KeyCount>0</KeyCount><IsTruncated>true</IsTruncated></ListBucketResult>"
 
 
 class Request(NamedTuple):
@@ -51,6 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
             status, code = _ERRORS[fault]
             content = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
             headers = [("Content-Length", str(len(content)))]
+        elif fault == "empty page":
+            status, content, headers = 200, _EMPTY_PAGE, [("Content-Length", str(len(_EMPTY_PAGE)))]
         else:
             upstream = http.client.HTTPConnection("127.0.0.1", proxy.upstream_port)
             upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})

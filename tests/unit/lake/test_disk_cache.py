@@ -68,3 +68,10 @@ def test_a_full_disk_is_one_warning(tmp_path, caplog, monkeypatch):
         cache.put(key, b"content")
         assert cache.get(key) is None
     assert caplog.text.count("going on without it") == 1
+
+
+def test_entries_are_private_even_in_a_folder_that_is_not(tmp_path):
+    cache = DiskCache(tmp_path, 10_000)
+    cache.folder.mkdir(0o777)
+    fill(cache, "a", 1)
+    assert [stat.st_mode & 0o077 for _, stat in cache.entries()] == [0]
