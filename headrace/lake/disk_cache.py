@@ -14,7 +14,7 @@ from filelock import FileLock
 
 log = logging.getLogger("headrace")
 
-_CACHE_FILE = re.compile(r"[0-9a-f]{64}\.(entry|(\w+\.)?draft)")
+_CACHE_FILE = re.compile(r"([0-9a-f]{64})\.(entry|(\w+\.)?draft)")
 _CHECKSUM_BYTES = 4
 _RECOUNT_SECONDS = 60
 
@@ -86,11 +86,14 @@ class DiskCache:
 
     def entries(self) -> list[tuple[Path, os.stat_result]]:
         """Each entry and draft. Its time of change is that of its last use."""
-        entries = []
-        for path in self.folder.iterdir() if self.folder.is_dir() else ():
-            with suppress(FileNotFoundError):  # a draft that has just become an entry
-                entries += [(path, path.lstat())] if _CACHE_FILE.fullmatch(path.name) else []
-        return entries
+        entries = {}
+        for listed in self.folder.iterdir() if self.folder.is_dir() else ():
+            if match := _CACHE_FILE.fullmatch(listed.name):
+                for path in (listed, self.folder / f"{match[1]}.entry"):  # a draft may just have become an entry
+                    with suppress(FileNotFoundError):
+                        entries[path] = path.lstat()
+                        break
+        return list(entries.items())
 
     def prune(self, unused_since: float) -> int:
         """Delete the entries that have not been used since then, and return their bytes. A job may be running."""
