@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import json
 import uuid
 from dataclasses import replace
 
@@ -156,3 +157,16 @@ def test_a_file_whose_columns_cannot_be_matched_is_not_read_as_nulls(tmp_path):
     write(next(delta.glob("*.parquet")), {"ID": [1]})
     with pytest.raises(HeadraceError, match="no column id"):
         raw(delta, "[id]")
+
+
+def test_deltas_widened_types(tmp_path):
+    write_deltalake(tmp_path, pa.table({"id": pa.array([1], pa.int32()), "day": [datetime.date(2020, 1, 2)]}))
+    actions = map(json.loads, next(tmp_path.glob("_delta_log/*.json")).read_text().splitlines())
+    (metadata,) = (action["metaData"] for action in actions if "metaData" in action)
+    metadata["schemaString"] = metadata["schemaString"].replace("integer", "double").replace("date", "timestamp_ntz")
+    features = dict.fromkeys(["readerFeatures", "writerFeatures"], ("typeWidening", "timestampNtz"))
+    protocol = {"minReaderVersion": 3, "minWriterVersion": 7, **features}
+    lakes.commit(tmp_path, {"protocol": protocol}, {"metaData": metadata})
+    expected = pa.table({"id": [1.0], "day": [datetime.datetime(2020, 1, 2)]})  # deltalake's query refuses the feature
+    lakes.assert_reads_as(tmp_path, expected)
+    assert raw(tmp_path, "[id,day]").split.index.schema.types == expected.schema.types
