@@ -294,6 +294,7 @@ class Shuffle(Section):
     window_bytes: Annotated[Size, Field(gt=0)] = 512 * 2**20
     window_rows: PositiveInt | None = 1_000_000
     lanes: PositiveInt = 1
+    sequences: bool | Auto = "auto"
 
 
 class Loader(Section):

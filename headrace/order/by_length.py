@@ -103,9 +103,13 @@ class Packed(_ByLength):
         begins = self._token_starts(epoch)[window] + offsets[placed]
         return row_ids[placed], begins, begins + lengths[placed]
 
+    def _sequences_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """Which sequence of the epoch's line of tokens each position has."""
+        return positions
+
     def pieces(self, epoch: int, positions: np.ndarray) -> list[Pieces]:
         width, found = self.sequence_length, []
-        lefts = positions * width
+        lefts = self._sequences_at(epoch, positions) * width
         for window in self.windows_between(epoch, int(positions[0]), int(positions[-1]) + 1):
             row_ids, begins, ends = self._line(epoch, window)
             firsts = np.searchsorted(ends, lefts, side="right")
@@ -123,6 +127,25 @@ class Packed(_ByLength):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class JoinedDocuments(Packed):
     """Joins the documents with no gap, across windows too, so only an epoch's last sequence has padding."""
+
+    shuffles_sequences: bool = False  # among those that lie wholly in one window
+
+    @recent(2)
+    def _sequence_order(self, epoch: int, window: int) -> tuple[int, np.ndarray]:
+        """The first sequence that lies wholly in a window, and the order of all that do."""
+        start, stop = self._token_starts(epoch)[window : window + 2].tolist()
+        first, end = -(-start // self.sequence_length), stop // self.sequence_length
+        return first, first + self._order(derive(self.seed, "cut sequences", epoch, window), max(0, end - first))
+
+    def _sequences_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        if not self.shuffles_sequences:
+            return positions
+        sequences = positions.copy()
+        for window in self.windows_between(epoch, int(positions[0]), int(positions[-1]) + 1):
+            first, order = self._sequence_order(epoch, window)
+            is_inside = (first <= positions) & (positions < first + len(order))
+            sequences[is_inside] = order[positions[is_inside] - first]
+        return sequences
 
     @recent(4)
     def _token_starts(self, epoch: int) -> np.ndarray:

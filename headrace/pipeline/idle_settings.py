@@ -10,7 +10,7 @@ from headrace.config.pipeline_settings import PipelineSettings, Section
 from headrace.errors import HeadraceError, suggest
 from headrace.imports import application
 from headrace.samples.packed import PackedSamples
-from headrace.samples.tables import columns_read, task_class
+from headrace.samples.tables import columns_read, joins_documents, task_class
 from headrace.tasks.contrastive import Contrastive
 from headrace.tasks.detect import Detect
 from headrace.tasks.mlm import MaskedLanguage
@@ -99,6 +99,8 @@ def _idle(settings: PipelineSettings, *, is_built_in: bool) -> Iterator[tuple[st
         keys += ["text.mask_id", "text.special_ids"] if is_packed else ["text.eos_id"]
         keys += ["text.mask_probability"] * (task is not MaskedLanguage) + ["data.box_format"] * (task is not Detect)
         yield from ((key, name) for key in keys)
+    if not joins_documents(settings) or not settings.shuffle.enabled:
+        yield "shuffle.sequences", name if settings.shuffle.enabled else "shuffle.enabled=false"
     if not settings.batch_mix.is_on:
         yield "batch_mix.probability", "batch_mix.mixup and batch_mix.cutmix at 0"
     if not settings.snapshot.enabled:

@@ -59,10 +59,7 @@ def arranged(
     if task.keeps_rows_whole:
         packed: Packed = WholeExamples(**order, **_count_sequences(settings, plan, counted, training=training))
     else:
-        group_tokens = np.zeros(len(plan.group_rows), np.int64)
-        for group, lengths in counted:
-            group_tokens[group] = lengths.sum(dtype=np.int64)
-        packed = JoinedDocuments(**order, group_tokens=group_tokens)
+        packed = JoinedDocuments(**order, **_count_tokens(settings, plan, counted))
     if not packed.num_samples:
         raise HeadraceError(f"No row of {index.root} gives a token to pack. Check data.columns and text.max_length.")
     if training and packed.group_tokens.sum() <= plan.num_rows - packed.rows_too_long:
@@ -82,6 +79,17 @@ def _report_rows_without_text(storage: Storage, index: Index, task: Samples) -> 
 def _count(task: Samples, table: pa.Table) -> np.ndarray:
     starts = range(0, table.num_rows, _SLICE_ROWS)
     return np.concatenate([task.lengths(Rows.of(table.slice(start, _SLICE_ROWS))) for start in starts])
+
+
+def _count_tokens(settings: PipelineSettings, plan: Plan, counted: Iterator[tuple[int, np.ndarray]]) -> dict[str, Any]:
+    """The arguments of `JoinedDocuments`. `auto` shuffles the sequences if most batches would hold one document."""
+    group_tokens, in_long_documents = np.zeros(len(plan.group_rows), np.int64), 0
+    for group, lengths in counted:
+        group_tokens[group] = lengths.sum(dtype=np.int64)
+        in_long_documents += lengths[lengths > plan.batch_size * settings.text.max_length].sum(dtype=np.int64)
+    wanted = settings.shuffle.sequences
+    shuffles = 2 * in_long_documents > group_tokens.sum() if wanted == "auto" else wanted
+    return {"group_tokens": group_tokens, "shuffles_sequences": bool(shuffles)}
 
 
 def _count_sequences(

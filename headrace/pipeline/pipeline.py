@@ -219,11 +219,13 @@ class Pipeline:
                 still_valid(pinned, settings, self.storage)  # which tells of rows deleted in later versions
             return self
         pipe = build_pipeline(settings, epochs=self.epochs, tables=still_valid(pinned, settings, self.storage))
-        changed = "classes" if pipe.classes != self.classes else "batches" if has_same_rows else "rows"
-        log.warning(
-            f"That state was saved with other {changed} than a new run would have, and the resumed batches keep to "
-            "those. So take `classes`, `validation`, `batch` and `locate` from loader.pipe, or pipe.restored(state)."
-        )
+        if not has_same_rows:
+            changed = "rows and classes" if pipe.classes != self.classes else "rows"
+            log.warning(
+                f"The table's {changed} have changed since that state was saved, and the resumed batches keep to the "
+                "old ones. So take `classes`, `validation`, `batch` and `locate` from loader.pipe, or "
+                "pipe.restored(state)."
+            )
         restored = pipe if self.split.training else pipe.validation
         assert restored
         return restored

@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from headrace.config.pipeline_settings import PipelineSettings, SomeSettings
 from headrace.config.targets import code_digests
 from headrace.imports.aliases import current_names
-from headrace.samples.tables import columns_read, selections, task_class
+from headrace.samples.tables import columns_read, joins_documents, selections, task_class
 from headrace.urls import redact_settings
 
 # Settings that older recipes lack, each with the value that gives the batches of those runs.
@@ -28,6 +27,7 @@ _BEFORE_THEY_EXISTED = {
     "text.bucket": False,
     "batch_mix": None,
     "shuffle.lanes": 1,
+    "shuffle.sequences": False,
     "train.decay_norms_and_biases": True,
 }
 # The other `auto` settings keep their usual value, or stop a run for which it is wrong.
@@ -76,15 +76,19 @@ def table_recipe(settings: PipelineSettings) -> dict[str, Any]:
         "loader.batch_size": settings.loader.batch_size,
         "loader.drop_last": settings.loader.drop_last,
         **{f"sampling.{name}": value for name, value in settings.sampling},
-        **{f"shuffle.{name}": value for name, value in settings.shuffle},
+        **{f"shuffle.{name}": value for name, value in settings.shuffle if name != "sequences"},
+        **({"shuffle.sequences": settings.shuffle.sequences} if joins_documents(settings) else {}),
         **{f"snapshot.{name}": value for name, value in snapshot.items()},
         **{f"the code of {name}": digest for name, digest in code.items()},
     }
     return as_json(recipe)
 
 
-def as_begun(settings: SomeSettings, recipe: Mapping[str, Any]) -> SomeSettings:
+def as_begun(settings: SomeSettings, recipe: dict[str, Any]) -> SomeSettings:
     """The settings, with each `auto` that Headrace chooses set to the value that it had in a saved recipe."""
+    if settings.shuffle.sequences == "auto" and joins_documents(settings):
+        sequences = (_BEFORE_THEY_EXISTED | recipe)["shuffle.sequences"]
+        settings = settings.model_copy(update={"shuffle": settings.shuffle.with_chosen(sequences=sequences)})
     for key in _CHOSEN:
         section, name = key.split(".")
         if key in recipe and (own := getattr(settings, section)).is_auto(name):

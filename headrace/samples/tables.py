@@ -20,6 +20,7 @@ from headrace.lake.storage import Storage
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Samples
 from headrace.samples.held_out import refuse_mixed_splits, without_validation_rows
+from headrace.samples.packed import PackedSamples
 
 
 @formerly(surveys="indexed_tables")
@@ -41,6 +42,12 @@ class Tables:
 
 def task_class(settings: PipelineSettings) -> type[Samples]:
     return resolve(settings.task.samples, "task.samples")
+
+
+def joins_documents(settings: PipelineSettings) -> bool:
+    """Whether the task lays its rows end to end, and cuts sequences from them."""
+    task = task_class(settings)
+    return issubclass(task, PackedSamples) and not task.keeps_rows_whole
 
 
 def columns_read(settings: PipelineSettings) -> dict[str, str]:

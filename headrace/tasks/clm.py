@@ -1,12 +1,13 @@
 """Causal language modelling: documents, as text or as token ids, joined and cut into full sequences."""
 
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.errors import HeadraceError
 from headrace.kernel import columns as kernel
 from headrace.kernel import library
 from headrace.samples.base import Batch, Context
@@ -16,7 +17,8 @@ from headrace.tasks.language import OUTSIDE, PackedLanguage
 from headrace.text.column import holds_text
 
 _LONG_TEXT = 2**16  # characters. Such a text spans several tickets, so its ids are kept for the next
-_KEPT_TEXTS = 8
+_KEPT_CHARACTERS = 2**27  # of such texts. With shuffled sequences, each ticket draws on many
+_PROBED_ROWS = 256
 
 
 class CausalLanguage(PackedLanguage):
@@ -27,10 +29,28 @@ class CausalLanguage(PackedLanguage):
     def __init__(self, context: Context) -> None:
         self._holds_text = holds_text(context)
         super().__init__(context, tokenises=self._holds_text)
-        self._name, self._recent = self.columns["text"], dict[str, list[int]]()
+        self._name, self._recent = self.columns["text"], dict[str, np.ndarray]()
         if self._holds_text:
             self._require_eos()
+        elif not context.source:
+            self._refuse_stored_padding(context)
         self.gil_share = 0.2 if library.find() and not self._holds_text else 1.0
+
+    def _refuse_stored_padding(self, context: Context) -> None:
+        """Padding would be learned as text. Rows that were padded to one length end in runs of the pad id."""
+        pad_id = self.vocabulary.pad_id if self.vocabulary.pad_id is not None else self.vocabulary.eos_id
+        if pad_id is None:
+            return
+        _, rows = next(context.read_in_order(_PROBED_ROWS))
+        values, ends, lengths = _flat(self._token_lists(rows))
+        starts, ends = (ends - lengths)[lengths > 3], ends[lengths > 3]
+        is_pad = values == pad_id
+        is_padded = (is_pad[ends - 1] & is_pad[ends - 2]) | (is_pad[starts] & is_pad[starts + 1])
+        if len(set(lengths.tolist())) == 1 and 4 * is_padded.sum() > len(lengths) > 1:
+            raise HeadraceError(
+                f"The ids in {context.settings.data.setting('columns.text')}={self._name} are padded with {pad_id}, "
+                "which task=clm would learn as text. Store them without padding, or give the text itself."
+            )
 
     def _token_lists(self, rows: Rows) -> pa.Array:
         """Each row's ids, or null where it has no text."""
@@ -40,11 +60,23 @@ class CausalLanguage(PackedLanguage):
         texts, recent = column.fill_null("").to_pylist(), self._recent
         known = {place: recent[text] for place, text in enumerate(texts) if len(text) > _LONG_TEXT and text in recent}
         encodings = self._tokenizer.encode_batch_fast(["" if n in known else text for n, text in enumerate(texts)])
-        ids = [known.get(place) or encoding.ids for place, encoding in enumerate(encodings)]
-        long_texts = [(text, own) for text, own in zip(texts, ids, strict=True) if len(text) > _LONG_TEXT]
-        self._recent = dict([*recent.items(), *long_texts][-_KEPT_TEXTS:])
+        ids: list[Any] = [known.get(place, encoding.ids) for place, encoding in enumerate(encodings)]
+        new = {
+            text: np.array(ids[n], np.int32)
+            for n, text in enumerate(texts)
+            if len(text) > _LONG_TEXT and n not in known
+        }
+        if new:  # the dict is replaced whole, since other threads may be reading it
+            newest_first = [*new.items(), *recent.items()]
+            sizes = accumulate((len(text) for text, _ in newest_first), initial=0)
+            self._recent = dict(
+                item for item, size in zip(newest_first, sizes, strict=False) if size < _KEPT_CHARACTERS
+            )
         offsets = np.cumsum([0, *map(len, ids)])
-        values = np.fromiter(chain.from_iterable(ids), np.int32, offsets[-1])
+        if known:
+            values = np.concatenate([np.asarray(own, np.int32) for own in ids])
+        else:
+            values = np.fromiter(chain.from_iterable(ids), np.int32, offsets[-1])
         return pa.LargeListArray.from_arrays(offsets, values, mask=column.is_null())
 
     def lengths(self, rows: Rows) -> np.ndarray:

@@ -165,3 +165,36 @@ def test_a_table_of_only_bad_or_empty_rows_says_so(tmp_path, tokenizer, caplog):
     with pytest.raises(HeadraceError, match="1 sequences, which its 50 rows fill"):
         headrace.load(f"data.path={path}", "task=clm", "text.eos_id=3")
     assert "Are its texts empty?" in caplog.text
+
+
+def books(*overrides, lengths=(700,) * 12, group_rows=2):
+    """Each token is its own number, and the tokens of book n begin at 1,000 n."""
+    path = write(
+        Path("books.parquet"), {"text": [1000 * n + np.arange(size) for n, size in enumerate(lengths)]}, group_rows
+    )
+    return headrace.load("task=clm", f"data.path={path}", "text.max_length=16", "loader.batch_size=8", *overrides)
+
+
+@pytest.mark.parametrize("window_rows", [2, 6, 12])
+def test_books_share_their_batches_and_every_token_comes_once(window_rows):
+    pipe = books(f"shuffle.window_rows={window_rows}", "loader.drop_last=false")
+    tokens = epoch(pipe, 1)["input_ids"]
+    assert sorted(tokens.ravel()) == [1000 * n + offset for n in range(12) for offset in range(700)]
+    per_batch = [len(np.unique(tokens[first : first + 8] // 1000)) for first in range(0, len(tokens), 8)]
+    assert np.mean(per_batch) > 0.9 * window_rows * (1 - (1 - 1 / window_rows) ** 8)
+    assert_same(joined(pipe.batch(70, rank, 4) for rank in range(4)), pipe.batch(70))
+
+
+def test_a_state_from_before_sequences_were_shuffled_keeps_its_order():
+    in_order = books("shuffle.sequences=false")
+    state = in_order.pins() | {"step": 0}
+    del state["recipe"]["shuffle.sequences"]
+    pipe = headrace.load("task=clm", "data.path=books.parquet", "text.max_length=16", "loader.batch_size=8")
+    assert len(np.unique(in_order.batch(1)["input_ids"] // 1000)) == 1
+    assert_same(pipe.restored(state).batch(1), in_order.batch(1))
+
+
+def test_stored_padding_is_not_learned_as_text():
+    path = write(Path("padded.parquet"), {"text": [[5, 6, 7, 0, 0], [5, 6, 7, 8, 9]] * 20})
+    with pytest.raises(HeadraceError, match="padded with 0"):
+        headrace.load("task=clm", f"data.path={path}", "text.pad_id=0", "text.max_length=4", "loader.batch_size=2")
