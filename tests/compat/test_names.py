@@ -21,7 +21,7 @@ EXAMPLES = "".join(path.read_text() for path in PINNED.parent.glob("*/examples.t
 
 def test_every_name_that_a_released_example_imports_is_there():
     imports = set(re.findall(r"^ *from ((?:app|headrace|pipelines|train)\b\S*) import (.+)", EXAMPLES, re.MULTILINE))
-    assert len(imports) > 15
+    assert ("app.config", "load_pipeline") in imports
     for module, names in imports:
         exec(f"from {module} import {names}")
 
