@@ -54,7 +54,7 @@ def timm_architecture(name: str) -> str | None:
         return None
     import timm
 
-    name = timm.models.get_deprecated_models().get(name, name)
+    name = timm.models.get_deprecated_models().get(name) or name
     return name.partition(".")[0] if timm.is_model(name) else None
 
 
