@@ -34,7 +34,8 @@ def fast_ops(target: Target) -> list[Op] | None:
     if name := transform_name(target):
         return albumentations.REGISTRY.ops(name, arguments(target))
     if name := torchvision_name(target):
-        return _sometimes(target) if name == "RandomApply" else torchvision.REGISTRY.ops(name, arguments(target))
+        given = arguments(target) if target["_target_"].startswith(V2) else torchvision.as_v2(name, arguments(target))
+        return _sometimes(target) if name == "RandomApply" else torchvision.REGISTRY.ops(name, given)
     transform = instantiate(target, "augment") if target.get("_target_") in _OWN else target.get(INSTANCE)
     if isinstance(transform, OwnTransform):
         return transform.ops

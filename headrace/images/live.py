@@ -8,6 +8,7 @@ from headrace.config.pipeline_settings import Target
 from headrace.config.targets import INSTANCE, arguments, instantiate, resolve
 from headrace.errors import HeadraceError
 from headrace.images.fast_path import V2, fast_ops, is_timms, torchvision_name
+from headrace.images.libraries.torchvision import as_v2
 
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
 _RUN_ON_THE_DEVICE = ("Normalize", "ToTensorV2", "ToTensor", "ToDtype", "ConvertImageDtype", "RandomErasing")
@@ -97,6 +98,8 @@ def _by_arguments(transform: Any, setting: str) -> Target | None:
 def _as_given_to_torchvision(transform: Any, values: dict[str, Any], setting: str) -> dict[str, Any]:
     """Undoes what torchvision's constructors make of their arguments, and leaves only plain values."""
     name, values = type(transform).__name__, {key: _plain(value) for key, value in values.items()}
+    if not type(transform).__module__.startswith(V2):
+        values = as_v2(name, values)
     if name == "RandomApply":
         values["transforms"] = as_targets(list(transform.transforms), setting)
     elif name == "RandomCrop" and values["padding"] and type(transform).__module__.startswith(V2):

@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import PositiveFloat, ValidationError, validate_call
+from pydantic import PositiveFloat, PositiveInt, ValidationError, validate_call
 
 from headrace.config.pipeline_settings import Target
 from headrace.config.targets import INSTANCE, arguments
@@ -13,7 +13,7 @@ from headrace.images.framing import OwnTransform
 from headrace.images.libraries import timm
 from headrace.images.libraries.registry import Always, Range, Share
 from headrace.images.libraries.torchvision import Shares
-from headrace.images.pixel_ops import Erase
+from headrace.images.pixel_ops import Erase, EraseSeveral
 
 _TO_TENSOR = ("ToTensorV2", "ToPureTensor")
 
@@ -56,12 +56,13 @@ def _erase_normalised(
     ratio: Range = (0.3, 3.3),
     value: float | tuple[float] | tuple[float, float, float] | Literal["random", "random colour"] = 0,
     inplace: bool = False,
+    counts: tuple[PositiveInt, PositiveInt] = (1, 1),
 ) -> Target:
     """The transform of uint8 pixels that does what torchvision's `RandomErasing` does to normalised ones."""
     mean, std, is_noise = 255 * np.array(normalize.mean), 255 * np.array(normalize.std), isinstance(value, str)
     fill = mean if isinstance(value, str) else mean + std * value
     op = Erase(p, scale, ratio, tuple(fill.tolist()), tuple((std * is_noise).tolist()), per_pixel=value == "random")
-    return {"_target_": "RandomErasing", INSTANCE: OwnTransform(op)}
+    return {"_target_": "RandomErasing", INSTANCE: OwnTransform(op if counts == (1, 1) else EraseSeveral(op, *counts))}
 
 
 def _name(target: Target) -> str | None:

@@ -1,7 +1,7 @@
 """The fast path's operations that keep an image's size: RandAugment and its like, colour jitter, blur and erasing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import NormalDist
 from typing import NamedTuple
@@ -153,4 +153,23 @@ class Erase(PixelOp):
             noise = short_draws(derive(keys[place : place + 1], "noise"), 3 * shape[0] * shape[1]) >> 16 - _NOISE_BITS
             for channel, own in enumerate(noise.reshape(3, *shape)):
                 images[place][top : top + height, left : left + width, channel] = levels[channel].take(own)
+        return images
+
+
+@dataclass(frozen=True)
+class EraseSeveral(PixelOp):
+    """As `one`, with from `least` to `most` rectangles that share its area, as timm paints them."""
+
+    one: Erase
+    least: int
+    most: int
+
+    def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
+        draws = uniform(keys, 2)
+        counts = self.least + integers_up_to(np.array(self.most - self.least), draws[:, 1])
+        for place in np.flatnonzero(draws[:, 0] < self.one.p).tolist():
+            count, (smallest, largest) = int(counts[place]), self.one.scale
+            share = replace(self.one, p=1, scale=(smallest / count, largest / count))
+            for number in range(count):
+                share.apply(images[place][None], derive(keys[place : place + 1], "rectangle", number))
         return images

@@ -68,15 +68,14 @@ def _rand_augment(transform: Any) -> list[ops.Op] | None:
 def _random_resized_crop(transform: Any) -> list[ops.Op] | None:
     if not (names := _filter_names(transform.interpolation)):
         return None
-    filters = tuple(map(resize_filter, names))
+    filters = tuple(resize_filter("nearest-exact" if name == "nearest" else name) for name in names)  # as Pillow's is
     return [ops.RandomResizedCrop(transform.size, filters, tuple(transform.scale), tuple(transform.ratio))]
 
 
-def erasing_arguments(transform: Any) -> dict[str, Any] | None:
-    """The arguments of torchvision's `RandomErasing` for what timm's does, if it paints a single rectangle."""
-    if transform.max_count != 1 or transform.min_count != 1:
-        return None
+def erasing_arguments(transform: Any) -> dict[str, Any]:
+    """The arguments of torchvision's `RandomErasing` for what timm's does, and the bounds of its `counts`."""
     return {
+        "counts": (transform.min_count, transform.max_count),
         "p": transform.probability,
         "scale": (transform.min_area, transform.max_area),
         "ratio": tuple(map(math.exp, transform.log_aspect_ratio)),

@@ -64,6 +64,12 @@ def resize_filter(name: str, antialias: bool | None = True) -> int:
     return ANTIALIASED + Resampling[name.upper()] if antialias and is_smooth else PLAIN_FILTERS[name]
 
 
+def as_v2(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which v2 does what an older transform does to a Pillow image, whose "nearest" is exact."""
+    is_nearest = arguments.get("interpolation") in ("nearest", "NEAREST", Resampling.NEAREST)
+    return arguments | {"interpolation": "nearest-exact"} if "Resize" in name and is_nearest else arguments
+
+
 @REGISTRY.stands_for("ToImage", "ToPureTensor", "PILToTensor", "RGB", "Identity", "SanitizeBoundingBoxes")
 def _nothing() -> list[ops.Op]:
     """Images are always uint8 RGB, and empty boxes are always dropped."""
