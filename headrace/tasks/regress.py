@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
+from headrace.images.evaluation import fit, stretch
+from headrace.images.live import expanded
 from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys
 from headrace.samples.base import Context, Made
@@ -32,7 +34,8 @@ class Regress(OnImages):
             raise HeadraceError(
                 f"data.columns.label={name} holds {type_name(kind)}, but task=regress needs a number or a list of them."
             )
-        super().__init__(context)
+        crops = any("Crop" in str(target.get("_target_")) for target in expanded(context.settings.augment, "augment"))
+        super().__init__(context, evaluation=fit if crops else stretch)  # the label may be anywhere in the image
         probed = pa.concat_arrays([rows.column(name) for rows in context.read_spread(name, _PROBED_ROWS)])
         lengths = pc.mode(pc.list_value_length(probed)).field("mode").to_pylist() if is_list(kind) else []
         self._shape: tuple[int, ...] = getattr(context.training, "_shape", tuple(lengths))

@@ -93,8 +93,8 @@ def test_beta_draws_have_their_distribution(alpha):
 @pytest.mark.parametrize("mix", ["batch_mix.mixup=0.8", "batch_mix.cutmix=1"])
 def test_mix_weight_is_the_share_of_the_image_that_has_mix_label(tmp_path, mix):
     images = [encode(np.full((16, 16, 3), 25 * (n % 10), np.uint8), "PNG") for n in range(64)]
-    path = write(tmp_path / "t.parquet", {"image": images, "label": np.arange(64) % 10})
-    pipe = photos(path, mix, f"data.val_path={path}")
+    path, other = (write(tmp_path / f"{name}.parquet", {"image": images, "label": np.arange(64) % 10}) for name in "tv")
+    pipe = photos(path, mix, f"data.val_path={other}")
     rows = epoch(pipe)
     weights = rows["mix_weight"]
     expected = 25 * ((1 - weights) * rows["label"] + weights * rows["mix_label"])
@@ -130,3 +130,12 @@ def test_mixed_batches_are_the_same_at_any_world_size_through_bad_rows_and_the_t
 def test_what_cannot_act_is_refused(table, overrides, message):
     with pytest.raises(HeadraceError, match=message):
         photos(table, *overrides)
+
+
+def test_regress_keeps_the_whole_image_in_both_splits(tmp_path):
+    image = np.zeros((16, 48, 3), np.uint8)
+    image[:, :6], image[:, -6:] = 255, 100
+    path = write(tmp_path / "t.parquet", {"image": [encode(image, "PNG")] * 40, "label": np.arange(40.0)})
+    pipe = photos(path, "task=regress", "data.val_fraction=0.3")
+    for split in (pipe, pipe.validation):
+        assert (epoch(split)["image"][:, 0, [0, -1], 0] == [255, 100]).all()
