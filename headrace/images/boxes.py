@@ -1,25 +1,42 @@
 """Tracks the bounding boxes of a ticket's images through the transforms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from headrace.images.annotations import Annotations, Sample
 from headrace.images.geometry import Geometry, Sizes, whole
 
-Format = Literal["coco", "voc", "yolo"]
+Format = Literal["coco", "voc", "yolo", "coco_fractions", "voc_fractions", "yolo_pixels"]
+Layout = Literal["corner and size", "corners", "centre and size"]
 NO_BOX = -1
+
+
+class Meaning(NamedTuple):
+    layout: Layout
+    in_fractions: bool  # of the image's width and height, and otherwise in pixels
+
+
+FORMATS: dict[Format, Meaning] = {
+    "coco": Meaning("corner and size", False),
+    "voc": Meaning("corners", False),
+    "yolo": Meaning("centre and size", True),
+    "coco_fractions": Meaning("corner and size", True),
+    "voc_fractions": Meaning("corners", True),
+    "yolo_pixels": Meaning("centre and size", False),
+}
 
 
 def to_corners(stored: np.ndarray, sizes: np.ndarray, box_format: Format) -> np.ndarray:
     """Converts N×M×4 boxes from a stored format to xyxy pixels. `sizes` is N×2: each image's height and width."""
-    first, second = stored[..., :2], stored[..., 2:]
-    if box_format == "coco":
-        return np.concatenate([first, first + second], axis=-1)
-    if box_format == "yolo":
-        return np.concatenate([first - second / 2, first + second / 2], axis=-1) * extent(sizes)
-    return stored
+    (layout, in_fractions), first, second = FORMATS[box_format], stored[..., :2], stored[..., 2:]
+    if layout == "corner and size":
+        stored = np.concatenate([first, first + second], axis=-1)
+    elif layout == "centre and size":
+        stored = np.concatenate([first - second / 2, first + second / 2], axis=-1)
+    return stored * extent(sizes) if in_fractions else stored
 
 
 def extent(sizes: np.ndarray) -> np.ndarray:
@@ -107,9 +124,14 @@ class Boxes(Annotations):
         present = ~np.isnan(self.corners[place, :, 0])
         return self.finished.get(place) or (self.corners[place, present], self.labels[place, present])
 
-    def packed(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns all rows' corners and labels, padded at the end, with 0 and NO_BOX, to the longest row."""
+    def packed(self, chosen: Callable[[np.ndarray], np.ndarray] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Returns all rows' corners and labels, padded at the end, with 0 and NO_BOX, to the longest row.
+
+        `chosen` takes a row's labels, and marks the boxes to keep.
+        """
         rows = [self.of(place) for place in range(len(self.stored))]
+        if chosen:
+            rows = [(corners[chosen(labels)], labels[chosen(labels)]) for corners, labels in rows]
         width = max(len(labels) for _, labels in rows)
         corners, labels = np.zeros((len(rows), width, 4), np.float32), np.full((len(rows), width), NO_BOX)
         for place, (row_corners, row_labels) in enumerate(rows):

@@ -1,14 +1,20 @@
-"""Object detection: `image`, `boxes` (float32, N×M×4, xyxy pixels of the output) and `box_labels` (N×M, −1 pads)."""
+"""Object detection: `image`, `boxes` (float32, N×M×4, xyxy pixels of the output) and `box_labels` (N×M, −1 pads).
+
+If the table marks crowds or difficult objects, validation has those apart, in `ignored_boxes` and `ignored_labels`.
+"""
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from dataclasses import replace
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
-from headrace.images.boxes import NO_BOX, Boxes, Format, implausible, to_corners
+from headrace.images import box_formats
+from headrace.images.boxes import FORMATS, NO_BOX, Boxes, Format
 from headrace.images.evaluation import stretch
 from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys
@@ -17,16 +23,17 @@ from headrace.samples.label_column import NO_LABEL, ClassNumbers
 from headrace.samples.rows import Rows
 from headrace.tasks.on_images import OnImages
 
-_PROBED_ROWS = 256
-# The field names by which a struct is known as a box. `data.box_format` still says what the four numbers mean.
-_BOX_FIELD_NAMES = [
-    ("x", "y", "w", "h"),
-    ("x", "y", "width", "height"),
-    ("cx", "cy", "w", "h"),
-    ("xmin", "ymin", "xmax", "ymax"),
-    ("x_min", "y_min", "x_max", "y_max"),
-    ("x1", "y1", "x2", "y2"),
-]
+_PROBED_ROWS, _MOST_PROBES = 256, 16
+# The names of the lists that flag some boxes. A crowd is no object, and a difficult object is one that no score counts.
+_CROWDS, _DIFFICULT = ("iscrowd", "is_crowd", "is_group_of", "IsGroupOf"), ("difficult", "is_difficult")
+_IGNORED = 2**20  # is added to the class number of a box that no score counts, while it goes through the transforms
+_ARRAYS = {"boxes": "box_labels", "ignored_boxes": "ignored_labels"}
+
+
+def _beside(boxes: str, names: tuple[str, ...]) -> list[str]:
+    """The columns of these names that would belong to a column of boxes: its own fields, and its siblings."""
+    parent = boxes[: boxes.rfind(".") + 1]
+    return [prefix + name for prefix in (f"{boxes}.", parent) for name in names]
 
 
 def _is_number(kind: pa.DataType) -> bool:
@@ -45,16 +52,29 @@ class Detect(OnImages):
     counters = ("clipped_boxes", "dropped_boxes")
 
     def __init__(self, context: Context) -> None:
-        self.columns, self._format = context.settings.data.columns, context.settings.data.box_format
+        data = context.settings.data
+        self.columns, self._is_scored = data.columns, context.training is not None
+        self._given: Format | None = None if data.is_auto("box_format") else data.box_format
         self._has_static_transforms = bool(context.settings.snapshot.steps)
         self._class_numbers = ClassNumbers(context.classes)
-        self._box_fields = self._check_types(context.index.schema)
+        source = replace(context, index=context.source or context.index)  # a snapshot's boxes have lost their names
+        self._fields = self._check_types(source.index.schema)
+        self._format = self._given or self._named_format(source) or "coco"
+        self._flags = self._find_flags(source)
+        # All sources must give the same arrays, though only some may have flags.
+        if self._is_scored and (self._flags or data.is_a_source):
+            self.padding = {**self.padding, "ignored_boxes": 0, "ignored_labels": NO_BOX}
         super().__init__(context, evaluation=stretch, annotations=self._read_boxes)
         self.gil_share = 1.0
-        self._check_format(next(context.read_in_order(_PROBED_ROWS))[1])
+        if not context.source:
+            self._check_format(context)
 
-    def _check_types(self, schema: pa.Schema) -> tuple[str, ...] | None:
-        """Checks the types of the box and label columns. Returns a box's field names if it is a struct, else None."""
+    @classmethod
+    def columns_if_present(cls, named: Mapping[str, str]) -> tuple[str, ...]:
+        return tuple(_beside(named["boxes"], _CROWDS + _DIFFICULT))
+
+    def _check_types(self, schema: pa.Schema) -> box_formats.Fields | None:
+        """Checks the types of the box and label columns. Returns a box's fields if it is a struct, else None."""
         boxes, labels = (schema.field(self.columns[role]).type for role in ("boxes", "label"))
         if not is_list(labels) or pa.types.is_nested(labels.value_type):
             raise HeadraceError(
@@ -64,41 +84,55 @@ class Detect(OnImages):
         box = boxes.value_type if is_list(boxes) else None
         if box is not None and (pa.types.is_null(box) or (is_list(box) and _is_number(box.value_type))):
             return None
-        names = set(box.names) if box is not None and pa.types.is_struct(box) else set()
-        if fields := next((fields for fields in _BOX_FIELD_NAMES if names >= set(fields)), None):
+        if box is not None and pa.types.is_struct(box) and (fields := box_formats.fields_of(box.names, self._given)):
             return fields
         raise HeadraceError(
             f"data.columns.boxes={self.columns['boxes']} holds {type_name(boxes)}, not lists of four numbers. "
             "Dots reach into a list of structs: objects.bbox."
         )
 
-    def _check_format(self, rows: Rows) -> None:
-        """Raises HeadraceError if these rows' boxes seem not to be in `data.box_format`. A few may be off."""
-        boxes, sizes = self._read_boxes(rows)[0], self.images.sizes(rows)
-        present = (boxes.labels != NO_BOX) & sizes.all(axis=1, keepdims=True)
-        wrong_by_format = {
-            name: int((implausible(to_corners(boxes.stored, sizes, name), sizes) & present).sum())
-            for name in get_args(Format)
-        }
-        wrong, total = wrong_by_format[self._format], int(present.sum())
-        best = min(wrong_by_format, key=wrong_by_format.__getitem__)
-        another_fits = wrong_by_format[best] < wrong / 4
-        enough_to_judge = wrong >= 4 or 0 < wrong == total
-        too_many = wrong > total / 2 or (another_fits and wrong > total / 8)
-        if enough_to_judge and too_many:
-            advice = (
-                f"They fit data.box_format={best}." if another_fits else "There are: coco (xywh), voc (xyxy), yolo."
-            )
-            raise HeadraceError(
-                f"data.box_format={self._format}: {wrong} of the first {total} boxes are empty or outside their "
-                f"images. {advice}"
-            )
+    def _named_format(self, context: Context) -> Format | None:
+        if not self._fields:
+            return None
+        name = self.columns["boxes"]
+        spread = context.read_spread(name, _PROBED_ROWS * _MOST_PROBES)
+        boxes = np.concatenate([self._coordinates(rows.column(name)) for rows in spread])
+        usual = getattr(context.training, "_format", None)
+        return box_formats.named_format(self._fields, boxes[np.isfinite(boxes).all(axis=1)], usual)
+
+    def _find_flags(self, context: Context) -> list[str]:
+        """The columns that flag the boxes to set aside. Training learns from difficult objects like any others."""
+        schema, boxes = context.index.schema, self.columns["boxes"]
+        names = _beside(boxes, _CROWDS + _DIFFICULT if self._is_scored else _CROWDS)
+        lists = [name for name in names if name in schema.names and is_list(schema.field(name).type)]
+        if not lists:
+            return []
+        probe = replace(context, index=context.index.only([boxes, *lists]))
+        rows = next(probe.read_in_order(_PROBED_ROWS))[1]
+        counts = _lengths(rows.column(boxes))
+
+        def is_of_these_boxes(flags: pa.Array) -> bool:  # the table may have another column of boxes
+            lengths = _lengths(flags)
+            return bool(2 * ((lengths != counts) & (lengths > 0)).sum() <= (lengths > 0).sum())
+
+        return [name for name in lists if is_of_these_boxes(rows.column(name))]
+
+    def _check_format(self, context: Context) -> None:
+        """Raises HeadraceError if the boxes of the first rows that have any seem not to be in their format."""
+        for _, rows in islice(context.read_in_order(_PROBED_ROWS), _MOST_PROBES):
+            boxes = self._read_boxes(rows)[0]
+            if (present := boxes.labels != NO_BOX).any():
+                sizes = self.images.sizes(rows)
+                present &= sizes.all(axis=1, keepdims=True)
+                stored, own_sizes = boxes.stored[present], sizes[np.nonzero(present)[0]]
+                box_formats.check(stored, own_sizes, self._format, self._fields, is_assumed=not self._given)
+                return
 
     def _coordinates(self, lists: pa.Array) -> np.ndarray:
         """Returns the boxes of all rows, one after another, as K×4. A box that is not four numbers has NaN."""
         boxes = lists.flatten()
-        if self._box_fields:
-            parts = [pc.struct_field(boxes, name).cast(pa.float64()) for name in self._box_fields]
+        if self._fields and pa.types.is_struct(boxes.type):
+            parts = [pc.struct_field(boxes, name).cast(pa.float64()) for name in self._fields.names]
             return np.stack([part.to_numpy(zero_copy_only=False) for part in parts], axis=1)
         coordinates = np.full((len(boxes), 4), np.nan)
         if is_list(boxes.type):
@@ -120,6 +154,17 @@ class Detect(OnImages):
             "a box of it is not four numbers": (has_box & ~np.isfinite(stored).all(axis=2)).any(axis=1),
             "its boxes and their labels differ in number": counts != label_counts,
         }
+        is_flagged = np.zeros_like(has_box)
+        for name in self._flags:
+            flags = rows.column(name)
+            fits = _lengths(flags) == counts
+            checks[f"its boxes and its {name} differ in number"] = ~fits & (_lengths(flags) > 0)
+            values = flags.filter(fits).flatten().cast(pa.bool_()).fill_null(False)
+            is_flagged[has_box & fits[:, None]] |= values.to_numpy(zero_copy_only=False)
+        if self._is_scored:
+            numbers[is_flagged] += _IGNORED
+        else:
+            stored[is_flagged], numbers[is_flagged] = np.nan, NO_BOX
         bad = {place: reason for reason, is_bad in checks.items() for place in np.flatnonzero(is_bad).tolist()}
         stored[list(bad)], numbers[list(bad)] = np.nan, NO_BOX
         return Boxes(stored, numbers, self._format), bad
@@ -127,21 +172,29 @@ class Detect(OnImages):
     def make(self, rows: Rows, keys: Keys) -> Made:
         boxes, bad_boxes = self._read_boxes(rows)
         images, bad_images = self.images.make(rows, keys, boxes)
-        corners, labels = boxes.packed()
+        arrays = {}
+        if "ignored_boxes" in self.padding:
+            corners, labels = boxes.packed(lambda labels: labels >= _IGNORED)
+            arrays = {"ignored_boxes": corners, "ignored_labels": np.maximum(labels - _IGNORED, NO_BOX)}
+        arrays["boxes"], arrays["box_labels"] = boxes.packed((lambda labels: labels < _IGNORED) if arrays else None)
         counts = {"clipped_boxes": boxes.clipped, "dropped_boxes": boxes.dropped}
-        return Made({**images, "boxes": corners, "box_labels": labels, **counts}, bad_boxes | bad_images)
+        return Made(images | arrays | counts, bad_boxes | bad_images)
 
     def collate(self, batch: Batch) -> Batch:
         """Trims the padding to the row that has the most boxes in this rank's batch."""
-        most = int((batch["box_labels"] != NO_BOX).sum(axis=1).max())
-        return batch | {"boxes": batch["boxes"][:, :most], "box_labels": batch["box_labels"][:, :most]}
+        trimmed = {}
+        for boxes, labels in _ARRAYS.items():
+            if boxes in self.padding:
+                most = int((batch[labels] != NO_BOX).sum(axis=1).max())
+                trimmed |= {boxes: batch[boxes][:, :most], labels: batch[labels][:, :most]}
+        return batch | trimmed
 
     def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
-        """Returns the snapshot's images, and the boxes scaled to match. YOLO's are relative, so need no scaling."""
+        """Returns the snapshot's images, and the boxes scaled to match. Fractions need no scaling."""
         images, scales, bad = self.images.static(rows)
         lists = rows.column(self.columns["boxes"])
         coordinates = self._coordinates(lists)
-        if self._format != "yolo":
+        if not FORMATS[self._format].in_fractions:
             coordinates = coordinates * np.repeat(np.tile(scales, 2), _lengths(lists), axis=0)
         boxes = pa.FixedSizeListArray.from_arrays(coordinates.ravel(), 4).cast(pa.large_list(pa.float64()))
         boxes = pa.LargeListArray.from_arrays(np.cumsum([0, *_lengths(lists)]), boxes)
@@ -153,7 +206,9 @@ class Detect(OnImages):
         return self.images.static_recipe() | {"boxes": [self.columns["boxes"], self._format]}
 
     def recipe(self) -> dict[str, Any]:
-        return self.images.recipe() | {"data.box_format": self._format}
+        """A format that the table's own fields decide is no setting for a resume to keep."""
+        is_named = self._fields and not self._given
+        return self.images.recipe() | ({} if is_named else {"data.box_format": self._format})
 
     def facts(self) -> dict[str, Any]:
-        return self.images.facts() | {"box_format": self._format}
+        return self.images.facts() | {"box_format": self._given}

@@ -27,24 +27,22 @@ def _images(batch: Tensors) -> torch.Tensor:
     return batch["image"].permute(0, 3, 1, 2).float().div_(255)
 
 
-def _targets(batch: Tensors) -> list[dict[str, torch.Tensor]]:
+def _targets(boxes: torch.Tensor, labels: torch.Tensor) -> list[dict[str, torch.Tensor]]:
     """Returns each row's boxes and labels in torchvision's form, without the padding.
 
     torchvision keeps class 0 for the background, and refuses a box that rounding has flattened.
     """
-    has_area = (batch["boxes"][..., 2:] > batch["boxes"][..., :2]).all(dim=2)
-    kept = (batch["box_labels"] != NO_BOX) & has_area
-    rows = zip(batch["boxes"], batch["box_labels"], kept, strict=True)
-    return [{"boxes": boxes[keep], "labels": labels[keep] + 1} for boxes, labels, keep in rows]
+    kept = (labels != NO_BOX) & (boxes[..., 2:] > boxes[..., :2]).all(dim=2)
+    return [{"boxes": boxes[row, keep], "labels": labels[row, keep] + 1} for row, keep in enumerate(kept)]
 
 
-def _coco_records(row_id: int, row: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
+def _coco_records(row_id: int, row: Mapping[str, torch.Tensor], *, is_crowd: bool = False) -> list[dict[str, Any]]:
     """Converts one row's true or predicted boxes to COCO annotations."""
     scores = row["scores"].tolist() if "scores" in row else [1.0] * len(row["labels"])
     records = []
     for (x, y, right, bottom), label, score in zip(row["boxes"].tolist(), row["labels"].tolist(), scores, strict=True):
         width, height = right - x, bottom - y
-        record = {"image_id": row_id, "category_id": label, "score": score, "iscrowd": 0}
+        record = {"image_id": row_id, "category_id": label, "score": score, "iscrowd": int(is_crowd)}
         records.append(record | {"bbox": [x, y, width, height], "area": width * height})
     return records
 
@@ -71,17 +69,19 @@ class Detector(Objective):
         valid, count = batch["valid"], batch["valid"].sum()
         used = valid if count else ~valid  # with no valid row the model still runs, and its loss is multiplied by 0
         rows = {name: batch[name][used] for name in ("image", "boxes", "box_labels")}
-        return sum(model(list(_images(rows)), _targets(rows)).values()) * count, count
+        return sum(model(list(_images(rows)), _targets(rows["boxes"], rows["box_labels"])).values()) * count, count
 
     def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
         """Returns lists of row ids, true boxes and predicted boxes, which validation's `+` concatenates."""
         sums: dict[str, list[Any]] = {"images": [], "truth": [], "found": []}
-        rows = zip(batch["row_id"].tolist(), batch["valid"], _targets(batch), model(list(_images(batch))), strict=True)
-        for row_id, valid, truth, predicted in rows:
+        truths, predictions = _targets(batch["boxes"], batch["box_labels"]), model(list(_images(batch)))
+        ignored = _targets(batch["ignored_boxes"], batch["ignored_labels"]) if "ignored_boxes" in batch else []
+        for row, (row_id, valid) in enumerate(zip(batch["row_id"].tolist(), batch["valid"].tolist(), strict=True)):
             if valid:
                 sums["images"].append(row_id)
-                sums["truth"] += _coco_records(row_id, truth)
-                sums["found"] += _coco_records(row_id, predicted)
+                sums["truth"] += _coco_records(row_id, truths[row])
+                sums["truth"] += _coco_records(row_id, ignored[row], is_crowd=True) if ignored else []
+                sums["found"] += _coco_records(row_id, predictions[row])
         return sums
 
     def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
@@ -98,7 +98,7 @@ class Detector(Objective):
             coco.createIndex()
             return coco
 
-        if not sums["truth"]:
+        if all(record["iscrowd"] for record in sums["truth"]):
             return {"map": 0.0, "map_50": 0.0}
         with redirect_stdout(StringIO()):
             scoring = COCOeval(dataset(sums["truth"]), dataset(sums["found"]), "bbox")

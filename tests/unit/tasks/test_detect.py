@@ -1,14 +1,17 @@
 import random
+from contextlib import redirect_stdout
 
 import albumentations as A
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from headrace.errors import HeadraceError
 from tests.support.distributions import assert_same_distribution
 from tests.support.scenes import COCO, COLOURS, HEIGHT, WIDTH, plain, scene
-from tests.support.tables import assert_same, photos, write
+from tests.support.tables import assert_same, encode, photos, write
+from train.objectives.detect import Detector
 
 
 def detect(folder, columns, *overrides, rows=8):
@@ -138,3 +141,113 @@ def test_boxes_refer_to_the_upright_image(tmp_path):
 def test_a_snapshot_scales_the_boxes_with_their_images(tmp_path, jobs_here):
     batch = detect(tmp_path, plain(), "snapshot.enabled=true", "snapshot.size=40", "snapshot.format=raw").batch(0)
     assert_boxes_cover_their_patches(batch)
+
+
+CENTRES = [[x + w / 2, y + h / 2, w, h] for x, y, w, h in COCO]
+
+
+def fractions(boxes):
+    return (np.array(boxes) / [WIDTH, HEIGHT, WIDTH, HEIGHT]).tolist()
+
+
+def named(names, boxes):
+    """The fields are stored in alphabetical order."""
+    return plain() | {"boxes": [[dict(sorted(zip(names.split(), box, strict=True))) for box in boxes]] * 8}
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        named("xmin ymin xmax ymax", VOC),
+        named("XMin YMin XMax YMax", fractions(VOC)),
+        named("x0 y0 x1 y1", VOC),
+        named("x1 y1 x2 y2 width height", [[*box, WIDTH, HEIGHT] for box in VOC]),
+        named("left top right bottom", VOC),
+        named("bbox_left bbox_top bbox_width bbox_height", fractions(COCO)),
+        named("cx cy w h", CENTRES),
+        named("x_center y_center width height", YOLO),
+        named("x y w h", fractions(COCO)),
+        named("x y w h", YOLO),
+    ],
+    ids=lambda columns: " ".join(columns["boxes"][0][0]),
+)
+def test_boxes_follow_their_fields_names(tmp_path, columns):
+    boxes = detect(tmp_path, columns, "augment=whole", f"image_size=[{HEIGHT},{WIDTH}]").batch(0)["boxes"]
+    np.testing.assert_allclose(boxes[0], VOC, atol=1e-4)
+
+
+def test_a_snapshot_keeps_what_the_names_said(tmp_path, jobs_here):
+    snapshot = ["snapshot.enabled=true", "snapshot.size=40", "snapshot.format=raw"]
+    assert_boxes_cover_their_patches(detect(tmp_path, named("cx cy w h", CENTRES), *snapshot).batch(0))
+
+
+def test_names_that_contradict_the_format_or_leave_it_open_stop(tmp_path):
+    with pytest.raises(HeadraceError, match=r"data\.box_format=coco means .* xmin, ymin, xmax, ymax"):
+        detect(tmp_path, named("xmin ymin xmax ymax", VOC), "data.box_format=coco")
+    with pytest.raises(HeadraceError, match=r"data\.box_format=yolo for the centre"):
+        detect(tmp_path, named("x y w h", [[0.4, 0.4, 0.2, 0.2]] * 2))
+
+
+def test_lists_of_corners_stop_even_if_they_would_fit_as_sizes(tmp_path):
+    starts, sizes = np.random.default_rng(0).uniform(0, [[[[30]]], [[[12]]]], (2, 16, 2, 2))
+    as_sizes, as_corners = ({"boxes": np.dstack([starts, last]).tolist()} for last in (sizes + 31, starts + sizes + 3))
+    assert detect(tmp_path, plain(16) | as_sizes, rows=16).batch(0)["valid"].all()
+    with pytest.raises(HeadraceError, match=r"Set data\.box_format=voc"):
+        detect(tmp_path, plain(16) | as_corners, rows=16)
+
+
+@pytest.mark.parametrize(
+    ("columns", "overrides", "trained"),
+    [
+        (plain() | {"iscrowd": [[True, False]] * 8}, [], [1]),
+        (plain() | {"difficult": [[True, False]] * 8}, ["loader.fast_path=false"], [0, 1]),
+        ({"objects": [{"bbox": COCO, "name": list(COLOURS), "iscrowd": [1, 0]}] * 8}, NESTED, [1]),
+        (named("x y w h is_crowd", [[*COCO[0], 1], [*COCO[1], None]]), ["snapshot.enabled=true"], [1]),
+    ],
+)
+def test_crowds_and_difficult_objects_are_set_aside(tmp_path, jobs_here, columns, overrides, trained):
+    other = write(tmp_path / "v.parquet", {"image": [scene()] * 8} | columns)
+    pipe = detect(tmp_path, columns, f"data.val_path={other}", f"image_size=[{HEIGHT},{WIDTH}]", *overrides)
+    assert pipe.batch(0)["box_labels"].tolist() == [trained] * 8
+    batch = pipe.validation.batch(0)
+    assert (batch["ignored_labels"].tolist(), batch["box_labels"].tolist()) == ([[0]] * 8, [[1]] * 8)
+    np.testing.assert_allclose([batch["ignored_boxes"][0, 0], batch["boxes"][0, 0]], VOC, atol=1e-3)
+
+
+def test_the_score_is_that_of_pycocotools_on_the_stored_annotations(tmp_path):
+    from pycocotools import coco, cocoeval
+
+    rng, rows = np.random.default_rng(0), 16
+    boxes = np.dstack([rng.uniform(0, 40, (rows, 5, 2)), rng.uniform(8, 38, (rows, 5, 2))])
+    labels, crowds = rng.integers(0, 3, (rows, 5)), rng.random((rows, 5)) < 0.3
+    found = np.abs(boxes.repeat(2, axis=1) + rng.normal(0, 2, (rows, 10, 4)))
+    found[:, 1::2, 2:] /= 2  # a part of a box, which only a crowd forgives
+    found_labels, scores = labels.repeat(2, axis=1), rng.random((rows, 10))
+    columns = {"boxes": boxes.tolist(), "label": labels.tolist(), "iscrowd": crowds.tolist()}
+    other = write(tmp_path / "v.parquet", columns | {"image": [encode(np.zeros((HEIGHT, WIDTH, 3), np.uint8))] * rows})
+    pipe = detect(tmp_path, columns, f"data.val_path={other}", f"loader.batch_size={rows}", rows=rows)
+    corners = np.dstack([found[..., :2], found[..., :2] + found[..., 2:]]) * 64 / [WIDTH, HEIGHT, WIDTH, HEIGHT]
+    predicted = [
+        {"boxes": own, "labels": numbers + 1, "scores": sure}
+        for own, numbers, sure in zip(*map(torch.tensor, (corners, found_labels, scores)), strict=True)
+    ]
+    objective = Detector(pipe.settings.model, {"classes": [0, 1, 2], "counters": []} | pipe.split.samples.facts())
+    batch = {name: torch.tensor(array) for name, array in pipe.validation.batch(0).items()}
+    ours = objective.metrics(objective.evaluate(lambda images: predicted, batch))
+
+    def records(boxes, labels, name, values):
+        return [
+            {"id": number, "image_id": place[0], "category_id": labels[place], "bbox": boxes[place].tolist()}
+            | {"area": boxes[place][2:].prod(), name: values[place]}
+            for number, place in enumerate(np.ndindex(labels.shape), 1)
+        ]
+
+    with redirect_stdout(None):
+        truth = coco.COCO()
+        truth.dataset = {"images": [{"id": n} for n in range(rows)], "categories": [{"id": n} for n in range(3)]}
+        truth.dataset |= {"info": {}, "annotations": records(boxes, labels, "iscrowd", crowds)}
+        truth.createIndex()
+        scoring = cocoeval.COCOeval(truth, truth.loadRes(records(found, found_labels, "score", scores)), "bbox")
+        scoring.evaluate(), scoring.accumulate(), scoring.summarize()
+    assert 0.1 < scoring.stats[0] < 0.9
+    assert [ours["map"], ours["map_50"]] == pytest.approx(scoring.stats[:2], abs=1e-6)
