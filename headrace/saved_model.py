@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 from headrace.config.compose import load_settings
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.augment import Augmenter
-from headrace.images.codecs.decode import Cell
-from headrace.images.codecs.depth import BitDepth
+from headrace.images.codecs import pillow
+from headrace.images.codecs.decode import UPRIGHT, Cell, StoredImage, may_have_16_bits
+from headrace.images.codecs.depth import BitDepth, WatchedDepth
 from headrace.images.evaluation import fit, stretch
 from headrace.images.live import as_targets, expanded
 from headrace.images.normalize import split_off_normalize
@@ -58,12 +59,24 @@ class Preprocess:
                 raise HeadraceError("Cannot preprocess an empty list of images.")
             return torch.stack([self(image) for image in images])
         try:
-            ((_, pixels),) = self._augmenter.each([_as_cell(images)], derive("preprocess"))
+            ((_, pixels),) = self._augmenter.each([self._as_cell(images)], derive("preprocess"))
             if isinstance(pixels, BadRow):
                 raise pixels
         except (BadRow, TransformError) as error:
             raise HeadraceError(f"Cannot preprocess that image: {error}.") from None
         return self._normalizer.contiguous(torch.tensor(pixels[None]))[0]
+
+    def _as_cell(self, image: Any) -> Cell:
+        """Raises BadRow for a dim 16-bit image, unless the user or the training table has settled `data.image_bits`."""
+        data, watched = self._settings.data, WatchedDepth()
+        is_open = data.is_auto("image_bits")
+        cell = _as_cell(image, data.max_pixels, watched if is_open else BitDepth(data.image_bits))
+        if is_open and may_have_16_bits(cell):
+            stored = StoredImage(cell, max_pixels=data.max_pixels, fast=True, depth=watched)
+            stored.crop((0, 0, stored.height, stored.width))
+        if watched.is_dim:
+            raise BadRow(f"it has 16 bits but no value above {watched.largest}. {watched.advice.rstrip('.')}")
+        return cell
 
     def texts(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, torch.Tensor]:
         """Returns `input_ids` and `attention_mask`, and for pairs `token_type_ids`."""
@@ -77,9 +90,12 @@ class Preprocess:
         return dict(self._tokenizer(texts, pairs, return_token_type_ids=bool(pairs), **options))
 
 
-def _as_cell(image: Any) -> Cell:
+def _as_cell(image: Any, max_pixels: int, depth: BitDepth) -> Cell:
     if isinstance(image, Image.Image):
-        return np.asarray(ImageOps.exif_transpose(image).convert("RGBA" if image.has_transparency_data else "RGB"))
+        if content := pillow.unread_file(image):
+            return memoryview(content)
+        pixels, orientation = pillow.as_rgb(image, max_pixels, depth), pillow.orientation_in(image.info)
+        return pixels if orientation == 1 else UPRIGHT[orientation](pixels)
     if isinstance(image, str | os.PathLike):
         return memoryview(Path(image).read_bytes())
     return memoryview(image) if isinstance(image, bytes | bytearray | memoryview) else np.asarray(image)

@@ -10,7 +10,7 @@ task:
   model: cnn
   samples:
     _target_: headrace.tasks.segment.Segment
-    classes: null  # their number or their names; null: as the table says, or as its masks show
+    classes: null  # their number or their names; null: data.classes, or as the table or its masks show
     ignore: null  # null: 255, or 65535 if there are more classes
   objective:
     _target_: train.objectives.segment.Segmenter

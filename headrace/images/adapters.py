@@ -109,9 +109,29 @@ def _adapt_callable(transform: Any) -> Transform:
         offered = {"rng": call.rng, **sample}
         extra = {name: value for name, value in offered.items() if name in parameters and name != "image"}
         result = transform(image=sample["image"], **extra) if image_by_keyword else transform(sample["image"], **extra)
-        return sample | (result if isinstance(result, dict) else {"image": result})
+        changed = result if isinstance(result, dict) else {"image": result}
+        entry = call.annotations.entries[0] if call.annotations else None
+        is_left = entry and entry not in parameters and entry not in changed
+        if is_left and _has_moved(sample["image"], changed.get("image")):
+            raise ValueError(f"it moved the image, so it must also take `{entry}`, and return both in a dict")
+        return sample | changed
 
     return apply
+
+
+def _has_moved(before: Any, after: Any) -> bool:
+    """Whether an image has plainly been resized, cropped, mirrored or turned."""
+    if not (isinstance(before, np.ndarray) and isinstance(after, np.ndarray)) or after.ndim != before.ndim:
+        return False
+    rows, columns = (slice(min(sides)) for sides in zip(before.shape[:2], after.shape, strict=False))
+
+    def is_same(image: np.ndarray) -> bool:
+        ours, theirs = image[rows, columns], after[rows, columns]
+        return np.array_equal(ours[::16, ::16], theirs[::16, ::16]) and np.array_equal(ours, theirs)  # mostly, one look
+
+    turned = (before[::-1], before[:, ::-1], before[::-1, ::-1], np.rot90(before), np.rot90(before, -1))
+    # Cutting or padding only the far sides moves nothing.
+    return not is_same(before) and (before.shape[:2] != after.shape[:2] or any(map(is_same, turned)))
 
 
 def _needs_a_tensor(transform: Any) -> bool:

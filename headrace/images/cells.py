@@ -1,10 +1,10 @@
 """Finds the images in a column, in any of the layouts that writers use, without copying their bytes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +12,22 @@ import pyarrow as pa
 from headrace.config.pipeline_settings import Data
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import Cell
-from headrace.images.paths import ImageFiles
+from headrace.images.confinement import listed_folders
+from headrace.images.paths import FileVersions, ImageFiles
 from headrace.kernel import library
 from headrace.kernel.jpeg import ENTRY_POINT_BYTES, Files
 from headrace.lake import tensors
+from headrace.lake.index import Index
+from headrace.lake.reader import Reader
 from headrace.lake.schema import is_list, tensor_shape, type_name
 from headrace.lake.storage import Storage
+from headrace.samples.base import Context
 from headrace.samples.rows import Rows, blobs
 from headrace.samples.stage_clock import timing
 
 _SPARK_FIELDS = {"height", "width", "nChannels", "data"}
+# Structs that may hold bytes or a path are searched for paths only where that is cheap: in small tables or small rows.
+_SEARCHED_BYTES, _SEARCHED_ROW_BYTES = 64 * 2**20, 2048
 
 
 class Cells(Sequence[Cell]):
@@ -51,9 +57,11 @@ class CellReader:
     Each layout's method takes a column and the wanted rows of it, and gives for each a `Cell`, a path or None.
     """
 
-    def __init__(self, field: pa.Field, data: Data, storage: Storage, root: str, role: str = "image") -> None:
+    def __init__(
+        self, field: pa.Field, data: Data, storage: Storage, root: str, role: str = "image", folders: Sequence[str] = ()
+    ) -> None:
         self._name, self._storage, self._role = field.name, storage, role
-        self._files = ImageFiles(data, storage, root)
+        self._files = ImageFiles(data, storage, root, folders)
         self._shape = data.image_shape or tensor_shape(field)
         self._axes = layout.axes if (layout := tensors.layout_of(field)) and not data.image_shape else ""
         kind, list_depth = field.type, 0
@@ -82,6 +90,29 @@ class CellReader:
             )
         self._embeds_in_struct = self._layout == self._hugging_face and fields.get("bytes") == pa.large_binary()
         self.embeds_files = self._embeds_in_struct or (self._layout == self._bytes and not self._shape)
+
+    @classmethod
+    def of(cls, context: Context, role: str) -> Self:
+        """The reader of a split's column. `data.image_shape` describes only that of the role `image`."""
+        data, index = context.settings.data, context.index
+        path = (context.training and data.val_path) or data.path
+        folders = listed_folders(path, index) if isinstance(path, tuple) else ()
+        data = data if role == "image" else data.model_copy(update={"image_shape": None})
+        return cls(index.schema.field(data.columns[role]), data, context.storage, index.root, role, folders)
+
+    def file_versions(self, index: Index) -> FileVersions | None:
+        """The state of the files that a split's cells name, or None if they name none."""
+        return self._files.versions(self._all_paths(index))
+
+    def _all_paths(self, index: Index) -> Iterator[str]:
+        if self._layout not in (self._paths, self._hugging_face):
+            return
+        reader, sizes = Reader(index.only([self._name]), self._storage), index.column("bytes")
+        is_searched = sizes < _SEARCHED_ROW_BYTES * index.column("rows")
+        is_searched |= not self._embeds_in_struct or sizes.sum() < _SEARCHED_BYTES
+        for group in np.flatnonzero(is_searched).tolist():
+            cells = Rows.of(reader.read(group)).map(self._name, self._layout)
+            yield from (cell for cell in cells if isinstance(cell, str))
 
     def __call__(self, rows: Rows) -> Cells:
         """Returns each row's encoded bytes or pixels, or a BadRow."""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.config.mistakes import defaults
-from headrace.config.pipeline_settings import Target
+from headrace.config.pipeline_settings import Snapshot, Target
 from headrace.config.targets import as_plain, code_digests
 from headrace.errors import HeadraceError
 from headrace.images import device_decode, static
@@ -16,11 +16,13 @@ from headrace.images.annotations import Annotations
 from headrace.images.augment import Augmenter
 from headrace.images.cells import CellReader
 from headrace.images.codecs.depth import BitDepth
+from headrace.images.deep_tables import uses_16_bits
 from headrace.images.evaluation import Evaluation, fit, like_training
-from headrace.images.fast_path import transform_name
+from headrace.images.fast_path import fast_ops, transform_name
 from headrace.images.live import expanded
 from headrace.images.normalize import Normalize, split_off_normalize
-from headrace.images.ops import TransformError
+from headrace.images.ops import Resize, TransformError
+from headrace.images.paths import FileVersions
 from headrace.images.stored import StoredImages
 from headrace.imports import application
 from headrace.imports.aliases import formerly
@@ -46,7 +48,8 @@ class ImageColumn:
     The training split applies the setting `augment`. The validation split passes the training split's column as
     `training`, and applies `val_augment` or, if that is unset, `evaluation(height, width)` for the training size.
     A task with boxes or masks passes `annotations`, a function that reads them from rows. One with lists of its own
-    passes `transforms`: the name of a setting, and its list.
+    passes `transforms`: the name of a setting, and its list. For each list after the first, it also passes the first's
+    column as `sibling`.
     """
 
     def __init__(
@@ -57,10 +60,10 @@ class ImageColumn:
         evaluation: Evaluation = fit,
         annotations: ReadAnnotations | None = None,
         transforms: tuple[str, tuple[Target, ...]] | None = None,
+        sibling: "ImageColumn | None" = None,
     ) -> None:
         settings = self._settings = context.settings
-        field = context.index.schema.field(settings.data.columns["image"])
-        self.cells = CellReader(field, settings.data, context.storage, context.index.root)
+        self.cells = CellReader.of(context, "image")
         default = ("val_augment", training.validation_transforms) if training else ("augment", settings.augment)
         self._setting, listed = transforms or default
         listed, normalize = split_off_normalize(expanded(listed, self._setting), self._setting)
@@ -69,6 +72,12 @@ class ImageColumn:
             raise HeadraceError(f"{self._setting} crops around boxes, which only task=detect has. Choose another.")
         self.normalize: Normalize = training.normalize if training else normalize
         self._depth = BitDepth(settings.data.image_bits)
+        # Whether `data.image_bits` is known to suit the table. A snapshot's source has been checked already.
+        self._knows_bits: bool = (
+            not settings.data.is_auto("image_bits")
+            or bool(context.source or sibling or (training and training._knows_bits))
+            or uses_16_bits(context, self.cells)
+        )
         self.augmenter = Augmenter(
             listed,
             self._setting,
@@ -89,7 +98,16 @@ class ImageColumn:
             given = expanded(settings.val_augment or (), "val_augment")
             self.validation_transforms, own = split_off_normalize(given, "val_augment")
             if self.validation_transforms != given and not np.allclose(own, normalize):
-                log.warning("The normalisation in val_augment has no effect, since a model has one: that of augment.")
+                raise HeadraceError(
+                    f"val_augment normalises with mean {list(own.mean)} and std {list(own.std)}, but augment with "
+                    f"{list(normalize.mean)} and {list(normalize.std)}, and a model has one normalisation. End both "
+                    "lists with the same Normalize, or only augment."
+                )
+        self._snapshot: Snapshot = training._snapshot if training else settings.snapshot
+        self._snapshot_source = context.index if settings.snapshot.enabled and not context.source else None
+        if not training:
+            side = max(*self.size, *map(_longest_resize, (listed, self.validation_transforms)))
+            (sibling or self)._enlarge_snapshot(side)
         if not training and not context.source and not transforms:
             self._warn_of_size()
         self._stored_bytes = context.index.column("bytes").sum() / context.index.num_rows
@@ -102,6 +120,11 @@ class ImageColumn:
         python_seconds = _PYTHON_SECONDS * (1 + sum(op.seconds > 0 for op in self.augmenter.ops) / 2)
         self.gil_share = min(1.0, python_seconds / self.cost.seconds) if decodes_in_c else 1.0
 
+    def _enlarge_snapshot(self, side: int) -> None:
+        """Makes the snapshot's images at least this large, unless the user chose their size."""
+        if self._settings.snapshot.is_auto("size"):
+            self._snapshot = self._snapshot.model_copy(update={"size": max(side, self._snapshot.size or 0)})
+
     def _warn_of_size(self) -> None:
         """Warns if `image_size` is not the size that comes out, or if a snapshot would have to be enlarged to it."""
         settings, (height, width) = self._settings, self.size
@@ -109,7 +132,7 @@ class ImageColumn:
         is_met = settings.image_size in (*self.size, self.size)
         if is_chosen and not is_met and not application.is_bundled(settings.data.path):
             log.warning(f"image_size={settings.image_size} has no effect, since augment gives {width}×{height} pixels.")
-        if settings.snapshot.enabled and (stored := settings.snapshot.size) and stored < min(self.size):
+        if settings.snapshot.enabled and (stored := self._snapshot.size) and stored < min(self.size):
             log.warning(
                 f"snapshot.size={stored} shrinks the images, which are then enlarged to {width}×{height} for training. "
                 f"To train on their real detail, set snapshot.size={min(self.size)} or more."
@@ -170,29 +193,33 @@ class ImageColumn:
     def recipe(self) -> dict[str, Any]:
         settings = self._settings
         code = code_digests([settings.augment, settings.val_augment], "augment")
-        return {
+        recipe = {
             "image_size": list(self.size),
             "augment": settings.augment,
             "val_augment": settings.val_augment,
             "loader.fast_path": settings.loader.fast_path,
             "loader.decode": settings.loader.decode,
             "data.image_shape": settings.data.image_shape,
-            **{f"data.{name}": getattr(settings.data, name) for name in ("image_root", "confine_paths", "image_bits")},
-        } | {f"the code of {name}": digest for name, digest in code.items()}
+            "data.image_root": settings.data.image_root,
+            "data.image_bits": settings.data.image_bits,
+        }
+        if settings.snapshot.enabled:
+            recipe["snapshot.size"] = self._snapshot.size
+        return recipe | {f"the code of {name}": digest for name, digest in code.items()}
 
     def static(self, rows: Rows) -> tuple[pa.Array, np.ndarray, dict[int, str]]:
         """Returns the images as a snapshot stores them, their scale factors and any bad rows: see `static.convert`."""
         try:
             return static.convert(
-                self.cells(rows), self._settings.snapshot, max_pixels=self._settings.data.max_pixels, depth=self._depth
+                self.cells(rows), self._snapshot, max_pixels=self._settings.data.max_pixels, depth=self._depth
             )
         except TransformError as error:
             raise RowFailure(error.place, "snapshot.steps", str(error)) from error
 
     def static_recipe(self) -> dict[str, Any]:
-        snapshot, data = self._settings.snapshot, self._settings.data
+        snapshot, data = self._snapshot, self._settings.data
         static.refuse_random_transforms(snapshot)
-        return {
+        return self.files_recipe("image files", self.cells) | {
             "image": snapshot.model_dump(include={"size", "steps", "format"}),
             "quality": snapshot.quality if snapshot.format == "jpeg" else None,
             "code": code_digests(snapshot.steps, "snapshot.steps"),
@@ -201,13 +228,17 @@ class ImageColumn:
                 data.image_shape,
                 data.image_root and redact_url(data.image_root),
                 data.max_pixels,
-                *[data.image_bits] * (data.image_bits != 16),  # left out at their defaults, which older snapshots have
-                *["confined"] * data.confine_paths,
+                *[data.image_bits] * (data.image_bits != 16),  # left out at its default, which older snapshots have
             ],
         }
 
+    def files_recipe(self, name: str, cells: CellReader) -> dict[str, FileVersions]:
+        """The part of a static recipe that changes with the files behind a column's paths. It is empty without any."""
+        versions = self._snapshot_source and cells.file_versions(self._snapshot_source)
+        return {name: versions} if versions else {}
+
     def static_bytes(self) -> float:
-        snapshot = self._settings.snapshot
+        snapshot = self._snapshot
         raw_bytes = 4 * snapshot.size**2 if snapshot.size else 10 * self._stored_bytes
         return raw_bytes if snapshot.format == "raw" else raw_bytes / 10
 
@@ -224,4 +255,12 @@ class ImageColumn:
         if (plain := as_plain(self.validation_transforms)) is not None:
             facts["validation_transforms"] = plain
         data, fast_path = self._settings.data, self._settings.loader.fast_path
-        return facts | {"decoding": {"fast_path": fast_path, "image_bits": data.image_bits}}
+        # A model that has met no 16-bit image leaves their bits open. All sources must state the same facts.
+        bits = data.image_bits if self._knows_bits or data.is_a_source else None
+        return facts | {"decoding": {"fast_path": fast_path, "image_bits": bits}}
+
+
+def _longest_resize(transforms: tuple[Target, ...]) -> int:
+    """The longest side that any of these transforms is known to resize an image to, or 0."""
+    resizes = [op for target in transforms for op in fast_ops(target) or () if isinstance(op, Resize)]
+    return max((int(np.max(op.size)) for op in resizes), default=0)

@@ -1,86 +1,170 @@
-"""Settles what the values in a table's masks mean: how many classes there are, and which value is ignored."""
+"""Settles what the values in a table's masks mean: the class of each, and which value is ignored."""
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.masks import MOST_VALUES
+from headrace.images.mask_survey import WHITE, WIDE_WHITE, MaskSurvey
 from headrace.lake.labels import Label
 from headrace.lake.schema import CLASS_NAMES
 
 log = logging.getLogger("headrace")
 
 _COUNTED_MASKS, _GLANCED_MASKS = 2048, 64
-_WHITE, _WIDE_WHITE = 255, MOST_VALUES - 1
+_NO_CLASS = -1
+_NOISE = 8  # how far from its class's level a pixel of a soft mask may be, if there are more than two classes
 
 
 @dataclass(frozen=True)
 class MaskClasses:
+    """The fields are the arguments of `task.samples`, as a saved model gives them again."""
+
     names: list[Label]  # by class number
-    ignore: int
+    ignore: int  # the stored value that is left out, unless it is white and one of `levels`
     white_is_one: bool = False  # the masks are black and white, so 255 stands for class 1
+    levels: Sequence[int] | None = None  # the stored value of each class, if that is not its number
+    soft_edges: bool = False  # a value between two levels is an edge, and no mistake
+
+    @property
+    def ignored(self) -> int:
+        """The value that ignored pixels have in a batch."""
+        if self.levels is None or self.ignore >= len(self.names):
+            return self.ignore
+        return WHITE if len(self.names) <= WHITE else WIDE_WHITE
 
     @property
     def dtype(self) -> np.dtype:
-        return np.min_scalar_type(max(self.ignore, len(self.names) - 1))
+        return np.min_scalar_type(max(self.ignored, len(self.names) - 1))
 
-    def numbers(self, values: np.ndarray) -> np.ndarray:
-        """The class numbers of a stored mask. Raises BadRow if it holds a value that is no class."""
+    def as_arguments(self) -> dict[str, Any]:
+        arguments = {"classes": self.names, "ignore": self.ignore, "white_is_one": self.white_is_one}
+        return arguments | ({"levels": list(self.levels), "soft_edges": self.soft_edges} if self.levels else {})
+
+    @cached_property
+    def _number_of_value(self) -> np.ndarray:
+        levels = np.array(self.levels or range(len(self.names)))
+        numbers = np.full(MOST_VALUES, _NO_CLASS, np.int32)
+        if self.soft_edges:
+            distances = np.abs(np.arange(MOST_VALUES)[:, None] - levels)
+            numbers[:] = distances.argmin(axis=1)
+            if len(levels) > 2:  # an edge between the darkest and the lightest class passes the levels of the others
+                numbers[distances.min(axis=1) > _NOISE] = self.ignored
+        numbers[levels] = np.arange(len(levels))
+        is_white_a_class = self.ignore in (WHITE, WIDE_WHITE) and abs(levels - self.ignore).min() <= (
+            _NOISE if self.soft_edges else 0
+        )
+        if not is_white_a_class:
+            numbers[self.ignore] = self.ignored
         if self.white_is_one:
-            values = np.where(values == _WHITE, 1, values)
-        if values.max() >= len(self.names) and (stray := (values >= len(self.names)) & (values != self.ignore)).any():
+            numbers[WHITE] = 1
+        return numbers
+
+    def numbers(self, values: np.ndarray, renumbering: np.ndarray | None = None) -> np.ndarray:
+        """The class numbers of a stored mask. Raises BadRow if it holds a value that is no class.
+
+        `renumbering` is that of the mask's column, if it has one.
+        """
+        if renumbering is None and not self.levels and not self.white_is_one:  # the values are the numbers already
+            is_stray = values.max() >= len(self.names) and (values >= len(self.names)) & (values != self.ignore)
+            numbers = values
+        else:
+            numbers = (self._number_of_value if renumbering is None else renumbering).take(values)
+            is_stray = numbers == _NO_CLASS
+        if np.any(is_stray):
             raise BadRow(
-                f"its mask holds {values[stray].max()}, but there are {len(self.names)} classes and {self.ignore} is "
-                "ignored (see task.samples.classes and task.samples.ignore)"
+                f"its mask holds {values[is_stray].max()}, but there are {len(self.names)} classes and {self.ignore} "
+                "is ignored (see data.classes and task.samples.ignore; for soft edges, +task.samples.soft_edges=true)"
             )
-        return values.astype(self.dtype, copy=False)
+        return numbers.astype(self.dtype, copy=False)
+
+    def renumbering(self, field: pa.Field) -> np.ndarray | None:
+        """The class number of each stored value, if a column names these classes too, but numbers them otherwise."""
+        numbers = {name: number for number, name in enumerate(self.names) if isinstance(name, str)}
+        stored = _stored_names(field) or []
+        if all(numbers.get(name, value) == value or stored.count(name) > 1 for value, name in enumerate(stored)):
+            return None
+        renumbering = np.full(MOST_VALUES, _NO_CLASS, np.int32)
+        renumbering[: len(stored)] = [numbers.get(name, _NO_CLASS) for name in stored]
+        if self.ignore >= len(stored):
+            renumbering[self.ignore] = self.ignored
+        return renumbering
+
+
+def given_names(classes: Any, pinned: Sequence[Label] | None) -> list[Label] | None:
+    """The classes that `data.classes` has `pinned`, or else those of `task.samples.classes`, or None."""
+    names = list(range(classes)) if isinstance(classes, int) and classes < MOST_VALUES else classes
+    if not (names is None or (isinstance(names, list) and 1 < len(names) < MOST_VALUES)):
+        raise HeadraceError(f"task.samples.classes={classes} must be the number of classes, 2 or more, or their names.")
+    if pinned and len(pinned) != len(names or pinned):
+        raise HeadraceError(f"data.classes lists {len(pinned)} classes, but the model has {len(names)}. Leave it out.")
+    if pinned and not 1 < len(set(pinned)) == len(pinned):
+        raise HeadraceError("data.classes must list two classes or more, the background too, and each only once.")
+    return list(pinned) if pinned else names
 
 
 def settle(
-    classes: int | list[Label] | None,
-    ignore: int | None,
-    white_is_one: bool,
+    names: list[Label] | None,
     field: pa.Field,
-    some_masks: Callable[[int], Iterator[np.ndarray]],
+    survey_of: Callable[[int], MaskSurvey],
+    *,
+    ignore: int | None,
+    levels: Sequence[int] | None,
+    soft_edges: bool,
+    may_stop: bool,
 ) -> MaskClasses:
-    """Takes what the settings leave open from the column's metadata, or else from the masks of `some_masks(count)`."""
-    is_count = isinstance(classes, int) and 1 < classes < MOST_VALUES
-    if not (classes is None or is_count or (isinstance(classes, list) and 1 < len(classes) < MOST_VALUES)):
-        raise HeadraceError(f"task.samples.classes={classes} must be the number of classes, 2 or more, or their names.")
+    """Takes what the settings leave open from the column's metadata, or else from `survey_of(count)` masks.
+
+    If it `may_stop`, it raises for masks whose values may not be class numbers, unless a setting says what they are.
+    """
     if ignore is not None and not (isinstance(ignore, int) and 0 <= ignore < MOST_VALUES):
-        raise HeadraceError(f"task.samples.ignore={ignore} must be a value of the masks, from 0 to {_WIDE_WHITE}.")
-    names: list[Label] | None = list(range(classes)) if isinstance(classes, int) else classes or _stored_names(field)
-    is_seen = np.zeros(MOST_VALUES, bool)
-    for mask in some_masks(_GLANCED_MASKS if names else _COUNTED_MASKS) if ignore is None or not names else ():
-        is_seen[np.flatnonzero(np.bincount(mask.ravel()))] = True
-    seen = np.flatnonzero(is_seen).tolist()
-    if ignore is None and seen in ([0, _WHITE], [_WHITE]) and len(names or "01") == 2:
+        raise HeadraceError(f"task.samples.ignore={ignore} must be a value of the masks, from 0 to {WIDE_WHITE}.")
+    if levels and not all(0 <= level < MOST_VALUES for level in levels):
+        raise HeadraceError(f"The numbers in data.classes are values of the masks, so from 0 to {WIDE_WHITE}.")
+    names = names or list(_stored_names(field) or ()) or None
+    survey = survey_of(_GLANCED_MASKS if names else _COUNTED_MASKS)
+    if names and not {*(levels or range(len(names))), WHITE, ignore} >= set(survey.seen):
+        survey = survey_of(_COUNTED_MASKS)
+    seen, is_soft = survey.seen, soft_edges or survey.has_soft_edges
+    is_black_and_white = seen in ([0, WHITE], [WHITE]) and not is_soft
+    if ignore is None and is_black_and_white and len(names or "01") == 2 and not levels:
         log.info("The masks are black and white, so 255 is taken for class 1. task.samples.ignore=255 would ignore it.")
-        return MaskClasses(names or [0, 1], _WHITE, white_is_one=True)
+        return MaskClasses(names or [0, 1], WHITE, white_is_one=True)
+    is_picture = is_soft or survey.has_grey_levels
+    if is_picture and may_stop and not names and ignore is None:
+        raise HeadraceError(_undecided(field.name, survey, is_soft=is_soft))
+    found = [level for level in survey.levels if level != ignore]
+    if is_picture and names and not levels and len(found) == len(names):
+        levels = found  # the classes count from dark to light
     if ignore is None:
-        ignore = _WIDE_WHITE if max(len(names or ()) - 1, *seen, 0) > _WHITE else _WHITE
-    return MaskClasses(names or list(range(max({1, *seen} - {ignore}, default=1) + 1)), ignore, white_is_one)
+        ignore = WIDE_WHITE if max(len(names or ()) - 1, *seen, 0) > WHITE else WHITE
+    classes = MaskClasses(names or list(range(max({1, *seen} - {ignore}, default=1) + 1)), ignore)
+    if soft_edges and not levels:
+        raise HeadraceError("task.samples.soft_edges needs the value of each class, as in data.classes=[0,255].")
+    # Values that lie close together are class numbers, of which those that are not listed are no edges.
+    is_soft = soft_edges or (is_soft and min(np.diff(sorted(levels or [0, 0]))) > _NOISE)
+    return replace(classes, levels=levels, soft_edges=bool(is_soft)) if levels else classes
 
 
-def check_numbering(classes: MaskClasses, field: pa.Field) -> None:
-    """Raises if a column names one of the classes too, but gives it another number."""
-    numbers = {str(name): number for number, name in enumerate(classes.names) if isinstance(name, str)}
-    stored = _stored_names(field) or []
-    for number, name in enumerate(stored):
-        if stored.count(name) == 1 and numbers.get(str(name), number) != number:
-            raise HeadraceError(
-                f"A table's masks have {name} as class {number}, but the model has it as {numbers[str(name)]}. "
-                "Pack both with one list of classes."
-            )
+def _undecided(column: str, survey: MaskSurvey, *, is_soft: bool) -> str:
+    levels = ",".join(map(str, survey.levels))
+    kind = "have soft edges, as resizing or JPEG leaves them" if is_soft else "hold grey levels"
+    otherwise = " If they are class numbers, and 255 is to be ignored, set task.samples.ignore=255."
+    return (
+        f"The masks in column {column} {kind}, so their {len(survey.seen)} values may not be class numbers. List the "
+        f"value of each class, as in data.classes=[{levels}].{'' if survey.are_lossy else otherwise}"
+    )
 
 
-def _stored_names(field: pa.Field) -> list[Label] | None:
+def _stored_names(field: pa.Field) -> list[str] | None:
     with suppress(ValueError):
         names = json.loads((field.metadata or {}).get(CLASS_NAMES, b""))
         if isinstance(names, list) and 1 < len(names) < MOST_VALUES:

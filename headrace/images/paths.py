@@ -1,31 +1,55 @@
 """Fetches the image files that a table's cells name. A table may come from anyone, so a cell may name anything."""
 
+import math
 import os
 import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from hashlib import sha256
+from typing import NamedTuple
 
 from headrace.config.pipeline_settings import Data
 from headrace.errors import BadRow
 from headrace.images.codecs.decode import Cell, NamedFile, may_be_image
-from headrace.lake.storage import Storage
+from headrace.images.confinement import Confinement
+from headrace.lake.storage import OBJECT_STORES, Stat, Storage
 from headrace.urls import redact_url, scheme
 
 _MOST_LOCAL_BYTES, _MOST_KEY_BYTES = 4095, 1024  # of a path, on Linux and on S3
 _HEAD_BYTES = 16
 _LARGE_BYTES = 16 * 2**20  # a larger file is read only after its first bytes have passed
 _MOST_PIXEL_BYTES = 8  # uncompressed 16-bit RGBA
+_LISTED_FILES = 16  # a folder on an object store is listed, in place of a request for each file, if this many are in it
+
+
+class FileVersions(NamedTuple):
+    """The state of the files that a column's cells name."""
+
+    digest: str  # changes when any of them does
+    changed_at: float  # when the last of them did; infinite if that is not known
 
 
 class ImageFiles:
-    """Reads files on the storage of the image root, which is `data.image_root` or else the table's folder."""
+    """Reads files on the storage of the image root, which is `data.image_root` or else the table's folder.
 
-    def __init__(self, data: Data, storage: Storage, table_root: str) -> None:
-        self._storage, self._root, self._is_confined = storage, data.image_root or table_root, data.confine_paths
+    A table of several listed paths passes their `folders`, to which its cells are then confined.
+    """
+
+    def __init__(self, data: Data, storage: Storage, table_root: str, folders: Sequence[str] = ()) -> None:
+        self._storage, self._root = storage, data.image_root or table_root
         self._max_pixels, self._is_local = data.max_pixels, scheme(self._root) == "file"
+        self._root_setting = data.setting("image_root")
+        allowed = [self._root] if data.image_root or not folders else folders
+        self._confinement = Confinement(allowed) if data.confine_paths else None
+
+    def _url(self, path: str) -> str:
+        url = path.removeprefix("file://").removeprefix("file:")
+        return url if "://" in url or url.startswith("/") else f"{self._root}/{posixpath.normpath(url)}"
 
     def fetch(self, path: str) -> Cell:
-        url = path.removeprefix("file://").removeprefix("file:")
-        if "://" not in url and not url.startswith("/"):
-            url = f"{self._root}/{posixpath.normpath(url)}"
+        url = self._url(path)
         try:
             self._check_place(url)
             return memoryview(NamedFile(self._read(url)))
@@ -34,6 +58,35 @@ class ImageFiles:
         except BadRow as error:
             problem = str(error)
         return BadRow(f"its image {redact_url(url)[:300]} {problem}")
+
+    def versions(self, paths: Iterable[str]) -> FileVersions | None:
+        """Looks up every file that these cells name, without reading it. Returns None if there are no cells."""
+        if not (urls := [self._url(path) for path in paths]):
+            return None
+        by_folder = defaultdict(list)
+        for url in dict.fromkeys(urls):
+            with suppress(BadRow):
+                self._check_place(url)
+                by_folder[url.rpartition("/")[0]].append(url)
+        stats: dict[str, Stat | None] = {}
+        for folder, own in by_folder.items():
+            if scheme(folder) in OBJECT_STORES and len(own) >= _LISTED_FILES:
+                listed = self._storage.walk(folder)
+                stats |= {url: listed.get(url.rpartition("/")[2]) for url in own}
+        rest = [url for own in by_folder.values() for url in own if url not in stats]
+        with ThreadPoolExecutor(self._storage.threads) as pool:
+            stats |= zip(rest, (map if self._is_local else pool.map)(self._stat_if_there, rest), strict=True)
+        found, digest = [stats.get(url) for url in urls], sha256()
+        for stat in found:
+            digest.update(repr(stat and tuple(stat)).encode())
+        is_dated = self._is_local and all(found)
+        return FileVersions(digest.hexdigest(), max(map(os.path.getmtime, stats)) if is_dated else math.inf)
+
+    def _stat_if_there(self, url: str) -> Stat | None:
+        try:
+            return self._storage.stat(url)
+        except FileNotFoundError:
+            return None
 
     def _check_place(self, url: str) -> None:
         protocol = scheme(self._root)
@@ -44,12 +97,11 @@ class ImageFiles:
         within_storage = url if self._is_local else url.split("/", 3)[-1]
         if "\0" in url or len(within_storage.encode()) > (_MOST_LOCAL_BYTES if self._is_local else _MOST_KEY_BYTES):
             raise BadRow("is not a file with content, nor a valid path")
-        if self._is_confined and not self._resolved(url).startswith(self._resolved(self._root).rstrip("/") + "/"):
-            raise BadRow(f"lies outside {redact_url(self._root)}, and data.confine_paths=true")
-
-    def _resolved(self, url: str) -> str:
-        """A path without `..` or, on disk, links."""
-        return os.path.realpath(url) if self._is_local else posixpath.normpath("/" + url.partition("://")[2])
+        if self._confinement and not self._confinement.holds(url):
+            raise BadRow(
+                f"lies outside {redact_url(' and '.join(self._confinement.folders))}, or links out of it. Set "
+                f"{self._root_setting} to the folder of the images or, if you trust the table, data.confine_paths=false"
+            )
 
     def _read(self, url: str) -> bytes | memoryview:
         storage, stat = self._storage, self._storage.stat(url)

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -14,9 +15,11 @@ from headrace import engine
 from headrace.batching.bad_rows import BadRowLog
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import Damaged, HeadraceError
+from headrace.images.paths import FileVersions
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
 from headrace.lake.indexing import index_table
+from headrace.lake.privacy import files_read, keep_private
 from headrace.lake.storage import Storage
 from headrace.order import windows
 from headrace.samples.base import Samples
@@ -42,7 +45,7 @@ def snapshot_tables(settings: PipelineSettings, storage: Storage, source: Tables
     for split, index, task, selection in zip(
         ("training", "validation"), source.indexes, samples, selections(settings), strict=False
     ):
-        folder = _find_or_build(settings, storage, index, task, split)
+        folder = _find_or_build(settings, storage, index, task, split, is_resumed=not source.indexed_tables)
         stored = replace(selection, path=folder, path_setting="snapshot.dir", version=None, filter=None, share=(0, 1))
         stored = replace(stored, minus_one_is_null="-1" not in map(str, source.classes))
         indexed.append(index_table(storage, stored))
@@ -63,13 +66,23 @@ def fingerprint(index: Index, steps: dict[str, Any]) -> str:
     return sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:20]
 
 
-def _find_or_build(settings: PipelineSettings, storage: Storage, index: Index, samples: Samples, split: str) -> str:
+def _find_or_build(
+    settings: PipelineSettings, storage: Storage, index: Index, samples: Samples, split: str, *, is_resumed: bool
+) -> str:
     """Returns the folder of a split's complete snapshot."""
     if not index.schema.names:
         raise HeadraceError("snapshot.enabled=true has no columns to store. Name some in data.keep.")
     spread = settings.snapshot.spread and split == "training"
     recipe = samples.static_recipe() | {"spread": spread}
+    files = {name: value for name, value in recipe.items() if isinstance(value, FileVersions)}
+    recipe |= {name: versions.digest for name, versions in files.items()}
     folder = f"{settings.snapshot.dir}/{fingerprint(index, recipe)}"
+    for earlier in _earlier_folders(settings.snapshot.dir, index, recipe, files):
+        if storage.exists(f"{earlier}/{MANIFEST}", may_be_denied=True) and not _is_complete(storage, folder):
+            built_at = storage.call(f"{earlier}/{MANIFEST}", lambda fs, path: fs.modified(path)).timestamp()
+            if is_resumed or all(versions.changed_at <= built_at for versions in files.values()):
+                folder = earlier if _is_complete(storage, earlier) else folder
+    keep_private(storage, folder, files_read(storage, settings, [index]), is_ours=True)
     if not _is_complete(storage, folder):
         with folder_lock.locked(storage, folder, f"snapshot.dir={folder}", wait=True):
             if not _is_complete(storage, folder):
@@ -88,6 +101,17 @@ def _find_or_build(settings: PipelineSettings, storage: Storage, index: Index, s
                 return folder
     log.info(f"Found the {split} snapshot in {redact_url(folder)}")
     return folder
+
+
+def _earlier_folders(parent: str, index: Index, recipe: dict[str, Any], files: Container[str]) -> list[str]:
+    """Where a release put this snapshot. Its fingerprint left out the image files, and had `data.confine_paths`.
+
+    Such a snapshot serves a resumed run, and any other if none of the image files is newer than it.
+    """
+    if not isinstance(recipe.get("data"), list):
+        return []
+    plain = {name: value for name, value in recipe.items() if name not in files}
+    return [f"{parent}/{fingerprint(index, own)}" for own in (plain, plain | {"data": [*plain["data"], "confined"]})]
 
 
 def _cut_parts(index: Index, row_bytes: float | None) -> list[np.ndarray]:

@@ -29,7 +29,7 @@ class Contrastive(OnImages):
         else:
             lists = [(f"views.{number}", own) for number, own in enumerate(self._views)]
         super().__init__(context, transforms=lists[0])
-        self.views = [self.images, *(ImageColumn(context, transforms=own) for own in lists[1:])]
+        self.views = [self.images, *(ImageColumn(context, transforms=own, sibling=self.images) for own in lists[1:])]
         if not context.training and len({view.normalize for view in self.views}) > 1:
             raise HeadraceError("The lists of views end with different Normalize steps. Give all the same one.")
         self.padding = {f"view_{number}": 0 for number in range(len(lists))}

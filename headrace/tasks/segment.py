@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,12 @@ import pyarrow as pa
 from headrace.errors import BadRow, HeadraceError
 from headrace.images import mask_classes
 from headrace.images.cells import CellReader
-from headrace.images.codecs.decode import BAD_ROW_MARK
+from headrace.images.codecs.decode import BAD_ROW_MARK, Cell
 from headrace.images.codecs.masks import read_mask
 from headrace.images.evaluation import stretch
 from headrace.images.geometry import Geometry, whole
+from headrace.images.mask_classes import MaskClasses
+from headrace.images.mask_survey import MaskSurvey
 from headrace.images.masks import Masks
 from headrace.lake.labels import Label
 from headrace.order.draws import Keys
@@ -26,7 +29,10 @@ from headrace.tasks.on_images import OnImages
 
 
 class Segment(OnImages):
-    """The data half of `task=segment`. `classes` is their number or their names, and `ignore` a value to leave out."""
+    """The data half of `task=segment`. `classes` is their number or their names, and `ignore` a value to leave out.
+
+    `data.classes` takes the place of `classes`. The other arguments are explained at `MaskClasses`.
+    """
 
     roles = ("image", "mask")
     padding: Mapping[str, Any] = {"image": 0, "mask": 255}
@@ -38,39 +44,61 @@ class Segment(OnImages):
         classes: int | list[Label] | None = None,
         ignore: int | None = None,
         white_is_one: bool = False,
+        levels: list[int] | None = None,
+        soft_edges: bool = False,
     ) -> None:
-        data = context.settings.data.model_copy(update={"image_shape": None})
+        data = context.settings.data
         self._max_pixels, self._has_static_transforms = data.max_pixels, bool(context.settings.snapshot.steps)
-        field = context.index.schema.field(data.columns["mask"])
-        self._cells = CellReader(field, data, context.storage, context.index.root, "mask")
-        self.classes: mask_classes.MaskClasses = getattr(context.training, "classes", None) or mask_classes.settle(
-            classes,
-            ignore,
-            white_is_one,
-            (context.source or context.index).schema.field(field.name),
-            partial(self._some_masks, context),
-        )
-        mask_classes.check_numbering(self.classes, (context.source or context.index).schema.field(field.name))
-        self.padding = {"image": 0, "mask": self.classes.ignore}
+        self._cells = CellReader.of(context, "mask")
+        field = (context.source or context.index).schema.field(data.columns["mask"])
+        self.classes: MaskClasses
+        if isinstance(context.training, Segment):
+            self.classes = context.training.classes
+        else:
+            names = mask_classes.given_names(classes, data.classes)
+            values = [label for label in data.classes or () if isinstance(label, int)]
+            if len(values) == len(names or ()) and values != list(range(len(values))):
+                levels = levels or values
+            settled = mask_classes.settle(
+                names,
+                field,
+                partial(self._survey, context),
+                ignore=ignore,
+                levels=levels,
+                soft_edges=soft_edges,
+                may_stop=not context.source,  # a snapshot's source has passed already
+            )
+            self.classes = replace(settled, white_is_one=white_is_one or settled.white_is_one)
+        self._renumbering = self.classes.renumbering(field)
+        self.padding = {"image": 0, "mask": self.classes.ignored}
         super().__init__(context, evaluation=stretch, annotations=lambda rows: (self._masks(rows), None))
         pixels = self.images.size[0] * self.images.size[1]
         self.cost = Cost(2 * self.cost.seconds, self.cost.bytes + pixels * self.classes.dtype.itemsize)
         self.gil_share = 1.0
 
-    def _some_masks(self, context: Context, count: int) -> Iterator[np.ndarray]:
-        for rows in context.read_spread(context.settings.data.columns["mask"], count):
-            for cell in self._cells(rows):
-                with suppress(BadRow):  # training reports that
-                    yield read_mask(cell, self._max_pixels)
+    def _survey(self, context: Context, count: int) -> MaskSurvey:
+        """Surveys about `count` masks. JPEGs count only if there are no others, among which they are bad rows."""
+
+        def masks(*, may_be_lossy: bool) -> Iterator[np.ndarray]:
+            for rows in context.read_spread(context.settings.data.columns["mask"], count):
+                for cell in self._cells(rows):
+                    with suppress(BadRow):  # training reports that
+                        yield read_mask(cell, self._max_pixels, may_be_lossy=may_be_lossy)
+
+        survey = MaskSurvey(masks(may_be_lossy=False))
+        return survey if survey.seen else MaskSurvey(masks(may_be_lossy=True), are_lossy=True)
+
+    def _read(self, cell: Cell) -> np.ndarray:
+        return read_mask(cell, self._max_pixels, may_be_lossy=self.classes.soft_edges)
 
     def _masks(self, rows: Rows) -> Masks:
         cells = self._cells(rows)
 
         def read(place: int) -> np.ndarray:
             with timing("decode"):
-                return self.classes.numbers(read_mask(cells[place], self._max_pixels))
+                return self.classes.numbers(self._read(cells[place]), self._renumbering)
 
-        return Masks(len(rows), read, self.classes.ignore)
+        return Masks(len(rows), read, self.classes.ignored)
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         masks = self._masks(rows)
@@ -80,7 +108,7 @@ class Segment(OnImages):
     def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
         """Returns the snapshot's images, and the masks as PNGs of the same size, with the values that they had."""
         (images, scales, bad), cells, sizes = self.images.static(rows), self._cells(rows), self.images.sizes(rows)
-        masks = Masks(len(rows), lambda place: read_mask(cells[place], self._max_pixels), self.classes.ignore)
+        masks = Masks(len(rows), lambda place: self._read(cells[place]), self.classes.ignore)
         masks.start(list(range(len(rows))), sizes)
         masks.follow(Geometry.of(whole(sizes), np.rint(sizes * scales[:, ::-1]).astype(np.int64)))
 
@@ -98,9 +126,10 @@ class Segment(OnImages):
     def static_recipe(self) -> dict[str, Any]:
         if self._has_static_transforms:
             raise HeadraceError("snapshot.steps would move images from under their masks. Use snapshot.size alone.")
-        return super().static_recipe() | {"mask": self.columns["mask"]}
+        own = {"mask": self.columns["mask"]} | ({"soft_edges": True} if self.classes.soft_edges else {})
+        return super().static_recipe() | own | self.images.files_recipe("mask files", self._cells)
 
     def facts(self) -> dict[str, Any]:
         classes = self.classes
-        arguments = {"classes": classes.names, "ignore": classes.ignore, "white_is_one": classes.white_is_one}
-        return super().facts() | {"classes": classes.names, "ignore": classes.ignore, "task_arguments": arguments}
+        own = {"classes": classes.names, "ignore": classes.ignored, "task_arguments": classes.as_arguments()}
+        return super().facts() | own

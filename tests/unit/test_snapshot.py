@@ -9,7 +9,9 @@ import pytest
 
 from headrace import engine
 from headrace.errors import HeadraceError
-from tests.support.tables import assert_same, difference, epoch, photo_table, photos, snapshot
+from headrace.images.column import ImageColumn
+from headrace.pipeline.pipeline import build_pipeline
+from tests.support.tables import assert_same, difference, encode, epoch, photo_table, photos, snapshot, write
 
 
 def test_a_raw_snapshot_at_full_size_gives_the_batches_of_its_source(table, jobs_here):
@@ -99,3 +101,57 @@ def test_bad_rows_stay_bad_and_keep_their_reason(tmp_path, jobs_here):
     assert 31 not in epoch(pipe)["id"]
     (bad_row,) = pipe.bad_row_log.bad_rows.values()
     assert "<html>" in bad_row.reason
+
+
+def step(name, side):
+    return f"{{_target_: albumentations.{name}, height: {side}, width: {side}}}"
+
+
+@pytest.mark.parametrize(
+    ("setting", "size"),
+    [
+        ("image_size=224", 256),
+        ("image_size=[200,300]", 300),
+        (f"augment=[{step('Resize', 290)}, {step('CenterCrop', 8)}]", 290),
+        (f"val_augment=[{step('Resize', 280)}]", 280),
+        ("augment=flip_cutout", 320),
+    ],
+)
+def test_a_snapshot_is_as_large_as_the_transforms_need(tmp_path, jobs_here, setting, size):
+    path = write(tmp_path / "t.parquet", {"image": [encode(np.zeros((320, 320, 3), np.uint8))] * 2, "label": [0, 1]})
+    pipe = photos(path, "snapshot.enabled=true", "snapshot.format=raw", "loader.batch_size=2", setting)
+    assert pq.read_table(pipe.split.index.root)["image"][0].as_py().startswith(b"P6\n%d %d\n" % (size, size))
+    assert pipe.pins()["recipe"]["snapshot.size"] == size
+
+
+def named_file_table(folder, cell="x.png"):
+    path = write(folder / "t.parquet", {"image": [cell] * 8, "label": [0, 1] * 4})
+    (folder / "x.png").write_bytes(encode(np.full((8, 8, 3), 10, np.uint8), "PNG"))
+    os.utime(folder / "x.png", (1, 1))
+    return path
+
+
+def repaint(folder):
+    (folder / "x.png").write_bytes(encode(np.full((8, 8, 3), 200, np.uint8), "PNG"))
+    os.utime(folder / "x.png", (2**32, 2**32))
+
+
+@pytest.mark.parametrize("cell", ["x.png", {"bytes": b"", "path": "x.png"}])
+def test_a_changed_image_file_gives_a_new_snapshot(tmp_path, jobs_here, cell):
+    path = named_file_table(tmp_path / "t", cell)
+    assert len({photos(path, "snapshot.enabled=true").split.index.root for _ in range(2)}) == 1
+    repaint(tmp_path / "t")
+    assert photos(path, "snapshot.enabled=true").batch(0)["image"].mean() == pytest.approx(200, abs=2)
+
+
+def test_a_snapshot_that_recorded_no_files_serves_until_they_change_and_then_only_resumes(
+    tmp_path, jobs_here, monkeypatch
+):
+    path = named_file_table(tmp_path / "t")
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageColumn, "files_recipe", lambda *_: {})
+        old = photos(path, "snapshot.enabled=true")
+    assert photos(path, "snapshot.enabled=true").split.index.root == old.split.index.root
+    repaint(tmp_path / "t")
+    assert build_pipeline(old.settings, epochs=1, tables=old.tables).split.index.root == old.split.index.root
+    assert photos(path, "snapshot.enabled=true").batch(0)["image"].mean() == pytest.approx(200, abs=2)

@@ -44,6 +44,14 @@ def may_be_image(head: bytes) -> bool:
     return head.startswith(arrays.MAGICS) or pillow.knows_format(head[:16])
 
 
+def may_have_16_bits(cell: Cell) -> bool:
+    """Rules out the common 8-bit images by their first bytes."""
+    if not isinstance(cell, memoryview):
+        return isinstance(cell, np.ndarray) and cell.itemsize == 2
+    head = bytes(cell[:25])
+    return head.endswith(b"\x10") if head.startswith(png.SIGNATURE) else not head.startswith((b"\xff\xd8", b"RIFF"))
+
+
 class StoredImage:
     """A cell's image, whose upright `height` and `width` are known from its header. Decoding waits for `crop`.
 

@@ -1,31 +1,43 @@
 """Reduces 16-bit pixels to 8 bits. A file does not say how many of the 16 its camera or scanner used."""
 
-import logging
-
 import numpy as np
 
 from headrace.errors import BadRow
 
-log = logging.getLogger("headrace")
-
-_MOST_SUSPECT_BITS = 14
+_MOST_DIM_BITS = 14
 
 
 class BitDepth:
-    """The setting `data.image_bits`. If that is 16, it warns once of an image that would come out nearly black."""
+    """The setting `data.image_bits`."""
 
-    def __init__(self, bits: int = 16, *, warns: bool = True) -> None:
-        self.bits, self._has_warned = bits, not warns
+    def __init__(self, bits: int = 16) -> None:
+        self.bits = bits
 
     def reduced(self, pixels: np.ndarray) -> np.ndarray:
         """Returns the highest 8 of the bits in use."""
-        largest = int(pixels.max())
-        if largest >> self.bits:
+        if self.bits < 16 and (largest := int(pixels.max())) >> self.bits:
             raise BadRow(f"it has the value {largest}, which is too large for data.image_bits={self.bits}")
-        if self.bits == 16 and 0 < largest < 2**_MOST_SUSPECT_BITS and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                f"A 16-bit image has no value above {largest}, so it comes out nearly black. If your images use "
-                f"fewer bits, say how many, as in data.image_bits={max(8, largest.bit_length())}."
-            )
         return (pixels >> self.bits - 8).astype(np.uint8)
+
+
+class WatchedDepth(BitDepth):
+    """Takes all 16 bits, and notes how many images it was given and the largest value in them."""
+
+    count = largest = 0
+
+    def reduced(self, pixels: np.ndarray) -> np.ndarray:
+        self.count, self.largest = self.count + 1, max(self.largest, int(pixels.max()))
+        return super().reduced(pixels)
+
+    @property
+    def is_bright(self) -> bool:
+        return self.largest >= 2**_MOST_DIM_BITS
+
+    @property
+    def is_dim(self) -> bool:
+        return self.largest > 0 and not self.is_bright
+
+    @property
+    def advice(self) -> str:
+        bits = max(8, self.largest.bit_length() + self.largest.bit_length() % 2)  # sensors have an even number
+        return f"Set data.image_bits={bits} if that is how many bits are in use, or data.image_bits=16 to keep it dark."

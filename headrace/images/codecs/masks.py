@@ -10,7 +10,7 @@ MOST_VALUES = 2**16
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads the levels of such a PNG over 0 to 255
 
 
-def read_mask(cell: Cell, max_pixels: int) -> np.ndarray:
+def read_mask(cell: Cell, max_pixels: int, *, may_be_lossy: bool = False) -> np.ndarray:
     """Returns upright H×W uint8 or uint16 values. Raises BadRow for anything that holds no class numbers."""
     if isinstance(cell, BadRow):
         raise cell
@@ -24,8 +24,11 @@ def read_mask(cell: Cell, max_pixels: int) -> np.ndarray:
         (height, width), orientation = pillow.read_size(cell, max_pixels)
         arrays.check_size(height, width, max_pixels)
         image = pillow.open_image(cell, max_pixels)
-        if image.format in ("JPEG", "MPO"):
-            raise BadRow("its mask is a JPEG, which blurs class numbers; save masks as PNG")
+        if image.format in ("JPEG", "MPO") and not may_be_lossy:
+            raise BadRow(
+                "its mask is a JPEG, which blurs class numbers; save masks as PNG or, for grey levels that lie far "
+                "apart, list them, as in data.classes=[0,255] +task.samples.soft_edges=true"
+            )
         step = _STRETCHED.get(str(image.tile[0].args), 1) if image.tile else 1
         values = _checked(np.asarray(image) // step if step > 1 else np.asarray(image))
     return values if orientation == 1 else UPRIGHT[orientation](values)

@@ -4,8 +4,9 @@ import io
 import os
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import cv2
 import numpy as np
@@ -13,7 +14,7 @@ from PIL import Image, ImageFile
 
 from headrace.errors import BadRow
 from headrace.images.codecs import arrays, png
-from headrace.images.codecs.depth import BitDepth
+from headrace.images.codecs.depth import BitDepth, WatchedDepth
 
 # The formats that Pillow may open. It knows more, among them EPS, which it would hand to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
@@ -51,6 +52,15 @@ def orientation(exif: bytes) -> int:
         return 1
 
 
+def orientation_in(info: Mapping[Any, Any]) -> int:
+    """As `orientation`, from the `info` of a Pillow image."""
+    exif = info.get("exif")
+    if not exif and (text := info.get("Raw profile type exif")):
+        with suppress(ValueError):
+            exif = bytes.fromhex(text.split("\n", 3)[-1])  # after an empty line, a name and a length
+    return orientation(exif) if exif else 1
+
+
 def open_image(data: memoryview, max_pixels: int) -> ImageFile.ImageFile:
     content = png.checked(data) if data[: len(png.SIGNATURE)] == png.SIGNATURE else data
     try:
@@ -68,8 +78,33 @@ def open_image(data: memoryview, max_pixels: int) -> ImageFile.ImageFile:
 def read_size(data: memoryview, max_pixels: int) -> tuple[tuple[int, int], int]:
     """Returns the stored height and width, and the orientation. That is 1 for a TIFF, which Pillow turns by itself."""
     image = open_image(data, max_pixels)
-    exif = image.info.get("exif") if image.format != "TIFF" else None
-    return (image.height, image.width), orientation(exif) if exif else 1
+    info = png.exif_info(data) if image.format == "PNG" else image.info
+    return (image.height, image.width), 1 if image.format == "TIFF" else orientation_in(info)
+
+
+def unread_file(image: Image.Image) -> bytes | None:
+    """The file behind an image that is as `Image.open` left it: not decoded, and so not changed. Otherwise None."""
+    if not isinstance(image, ImageFile.ImageFile) or image.format not in (*_FORMATS, "MPO") or image.tell():
+        return None
+    if image._im is not None or image.decoderconfig or not image.fp:  # `draft` leaves a `decoderconfig`
+        return None
+    position = image.fp.tell()
+    image.fp.seek(0)
+    content = image.fp.read()
+    image.fp.seek(position)
+    return content
+
+
+def as_rgb(image: Image.Image, max_pixels: int, depth: BitDepth) -> np.ndarray:
+    """Converts an image of any mode to 8-bit RGB, without applying the EXIF orientation."""
+    if image.mode.startswith(("I", "F")):  # more than 8 bits
+        pixels = np.asarray(image)
+        is_narrow = image.mode == "I" and image.format != "TIFF" and pixels.min() >= 0 and pixels.max() < 2**16
+        if getattr(image, "tag_v2", {}).get(_BITS_TAG) == (12,):
+            depth = BitDepth(12)
+        pixels = pixels.astype(np.uint16) if is_narrow or image.mode.startswith("I;16") else pixels
+        return arrays.as_rgb(pixels, max_pixels, depth)
+    return arrays.over_white(image.convert("RGBA")) if image.has_transparency_data else np.asarray(image.convert("RGB"))
 
 
 def decode(data: memoryview, max_pixels: int, depth: BitDepth) -> np.ndarray:
@@ -77,22 +112,14 @@ def decode(data: memoryview, max_pixels: int, depth: BitDepth) -> np.ndarray:
     image = open_image(data, max_pixels)
     is_wide_colour = image.mode.startswith("RGB") and any(";16" in str(tile.args) for tile in image.tile)
     is_wide_colour &= image.format in ("PNG", "TIFF")
-    declared_bits = getattr(image, "tag_v2", {}).get(_BITS_TAG)
     is_scaled = any(tile.codec_name.startswith("ppm") for tile in image.tile)  # by Pillow, from its declared maximum
     try:
         image.load()
     except OSError:  # libjpeg and others report a lack of memory as damage, so this raises MemoryError if it is that
         np.empty(_WORKING_BYTES * image.height * image.width, np.uint8)
         raise
-    if image.mode.startswith(("I", "F")):  # more than 8 bits
-        pixels = np.asarray(image)
-        sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF")
-        depth = BitDepth(12) if declared_bits == (12,) else BitDepth(warns=False) if is_scaled else depth
-        return arrays.as_rgb(pixels.astype(np.uint16) if sixteen_bits else pixels, max_pixels, depth)
-    pixels = (
-        arrays.over_white(image.convert("RGBA")) if image.has_transparency_data else np.asarray(image.convert("RGB"))
-    )
-    if is_wide_colour and (depth.bits < 16 or pixels.max() < 64):  # Pillow has kept only the high bytes
+    pixels = as_rgb(image, max_pixels, BitDepth() if is_scaled else depth)
+    if is_wide_colour and (depth.bits < 16 or isinstance(depth, WatchedDepth)):  # Pillow has kept only the high bytes
         wide = cv2.imdecode(
             np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
         )

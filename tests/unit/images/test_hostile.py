@@ -12,6 +12,7 @@ from PIL import Image, ImageFile
 
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import StoredImage
+from headrace.images.confinement import Confinement
 from headrace.images.resize import resized_window
 from headrace.kernel import jpeg, library
 from tests.support.tables import encode, photos, pixels, write
@@ -58,13 +59,13 @@ def test_a_large_colour_profile_or_text_does_not_matter():
 
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("suffix", [".png", ".tiff"])
-def test_twelve_bits_in_sixteen_are_warned_of_and_read_with_a_setting(tmp_path, caplog, suffix, channels):
+def test_twelve_bits_in_sixteen_stop_until_a_setting_decides(tmp_path, suffix, channels):
     grey = np.arange(0, 256, 4).reshape(8, 8, 1)
     content = cv2.imencode(suffix, (16 * grey).astype(np.uint16).repeat(channels, 2))[1].tobytes()
     assert one_image(tmp_path, content, "data.image_bits=12").tolist() == grey.repeat(3, 2).tolist()
-    assert not caplog.text
-    assert one_image(tmp_path, content).max() == 15
-    assert "data.image_bits=12" in caplog.text
+    assert one_image(tmp_path, content, "data.image_bits=16").max() == 15
+    with pytest.raises(HeadraceError, match=r"Set data\.image_bits=12"):
+        one_image(tmp_path, content)
     with pytest.raises(HeadraceError, match=r"too large for data\.image_bits=10"):
         one_image(tmp_path, content, "data.image_bits=10")
 
@@ -128,12 +129,57 @@ def test_nothing_is_quoted_from_a_file_that_a_cell_names(tmp_path, start):
     assert "hunter" not in str(raised.value)
 
 
-def test_paths_can_be_confined_to_their_root(tmp_path):
+def test_dark_images_do_not_stop_a_table_that_uses_16_bits_or_8(tmp_path):
+    dark, bright = (encode(np.full((4, 4), level, np.uint16), "PNG") for level in (900, 60_000))
+    for images in ([dark] * 29 + [bright] + [dark] * 70, [dark] + [encode(pixels(0), "PNG")] * 99):
+        path = write(tmp_path / "t.parquet", {"image": images, "label": [0] * 100}, 10)
+        assert photos(path, "shuffle.enabled=false").batch(0)["image"][0].max() == 900 >> 8
+    path = write(tmp_path / "t.parquet", {"image": [encode(pixels(0))] * 50 + [dark] * 50, "label": [0] * 100}, 10)
+    with pytest.raises(HeadraceError, match=r"Set data\.image_bits=10"):
+        photos(path)
+
+
+def test_paths_are_confined_to_their_root(tmp_path):
     (root := tmp_path / "table").mkdir()
     for path in (root / "in.png", outside := tmp_path / "table.png"):
         path.write_bytes(encode(pixels(0, 8, 8), "PNG"))
     (root / "link.png").symlink_to(outside)
-    for cell in ("../table.png", str(outside), f"file://{root}/../table.png", "link.png"):
-        assert np.array_equal(one_image(root, cell), one_image(root, "in.png", "data.confine_paths=true"))
+    (root / "up").symlink_to(tmp_path)
+    (alias := tmp_path / "alias").symlink_to(root)
+    expected = one_image(alias, str(root / "in.png"))
+    for cell in ("../table.png", str(outside), f"file://{root}/../table.png", "link.png", "up/table.png"):
+        with pytest.raises(HeadraceError, match=r"lies outside .* data\.image_root"):
+            one_image(root, cell)
+    assert np.array_equal(one_image(root, "link.png", "data.confine_paths=false"), expected)
+    assert np.array_equal(one_image(root, str(outside), f"data.image_root={tmp_path}"), expected)
+
+
+def test_listed_tables_do_not_open_the_folder_that_they_share(tmp_path):
+    for name in ("a", "b", "private"):
+        write(tmp_path / name / "t.parquet", {"image": [f"{name}/x.png"] * 4, "label": [0] * 4})
+        (tmp_path / name / "x.png").write_bytes(encode(pixels(0), "PNG"))
+    listed = f"[{tmp_path}/a/t.parquet,{tmp_path}/b]"
+    assert photos(listed).batch(0)["valid"].all()
+    write(tmp_path / "b" / "t.parquet", {"image": ["private/x.png"] * 4, "label": [0] * 4})
+    with pytest.raises(HeadraceError, match="lies outside"):
+        photos(listed).batch(0)
+
+
+def test_links_to_the_blobs_of_hugging_faces_cache_are_inside(tmp_path):
+    revision = tmp_path / "datasets--own--pets" / "snapshots" / "abc"
+    revision.mkdir(parents=True)
+    for name in ("pets", "secret"):
+        (blobs := tmp_path / f"datasets--own--{name}" / "blobs").mkdir(parents=True)
+        (blobs / "0").write_bytes(encode(pixels(0, 8, 8), "PNG"))
+        (revision / f"{name}.png").symlink_to(blobs / "0")
+    assert np.array_equal(one_image(revision, "pets.png"), pixels(0, 8, 8))
+    for cell in ("secret.png", "../../blobs/0"):
         with pytest.raises(HeadraceError, match="lies outside"):
-            one_image(root, cell, "data.confine_paths=true")
+            one_image(revision, cell)
+
+
+def test_a_url_cannot_climb_out_of_its_root():
+    confinement = Confinement(["memory://lake/table"])
+    assert confinement.holds("memory://lake/table/a..b/x.png")
+    for path in ("table2/x", "table/../x", "table/%2e%2e/x", "private?/../table/x", "table/..\\x"):
+        assert not confinement.holds(f"memory://lake/{path}")

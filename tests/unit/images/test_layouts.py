@@ -55,7 +55,8 @@ def test_a_column_that_holds_no_images_is_refused_by_name(tmp_path, images):
     [
         ("http://127.0.0.1:9/a.png", "is not on the storage of"),
         ("absent.png", "does not exist"),
-        ("/dev/zero", "is not a file with content"),
+        ("/dev/zero", "lies outside"),
+        (".", "is not a file with content"),
         (spark(IMAGES[0]) | {"height": -1, "data": b""}, "has no image"),
         (spark(IMAGES[0]) | {"height": 9}, "do not fill the shape"),
     ],

@@ -21,6 +21,7 @@ from headrace.errors import HeadraceError
 from headrace.images import adjustments
 from headrace.images.fast_path import fast_ops
 from headrace.images.live import as_targets
+from headrace.images.normalize import split_off_normalize
 from headrace.order.draws import derive
 from headrace.pipeline.describe import describe
 from tests.support.distributions import assert_same_distribution
@@ -236,7 +237,6 @@ assert not {{"albumentations", "torch"}} & sys.modules.keys()
         ([transforms.ToTensor(), transforms.Lambda(lambda x: 2 * x - 1)], "ToTensor must close .* Lambda follows"),
         ([transforms.ToTensor(), transforms.Pad(8, fill=1)], "Pad follows"),
         ([v2.ToDtype(torch.float32, True), v2.GaussianNoise(), v2.Normalize([0], [1])], "GaussianNoise follows"),
-        (timm.data.create_transform(8, is_training=True, re_prob=0.2, re_count=2), "RandomErasing follows"),
         ([v2.MixUp(num_classes=2)], "batch_mix.mixup"),
         (A.Compose([A.Resize(8, 8)], A.BboxParams("coco", min_visibility=0.9)), "min_visibility=…"),
     ],
@@ -251,8 +251,25 @@ def test_an_older_lambda_gets_a_pillow_image(load):
     np.testing.assert_array_equal(pipe.batch(0)["image"][0], IMAGE[::-1])
 
 
-@pytest.mark.parametrize("mean", [0.5, 0.1])
-def test_another_normalisation_for_validation_is_warned_of(load, caplog, mean):
-    training, validation = ([v2.Resize((8, 8)), v2.Normalize([own], [0.5])] for own in (0.5, mean))
-    load("data.val_fraction=0.5", "loader.batch_size=4", augment=training, val_augment=validation)
-    assert ("normalisation in val_augment has no effect" in caplog.text) == (mean != 0.5)
+def test_another_normalisation_for_validation_is_refused(load):
+    training, other = ([v2.Resize((8, 8)), v2.Normalize([mean], [0.5])] for mean in (0.5, 0.4))
+    pipe = load("data.val_fraction=0.5", "loader.batch_size=4", augment=training, val_augment=training)
+    assert pipe.validation.split.samples.facts()["mean"] == [0.5] * 3
+    with pytest.raises(HeadraceError, match="a model has one normalisation"):
+        load("data.val_fraction=0.5", "loader.batch_size=4", augment=training, val_augment=other)
+
+
+def test_an_older_resize_to_the_nearest_pixel_is_pillows(load):
+    resize = transforms.Resize((23, 29), transforms.InterpolationMode.NEAREST)
+    named = {"_target_": "torchvision.transforms.Resize", "size": [23, 29], "interpolation": "nearest"}
+    for step in (resize, named):
+        np.testing.assert_array_equal(load(augment=[step]).batch(0)["image"][0], resize(Image.fromarray(IMAGE)))
+
+
+def test_timms_erasing_of_several_rectangles_covers_as_much_as_in_timm():
+    erasing = timm.data.random_erasing.RandomErasing(0.7, max_count=3, device="cpu")
+    (step,), _ = split_off_normalize(tuple(as_targets(erasing, "augment")), "augment")
+    ours = fast_ops(step)[0].apply(np.zeros((1000, 40, 40, 3), np.uint8), derive(0, np.arange(1000)))
+    random.seed(0)
+    theirs = erasing(torch.ones(1000, 1, 40, 40))
+    assert_same_distribution((ours[..., 0] > 0).sum(axis=(1, 2))[:, None], (theirs == 0).sum(dim=(2, 3)).numpy())

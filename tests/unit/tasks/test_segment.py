@@ -1,8 +1,10 @@
 """Masks follow their images exactly, in every way that they are stored."""
 
+import re
 from pathlib import Path
 
 import albumentations as A
+import cv2
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +19,7 @@ import headrace
 from headrace.config.compose import load_settings
 from headrace.convert.masks import mask_field
 from headrace.errors import HeadraceError
+from headrace.images.mask_survey import MaskSurvey
 from tests.support.scenes import plain, scene
 from tests.support.tables import assert_same, encode, epoch, joined, write
 from train.models.segmentation import segmenter
@@ -132,6 +135,7 @@ def test_a_mask_and_an_image_that_is_not_interpolated_have_the_same_edges():
         (transforms.RandomRotation(5), "would leave `mask` behind"),
         (v2.RandAugment(), "not supported by RandAugment"),
         (lambda image: image[:9], "of the image's size"),
+        (lambda image: image[:, ::-1], "moved the image, so it must also take `mask`"),
     ],
 )
 def test_a_transform_that_would_spoil_the_mask_is_refused(step, message):
@@ -145,8 +149,8 @@ def test_a_snapshot_shrinks_masks_without_blending(jobs_here):
 
 
 def detection(tmp_path, augment):
-    path = write(tmp_path / "t.parquet", plain() | {"image": [scene()] * 8})
-    typed = [f"data.path={path}", f"data.val_path={path}", "task=detect", "loader.batch_size=8"]
+    path, other = (write(tmp_path / f"{name}.parquet", plain() | {"image": [scene()] * 8}) for name in "tv")
+    typed = [f"data.path={path}", f"data.val_path={other}", "task=detect", "loader.batch_size=8"]
     return headrace.load(*typed, augment=augment)
 
 
@@ -175,16 +179,83 @@ def test_validation_follows_a_letterboxed_training(tmp_path, letterbox):
         np.testing.assert_allclose(pipe.validation.batch(0)[name], pipe.batch(0)[name], atol=1e-3)
 
 
-def test_a_table_that_numbers_the_classes_otherwise_is_refused():
+def test_a_table_that_numbers_the_classes_otherwise_is_matched_by_name():
     for name, classes in {"a": ["sky", "road", "car"], "b": ["sky", "car", "road"]}.items():
         schema = pa.schema([pa.field("image", pa.binary()), mask_field(classes)])
         pq.write_table(pa.table([[encode(IMAGE, "PNG")], [encode(MASK % 3, "PNG")]], schema), f"{name}.parquet")
-    for typed in (
-        ["data.path=a.parquet", "data.val_path=b.parquet"],
-        ["data.path=b.parquet", "task.samples.classes=[sky,road,car]"],
+    common = ["task=segment", "loader.batch_size=1"]
+    lists = {"augment": AS_IT_IS, "val_augment": AS_IT_IS}
+    for pipe in (
+        headrace.load("data.path=a.parquet", "data.val_path=b.parquet", *common, **lists).validation,
+        headrace.load("data.path=b.parquet", "data.classes=[sky,road,car]", *common, augment=AS_IT_IS),
     ):
-        with pytest.raises(HeadraceError, match="have car as class 1, but the model has it as 2"):
-            headrace.load(*typed, "task=segment", "loader.batch_size=1")
+        assert pipe.split.samples.facts()["classes"] == ["sky", "road", "car"]
+        np.testing.assert_array_equal(pipe.batch(0)["mask"][0], np.array([0, 2, 1])[MASK % 3])
+
+
+def stripes(*values):
+    return np.array(values, np.uint8)[np.arange(60) * len(values) // 60][None].repeat(40, axis=0)
+
+
+DISC = cv2.circle(np.zeros((40, 60), np.uint8), (30, 20), 13, 1, -1)
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        (encode(cv2.GaussianBlur(DISC * 255, (5, 5), 0), "PNG"), DISC),
+        (encode(DISC * 255), DISC),
+        (encode(cv2.imdecode(np.frombuffer(encode(DISC * 255), np.uint8), 0), "PNG"), DISC),
+        (encode(stripes(0, 85, 170, 255), "PNG"), stripes(0, 1, 2, 3)),
+        (encode(stripes(0, 128, 255), "PNG"), stripes(0, 1, 2)),
+        (encode(cv2.blur(stripes(0, 85, 170, 255), (3, 1)), "PNG"), stripes(0, 1, 2, 3)),
+        (encode(DISC.astype(np.uint16) * 65535, "PNG"), DISC),
+    ],
+    ids=["blurred", "JPEG", "once a JPEG", "four greys", "three greys", "blurred greys", "16 bits"],
+)
+def test_pictures_of_classes_stop_and_the_way_out_works(stored, expected):
+    with pytest.raises(HeadraceError, match=r"soft edges|grey levels") as raised:
+        load([stored])
+    pipe = load([stored], AS_IT_IS, re.search(r"data\.classes=\S+]", str(raised.value))[0])
+    facts, mask = pipe.split.samples.facts(), pipe.batch(0)["mask"][0]
+    counted = mask != facts["ignore"]
+    assert len(facts["classes"]) == expected.max() + 1
+    assert counted.mean() >= 0.9 and (mask == expected)[counted].mean() > 0.99
+
+
+def test_names_count_from_dark_to_light_and_a_saved_model_keeps_their_levels():
+    facts = load([encode(stripes(0, 128, 255), "PNG")], AS_IT_IS, "data.classes=[sky,road,car]").split.samples.facts()
+    as_saved = [f"++task.samples.{name}={value}" for name, value in facts["task_arguments"].items()]
+    mask = load([encode(stripes(255, 0), "PNG")], AS_IT_IS, *as_saved).batch(0)["mask"][0]
+    np.testing.assert_array_equal(mask, stripes(2, 0))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        np.where(cv2.dilate(DISC, np.ones((3, 3))) > DISC, 255, 15 * DISC),
+        stripes(0, 7, 8, 11, 26, 33),
+        stripes(0, 1, 12, 93, 150, 255),
+        stripes(10, 20, 50, 100),
+        np.arange(2400).reshape(40, 60) % 151,
+        np.random.default_rng(0).integers(0, 151, (40, 60)),
+        cv2.line(np.zeros((40, 60), np.uint8), (0, 0), (59, 39), 40),
+    ],
+    ids=["VOC", "Cityscapes", "ADE20K", "sparse", "ramp", "noise", "thin"],
+)
+def test_class_numbers_are_not_taken_for_pictures(mask):
+    survey = MaskSurvey([mask.astype(np.uint8)])
+    assert not survey.has_soft_edges and not survey.has_grey_levels
+
+
+def test_settings_say_which_values_are_classes_and_which_is_ignored():
+    stored = [encode(stripes(0, 128, 255), "PNG")]
+    for typed, expected in {
+        "task.samples.ignore=255": (0, 128, 255),
+        "data.classes=[255,0] task.samples.ignore=128": (1, 128, 0),
+        "data.classes=[128,255] task.samples.ignore=0": (255, 0, 1),
+    }.items():
+        np.testing.assert_array_equal(load(stored, AS_IT_IS, *typed.split()).batch(0)["mask"][0], stripes(*expected))
 
 
 def test_a_transformer_backbone_is_built_for_the_images_size():

@@ -1,0 +1,71 @@
+"""Looks at a sample of masks, to tell class numbers from pictures of classes: grey levels, or edges that are soft."""
+
+from collections.abc import Iterable
+
+import cv2
+import numpy as np
+
+from headrace.images.codecs.masks import MOST_VALUES
+
+WHITE, WIDE_WHITE = 255, MOST_VALUES - 1
+_VISIBLE_STEP = 16  # of 255: grey levels that were chosen for the eye differ by at least this much
+_AROUND = np.ones((3, 3), np.uint8)
+
+
+class MaskSurvey:
+    """The values in some masks. `seen` lists them in ascending order. `are_lossy` says that they were JPEGs."""
+
+    def __init__(self, masks: Iterable[np.ndarray], *, are_lossy: bool = False) -> None:
+        self.are_lossy = are_lossy
+        # By value: all its pixels, those that have a neighbour of another, and those between a lower and a higher one.
+        self._pixels, self._edges, self._blends = totals = np.zeros((3, MOST_VALUES), np.int64)
+        for mask in map(np.ascontiguousarray, masks):
+            lowest, highest = cv2.erode(mask, _AROUND), cv2.dilate(mask, _AROUND)
+            chosen = mask.ravel(), mask[lowest != highest], mask[(lowest < mask) & (mask < highest)]
+            for total, counts in zip(totals, map(np.bincount, chosen), strict=True):
+                total[: len(counts)] += counts
+        self.seen: list[int] = np.flatnonzero(self._pixels).tolist()
+        self._greys = [value for value in self.seen if value not in (0, WHITE, WIDE_WHITE)]
+        is_wide = max(self._greys, default=0) > WHITE or self.seen == [0, WIDE_WHITE]
+        self._white = WIDE_WHITE if is_wide else WHITE
+        self._step = _VISIBLE_STEP * self._white // WHITE
+
+    def _is_blend(self, value: int) -> bool:
+        """Whether a value's pixels often lie between a lower and a higher neighbour. A region's seldom do."""
+        return bool(self._blends[value] > self._pixels[value] / 4)
+
+    @property
+    def has_soft_edges(self) -> bool:
+        """Whether most values are only the steps from one region to the next, as resizing or JPEG leaves them."""
+        if self.are_lossy:
+            return max(self.seen, default=0) >= 2 * _VISIBLE_STEP
+        blends = list(filter(self._is_blend, self._greys))
+        if len(blends) <= len(self._greys) / 2 or max(blends) < 2 * _VISIBLE_STEP:
+            return False
+        extremes = self._pixels[: self._step].sum() + self._pixels[self._white - self._step : self._white + 1].sum()
+        flat = self._pixels.sum() - self._edges.sum()
+        return bool(max(2 * flat, extremes) > self._pixels.sum() / 2)  # unlike noise or a ramp
+
+    @property
+    def has_grey_levels(self) -> bool:
+        """Whether the values are spread out for the eye, as 0, 85, 170 and 255 are."""
+        if len(self.seen) < 2 or min(np.diff(self.seen)) < self._step:
+            return False
+        lightest = max(self._greys, default=self._white)
+        return lightest >= (self._white // 4 if self._white in self.seen else self._white // 2) and self.seen != [
+            0,
+            WHITE,
+        ]
+
+    @property
+    def levels(self) -> list[int]:
+        """The values of the regions, without those of any soft edges between them."""
+        if not self.has_soft_edges:
+            return self.seen
+        levels: list[int] = []
+        for value in sorted(self.seen, key=lambda value: -self._pixels[value]):
+            is_apart = all(abs(value - level) >= self._step for level in levels)
+            if is_apart and self._edges[value] < 0.9 * self._pixels[value]:
+                levels.append(value)
+        lightest = self._white if self.seen[-1] > self._white / 2 else self.seen[-1]
+        return sorted(levels) if len(levels) > 1 else [0, lightest]
