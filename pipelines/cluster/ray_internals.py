@@ -16,6 +16,11 @@ def listen_on_loopback() -> None:
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
 
 
+def detected_limits() -> tuple[int, int]:
+    """The CPUs and the bytes of memory that Ray takes this machine to have. It reads only the topmost cgroup."""
+    return ray._private.utils.get_num_cpus(override_docker_cpu_warning=True), ray._common.utils.get_system_memory()
+
+
 def show_raylet_warnings(show: bool) -> None:
     """They reach the console whatever `log_to_driver` says."""
     ray._private.worker._worker_logs_enabled = show

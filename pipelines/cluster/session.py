@@ -19,10 +19,12 @@ from headrace.config.pipeline_settings import PipelineSettings, Ray
 from headrace.config.targets import user_modules
 from headrace.errors import HeadraceError, first_line
 from headrace.imports import application
+from headrace.local import machine
 from pipelines.cluster import nodes, ray_internals, reaper, user_code
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _FEWEST_OPEN_FILES = 128
+_OBJECT_STORE_SHARE = 0.3  # of the memory, as by Ray's own default
 _PRIVATE_CLUSTER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
@@ -102,6 +104,18 @@ def check_open_files() -> None:
         raise HeadraceError(f"This process may open only {limit} files, too few for Ray. Raise it: `ulimit -n 4096`.")
 
 
+def _limits_that_ray_misses() -> dict[str, int]:
+    """Options for `ray.init` that keep a private cluster within a Slurm job's or a service's cores and memory."""
+    if sys.platform != "linux":
+        return {}
+    (cpus, memory_bytes), options = ray_internals.detected_limits(), {}
+    if machine.cores() < cpus:
+        options["num_cpus"] = machine.cores()
+    if machine.memory_bytes() < memory_bytes:
+        options["object_store_memory"] = int(_OBJECT_STORE_SHARE * machine.memory_bytes())
+    return options
+
+
 def connect(settings: PipelineSettings, *, object_store_bytes: int | None = None) -> None:
     """Joins the cluster at `ray.address`, or else starts a private one. Does nothing if Ray is connected already.
 
@@ -122,10 +136,13 @@ def connect(settings: PipelineSettings, *, object_store_bytes: int | None = None
         _join(config.address, user_modules(settings.model_dump(by_alias=True)), options)
         return
     _make_token()
+    options |= _limits_that_ray_misses()
+    if object_store_bytes:
+        options["object_store_memory"] = object_store_bytes
     # This leaves out the dashboard process rather than use `private_head`, which changes HOME. Giving the workers their
     # HOME back would take a runtime environment, with which each of them imports Ray twice.
     with on_loopback(), _environment(reaper.start()), ray_internals.without_helper_processes(keeps_logs=config.verbose):
-        ray.init("local", include_dashboard=False, object_store_memory=object_store_bytes, **options)
+        ray.init("local", include_dashboard=False, **options)
 
 
 def _join(address: str, modules: set[str], options: dict[str, Any]) -> None:

@@ -358,7 +358,7 @@ def lake(table, tmp_path):
 
 def test_a_state_keeps_to_its_files_and_classes_when_the_table_has_grown(lake, table, caplog):
     state = state_after(photos(lake).loader(), 4)
-    write(lake / "label=-1/0.parquet", {"id": range(900, 930), "image": [encode(pixels(0))] * 30})
+    write(lake / "label=-7/0.parquet", {"id": range(900, 930), "image": [encode(pixels(0))] * 30})
     loader = photos(lake).loader(normalize=False)
     assert len(loader) == 18
     loader.load_state_dict(state)

@@ -156,7 +156,7 @@ from headrace.loader.huggingface import Trainer
 transformers.set_seed(0)
 config = transformers.AutoConfig.from_pretrained(sys.argv[1], initializer_range=1.0)
 model, pipe = transformers.AutoModelForCausalLM.from_config(config).eval(), headrace.load(*sys.argv[2:])
-batches = list(pipe.validation.loader(rank=0, world_size=1))
+batches = list(pipe.validation.loader(rank=0, world_size=1, pad=True))
 assert 0 < batches[-1]["valid"].sum() < 4, "the second rank must have only padding"
 inputs = {name: torch.cat([batch[name] for batch in batches]) for name in ("input_ids", "position_ids", "labels")}
 expected = model(**inputs, use_cache=False).loss.item()
@@ -168,8 +168,8 @@ torch.save([expected, trainer.evaluate()["eval_loss"]], f"losses-{trainer.args.p
 def test_the_trainers_evaluation_loss_is_a_mean_over_tokens_however_the_padding_falls(tmp_path):
     Path("evaluates.py").write_text(EVALUATES)
     model = save_tiny_model(tmp_path / "m", "gpt2", n_embd=16, n_layer=1, n_head=2)
-    path = write(tmp_path / "t.parquet", sentences(70))
-    typed = [f"data.path={path}", f"data.val_path={path}", "task=clm", f"text.tokenizer={model}", "text.max_length=16"]
+    path, held = (write(tmp_path / name, sentences(70)) for name in ("t.parquet", "v.parquet"))
+    typed = [f"data.path={path}", f"data.val_path={held}", "task=clm", f"text.tokenizer={model}", "text.max_length=16"]
     env = os.environ | {"ACCELERATE_USE_CPU": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     command(*TORCHRUN, "--nproc-per-node=2", "evaluates.py", model, *typed, "loader.batch_size=8", env=env)
     for rank in range(2):
