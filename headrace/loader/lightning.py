@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sized
+from typing import Any
 
 from headrace.errors import HeadraceError
 
@@ -17,7 +18,8 @@ def load_pending_state(loader: Sized) -> None:
         ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
     ):
         frame = frame.f_back
-    if not frame or not hasattr(fit_loop := frame.f_locals.get("self"), "_load_combined_loader_states"):
+    fit_loop: Any = frame.f_locals.get("self") if frame else None
+    if not hasattr(fit_loop, "_load_combined_loader_states"):
         return
     planned_steps = len(loader)
     fit_loop._load_combined_loader_states()
