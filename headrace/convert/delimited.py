@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -35,7 +35,7 @@ class _Reading(NamedTuple):
     first_rows: list[list[str]]
     num_rows: int
     columns: list[CellCensus]
-    notes: list[str]
+    notes: Sequence[str] = ()
 
 
 def read_delimited(lines: Lines, url: str, config: Pack) -> tuple[Iterator[tuple[pa.Table, list[str]]], list[str]]:
@@ -63,7 +63,7 @@ def read_delimited(lines: Lines, url: str, config: Pack) -> tuple[Iterator[tuple
             columns = {name: typed_column(name, numbers, cells[at], kinds[at], url) for at, name in names.items()}
             yield pa.table(columns), [f"line {number}" for number in numbers]
 
-    return chunks(), reading.notes
+    return chunks(), list(reading.notes)
 
 
 def _below_any_title(lines: Lines, skipped: int, delimiter: str | None, quoting: bool | Auto, url: str) -> _Reading:
@@ -80,7 +80,7 @@ def _below_any_title(lines: Lines, skipped: int, delimiter: str | None, quoting:
                         note = (
                             f"Took line {skipped + count + 1} for the header, and `{top[0].strip()[:60]}` for a title."
                         )
-                        return reading._replace(notes=[note, *reading.notes])
+                        return reading._replace(notes=[note])
         raise
 
 
@@ -112,23 +112,37 @@ def _survey_with_quoting(lines: Lines, skipped: int, delimiter: str, quoting: bo
         quoted = _survey(lines, with_quoting, url)
     except HeadraceError:
         return plain
+    return _with_or_without_quoting(lines, plain, quoted, url)
 
-    def cells_with(mark: str, dialect: _Dialect) -> Iterator[tuple[int, str]]:
-        return ((line, cell.strip()) for line, cells, _ in _rows(lines, dialect, url) for cell in cells if mark in cell)
+
+def _with_or_without_quoting(lines: Lines, plain: _Reading, quoted: _Reading, url: str) -> _Reading:
+    """Choose between two readings that both fit, by whether a writer that quotes could have made the file."""
+
+    def cells_with(mark: str, reading: _Reading) -> Iterator[tuple[int, int, str]]:
+        for line, cells, _ in _rows(lines, reading.dialect, url):
+            yield from ((line, at, cell.strip()) for at, cell in enumerate(cells) if mark in cell)
+
+    def undecided(line: int, does: str) -> HeadraceError:
+        return HeadraceError(
+            f"A quote on line {line} of {url} either {does}, or is just text. Set pack.quoting to true or to false."
+        )
 
     if quoted.num_rows != plain.num_rows:
-        line, _ = next(cells_with("\n", with_quoting), None) or next(cells_with('"', plain.dialect))
-        raise HeadraceError(
-            f"A quote on line {line} of {url} either joins several lines into one cell, or is just text. Set "
-            "pack.quoting to true or to false."
-        )
-    is_sure = plain.header != quoted.header
-    for _, cell in cells_with('"', plain.dialect):
+        line, _, _ = next(cells_with("\n", quoted), None) or next(cells_with('"', plain))
+        raise undecided(line, "joins several lines into one cell")
+    is_sure, counts = plain.header != quoted.header, Counter[int]()
+    needless: dict[int, int] = {}  # by column, the first line with a cell that no writer has cause to quote
+    for line, at, cell in cells_with('"', plain):
         if not cell.startswith('"'):  # a writer that quotes would have quoted that cell
             return plain
         is_sure = is_sure or '""' in cell
-    notes = [] if is_sure else ["Removed the quotes around whole cells. pack.quoting=false keeps them."]
-    return quoted._replace(notes=notes)
+        counts[at] += 1
+        if not re.search("[,;]", cell):
+            needless.setdefault(at, line)
+    for at, line in needless.items():
+        if not is_sure and counts[at] < plain.columns[at].counts["filled"]:  # some writers quote all of a column
+            raise undecided(line, "encloses its cell")
+    return quoted
 
 
 def _survey(lines: Lines, dialect: _Dialect, url: str) -> _Reading:
@@ -143,7 +157,7 @@ def _survey(lines: Lines, dialect: _Dialect, url: str) -> _Reading:
             column.add(numbers, cells)
     if not num_rows:
         raise HeadraceError(f"{url} has no rows below its header.")
-    return _Reading(dialect, header_line, header, first_rows, num_rows, columns, [])
+    return _Reading(dialect, header_line, header, first_rows, num_rows, columns)
 
 
 def _rows(lines: Lines, dialect: _Dialect, url: str) -> Iterator[tuple[int, list[str], int]]:

@@ -89,7 +89,7 @@ class Splits:
 
     def listed(self) -> dict[str, str]:
         """The split of each image that one names. A split with just the images of `train` holds nothing out."""
-        splits = {}
+        splits: dict[str, str] = {}
         for split in _PRECEDENCE:
             if split == "train" or self._members.get(split) != self._members.get("train"):
                 splits |= dict.fromkeys(self._members.get(split, ()), split)

@@ -52,9 +52,10 @@ class Spool:
     def _rows_by_folder(self, table: pa.Table) -> dict[str, list[int]]:
         if not self._keys:
             return {"": list(range(table.num_rows))}
-        by_values, by_folder = defaultdict(list), defaultdict(list)
+        by_values = defaultdict(list)
         for row, values in enumerate(zip(*(table[key].to_pylist() for key in self._keys), strict=True)):
             by_values[values].append(row)
+        by_folder: dict[str, list[int]] = defaultdict(list)
         for own, rows in by_values.items():  # no two NaNs are equal, but they share a folder
             by_folder["".join(f"{partition_folder(*pair)}/" for pair in zip(self._keys, own, strict=True))] += rows
         return by_folder

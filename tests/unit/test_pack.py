@@ -170,6 +170,9 @@ def test_it_never_overwrites(tmp_path):
         (['"""Tide"" is fine"', '"two\nlines"'], [], ['"Tide" is fine', "two\nlines"]),
         (['"a start', 'an end"'], ["pack.quoting=false"], ['"a start', 'an end"']),
         (['"a start', 'an end"'], [], None),
+        (['"Tide"', '"Wave"'], [], ["Tide", "Wave"]),
+        (['"Tide, high"', "Wave"], [], ["Tide, high", "Wave"]),
+        (['"Tide"', "Wave"], [], None),
     ],
 )
 def test_a_tsv_is_read_with_or_without_quoting(tmp_path, cells, settings, texts):
