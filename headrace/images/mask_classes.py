@@ -100,15 +100,19 @@ class MaskClasses:
 
 
 def given_names(classes: Any, pinned: Sequence[Label] | None) -> list[Label] | None:
-    """The classes that `data.classes` has `pinned`, or else those of `task.samples.classes`, or None."""
+    """The classes of `task.samples.classes`, or those that `data.classes` has `pinned`, or None.
+
+    Both may be given if one has the names and the other their number or their values in the masks.
+    """
     names = list(range(classes)) if isinstance(classes, int) and classes < MOST_VALUES else classes
     if not (names is None or (isinstance(names, list) and 1 < len(names) < MOST_VALUES)):
         raise HeadraceError(f"task.samples.classes={classes} must be the number of classes, 2 or more, or their names.")
-    if pinned and len(pinned) != len(names or pinned):
-        raise HeadraceError(f"data.classes lists {len(pinned)} classes, but the model has {len(names)}. Leave it out.")
+    named = [list(own) for own in (names, pinned) if own and any(isinstance(name, str) for name in own)]
+    if pinned and names and (len(pinned) != len(names) or named != named[::-1]):
+        raise HeadraceError(f"data.classes={list(pinned)} differs from task.samples.classes={classes}. Leave it out.")
     if pinned and not 1 < len(set(pinned)) == len(pinned):
         raise HeadraceError("data.classes must list two classes or more, the background too, and each only once.")
-    return list(pinned) if pinned else names
+    return named[0] if named else list(pinned) if pinned else names
 
 
 def settle(
@@ -138,6 +142,11 @@ def settle(
     if ignore is None and is_black_and_white and len(names or "01") == 2 and not levels:
         log.info("The masks are black and white, so 255 is taken for class 1. task.samples.ignore=255 would ignore it.")
         return MaskClasses(names or [0, 1], WHITE, white_is_one=True)
+    if may_stop and ignore is None and survey.mixes_one_and_white and len(names or "01") == 2:
+        raise HeadraceError(
+            f"Some masks in column {field.name} hold 0 and 1, and the others 0 and 255. Set "
+            "+task.samples.white_is_one=true if both mark the object, or task.samples.ignore=255 to ignore 255."
+        )
     is_picture = is_soft or survey.has_grey_levels
     if is_picture and may_stop and not names and ignore is None:
         raise HeadraceError(_undecided(field.name, survey, is_soft=is_soft))

@@ -16,14 +16,16 @@ class MaskSurvey:
     """The values in some masks. `seen` lists them in ascending order. `are_lossy` says that they were JPEGs."""
 
     def __init__(self, masks: Iterable[np.ndarray], *, are_lossy: bool = False) -> None:
-        self.are_lossy = are_lossy
+        self.are_lossy, self._has_one_beside_white = are_lossy, False
         # By value: all its pixels, those that have a neighbour of another, and those between a lower and a higher one.
         self._pixels, self._edges, self._blends = totals = np.zeros((3, MOST_VALUES), np.int64)
         for mask in map(np.ascontiguousarray, masks):
             lowest, highest = cv2.erode(mask, _AROUND), cv2.dilate(mask, _AROUND)
             chosen = mask.ravel(), mask[lowest != highest], mask[(lowest < mask) & (mask < highest)]
-            for total, counts in zip(totals, map(np.bincount, chosen), strict=True):
-                total[: len(counts)] += counts
+            counts = list(map(np.bincount, chosen))
+            for total, own in zip(totals, counts, strict=True):
+                total[: len(own)] += own
+            self._has_one_beside_white |= len(counts[0]) > WHITE and bool(counts[0][1])
         self.seen: list[int] = np.flatnonzero(self._pixels).tolist()
         self._greys = [value for value in self.seen if value not in (0, WHITE, WIDE_WHITE)]
         is_wide = max(self._greys, default=0) > WHITE or self.seen == [0, WIDE_WHITE]
@@ -56,6 +58,11 @@ class MaskSurvey:
             0,
             WHITE,
         ]
+
+    @property
+    def mixes_one_and_white(self) -> bool:
+        """Whether some masks mark their objects with 1 and the others with 255."""
+        return self.seen == [0, 1, WHITE] and not self._has_one_beside_white
 
     @property
     def levels(self) -> list[int]:

@@ -26,6 +26,7 @@ from headrace.tasks.on_images import OnImages
 _PROBED_ROWS, _MOST_PROBES = 256, 16
 # The names of the lists that flag some boxes. A crowd is no object, and a difficult object is one that no score counts.
 _CROWDS, _DIFFICULT = ("iscrowd", "is_crowd", "is_group_of", "IsGroupOf"), ("difficult", "is_difficult")
+_SET = ("1", "true", "yes")  # a flag, as text
 _IGNORED = 2**20  # is added to the class number of a box that no score counts, while it goes through the transforms
 _ARRAYS = {"boxes": "box_labels", "ignored_boxes": "ignored_labels"}
 
@@ -159,7 +160,7 @@ class Detect(OnImages):
             flags = rows.column(name)
             fits = _lengths(flags) == counts
             checks[f"its boxes and its {name} differ in number"] = ~fits & (_lengths(flags) > 0)
-            values = flags.filter(fits).flatten().cast(pa.bool_()).fill_null(False)
+            values = pc.is_in(pc.utf8_lower(flags.filter(fits).flatten().cast(pa.string())), pa.array(_SET))
             is_flagged[has_box & fits[:, None]] |= values.to_numpy(zero_copy_only=False)
         if self._is_scored:
             numbers[is_flagged] += _IGNORED
@@ -182,7 +183,7 @@ class Detect(OnImages):
 
     def collate(self, batch: Batch) -> Batch:
         """Trims the padding to the row that has the most boxes in this rank's batch."""
-        trimmed = {}
+        trimmed: Batch = {}
         for boxes, labels in _ARRAYS.items():
             if boxes in self.padding:
                 most = int((batch[labels] != NO_BOX).sum(axis=1).max())

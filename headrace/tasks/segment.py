@@ -66,7 +66,7 @@ class Segment(OnImages):
                 ignore=ignore,
                 levels=levels,
                 soft_edges=soft_edges,
-                may_stop=not context.source,  # a snapshot's source has passed already
+                may_stop=not (context.source or white_is_one),  # a snapshot's source has passed already
             )
             self.classes = replace(settled, white_is_one=white_is_one or settled.white_is_one)
         self._renumbering = self.classes.renumbering(field)

@@ -248,6 +248,15 @@ def test_class_numbers_are_not_taken_for_pictures(mask):
     assert not survey.has_soft_edges and not survey.has_grey_levels
 
 
+def test_masks_that_mark_objects_with_1_or_else_255_stop():
+    stored = [encode(DISC * white, "PNG") for white in (1, 255)]
+    with pytest.raises(HeadraceError, match="white_is_one=true"):
+        load(stored)
+    np.testing.assert_array_equal(
+        load(stored, AS_IT_IS, "+task.samples.white_is_one=true").batch(0)["mask"], [DISC] * 2
+    )
+
+
 def test_settings_say_which_values_are_classes_and_which_is_ignored():
     stored = [encode(stripes(0, 128, 255), "PNG")]
     for typed, expected in {
