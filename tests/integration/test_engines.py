@@ -192,4 +192,4 @@ def test_packed_sources_of_iceberg_and_delta_on_s3(tmp_path, tokenizer, s3, uplo
     )
     step_range = pipe.step_range(start_step=3, validate=True)
     assert_stream_is_the_reference(drain(open_feed(pipe, step_range, world_size=2)), pipe, step_range)
-    assert pipe.num_rows == 208
+    assert pipe.num_rows + pipe.validation.num_rows == 208
