@@ -110,4 +110,5 @@ def read_masks(folder: Folder, config: Pack, *, is_voc: bool) -> Source:
     lists = [path for path in folder.files if path.rpartition("/")[2] in _LISTS_OF_NAMES]
     names = folder.text(min(lists, key=len)).strip().splitlines() if lists else []
     field = mask_field([name.strip() for name in names])
-    return Source([Chunk(pa.table(splits.columns(urls)), urls)], notes, late=[LateColumn(field, mask)])
+    chunk = Chunk(pa.table(splits.columns(urls)), urls)
+    return Source([chunk], notes, late=[LateColumn(field, mask)], annotations=mask_of.values())

@@ -18,6 +18,7 @@ from headrace.convert.reading import open_source
 from headrace.convert.source import Chunk, Source, upright_size
 from headrace.convert.spool import Partition, Spool
 from headrace.errors import HeadraceError, suggest
+from headrace.lake.privacy import keep_private
 from headrace.lake.schema import type_name
 from headrace.lake.storage import Storage
 from headrace.lake.writing import group_length, to_parquet
@@ -52,11 +53,14 @@ def pack(config: Pack, storage: Storage, *, image_column: str) -> Packed:
         open_source(storage, config.source, config, image_column) as source,
         _scratch_file(draft) as scratch,
     ):
+        # An empty folder at `out` is replaced by the draft, so its mode counts too.
+        keep_private(storage, draft, [config.source, config.out, *source.annotations], is_ours=True)
         chunks = iter(source.chunks)
         first = next(chunks)
         keys = _partition_keys(first.table, config)
         spool = Spool(scratch, keys)
         for chunk in itertools.chain([first], chunks):
+            keep_private(storage, draft, chunk.images, is_ours=True)
             spool.add(chunk)
         for folder, partition in spool.partitions.items():
             groups = _row_groups(source, spool, partition, config, storage, image_column if first.images else None)

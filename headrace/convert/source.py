@@ -40,6 +40,7 @@ class Source:
     notes: list[str] = field(default_factory=list)  # remarks for the user, such as which files were left out
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # the width and height that boxes assume, by URL
     late: Sequence[LateColumn] = ()
+    annotations: Iterable[str] = ()  # the URLs of the images' own files of boxes, or of their masks
 
 
 def upright_size(content: bytes) -> tuple[int, int] | None:

@@ -60,7 +60,7 @@ def read_voc(folder: Folder) -> Source:
         notes.append("These are the boxes. For the masks in SegmentationClass, set pack.format=voc_masks.")
     urls = list(map(folder.url, paths))
     sizes = {url: own.size for url, own in zip(urls, parsed, strict=True) if own.boxes and all(own.size)}
-    return Source([Chunk(pa.table(columns), urls)], notes, sizes)
+    return Source([Chunk(pa.table(columns), urls)], notes, sizes, annotations=map(folder.url, annotations.values()))
 
 
 def _parse(folder: Folder, path: str) -> _Annotation:

@@ -73,7 +73,8 @@ def read_yolo(folder: Folder, chosen: YoloConfig | None = None) -> Source:
     notes = left_out(images.keys() - set(paths), "image(s) outside the data set's folders")
     if background := sorted(set(paths) - labels.keys()):
         notes.append(f"{len(background):,} image(s) have no text file, and so no box, such as {background[0]}.")
-    return Source([Chunk(pa.table(columns), list(map(folder.url, paths)))], notes, late=late)
+    chunk = Chunk(pa.table(columns), list(map(folder.url, paths)))
+    return Source([chunk], notes, late=late, annotations=map(folder.url, labels.values()))
 
 
 def _of_data_set(images: Collection[str], labelled: Collection[str], listed: Collection[str]) -> list[str]:
