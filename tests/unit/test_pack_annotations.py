@@ -131,21 +131,3 @@ def test_real_polygons_lie_inside_their_boxes():
             window = np.s_[max(0, y - 1) : y + h + 2, max(0, x - 1) : x + w + 2]
             covered[window] |= batch["mask"][0][window] == classes.index(label)
         assert covered.all()
-
-
-@pytest.mark.parametrize(
-    ("files", "private"),
-    [
-        (yolo("a"), "set/images/a.png"),
-        (yolo("a"), "set/labels"),
-        (voc("a"), "set/Annotations/a.xml"),
-        ({"images/a.png": IMAGE, "masks/a.png": MASK}, "set/masks/a.png"),
-        (yolo("a"), "out"),
-    ],
-)
-def test_the_table_is_as_private_as_any_of_its_parts(tmp_path, files, private):
-    save_all(tmp_path / "set", files)
-    (tmp_path / "out").mkdir()
-    (tmp_path / private).chmod(0o700)
-    pack_in_process(tmp_path / "set", tmp_path / "out")
-    assert not any(path.stat().st_mode & 0o077 for path in [tmp_path / "out", *tmp_path.glob("out/**/*")])

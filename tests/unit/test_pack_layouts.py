@@ -178,3 +178,21 @@ def test_a_coco_annotation_with_a_caption_keeps_its_box(tmp_path):
     assert pq.read_table(tmp_path / "out", columns=["label", "text"]).to_pylist() == [
         {"label": ["cat"], "text": "A cat"}
     ]
+
+
+@pytest.mark.parametrize(
+    ("files", "private"),
+    [
+        (yolo("a"), "set/images/a.png"),
+        (yolo("a"), "set/labels"),
+        (voc("a"), "set/Annotations/a.xml"),
+        ({"images/a.png": IMAGE, "masks/a.png": MASK}, "set/masks/a.png"),
+        (yolo("a"), "out"),
+    ],
+)
+def test_the_table_is_as_private_as_any_of_its_parts(tmp_path, files, private):
+    save_all(tmp_path / "set", files)
+    (tmp_path / "out").mkdir()
+    (tmp_path / private).chmod(0o700)
+    pack_in_process(tmp_path / "set", tmp_path / "out")
+    assert not any(path.stat().st_mode & 0o077 for path in [tmp_path / "out", *tmp_path.glob("out/**/*")])
