@@ -20,6 +20,7 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _OF_PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
 _UNUSED = (b"iCCP", b"zTXt", b"iTXt")  # profiles and text, which Pillow would unpack, and refuse if they are large
 _RAW_EXIF = b"Raw profile type exif\0"  # the keyword of the text in which ImageMagick writes EXIF, as hexadecimal
+_FRAME_BYTES = 57  # all but the pixels, in a PNG that has them in one chunk between its header and its end
 _END = b"IEND\xaeB`\x82"
 
 
@@ -28,7 +29,9 @@ def plain_size(data: memoryview) -> tuple[int, int] | None:
     if data[-len(_END) :] != _END or not (header := _PLAIN.match(data)):
         return None
     width, height = map(int.from_bytes, header.groups())
-    return (height, width) if 0 < height * width <= _MAX_PIXELS and not _exif_chunks(data) else None
+    has_one_chunk = int.from_bytes(data[header.end() - 8 : header.end() - 4]) == len(data) - _FRAME_BYTES
+    is_upright = has_one_chunk or not _exif_chunks(data)
+    return (height, width) if is_upright and 0 < height * width <= _MAX_PIXELS else None
 
 
 def decode(data: memoryview) -> np.ndarray | None:
