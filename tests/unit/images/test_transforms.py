@@ -62,9 +62,9 @@ def test_asking_for_a_batch_leaves_global_generators_alone(copies):
 
 
 def test_a_function_gets_its_arguments_and_validation_gets_the_same_size(table):
-    plain = photos(table, listed(RESIZE)).batch(0)["image"]
+    plain = photos(table, listed(RESIZE), "data.val_filter=id < 8").batch(0)["image"]
     pipe = photos(
-        table, listed(RESIZE, "{_target_: tests.support.user_code.brighten, by: 10}"), "data.val_filter=label = 0"
+        table, listed(RESIZE, "{_target_: tests.support.user_code.brighten, by: 10}"), "data.val_filter=id < 8"
     )
     np.testing.assert_array_equal(pipe.batch(0)["image"], np.minimum(plain.astype(int) + 10, 255))
     assert pipe.validation.batch(0)["image"].shape == (8, 12, 20, 3)
