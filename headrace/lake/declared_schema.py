@@ -39,6 +39,8 @@ def _type(stored: pa.DataType, declared: pa.DataType) -> pa.DataType:
     if is_list(stored) and is_list(declared):
         item = stored.value_field.with_type(_type(stored.value_type, declared.value_type))
         return pa.list_(item, stored.list_size) if pa.types.is_fixed_size_list(stored) else pa.large_list(item)
+    if pa.types.is_map(stored) and pa.types.is_map(declared):
+        return pa.map_(_type(stored.key_type, declared.key_type), _type(stored.item_type, declared.item_type))
     return declared if _was_widened(stored, declared) else stored
 
 

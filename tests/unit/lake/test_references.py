@@ -147,6 +147,16 @@ def test_icebergs_initial_defaults_widened_types_and_added_fields(tmp_path):
     assert raw(table.location(), "[id,real]").split.index.schema.types == [pa.int64(), pa.float64()]
 
 
+def test_fields_that_change_within_an_iceberg_map(tmp_path):
+    kind = pa.map_(pa.string(), pa.struct({"a": pa.int32(), "gone": pa.string()}))
+    rows = pa.table({"id": [1], "about": pa.array([[("key", {"a": 1, "gone": "x"})]], kind)})
+    table = lakes.iceberg_catalog(tmp_path).create_table("db.t", rows.schema)
+    table.append(rows)
+    with table.update_schema() as schema:
+        schema.add_column(("about", "b"), types.StringType()).delete_column(("about", "value", "gone"))
+    lakes.assert_reads_as(table.location(), table.scan().to_arrow())
+
+
 def test_a_file_whose_columns_cannot_be_matched_is_not_read_as_nulls(tmp_path):
     table = lakes.iceberg_catalog(tmp_path).create_table("db.t", pa.schema({"id": pa.int64()}))
     table.add_files([str(write(tmp_path / "0.parquet", {"id": [1]}))])
