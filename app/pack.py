@@ -17,7 +17,8 @@ from headrace.urls import redact_url
 
 def main(settings: Settings) -> None:
     storage = Storage(settings.storage, settings.cache)
-    packed = pack(settings.pack, storage, image_column=settings.data.columns["image"])
+    data = settings.data
+    packed = pack(settings.pack, storage, image_column=data.columns["image"], confine_paths=data.confine_paths)
     for note in packed.notes:
         print(printable(redact_url(note)))
     size, out = human_bytes(packed.bytes), redact_url(str(settings.pack.out))

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from headrace.convert.source import BOXES, Chunk, Source
+from headrace.convert.source import BOXES, Chunk, Source, refuse_unclear_names
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 from headrace.urls import redact_url
@@ -37,7 +37,7 @@ def read_coco(storage: Storage, url: str, document: Any, images_folder: str | No
     urls = [posixpath.join(folder, name) for name in names]
     boxes = table["boxes"].to_pylist() if "boxes" in table.column_names else [None] * len(urls)
     sizes = {url: (size[0], size[1]) for url, size, own in zip(urls, declared, boxes, strict=True) if own and all(size)}
-    return Source([Chunk(table, urls)], sizes=sizes)
+    return Source([Chunk(table, urls)], sizes=sizes, images_folder=folder)
 
 
 def _table(document: dict[str, Any], url: str) -> pa.Table:
@@ -72,6 +72,8 @@ def _table(document: dict[str, Any], url: str) -> pa.Table:
         if str(annotation["category_id"]) not in categories:
             raise HeadraceError(f"{subject} has category {annotation['category_id']}, which is not in `categories`.")
         boxes[image_id].append(annotation)
+    used = {str(box["category_id"]) for own in boxes.values() for box in own}
+    refuse_unclear_names({number: categories[number] for number in used}, url)
 
     columns = {name: pa.array([image[name] for image in images]) for name in ("id", "file_name")}
     if boxes or not captions:

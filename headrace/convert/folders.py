@@ -79,10 +79,16 @@ def read_folder(storage: Storage, root: str, listed: Sequence[str], *, is_chosen
     # macOS decomposes accents in file names, which would make two classes of one.
     folders = [unicodedata.normalize("NFC", path.encode(errors="replace").decode()).split("/")[:-1] for path in paths]
     columns = {"path": pa.array([path.encode(errors="replace").decode() for path in paths])}
+    splits = [""] * len(paths)
     if _has_splits(root, folders):
-        columns["split"] = pa.array([names.pop(0) for names in folders])
+        splits = [names.pop(0) for names in folders]
+        columns["split"] = pa.array(splits)
+        # Where other splits have classes, a split's only folder `images` is none.
+        if labelled := {
+            split for split, names in zip(splits, folders, strict=True) if names[:1] not in ([], ["images"])
+        }:
+            folders = [names if split in labelled else [] for split, names in zip(splits, folders, strict=True)]
     if any(folders):
-        splits = columns["split"].to_pylist() if "split" in columns else [""] * len(paths)
         _check_all_labelled(root, paths, splits, folders)
         columns["label"] = typed([names[0] if names else None for names in folders])
         if len(classes := columns["label"].drop_null().unique()) == 1:

@@ -2,14 +2,16 @@
 
 import posixpath
 import re
+from collections import defaultdict
 
-from headrace.convert.folders import images_among, split_of
+from headrace.convert.folders import images_among, split_kind, split_of
 from headrace.convert.masks import masks_beside_images
 from headrace.convert.pairing import IMAGE_FOLDERS, MASK_FOLDERS, VOC_IMAGES, VOC_MASK_FOLDERS, Folder, keys_of, role_of
 from headrace.convert.yolo_config import is_described
 from headrace.errors import HeadraceError
 
 _MOST_LOOKED_INTO = 20
+_TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".xml")
 
 
 def layout_of(folder: Folder) -> str:
@@ -17,6 +19,8 @@ def layout_of(folder: Folder) -> str:
     layout = _by_names_of_folders(folder) or _by_files_near_images(folder)
     if layout != "yolo":
         _refuse_files_about_many_images(folder, layout)
+    if layout == "folder":
+        _refuse_masks_as_a_class(folder)
     return layout
 
 
@@ -62,20 +66,46 @@ def _has_class_folders(images: dict[str, str]) -> bool:
     return len({tuple(name for name in key.split("/")[:-1] if not split_of(f"{name}/")) for key in images.values()}) > 1
 
 
+def _without_class(images: dict[str, str]) -> dict[str, str]:
+    """The images whose folders give no class. Beside classes, a test split is expected to have none."""
+    if not _has_class_folders(images):
+        return images
+    bare = {path: key for path, key in images.items() if key.count("/") == 1}
+    return {path: key for path, key in bare.items() if split_kind(split_of(key)) in ("train", "val", "dev")}
+
+
+def _refuse_masks_as_a_class(folder: Folder) -> None:
+    """Raise if a folder beside `images` has pictures of just the same names."""
+    stems = defaultdict(set)
+    for path in images_among(folder.files):
+        stems[posixpath.dirname(path)].add(posixpath.splitext(posixpath.basename(path))[0])
+    for images in [name for name in stems if posixpath.basename(name).lower() in IMAGE_FOLDERS]:
+        for other in stems.keys() - {images}:
+            if posixpath.dirname(other) == posixpath.dirname(images) and stems[other] == stems[images]:
+                raise HeadraceError(
+                    f"In pack.source={folder.root}, {other} has a picture for each in {images}. If those are masks, "
+                    "rename that folder `masks`. If the two are classes, set pack.format=folder."
+                )
+
+
 def _refuse_files_about_many_images(folder: Folder, layout: str) -> None:
     """Raise for COCO's files, and for a table that may hold the labels of images without classes."""
     found = next((path for path in folder.ending_in(".json") if path.startswith("annotations/")), None)
     if layout == "folder" and not found:
         images = keys_of(images_among(folder.files))
-        names = set() if _has_class_folders(images) else set(map(posixpath.basename, [*images, *images.values()]))
+        keys, images = set(images.values()), _without_class(images)
+        names = set(map(posixpath.basename, [*images, *images.values()]))
         names = {name for name in names if not name.isdigit()}  # any table holds numbers
 
         def is_about_images(path: str) -> bool:
             head = folder.head(path)
+            if path.lower().endswith(".txt"):  # a name alone on its line has no label
+                return any(posixpath.basename(name) in names for name in re.findall(r"^([^\s,]+)[ \t,]+\S", head, re.M))
             has_boxes = folder.holds_objects(path) or re.search(r'"annotations"\s*:|"date_captured"|\bxmin\b', head)
             return bool(has_boxes or names.intersection(re.split(r"""[\n\t,;|"'/\\]""", head)))
 
-        tables = folder.ending_in(".json", ".jsonl", ".csv", ".tsv", ".xml")
+        captions = {path for path, key in keys_of(folder.ending_in(".txt")).items() if key in keys}
+        tables = [path for path in folder.ending_in(*_TABLE_SUFFIXES) if path not in captions]
         tables.sort(key=lambda path: -folder.sizes[path])
         found = next(filter(is_about_images, tables[:_MOST_LOOKED_INTO]), None)
     if found:

@@ -18,6 +18,7 @@ from headrace.convert.reading import open_source
 from headrace.convert.source import Chunk, Source, upright_size
 from headrace.convert.spool import Partition, Spool
 from headrace.errors import HeadraceError, suggest
+from headrace.images.confinement import Confinement
 from headrace.lake.privacy import keep_private
 from headrace.lake.schema import type_name
 from headrace.lake.storage import Storage
@@ -38,7 +39,7 @@ class Packed(NamedTuple):
     notes: list[str]
 
 
-def pack(config: Pack, storage: Storage, *, image_column: str) -> Packed:
+def pack(config: Pack, storage: Storage, *, image_column: str, confine_paths: bool = True) -> Packed:
     """Convert `pack.source` into a parquet table at `pack.out`.
 
     The files are written to a hidden draft folder, and published only once all of them are there.
@@ -60,6 +61,8 @@ def pack(config: Pack, storage: Storage, *, image_column: str) -> Packed:
         keys = _partition_keys(first.table, config)
         spool = Spool(scratch, keys)
         for chunk in itertools.chain([first], chunks):
+            if confine_paths and source.images_folder:
+                _refuse_images_outside(source.images_folder, chunk)
             keep_private(storage, draft, chunk.images, is_ours=True)
             spool.add(chunk)
         for folder, partition in spool.partitions.items():
@@ -85,6 +88,16 @@ def _scratch_file(draft: str) -> Iterator[IO[bytes]]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise HeadraceError(f"{folder} has no room for a copy of the rows: {error.strerror}.") from None
+
+
+def _refuse_images_outside(folder: str, chunk: Chunk) -> None:
+    """A downloaded file could name any of the user's own, which would then be copied into the table."""
+    confinement = Confinement([folder])
+    if outside := next((url for url in chunk.images if url and not confinement.holds(url)), None):
+        raise HeadraceError(
+            f"The image {redact_url(outside)} lies outside {redact_url(folder)}, or links out of it. Set pack.images "
+            "to the folder of the images or, if you trust pack.source, data.confine_paths=false."
+        )
 
 
 def _partition_keys(table: pa.Table, config: Pack) -> list[str]:

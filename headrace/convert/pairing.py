@@ -13,13 +13,15 @@ from headrace.lake.storage import Storage
 
 VOC_IMAGES = "jpegimages"
 IMAGE_FOLDERS = ("images", "image", "img", "imgs", "img_dir", VOC_IMAGES)
-MASK_FOLDERS = ("masks", "mask", "annotations", "ann_dir", "labels", "trimaps")
+MASK_FOLDERS = ("masks", "mask", "annotations", "ann_dir", "labels", "trimaps", "annotation", "label", "gt")
 VOC_MASK_FOLDERS = ("segmentationclass",)
-_ANNOTATION_FOLDERS = (*MASK_FOLDERS, *VOC_MASK_FOLDERS, "segmentationobject", "annotation", "label", "xmls", "xml")
+_ANNOTATION_FOLDERS = (*MASK_FOLDERS, *VOC_MASK_FOLDERS, "segmentationobject", "xmls", "xml")
 _ROLES = {*IMAGE_FOLDERS, *_ANNOTATION_FOLDERS}
 # What shows that a file holds an object, by its suffix.
+_NUMBER = r"[ \t,]+[-+]?[\d.]+([eE][-+]?\d+)?"
 _OBJECT = {
-    ".txt": re.compile(r"^[ \t]*[^\s,]+([ \t,]+[-+]?[\d.]+([eE][-+]?\d+)?){4,}[\s,]*?$", re.M),
+    # A class and its numbers or, as in DOTA, four corners and then the class.
+    ".txt": re.compile(rf"^[ \t]*[^\s,]+(({_NUMBER}){{4,}}[\s,]*?$|({_NUMBER}){{7}}[ \t,])", re.M),
     ".xml": re.compile(r"<(object|bndbox|xmin|box|polygon)\b", re.I),
     ".json": re.compile(r'"(bbox|bboxes|boxes|points|polygon|segmentation)"\s*:'),
 }

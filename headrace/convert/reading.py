@@ -86,7 +86,8 @@ def _read_file(storage: Storage, url: str, lines: Lines, kind: str, config: Pack
             return read_coco(storage, url, document, config.images)
     shown = redact_url(url)
     chunks, notes = read_delimited(lines, shown, config) if kind == "csv" else (read_records(lines, shown), [])
-    return Source((_with_images(*chunk, storage, url, config, image_column) for chunk in chunks), notes)
+    with_images = (_with_images(*chunk, storage, url, config, image_column) for chunk in chunks)
+    return Source(with_images, notes, images_folder=config.images or url.rpartition("/")[0])
 
 
 def _refuse_idle_settings(config: Pack, kind: str) -> None:

@@ -1,7 +1,7 @@
 """What the readers of `headrace pack` share: the `Source` that they produce, and the reading of text and JSON."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -41,6 +41,7 @@ class Source:
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # the width and height that boxes assume, by URL
     late: Sequence[LateColumn] = ()
     annotations: Iterable[str] = ()  # the URLs of the images' own files of boxes, or of their masks
+    images_folder: str | None = None  # where the paths start, if a file names the images
 
 
 def upright_size(content: bytes) -> tuple[int, int] | None:
@@ -49,6 +50,19 @@ def upright_size(content: bytes) -> tuple[int, int] | None:
         image = StoredImage(memoryview(content), max_pixels=defaults()["data"]["max_pixels"], fast=True)
         return image.width, image.height
     return None
+
+
+def refuse_unclear_names(used: Mapping[Any, str], url: str) -> None:
+    """Raise unless each class that occurs has a name of its own. `used` has their names by their numbers."""
+    numbers: dict[str, Any] = {}
+    for number, name in sorted(used.items()):
+        if not str(name).strip():
+            raise HeadraceError(f"In {url}, class {number} has no name. Give it one, or remove a stray blank line.")
+        if (other := numbers.setdefault(name, number)) != number:
+            raise HeadraceError(
+                f"In {url}, classes {other} and {number} are both named {name}, so they would become one. Rename one "
+                "or, if they are the same, give their objects one number."
+            )
 
 
 def read_text(storage: Storage, url: str, encoding: str) -> str:

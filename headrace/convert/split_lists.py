@@ -12,15 +12,8 @@ from headrace.convert.pairing import Folder, by_key, key_of
 from headrace.errors import HeadraceError
 
 _LIST = re.compile(r"(?:autosplit_)?(trainval|train|training|test|val|valid|validation)\.txt", re.I)
-_PRECEDENCE = (
-    "trainval",
-    "train",
-    "training",
-    "test",
-    "val",
-    "valid",
-    "validation",
-)  # an image in several gets the last
+# An image in several splits gets the last.
+_PRECEDENCE = ("trainval", "train", "training", "test", "val", "valid", "validation")
 
 
 class Splits:
@@ -53,7 +46,7 @@ class Splits:
                 where = f"Line {number} of {self._folder.url(path)} names {name[:200]}"
                 images = self._named(name, home, where) or self._named(name.split()[0], home, where)
                 found += images
-                if not images:
+                if not images and not name.startswith("#"):
                     missing.append(f"{where}, but there is no such image. Add it, or mend the list.")
         if missing and found:
             raise HeadraceError(missing[0])

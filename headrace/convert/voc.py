@@ -14,9 +14,8 @@ from headrace.convert.source import BOXES, Chunk, Source, decode
 from headrace.convert.split_lists import Splits
 from headrace.errors import HeadraceError
 
-_STATES_ITS_ENCODING = re.compile(
-    rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|\0?<\0|<\?xml[^>]*encoding"
-)  # by a BOM, or in words
+# By a BOM, or in words.
+_STATES_ITS_ENCODING = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|\0?<\0|<\?xml[^>]*encoding")
 _SHAPES = {"object", "bndbox", "robndbox", "bbox", "box", "polygon", "xmin"}
 
 

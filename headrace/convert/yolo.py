@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from headrace.convert.folders import shuffled
 from headrace.convert.pairing import IMAGE_FOLDERS, Folder, left_out, pair_boxes, role_of
-from headrace.convert.source import BOXES, Chunk, LateColumn, Source, upright_size
+from headrace.convert.source import BOXES, Chunk, LateColumn, Source, refuse_unclear_names, upright_size
 from headrace.convert.split_lists import Splits
 from headrace.convert.yolo_config import YoloConfig, add_splits, class_names, configs_in
 from headrace.errors import HeadraceError
@@ -34,9 +34,13 @@ def read_yolo(folder: Folder, chosen: YoloConfig | None = None) -> Source:
     """
     images = folder.photos()
     if not (labels := pair_boxes(folder, images, ".txt")):
+        way_out = (
+            f"Name the data set's folder as `path` in {chosen.url}."
+            if chosen
+            else "To take its folders as classes, set pack.format=folder."
+        )
         raise HeadraceError(
-            f"pack.source={folder.root} has no images/NAME with a labels/NAME.txt, or one beside it, as in YOLO. To "
-            "take its folders as classes, set pack.format=folder."
+            f"{folder.root} has no images/NAME with a labels/NAME.txt, or one beside it, as in YOLO. {way_out}"
         )
     configs = [chosen] if chosen else configs_in(folder)
     config = configs[0] if configs else None
@@ -56,6 +60,8 @@ def read_yolo(folder: Folder, chosen: YoloConfig | None = None) -> Source:
 
     with ThreadPoolExecutor(folder.storage.threads) as pool:
         objects = list(pool.map(read, paths))
+    if names:
+        refuse_unclear_names({thing.number: names[thing.number] for own in objects for thing in own}, folder.root)
     classes = [[names[thing.number] if names else thing.number for thing in own] for own in objects]
     columns = splits.columns(paths) | {"label": pa.array(classes, pa.list_(pa.string() if names else pa.int64()))}
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from headrace.convert.folders import split_of
+from headrace.convert.folders import split_kind, split_of
 from headrace.convert.pairing import Folder
 from headrace.convert.source import read_text
 from headrace.convert.split_lists import Splits, tails
@@ -71,11 +71,31 @@ def _key_points(document: dict[str, Any]) -> tuple[int, ...]:
 
 
 def folder_of(storage: Storage, config: YoloConfig) -> str:
-    """The folder of a YAML file that is `pack.source`: its `path` if that is there, or else its own."""
+    """The data set of a YAML file that is `pack.source`: the folder that its splits share, or `path`, or its own."""
     home = config.url.rpartition("/")[0]
-    protocol, separator, path = home.rpartition("://")
-    base = protocol + separator + posixpath.normpath(posixpath.join(path, config.base))
-    return base if storage.exists(base) else home
+    base = _joined(home, config.base)
+    base = base if storage.exists(base) else home
+    tops = set()
+    for _, place in config.splits:
+        # Roboflow writes ../train/images for a folder beside the YAML.
+        there = next((own for own in (place.removeprefix("../"), place) if storage.exists(_joined(base, own))), None)
+        if there:
+            tops.add(_joined(base, _above_images(there)))
+    return tops.pop() if len(tops) == 1 and config.names else base
+
+
+def _joined(folder: str, path: str) -> str:
+    protocol, separator, start = folder.rpartition("://")
+    return protocol + separator + posixpath.normpath(posixpath.join(start, path))
+
+
+def _above_images(place: str) -> str:
+    """`x` for `x/images/train`, `x/train/images` or `x/train`. Any other place, such as a list, gives `.`."""
+    place = posixpath.normpath(place)
+    top = re.sub(r"(^|/)images(/[^/]+)?$", "", place)
+    if split_kind(posixpath.basename(top)):
+        top = posixpath.dirname(top)
+    return top if top != place and not place.lower().endswith(".txt") else "."
 
 
 def configs_in(folder: Folder) -> list[YoloConfig]:

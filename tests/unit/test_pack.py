@@ -230,3 +230,17 @@ def test_a_coco_size_that_contradicts_the_image_is_refused(tmp_path, declared, m
 def test_a_setting_of_another_format_is_refused(tmp_path):
     with pytest.raises(HeadraceError, match=r"pack\.delimiter is for CSV"):
         pack(save(tmp_path, {"a.jsonl": '{"a": 1}'}), "pack.delimiter=;")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.csv", "image\n../own.png"),
+        ("t.json", '{"images": [{"id": 1, "file_name": "../own.png"}], "annotations": []}'),
+    ],
+)
+def test_a_file_outside_the_sources_folder_is_embedded_only_on_trust(tmp_path, name, text):
+    save(tmp_path, {f"download/{name}": text, "own.png": b"private"})
+    with pytest.raises(HeadraceError, match="confine_paths=false"):
+        pack(tmp_path / "download" / name)
+    assert column(pack(tmp_path / "download" / name, "data.confine_paths=false"), "image") == [b"private"]

@@ -82,6 +82,14 @@ def test_yolos_yaml_decides_the_splits(tmp_path, yaml, lists, splits):
     assert packed(tmp_path, files, "split") == splits.split()
 
 
+@pytest.mark.parametrize("start", ["../sets/one", "{folder}/sets/one"])
+def test_a_yaml_finds_its_own_data_set_from_elsewhere(tmp_path, start):
+    start = start.format(folder=tmp_path / "set")
+    files = yolo("train/a", "val/b", top="sets/one/") | yolo("train/c", top="sets/two/")
+    files["conf/mine.yaml"] = f"{NAMES}train: {start}/images/train\nval: {start}/images/val"
+    assert packed(tmp_path, files, "split", "conf/mine.yaml") == ["train", "val"]
+
+
 def test_the_yaml_that_is_given_decides(tmp_path):
     files = yolo("a", top="data/") | {"conf/mine.yaml": f"{NAMES}path: ../data", "data/coco.yaml": "names: [person]"}
     assert packed(tmp_path, files, "label", "conf/mine.yaml") == [["cat"]]
@@ -99,7 +107,7 @@ def test_key_points_are_kept_and_are_no_polygon(tmp_path, shape, numbers, points
 
 def test_vocs_lists_may_have_suffixes_and_name_background_images(tmp_path):
     files = voc("a", "é") | {"JPEGImages/b.png": IMAGE, "JPEGImages/never_annotated.png": IMAGE}
-    files |= {"ImageSets/Main/train.txt": "a.png\nb", "ImageSets/Main/val.txt": DECOMPOSED}
+    files |= {"ImageSets/Main/train.txt": "# by hand\na.png\nb", "ImageSets/Main/val.txt": DECOMPOSED}
     assert packed(tmp_path, files, "split") == ["train", "train", "val"]
     assert pq.read_table(tmp_path / "out").sort_by("path")["label"].to_pylist() == [["cat"], [], ["cat"]]
 
@@ -120,10 +128,17 @@ def test_xml_is_read_in_its_own_encoding_or_else_in_the_setting(tmp_path, declar
         {"a.png": IMAGE, "a_mask.png": MASK},
         {f"images/{DECOMPOSED}.png": IMAGE, "masks/é.PNG": MASK},
         {"train/a.png": IMAGE, "train/masks/a.png": MASK},
+        {"train/image/a.png": IMAGE, "train/label/a.png": MASK},
+        {"img/a.png": IMAGE, "gt/a.png": MASK},
     ],
 )
 def test_masks_are_found(tmp_path, files):
     assert packed(tmp_path, files, "mask") == [MASK]
+
+
+def test_a_test_splits_folder_of_images_is_no_class(tmp_path):
+    files = {"train/cat/images/a.png": IMAGE, "train/dog/images/b.png": IMAGE, "test/images/c.png": IMAGE}
+    assert packed(tmp_path, files | {"sample_submission.csv": "c.png,cat"}, "label") == [None, "cat", "dog"]
 
 
 def test_captions_and_lists_of_files_leave_class_folders_alone(tmp_path):
@@ -163,6 +178,12 @@ def test_captions_and_lists_of_files_leave_class_folders_alone(tmp_path):
         ({"train/a.png": IMAGE, "train/_all.json": json.dumps({"annotations": []})}, "holds train/_all.json"),
         ({"a.png": IMAGE, "metadata.csv": "file_name,label\na.png,cat"}, "holds metadata.csv"),
         ({"pets/cat/a.png": IMAGE, "pets/dog/a.png": IMAGE}, "would have the label pets"),
+        (yolo("a") | {"labels/a.txt": f"{BOX}1 .1 .1 .1 .1", "classes.txt": "crane\ncrane"}, "both named crane"),
+        (yolo("a") | {"labels/a.txt": "1 .1 .1 .1 .1", "classes.txt": "cat\n\ndog"}, "class 1 has no name"),
+        ({"images/a.png": IMAGE, "labelTxt/a.txt": "0 0 0 2 2 2 2 0 cat 0"}, "as in YOLO"),
+        ({"images/a.png": IMAGE, "truth/a.png": MASK}, "truth has a picture for each in images"),
+        ({"images/a.png": IMAGE, "all.txt": "images/a.png 3"}, "holds all.txt"),
+        ({"train/cat/a.png": IMAGE, "val/images/b.png": IMAGE, "val/all.txt": "b.png\tcat"}, "holds val/all.txt"),
         ({"cat/a.png": IMAGE, "dog/a.HEIC": "x"}, "a.HEIC is in a format"),
     ],
 )

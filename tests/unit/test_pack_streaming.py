@@ -122,7 +122,8 @@ def test_a_killed_pack_leaves_nothing_once_it_has_run_again(tmp_path, number):
 
 def test_the_draft_of_a_running_pack_is_left_alone(tmp_path):
     save_all(tmp_path, {"t.csv": "a\n1\n", "_out.partial/part-00000.parquet": "x"})
-    with folder_lock.locked(None, f"{tmp_path}/_out.partial", ""), pytest.raises(HeadraceError, match="in use"):
+    storage = Storage(default_settings().storage, default_settings().cache)
+    with folder_lock.locked(storage, f"{tmp_path}/_out.partial", ""), pytest.raises(HeadraceError, match="in use"):
         pack_in_process(tmp_path / "t.csv", tmp_path / "out")
     assert (tmp_path / "_out.partial/part-00000.parquet").exists()
 
