@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace.config.pipeline_settings import Data
 from headrace.errors import HeadraceError
@@ -25,11 +24,13 @@ _TRAINING = r"train(?:ing|val)?"
 _TEST = r"(?:public|private)?test(?:ing)?|hold_?out|held_?out"
 _VALIDATION = r"val(?:id(?:ation)?)?|dev|eval(?:uation)?"
 _SPLIT_COLUMN = re.compile(r"(.+_)?split|(sub)?set|usage", re.IGNORECASE)
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 def _has_word(pattern: str, text: str) -> bool:
-    """Whether the text has such a word, as `test-00000.parquet`, `val2017` and `test_sft` do, and `latest` does not."""
-    return bool(re.search(rf"(?:^|[/_. -])(?:{pattern})(?:set)?[0-9]*(?:$|[/_. -])", text, re.IGNORECASE))
+    """Whether the text has such a word, as `test-00000.parquet`, `val2017` and `xTest` do, and `latest` does not."""
+    word = rf"(?:^|[/_.\s-])(?:{pattern})(?:set|data)?[0-9]*(?:$|[/_.\s-])"
+    return any(re.search(word, spelling, re.IGNORECASE) for spelling in (text, _CAMEL_HUMP.sub("_", text)))
 
 
 def _is_held_out(text: str) -> bool:
@@ -65,20 +66,23 @@ def refuse_mixed_splits(storage: Storage, training: IndexedTable, data: Data) ->
         if plain_type(fields[name].type) == pa.large_string() and name not in data.columns.values():
             counted = count_values(storage, training.index, pa.field(name, pa.large_string()))
             files = np.searchsorted(read, training.index.column("file")[counted["group"].to_numpy()])
-            _refuse_by_value(
-                name, np.take(listed, files).tolist(), pc.utf8_trim_whitespace(counted["value"]).to_pylist(), data
-            )
+            _refuse_by_value(name, np.take(listed, files).tolist(), counted["value"].to_pylist(), data)
 
 
 def _refuse_by_file_name(training: IndexedTable, paths: list[str], data: Data) -> None:
-    """Each path of a list is judged alone, since to list two splits is to ask for both."""
-    examples: dict[int, dict[bool, str]] = defaultdict(dict)
+    """Each path of a list is judged alone, since to list two splits is to ask for both.
+
+    So is each folder in it, since `training_data/` may hold both `train.parquet` and `test.parquet`.
+    """
+    examples: dict[tuple[object, ...], dict[bool, str]] = defaultdict(dict)
     for path in paths:
         listed, own_path = training.listing.origin(path)
         *folders, file = own_path.split("/")
-        name = "/".join([*(folder for folder in folders if not is_partition(folder)), file])
-        if _is_held_out(name) or _has_word(_TRAINING, name):
-            examples[listed].setdefault(_is_held_out(name), path)
+        parts = [*(folder for folder in folders if not is_partition(folder)), file]
+        for depth in range(len(parts)):
+            name = "/".join(parts[depth:])
+            if (is_held_out := _is_held_out(name)) or _has_word(_TRAINING, name):
+                examples[listed, *parts[:depth]].setdefault(is_held_out, path)
     if mixed := next((own for own in examples.values() if len(own) > 1), None):
         setting = data.setting("path")
         raise HeadraceError(
@@ -100,13 +104,15 @@ def _refuse_by_value(column: str, listed: list[int], values: list[object], data:
         if not _SPLIT_COLUMN.fullmatch(column):  # another key counts only if its values are nothing but splits' names
             trained = [value for value in trained if re.fullmatch(_TRAINING, value, re.IGNORECASE)]
             held_out = [value for value in held_out if re.fullmatch(f"{_TEST}|{_VALIDATION}", value, re.IGNORECASE)]
+        elif not column.lower().endswith("split"):  # a `subset` may be a topic, such as `human_eval`
+            trained = [value for value in trained if _has_word(_TRAINING, value)]
         if is_filtered:  # `split != 'test'` is a choice of the rest, but `split != 'val'` has overlooked the test rows
             held_out = [value for value in held_out if _has_word(_TEST, value) and f"'{value}'" not in str(data.filter)]
         if trained and held_out:
             trained.sort(key=lambda value: not _has_word(_TRAINING, value))
-            setting = data.setting("filter")
+            rest = f"({data.filter}) AND " if data.filter else ""
+            start = f'{data.setting("filter")}="{rest}{column}'
             raise HeadraceError(
                 f"The training rows mix splits: {column} is {trained[0]!r} in some and {held_out[0]!r} in others. Set "
-                f"""{setting}="{column} = '{trained[0]}'", or to train on both, """
-                f"""{setting}="{column} IN ('{trained[0]}', '{held_out[0]}')"."""
+                f"""{start} = '{trained[0]}'", or to train on both, {start} IN ('{trained[0]}', '{held_out[0]}')"."""
             )

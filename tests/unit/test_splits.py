@@ -1,5 +1,6 @@
 """Validation and test rows stay out of training, and an unshuffled pipeline reads every row in its natural order."""
 
+import re
 import uuid
 from pathlib import Path
 
@@ -60,6 +61,8 @@ def test_validating_on_all_training_rows_stops():
     [
         ("data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet"),
         ("train_sft.parquet", "test_sft.parquet"),
+        ("train_test_split/train.parquet", "train_test_split/test.parquet"),
+        ("traindata.parquet", "mnistTest.parquet"),
         ("Train/0.parquet", "Validation/0.parquet"),
         ("train2017/0.parquet", "val2017/0.parquet"),
         ("split=train/0.parquet", "split=test/0.parquet"),
@@ -108,8 +111,21 @@ def test_a_stored_split_column_must_be_filtered(settings, trained):
     if trained:
         assert ids(load("data.path=t", *settings)) == trained
     else:
-        with pytest.raises(HeadraceError, match=r"""Set data\.filter="split = 'train'"""):
+        with pytest.raises(HeadraceError, match=r"""Set data\.filter="(\(.*\) AND )?split = 'train'"""):
             load("data.path=t", *settings)
+
+
+def test_a_subset_that_is_a_topic_is_no_split():
+    rows("t/a.parquet", 0, 2, subset=["gsm8k", "human_eval"])
+    assert ids(load("data.path=t")) == [0, 1]
+
+
+def test_the_suggested_filters_work_as_typed_and_keep_the_users_own():
+    rows("t/a.parquet", 0, 4, split=["train", "test"] * 2, old_split=[" train"] * 2 + [" test"] * 2)
+    with pytest.raises(HeadraceError) as caught:
+        load("data.path=t", "data.filter=split = 'train'")
+    suggested = re.findall(r'data\.filter="(.*?)"', str(caught.value))
+    assert [ids(load("data.path=t", f"data.filter={own}")) for own in suggested] == [[0], [0, 2]]
 
 
 def test_a_share_keeps_its_rows_when_a_path_is_added():
