@@ -16,7 +16,7 @@ Label = int | str
 # Integer labels below this, or below twice the number of distinct labels, are their own class numbers.
 _SMALL_LABEL_LIMIT = 1024
 # As `_likeness` spells them.
-_MEANS_MISSING = {"", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "nat", "\\n", "-1", "-1.0", "-100"}
+_MEANS_MISSING = {"", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "nat", "\\n", "-", "?", "-1", "-1.0", "-100"}
 
 
 def plain_label(value: Any) -> Label | None:

@@ -1,6 +1,7 @@
 """Settles one list of classes for all splits and sources, in which a label is found by its name."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -27,10 +28,14 @@ def named_labels(table: IndexedTable) -> list[Label]:
     return [names.get(label, label) if isinstance(label, int) else label for label in table.labels if label is not None]
 
 
+def _are_words(classes: Sequence[Label]) -> bool:
+    return not any(str(label).lstrip("-").isdigit() for label in classes)
+
+
 def holds_bare_numbers(table: IndexedTable, classes: Sequence[Label]) -> bool:
     """Whether the table's labels are numbers without names, while the classes are all words."""
-    are_words = bool(classes) and not any(str(label).lstrip("-").isdigit() for label in classes)
-    return are_words and bool(table.labels) and all(isinstance(label, int) for label in named_labels(table))
+    are_numbers = bool(table.labels) and all(isinstance(label, int) for label in named_labels(table))
+    return are_numbers and bool(classes) and _are_words(classes)
 
 
 def with_names(tables: Sequence[IndexedTable], given: Sequence[Label] | None) -> list[IndexedTable]:
@@ -38,7 +43,10 @@ def with_names(tables: Sequence[IndexedTable], given: Sequence[Label] | None) ->
     names = given or next(filter(None, map(_names, tables)), [])
 
     def named(table: IndexedTable) -> IndexedTable:
-        schema = labels.with_class_names(table.index.schema, str(table.label_column), names)
+        own = names
+        if table.index.schema.field(table.label_column).type == pa.bool_():  # `[true,false]` does not name 0 "true"
+            own = sorted(names, key=lambda name: str(name).lower() == "true")
+        schema = labels.with_class_names(table.index.schema, str(table.label_column), own)
         return replace(table, index=replace(table.index, schema=schema))
 
     return [named(table) if holds_bare_numbers(table, names) else table for table in tables]
@@ -57,9 +65,10 @@ def list_classes(tables: Sequence[IndexedTable], given: Sequence[Label] | None) 
 
 def as_stored(classes: Sequence[Label], field: pa.Field) -> list[Label]:
     """What a label column holds for each class number. A class that its names lack gets a number that no row has."""
-    numbers = {name: number for number, name in enumerate(labels.class_names(field))}
-    if not numbers or all(isinstance(label, int) for label in classes):
+    if not (names := labels.class_names(field)) or all(isinstance(label, int) for label in classes):
         return list(classes)
+    match = labels.matcher(map(str, classes))
+    numbers = {name: number for spelling in (map(match, names), names) for number, name in enumerate(spelling)}
     return [numbers.get(str(label), -1000 - place) for place, label in enumerate(classes)]
 
 
@@ -77,6 +86,11 @@ def check(
     tables = [*training, *validation]
     if training[0].labels and not any(map(named_labels, tables)):
         raise HeadraceError(f"data.columns.label={data.columns['label']} is null in every row. Name another.")
+    if not data.val_fraction and any(table.labels for table in validation) and not any(map(named_labels, validation)):
+        raise HeadraceError(
+            f"No validation row has a label: data.columns.label={data.columns['label']} is null or -1 in each, as in "
+            "many a test split. Choose other rows with data.val_path or data.val_filter, or set data.val_fraction."
+        )
     if unknown := [label for table in tables for label in unknown_labels(table, classes)]:
         listing = "data.classes" if data.classes else "the table's ClassLabel names"
         raise HeadraceError(
@@ -85,7 +99,7 @@ def check(
         )
     if data.classes:
         return
-    _refuse_doubtful_words(classes, declared={name for table in tables for name in _names(table)})
+    _refuse_doubtful_words(classes, declared=[set(_names(table)) for table in tables])
     trained, validated = (
         {str(label) for table in own for label in named_labels(table)} for own in (training, validation)
     )
@@ -94,6 +108,7 @@ def check(
             f"No validation label has a training row: they are {_some(sorted(validated))}, and training's are "
             f"{_some(sorted(trained))}. If they are meant to differ, list them all in data.classes."
         )
+    _refuse_doubtful_numbers(tables)
     if unseen := sorted(validated - trained):
         log.warning(
             f"{len(unseen):,} of {len(validated):,} validation labels have no training row, such as {unseen[0]}. Their "
@@ -101,15 +116,36 @@ def check(
         )
 
 
-def _refuse_doubtful_words(classes: list[Label], declared: set[str]) -> None:
-    if alike := [own for own in labels.look_alikes(classes) if not declared.issuperset(own)]:
+def _refuse_doubtful_words(classes: list[Label], declared: list[set[str]]) -> None:
+    """`declared` has each table's ClassLabel names. Those of one table are meant as they are."""
+    if alike := [own for own in labels.look_alikes(classes) if not any(names.issuperset(own) for names in declared)]:
         raise HeadraceError(
             f"The labels {' and '.join(map(ascii, alike[0][:3]))} look alike. List the classes in data.classes: a "
             f"label then joins the listed class that it looks like. The table has {_some(classes)}."
         )
-    words = [label for label in classes if isinstance(label, str) and label not in declared]
+    signs = {label for label in classes if isinstance(label, str) and label.strip() and not re.search(r"\w", label)}
+    meant = set().union(*declared, signs if signs - {"-", "?"} else ())  # beside `+` or `!`, those two are classes
+    words = [label for label in classes if isinstance(label, str) and label not in meant]
     if missing := [word for word in words if labels.may_mean_missing(word)]:
         raise _missing_label_error(missing[0], classes)
+
+
+def _refuse_doubtful_numbers(tables: Sequence[IndexedTable]) -> None:
+    """Raises if one table's bare numbers may be the class numbers of what another spells out."""
+    numbers = {label for table in tables for label in named_labels(table) if isinstance(label, int)}
+    for table in tables if numbers else ():
+        names, own = _names(table), named_labels(table)
+        if numbers <= set(range(len(names))) and any(names[number] != str(number) for number in numbers):
+            raise HeadraceError(
+                f"One table's labels are bare numbers, and another's ClassLabel has the names {_some(names)}. If the "
+                "numbers are those names, list the names in data.classes, in quotes. If both tables number their "
+                f"classes alike, list the numbers from 0 to {len(names) - 1}."
+            )
+        if own and _are_words(own):
+            raise HeadraceError(
+                f"One table's labels are the numbers {_some(sorted(numbers))}, and another's are {_some(own)}. List "
+                "the words in data.classes, in the order of the numbers, or list both if they are different classes."
+            )
 
 
 def refuse_missing_numbers(classes: list[Label]) -> None:

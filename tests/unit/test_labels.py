@@ -61,7 +61,10 @@ def test_sources_are_matched_by_name():
         (["caf\xe9", "cafe\u0301", "a", "b"], "look alike"),
         (["Cat", "cat\u200b", "a", "b"], "look alike"),
         (["1", "1.0", "a", "b"], "look alike"),
-        *(([word, "c", "a", "b"], "may mean that a row has no label") for word in ("NULL", "", " ", "n/a", "None")),
+        *(
+            ([word, "c", "a", "b"], "may mean that a row has no label")
+            for word in ("None", "NULL", "", " ", "n/a", "-")
+        ),
         ([-1, 0, 1, 1], "-1 may mean"),
         ([-100, 1, 2, 3], "-100 may mean"),
     ],
@@ -75,7 +78,7 @@ def test_a_doubtful_label_stops_until_the_classes_are_listed(labels, message):
 
 
 @pytest.mark.parametrize(
-    "labels", [["10", "1", "100", "1.5"], [-1, 1, 1, -1], [-2, -1, 0, 1], ["c", "c++", "c#", "nano"]]
+    "labels", [["10", "1", "100", "1.5"], [-1, 1, 1, -1], [-2, -1, 0, 1], ["c", "c++", "c#", "nano"], list("+-0+")]
 )
 def test_other_labels_pass_without_a_word(caplog, labels):
     labelled("t", labels)
@@ -106,6 +109,39 @@ def test_validation_labels_that_training_never_sees_stop():
     labelled("v", ["cat", "dog"])
     with pytest.raises(HeadraceError, match="No validation label has a training row"):
         load("data.val_path=v")
+
+
+def test_validation_rows_without_any_label_stop_at_the_start():
+    labelled("t", [0, 1, 0, 1], ["no", "yes"])
+    labelled("v", [-1, -1], ["no", "yes"])
+    with pytest.raises(HeadraceError, match="No validation row has a label"):
+        load("data.val_path=v")
+
+
+def test_class_labels_of_two_tables_that_look_alike_stop_until_the_classes_are_listed():
+    labelled("t", [0, 1, 0, 1], ["cat", "dog"])
+    labelled("v", [1, 0], ["dog", "Cat"])
+    with pytest.raises(HeadraceError, match="look alike"):
+        load("data.val_path=v")
+    assert named(load("data.val_path=v", "data.classes=[cat,dog]").validation) == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "classes"), [(["b", "a"], None, "[a,b]"), ([1, 0], ["1", "2"], "[0,1]")], ids=["text", "digits"]
+)
+def test_bare_numbers_that_may_number_another_sources_classes_stop(labels, names, classes):
+    labelled("a", labels, names)
+    labelled("b", [1, 0])
+    sources = [*IDS, "data.sources.a.path=a", "data.sources.b.path=b"]
+    with pytest.raises(HeadraceError, match=r"One table's labels are .*data\.classes"):
+        headrace.load(*sources)
+    batch = headrace.load(*sources, f"data.classes={classes}").batch(0)
+    assert [batch["label"][batch["source"] == source].tolist() for source in (0, 1)] == [[1, 0]] * 2
+
+
+def test_booleans_keep_their_meaning_in_any_order_of_the_classes():
+    labelled("t", [True, False, True, True])
+    assert named(load("data.classes=['true','false']")) == ["true", "false", "true", "true"]
 
 
 def multilabel(labels, *overrides):
