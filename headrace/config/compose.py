@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
@@ -25,6 +27,7 @@ from headrace.imports import application
 from headrace.urls import redact_url
 
 TRANSFORM_LISTS = ("augment", "val_augment", "views", "batch_steps")
+_BEFORE_PACKAGE_LINE = re.compile(r"\A\ufeff?(?:(?:---.*|#.*)?\n)*?(?=#\s*@package)")
 
 
 def load_settings(
@@ -110,8 +113,12 @@ def _hydra_in(folder: Path) -> Iterator[None]:
     OmegaConf.register_new_resolver("bundled", lambda name: str(application.bundled(name)), replace=True)
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
+    read_header = ConfigSource._get_header_dict
+    # Hydra 1.3 overlooks a package line that follows `---` or a comment.
+    ConfigSource._get_header_dict = staticmethod(lambda text: read_header(_BEFORE_PACKAGE_LINE.sub("", text)))  # type: ignore[method-assign,assignment]
     try:
         with initialize_config_dir(str(folder), version_base="1.3"):
             yield
     finally:
         GlobalHydra.instance().hydra = callers
+        ConfigSource._get_header_dict = staticmethod(read_header)  # type: ignore[method-assign,assignment]

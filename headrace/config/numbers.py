@@ -1,14 +1,15 @@
 """Holds settings to two rules: a boolean is not a number, and a quoted number is one."""
 
+import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
 # The arguments of optimizers, schedules, transforms and models that are known to be numbers, whatever takes them.
-_NUMERIC_ARGUMENTS = frozenset(
-    {"lr", "weight_decay", "momentum", "eps", "betas", "warmup", "gamma", "size", "height", "width", "p"}
-)
+_NUMERIC_ARGUMENT = re.compile(r"lr|weight_decay|momentum|eps|betas|warmup|gamma|size|height|width|p|dropout|.+_rate")
+_NUMERIC_TYPE = re.compile(r"(int|float)( \| (int|float|None))*")
 NOT_A_NUMBER = "it takes a number, not true or false"
 
 
@@ -27,8 +28,25 @@ def with_numbers(value: Any, name: str = "") -> Any:
         return {key: with_numbers(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [with_numbers(item, name) for item in value]
-    if isinstance(value, bool) and name in _NUMERIC_ARGUMENTS:
+    if isinstance(value, bool) and _NUMERIC_ARGUMENT.fullmatch(str(name)):
         raise ValueError(f"{name} is {str(value).lower()}, but {NOT_A_NUMBER}")
     if isinstance(value, str) and _INTEGER.fullmatch(value.strip()):
         return int(value)
     return float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()) else value
+
+
+def as_declared(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, with both rules applied to those that the function's signature declares to be numbers."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # compiled code may have no signature
+        return arguments
+    numeric = [name for name in arguments if name in parameters and _is_numeric(parameters[name])]
+    if wrong := [name for name in numeric if isinstance(arguments[name], bool)]:
+        raise ValueError(f"{wrong[0]} is {str(arguments[wrong[0]]).lower()}, but {NOT_A_NUMBER}")
+    return arguments | {name: with_numbers(arguments[name]) for name in numeric}
+
+
+def _is_numeric(parameter: inspect.Parameter) -> bool:
+    annotation = inspect.formatannotation(parameter.annotation).strip("'")  # quoted if annotations are postponed
+    return bool(_NUMERIC_TYPE.fullmatch(annotation))

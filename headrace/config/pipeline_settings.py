@@ -166,7 +166,7 @@ class Data(Section):
     confine_paths: bool = True
     image_bits: Annotated[int, Field(ge=8, le=16)] = 16
     image_root: Location | None
-    image_shape: tuple[PositiveInt, PositiveInt, Literal[1, 3, 4]] | None
+    image_shape: tuple[PositiveInt, PositiveInt, Annotated[Literal[1, 3, 4], BeforeValidator(with_numbers)]] | None
     box_format: Annotated[
         Literal["coco", "voc", "yolo", "coco_fractions", "voc_fractions", "yolo_pixels"],
         BeforeValidator(lambda name: _BOX_FORMAT_ALIASES.get(str(name), name)),

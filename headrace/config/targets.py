@@ -11,6 +11,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
+from headrace.config.numbers import as_declared
 from headrace.config.pipeline_settings import Target
 from headrace.errors import HeadraceError, suggest
 from headrace.imports import application
@@ -65,6 +66,7 @@ def instantiate(target: Target, setting: str, *first: Any) -> Any:
     factory = resolve(target, setting)
     kwargs = {key: _instantiate_nested(value, setting) for key, value in arguments(target).items()}
     try:
+        kwargs = as_declared(factory, kwargs)
         if first or (inspect.isclass(factory) and not target.get("_partial_")):
             return factory(*first, **kwargs)
         inspect.signature(factory).bind_partial(**kwargs)

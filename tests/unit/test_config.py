@@ -1,6 +1,7 @@
 import pytest
 
 from headrace.config.compose import load_settings
+from headrace.config.targets import instantiate
 from headrace.errors import HeadraceError
 from headrace.pipeline.load import load_pipeline
 from tests.support.tables import ROOT, photos, write
@@ -118,3 +119,22 @@ def test_an_empty_table_and_a_file_without_the_label_are_refused(tmp_path):
     write(tmp_path / "b.parquet", {"image": [b""]})
     with pytest.raises(HeadraceError, match=r"label is in .*a\.parquet but not in .*b\.parquet"):
         photos(tmp_path)
+
+
+@pytest.mark.parametrize("start", ["---\n", "# Our experiment.\n\n---\n", "\ufeff"])
+def test_a_package_line_may_follow_a_document_marker_or_a_comment(tmp_path, start):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(f"{start}# @package _global_\nseed: 3\n", encoding="utf-8")
+    assert load_settings(["experiment=mine"], config_dir=tmp_path).seed == 3
+
+
+def scaled(sample, factor: float | None = None, year: str = ""):
+    return sample
+
+
+def test_an_argument_that_is_declared_a_number_is_one():
+    target = {"_target_": f"{__name__}.scaled", "factor": "0.5", "year": "2024"}
+    assert instantiate(target, "augment").keywords == {"factor": 0.5, "year": "2024"}
+    with pytest.raises(HeadraceError, match="factor is true, but it takes a number"):
+        instantiate(target | {"factor": True}, "augment")
+    assert load_settings(["data.image_shape=['8','8','3']"]).data.image_shape == (8, 8, 3)
