@@ -92,6 +92,8 @@ def _idle(settings: PipelineSettings, *, is_built_in: bool) -> Iterator[tuple[st
     task, name = task_class(settings), f"task={settings.task.name}"
     if is_built_in:
         roles = {role for own in settings.each_table() for role in columns_read(own)}
+        if settings.data.columns["label"] in settings.data.keep:  # the shuffle window is chosen to mix it
+            roles.add("label")
         is_packed = issubclass(task, PackedSamples)
         keys = [f"data.columns.{role}" for role in settings.data.columns if role not in roles]
         keys += _OF_IMAGES if "image" not in roles else ()

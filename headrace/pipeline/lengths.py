@@ -57,7 +57,7 @@ def arranged(
     order["sequence_length"] = settings.text.max_length
     counted = _lengths_by_group(settings, storage, index)
     if task.keeps_rows_whole:
-        packed: Packed = WholeExamples(**order, **_count_sequences(settings, plan, counted, training=training))
+        packed: Packed = WholeExamples(**order, **_count_sequences(settings, plan, task, counted, training=training))
     else:
         packed = JoinedDocuments(**order, **_count_tokens(settings, plan, counted))
     if not packed.num_samples:
@@ -93,7 +93,7 @@ def _count_tokens(settings: PipelineSettings, plan: Plan, counted: Iterator[tupl
 
 
 def _count_sequences(
-    settings: PipelineSettings, plan: Plan, counted: Iterator[tuple[int, np.ndarray]], *, training: bool
+    settings: PipelineSettings, plan: Plan, task: Samples, counted: Iterator[tuple[int, np.ndarray]], *, training: bool
 ) -> dict[str, Any]:
     """The arguments of `WholeExamples`. Tells of examples that fit in no sequence."""
     width, window_of = settings.text.max_length, plan.layout(0).window_of
@@ -104,7 +104,8 @@ def _count_sequences(
         group_tokens[group] = lengths[lengths <= width].sum(dtype=np.int64)
         too_long, longest = too_long + int((lengths > width).sum()), max(longest, int(lengths.max()))
     if settings.text.is_auto("max_length") and too_long > cut_rows.MOST_SHARE * plan.num_rows:
-        raise cut_rows.too_short(width, too_long / plan.num_rows, longest, "left out")
+        most = task.vocabulary.most_tokens if hasattr(task, "vocabulary") else None
+        raise cut_rows.too_short(width, too_long / plan.num_rows, longest, "left out", most)
     if too_long:
         log.warning(
             f"{too_long:,} of {plan.num_rows:,} {'training' if training else 'validation'} examples of "

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
+from headrace.lake.index import Index
 from headrace.lake.reader import Reader
 from headrace.order.draws import derive, permutation
 from headrace.samples.base import Context
@@ -19,26 +20,30 @@ _MOST_CHARACTERS = 20_000  # of one text, which is then known to be long
 _ADDED_TOKENS = 8  # a text has no more tokens than bytes, apart from special ones
 
 
-def too_short(width: int, share: float, enough: int, fate: str) -> HeadraceError:
-    """The error for a default `width`. `share` of the rows are longer, and `fate` says what would become of those."""
+def too_short(width: int, share: float, enough: int, fate: str, most: int | None = None) -> HeadraceError:
+    """The error for a default `width`. `share` of the rows are longer, and `fate` says what would become of those.
+
+    `most` is the length that the tokenizer's model takes.
+    """
+    way_out = (
+        f"{most}, the most that the tokenizer's model takes" if most and most < enough else f"{enough} to keep them"
+    )
     return HeadraceError(
         f"text.max_length is {width} by default, so {share:.1%} of the rows would be {fate}. Set "
-        f"text.max_length={enough} to keep them, or text.max_length={width} to accept that."
+        f"text.max_length={way_out}, or text.max_length={width} to accept that."
     )
 
 
 def check(context: Context, names: Sequence[str], vocabulary: Vocabulary) -> None:
-    """Judges by some row groups from all over the split. `names` are its column of text or ids, or a pair."""
+    """Judges by some of the split's row groups. `names` are its column of text or ids, or a pair."""
     config, index = context.settings.text, context.index.only(names)
     if not config.is_auto("max_length") or context.source:  # a snapshot's source has been checked
         return
-    fitting = np.clip(_MOST_BYTES // max(1, int(index.column("bytes").mean())), 3, _MOST_GROUPS)
-    groups = np.unique(np.linspace(0, index.groups.num_rows - 1, fitting, dtype=np.int64)).tolist()
-    reader, rows, long_rows, longest = Reader(index, context.storage), 0, 0.0, 0
+    groups = _sampled_groups(index)
+    reader, share, longest = Reader(index, context.storage), 0.0, 0
     tokenizer = vocabulary.new_tokenizer() if index.schema.field(0).type == pa.large_string() else None
-    for group in groups:
+    for group, weight in groups.items():
         table, stands_for = reader.read(group).drop_null(), 1.0
-        rows += table.num_rows
         if tokenizer is None:
             lengths = _without_padding(table[0].combine_chunks(), config.max_length, vocabulary.pad_id)
         else:
@@ -48,10 +53,25 @@ def check(context: Context, names: Sequence[str], vocabulary: Vocabulary) -> Non
             texts = [pc.utf8_slice_codeunits(own.take(tried), 0, _MOST_CHARACTERS).to_pylist() for own in table.columns]
             encodings = tokenizer.encode_batch_fast(texts[0] if len(texts) == 1 else list(zip(*texts, strict=True)))
             lengths, stands_for = np.array(list(map(len, encodings))), len(suspects) / max(1, len(tried))
-        long_rows += stands_for * (lengths > config.max_length).sum()
+        share += weight * stands_for * (lengths > config.max_length).sum() / max(1, table.num_rows)
         longest = max(longest, int(lengths.max(initial=0)))
-    if long_rows > MOST_SHARE * rows:
-        raise too_short(config.max_length, long_rows / rows, longest, "cut")
+    if round(share, 9) > MOST_SHARE:
+        raise too_short(config.max_length, share, longest, "cut", vocabulary.most_tokens)
+
+
+def _sampled_groups(index: Index) -> dict[int, float]:
+    """Some row groups, each with the share of the rows that it stands for.
+
+    They range from the smallest rows to the largest, and lie closer at that end: a few may hold all long rows.
+    """
+    sizes, rows = index.column("bytes"), index.column("rows")
+    count = np.clip(_MOST_BYTES // max(1, int(sizes.mean())), 3, _MOST_GROUPS)
+    if len(rows) <= count:
+        return dict(enumerate(rows / rows.sum()))
+    order, edges = np.argsort(sizes / rows, kind="stable"), 1 - np.linspace(1, 0, count + 1) ** 3
+    chosen = order[np.searchsorted(np.cumsum(rows[order]) / rows.sum(), (edges[:-1] + edges[1:]) / 2)]
+    shares = np.bincount(chosen, np.diff(edges))
+    return {group: shares[group] for group in chosen.tolist()}
 
 
 def _without_padding(lists: pa.Array, width: int, pad_id: int | None) -> np.ndarray:

@@ -29,6 +29,7 @@ class Vocabulary:
     eos_id: int | None = None  # closes a packed document
     chat_template: str | None = None
     named_tokens: tuple[tuple[str, str], ...] = ()  # such as `eos_token`, which a chat template may use
+    most_tokens: int | None = None  # that the tokenizer's model takes
 
     @property
     def digest(self) -> str | None:
@@ -59,6 +60,7 @@ class Vocabulary:
             eos_id=next((token for token in (config.eos_id, *closing) if token is not None), None),
             chat_template=template.get("default") if isinstance(template, dict) else template,
             named_tokens=tuple((name, token) for name, token in named.items() if isinstance(token, str)),
+            most_tokens=getattr(tokenizer, "model_max_length", None),
             pads_left=getattr(tokenizer, "padding_side", "") == "left",
             truncates_left=getattr(tokenizer, "truncation_side", "") == "left",
             splits_special_tokens=bool(getattr(tokenizer, "split_special_tokens", False)),

@@ -10,6 +10,7 @@ import headrace
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
 from headrace.pipeline import window_size
+from headrace.text.cut_rows import too_short
 from tests.support.tables import assert_same, write
 
 ROWS = 2**21
@@ -91,6 +92,17 @@ def test_a_default_length_that_would_cut_over_a_hundredth_of_the_rows_stops(text
         load(3)
     assert load(3, "text.max_length=128").batch(0)["input_ids"].shape[1] <= 128
     assert load(2).settings.text.max_length == 128
+
+
+def test_long_rows_are_found_in_a_few_of_many_row_groups(tmp_path):
+    texts = [list(range(300 if 100 <= row < 126 else 5)) for row in range(1000)]
+    write(tmp_path / "t", {"text": texts, "label": [0, 1] * 500}, 2)
+    with pytest.raises(HeadraceError, match=r"Set text\.max_length=300 "):
+        headrace.load("task=text", "text.vocab_size=300", f"data.path={tmp_path / 't'}")
+
+
+def test_the_suggested_length_is_one_that_the_model_takes():
+    assert "Set text.max_length=512, the most" in str(too_short(128, 0.5, 902, "cut", 512))
 
 
 def test_saved_settings_still_say_auto():
