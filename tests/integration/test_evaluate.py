@@ -54,6 +54,14 @@ def test_a_share_is_scored_only_while_it_is_the_one_that_was_held_out():
     )
 
 
+def test_any_one_of_many_trained_files_is_recognised():
+    for number in range(20):
+        labelled(f"t/{number:02}.parquet", [0, 1], image=[DARK, LIGHT])
+    train()
+    with pytest.raises(HeadraceError, match="chooses rows that the model was trained on"):
+        score("data.path=t", "data.val_path=t/01.parquet")
+
+
 def test_a_share_by_key_survives_a_compaction():
     append(0), append(40)
     trained = train("data.val_fraction=0.25", "data.val_key=id")

@@ -21,7 +21,7 @@ from headrace.urls import redact_url, url_under
 
 Record = dict[str, Any]
 
-_SAMPLED_FILES, _SAMPLED_ROWS = 16, 512
+_MOST_RUNS = 4096  # of a table; each file has at least two
 
 
 def _hash(*parts: object) -> str:
@@ -37,13 +37,13 @@ def _as_copy(file: DataFile) -> str:
 
 
 def record(training: Index, val_fraction: float, val_key: str | None) -> Record:
-    """How the rows were split, the files that were trained on, and the numbers of some trained rows in a few."""
+    """How the rows were split, the files that were trained on, and some runs of trained rows in each."""
     tables = []
     for index in training.tables:
         read = np.unique(index.column("file")).tolist()
-        sampled = set(read[:: -(-len(read) // _SAMPLED_FILES)])
+        most = max(2, _MOST_RUNS // len(read))
         files = [
-            [_in_place(index.root, index.files[file]), _as_copy(index.files[file]), _some_rows(index, file, sampled)]
+            [_in_place(index.root, index.files[file]), _as_copy(index.files[file]), _some_runs(index, file, most)]
             for file in read
         ]
         tables.append({"root": _hash(redact_url(index.root)), "files": files})
@@ -60,9 +60,17 @@ def of_run(settings: RunSettings, storage: Storage) -> Record | None:
     return record(index, max(value for name, value in recipe.items() if name.endswith(".val_fraction")), None)
 
 
-def _some_rows(index: Index, file: int, sampled: set[int]) -> list[int]:
-    rows = stored_rows(index, file) if file in sampled else np.empty(0, np.int64)
-    return rows[:: max(1, -(-len(rows) // _SAMPLED_ROWS))].tolist()
+def _some_runs(index: Index, file: int, most: int) -> list[list[int]]:
+    """The first and last row of some runs of kept rows, from all over the file. A whole file is one run."""
+    rows = stored_rows(index, file)
+    gaps = np.flatnonzero(np.diff(rows) > 1)
+    runs = np.stack([rows[np.r_[0, gaps + 1]], rows[np.r_[gaps, -1]]], axis=1)
+    return runs[:: -(-len(runs) // most)].tolist()
+
+
+def _has_any(rows: np.ndarray, runs: list[list[int]]) -> bool:
+    firsts, lasts = np.transpose(runs)
+    return bool((np.searchsorted(rows, firsts) < np.searchsorted(rows, lasts, side="right")).any())
 
 
 def refuse_if_scored(trained: Record, data: Data, scored: IndexedTable) -> None:
@@ -75,18 +83,16 @@ def refuse_if_scored(trained: Record, data: Data, scored: IndexedTable) -> None:
     # Another table may have files of the same names and sizes, so only `val_fraction` suggests that this is a copy.
     may_be_copy = data.val_fraction and all(own["root"] != _hash(redact_url(index.root)) for own in trained["tables"])
     originals = {copy: in_place for in_place, copy, _ in files} if may_be_copy else {}
-    some_rows = {in_place: rows for in_place, _, rows in files}
+    runs = {in_place: own for in_place, _, own in files}
 
     def key(file: DataFile) -> str:
         in_place = _in_place(index.root, file)
-        return in_place if in_place in some_rows else originals.get(_as_copy(file), in_place)
+        return in_place if in_place in runs else originals.get(_as_copy(file), in_place)
 
     read = {file: key(index.files[file]) for file in np.unique(index.column("file")).tolist()}
-    if any(
-        some_rows.get(own) and np.isin(some_rows[own], stored_rows(index, file)).any() for file, own in read.items()
-    ):
+    if any(own in runs and _has_any(stored_rows(index, file), runs[own]) for file, own in read.items()):
         raise _overlap(trained, data)
-    new = [index.files[file].path for file, own in read.items() if own not in some_rows]
+    new = [index.files[file].path for file, own in read.items() if own not in runs]
     present = set(map(key, scored.listing.files))
     is_intact = any(present.issuperset(file[0] for file in own["files"]) for own in trained["tables"])
     if data.val_fraction and new and not is_intact:
