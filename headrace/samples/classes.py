@@ -18,13 +18,14 @@ log = logging.getLogger("headrace")
 _LISTED = 12
 
 
-def _names(table: IndexedTable) -> list[str]:
+def names_of(table: IndexedTable) -> list[str]:
+    """The name of each number that the table's label column holds, if they have any."""
     return labels.class_names(table.index.schema.field(table.label_column)) if table.label_column else []
 
 
 def named_labels(table: IndexedTable) -> list[Label]:
     """The table's distinct labels, with any numbers that have names replaced by those."""
-    names = dict(enumerate(_names(table)))
+    names = dict(enumerate(names_of(table)))
     return [names.get(label, label) if isinstance(label, int) else label for label in table.labels if label is not None]
 
 
@@ -40,7 +41,7 @@ def holds_bare_numbers(table: IndexedTable, classes: Sequence[Label]) -> bool:
 
 def with_names(tables: Sequence[IndexedTable], given: Sequence[Label] | None) -> list[IndexedTable]:
     """Takes bare numbers for class numbers, and names them by `data.classes` or as another table does."""
-    names = given or next(filter(None, map(_names, tables)), [])
+    names = given or next(filter(None, map(names_of, tables)), [])
 
     def named(table: IndexedTable) -> IndexedTable:
         own = names
@@ -58,7 +59,7 @@ def list_classes(tables: Sequence[IndexedTable], given: Sequence[Label] | None) 
         return []
     if given:
         return list(given)
-    declared = dict.fromkeys(name for table in tables for name in _names(table))
+    declared = dict.fromkeys(name for table in tables for name in names_of(table))
     found = [label for table in tables for label in named_labels(table)]
     return [*declared, *sorted(set(map(str, found)) - declared.keys())] if declared else labels.list_classes(found)
 
@@ -99,7 +100,7 @@ def check(
         )
     if data.classes:
         return
-    _refuse_doubtful_words(classes, declared=[set(_names(table)) for table in tables])
+    _refuse_doubtful_words(classes, declared=[set(names_of(table)) for table in tables])
     trained, validated = (
         {str(label) for table in own for label in named_labels(table)} for own in (training, validation)
     )
@@ -134,7 +135,7 @@ def _refuse_doubtful_numbers(tables: Sequence[IndexedTable]) -> None:
     """Raises if one table's bare numbers may be the class numbers of what another spells out."""
     numbers = {label for table in tables for label in named_labels(table) if isinstance(label, int)}
     for table in tables if numbers else ():
-        names, own = _names(table), named_labels(table)
+        names, own = names_of(table), named_labels(table)
         if numbers <= set(range(len(names))) and any(names[number] != str(number) for number in numbers):
             raise HeadraceError(
                 f"One table's labels are bare numbers, and another's ClassLabel has the names {_some(names)}. If the "

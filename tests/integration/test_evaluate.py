@@ -84,3 +84,13 @@ def test_labels_are_matched_with_the_models_classes_by_name():
     assert score("data.path=bare", "data.classes=[dark,light]")["val_accuracy"] == 1
     with pytest.raises(HeadraceError, match="not trained on the label grey"):
         score(f"data.path={labelled(Path('new'), [0, 1] * 16, ['dark', 'grey'], **images)}")
+
+
+def test_names_that_are_a_models_numbers_stop_until_the_classes_are_listed():
+    images = {"image": [DARK, LIGHT] * 16}
+    labelled("t", [0, 1] * 16, **images)
+    train("optimizer.lr=0.01")
+    labelled("v", [1, 0] * 16, ["1", "0"], **images)
+    with pytest.raises(HeadraceError, match=r"0 to 1 stand for 1, 0.*data\.classes"):
+        score("data.path=v")
+    assert [score("data.path=v", f"data.classes={own}")["val_accuracy"] for own in ("['1','0']", "[0,1]")] == [1, 0]

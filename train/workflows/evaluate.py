@@ -7,6 +7,7 @@ from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table
+from headrace.lake.labels import Label
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.samples import classes
@@ -43,8 +44,26 @@ def _scored_tables(settings: RunSettings, run: RunDir, saved: dict[str, Any]) ->
         table = index_table(run.storage, replace(selection, classes=own.data.classes or tuple(saved["classes"])))
         if training and trained:
             trained_rows.refuse_if_scored(trained, own.data, table)
-        each.append(Tables([_with_models_classes(table, own, saved)] * 2, saved["classes"], []))
+        known = _classes_to_match(table, own, saved)
+        each.append(Tables([_with_models_classes(table, own, saved | {"classes": known})] * 2, known, []))
     return settings, join_sources(settings, each) if settings.data.sources else each[0]
+
+
+def _classes_to_match(table: IndexedTable, settings: RunSettings, saved: dict[str, Any]) -> list[Label]:
+    """The model's classes. If they are numbers that a ClassLabel's names spell too, `data.classes` says which count."""
+    known, given = saved["classes"], settings.data.classes
+    names = classes.names_of(table)
+    are_numbers = all(isinstance(label, int) for label in known)
+    # A model without `trained_rows` comes from a release that always took a ClassLabel's numbers.
+    if not (names and are_numbers and set(names) <= set(map(str, known)) and "trained_rows" in saved):
+        return known
+    if not given:
+        raise HeadraceError(
+            f"The model's classes are numbers, and the ClassLabel's names are other numbers than it stores: 0 to "
+            f"{len(names) - 1} stand for {', '.join(names[:12])}. To go by the names, list them in data.classes, in "
+            "quotes. To go by the stored numbers, list those."
+        )
+    return known if isinstance(given[0], int) else list(map(str, known))
 
 
 def _with_models_classes(table: IndexedTable, settings: RunSettings, saved: dict[str, Any]) -> Index:
