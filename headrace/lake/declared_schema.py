@@ -41,6 +41,8 @@ def _type(stored: pa.DataType, declared: pa.DataType) -> pa.DataType:
         return pa.list_(item, stored.list_size) if pa.types.is_fixed_size_list(stored) else pa.large_list(item)
     if pa.types.is_map(stored) and pa.types.is_map(declared):
         return pa.map_(_type(stored.key_type, declared.key_type), _type(stored.item_type, declared.item_type))
+    if pa.types.is_timestamp(stored) and pa.types.is_timestamp(declared):
+        return pa.timestamp(stored.unit, declared.tz)  # Spark's INT96 has no zone
     return declared if _was_widened(stored, declared) else stored
 
 

@@ -27,6 +27,7 @@ from headrace.lake.schema import plain_type
 from headrace.lake.storage import Storage
 from headrace.lake.table_formats import CATALOG
 from headrace.lake.table_version import TableVersion, UnsupportedFeature
+from headrace.urls import url_under
 
 # Files are ruled out by partition values of these types. Those of any type stand in for a column that a file lacks.
 _KEY_TYPES = ("boolean", "int", "long", "date", "string")
@@ -34,10 +35,10 @@ _LISTED_SNAPSHOTS = 5
 
 
 def _plain_url(location: str) -> str:
-    """Writers spell one place in several ways, such as `file:/t` and `/t`, or `s3a://` and `s3://`."""
+    """Writers spell one place in several ways, such as `file:/t` and `/t`, `./t` and `t`, or `s3a://` and `s3://`."""
     if location.startswith("file:"):
         return "/" + location.removeprefix("file:").strip("/")
-    return location.replace("s3a://", "s3://", 1).replace("s3n://", "s3://", 1).rstrip("/")
+    return location.replace("s3a://", "s3://", 1).replace("s3n://", "s3://", 1).removeprefix("./").rstrip("/")
 
 
 def ask_catalog(url: str) -> str:
@@ -76,8 +77,11 @@ class _Files(FileIO):
 
     def url(self, location: str) -> str:
         url = _plain_url(location)
-        is_inside = url.startswith(f"{self._recorded_folder}/")
-        return self._folder + url.removeprefix(self._recorded_folder) if is_inside else url
+        if url.startswith(f"{self._recorded_folder}/"):
+            return self._folder + url.removeprefix(self._recorded_folder)
+        if self._folder.endswith(f"/{self._recorded_folder}"):  # its paths start at the writer's working folder
+            return url_under(self._folder.removesuffix(f"/{self._recorded_folder}"), url)
+        return url
 
     def new_input(self, location: str) -> _File:
         return _File(self._storage, self.url(location))

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, Field, write_deltalake
 from pyiceberg import types
@@ -155,6 +156,27 @@ def test_fields_that_change_within_an_iceberg_map(tmp_path):
     with table.update_schema() as schema:
         schema.add_column(("about", "b"), types.StringType()).delete_column(("about", "value", "gone"))
     lakes.assert_reads_as(table.location(), table.scan().to_arrow())
+
+
+def test_an_iceberg_table_with_relative_paths_is_read_from_anywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = pa.table({"id": [1]})
+    table = lakes.iceberg_catalog(tmp_path).create_table("db.t", rows.schema, location="./lake/t")
+    table.append(rows)
+    pq.write_table(rows, "added.parquet")
+    table.add_files(["added.parquet"])
+    expected = table.scan().to_arrow()
+    monkeypatch.chdir(tmp_path / "lake")
+    lakes.assert_reads_as(tmp_path / "lake/t", expected)
+
+
+def test_sparks_timestamps_lie_beside_those_of_other_writers(tmp_path):
+    rows = pa.table({"at": pa.array([1_000_001], pa.timestamp("us", "UTC"))})
+    write_deltalake(tmp_path, rows)
+    pq.write_table(rows, tmp_path / "spark.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    lakes.commit(tmp_path, {"add": lakes.add_action(tmp_path, "spark.parquet")})
+    lakes.assert_reads_as(tmp_path, lakes.delta_rows(tmp_path))
+    assert raw(tmp_path, "[at]", "data.filter=\"at > '1970-01-01 00:00:01'\"").split.index.num_rows == 2
 
 
 def test_a_file_whose_columns_cannot_be_matched_is_not_read_as_nulls(tmp_path):
