@@ -111,5 +111,6 @@ def _refuse_files_about_many_images(folder: Folder, layout: str) -> None:
     if found:
         raise HeadraceError(
             f"pack.source={folder.root} holds {found}, which would go unread. Give such a file, in COCO's format, CSV "
-            f"or JSON Lines, as pack.source, or set pack.format={layout} to pack the folder without it."
+            f"or JSON Lines, as pack.source, with a table's column of paths as data.columns.image. Or set "
+            f"pack.format={layout} to pack the folder without it."
         )
