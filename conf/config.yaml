@@ -47,7 +47,7 @@ data:
   confine_paths: true  # an image's path must lie under that root
   image_bits: auto  # that 16-bit images use. auto: 16, and it stops if they seem to use fewer
   image_shape: null  # [height, width, channels] of flat raw arrays
-  box_format: auto  # coco, voc or yolo. auto: as the fields' names say, or else coco
+  box_format: auto  # coco, voc, yolo, or another of docs/vision.md. auto: as the fields' names say, or else coco
   max_pixels: 100_000_000
   max_bad_rows: 0
 

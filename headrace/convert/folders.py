@@ -88,6 +88,13 @@ def read_folder(storage: Storage, root: str, listed: Sequence[str], *, is_chosen
             split for split, names in zip(splits, folders, strict=True) if names[:1] not in ([], ["images"])
         }:
             folders = [names if split in labelled else [] for split, names in zip(splits, folders, strict=True)]
+    elif not is_chosen and len({split_kind(names[1]) for names in folders if names[1:]} - {None}) > 1:
+        example = next(path for path, names in zip(paths, folders, strict=True) if names[1:] and split_kind(names[1]))
+        raise HeadraceError(
+            f"{redact_url(root)} has splits below its top folders, as in {example}, and they would be mixed. Arrange "
+            "classes as split/class/image. For images and their masks, give pack.images and pack.masks. To take the "
+            "top folders as classes all the same, set pack.format=folder."
+        )
     if any(folders):
         _check_all_labelled(root, paths, splits, folders)
         columns["label"] = typed([names[0] if names else None for names in folders])

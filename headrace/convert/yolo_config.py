@@ -15,7 +15,7 @@ from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 
 YAML_SUFFIXES = (".yaml", ".yml")
-_LISTS_OF_NAMES = ("classes.txt", "obj.names", "classes.names")
+_LISTS_OF_NAMES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _DESCRIBES_DATA = re.compile(r"""(^|[{,])[ \t]*["']?(names|nc|kpt_shape|train|val)["']?\s*:""", re.M)
 _USUAL_NAME = re.compile(r"/data(set)?\.ya?ml$")

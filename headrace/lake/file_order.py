@@ -20,7 +20,7 @@ def _with_ranked_partitions(paths: Sequence[str]) -> list[str]:
     values = defaultdict(set)
     for key, value in (pair for path in paths for pair in _PARTITION.findall(path)):
         values[key].add(value)
-    ranked = {}
+    ranked: dict[str, str] = {}
     for key, own in values.items():
         with suppress(ValueError):
             ascending = sorted(sorted(own), key=float)

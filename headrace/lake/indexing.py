@@ -76,7 +76,7 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     schema = settle_types(replace(selection, required={**hashed, **selection.required}), listing, schemas)
     footers.check_widening(schema)
     if (class_names := footers.class_names()) is not None:
-        selection = replace(selection, minus_one_is_null=True)
+        selection = replace(selection, minus_one_is_null=True, classes=None)  # its names are matched, not its numbers
     partitions = {key: values for key, values in listing.partitions.items() if schema.get_field_index(key) >= 0}
     defaults = defaults_in_use(listing, {number: footers.schema(source) for number, source in sources.items()}, schema)
     query = Query(

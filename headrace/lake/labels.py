@@ -78,7 +78,7 @@ def matcher(classes: Iterable[Label]) -> Callable[[Label | None], Label | None]:
             return None
         if str(label) in by_text:
             return by_text[str(label)]
-        if len(alike := by_likeness.get(_likeness(str(label)), ())) == 1:
+        if len(alike := by_likeness.get(_likeness(str(label)), [])) == 1:
             return alike[0]
         return None if may_mean_missing(label) else label
 

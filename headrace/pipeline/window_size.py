@@ -26,7 +26,7 @@ def label_counts(settings: PipelineSettings, storage: Storage, table: IndexedTab
     """
     if table.label_column:
         numbers = {label: number for number, label in enumerate(dict.fromkeys(table.labels)) if label is not None}
-        number_of = np.array([numbers.get(label, -1) for label in table.labels], np.int64)
+        number_of = np.array([-1 if label is None else numbers[label] for label in table.labels], np.int64)
         by_group = [(number_of[labels], counts) for labels, counts in table.label_counts]
         counts = [(own[own >= 0], rows[own >= 0]) for own, rows in by_group]
         return (mixing.balanced(counts) if settings.sampling.balance else counts) if numbers else []

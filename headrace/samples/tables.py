@@ -211,7 +211,7 @@ def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> 
     if settings.data.sources:
         each = [still_valid(saved.of_source(name), own, storage) for name, own in settings.by_source().items()]
         return join_sources(settings, each)
-    indexes, checked_paths = [], set()
+    indexes, checked_paths = list[Index](), set()
     for index, selection in zip(saved.indexes, selections(settings), strict=True):
         tell = selection.path not in checked_paths and not settings.data.refresh  # both splits may be one table's
         trains = not indexes and not settings.data.refresh  # which drops deleted rows at the next epoch

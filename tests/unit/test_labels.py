@@ -166,3 +166,8 @@ def test_flags_of_minus_one_stop_until_their_meaning_is_set():
 def test_two_flags_are_not_taken_for_a_list_of_both_classes():
     assert multilabel([[1, 0], [0, 1]]) == ([0, 1], [[1, 0], [0, 1]])
     assert multilabel([[1, 0], [1]]) == ([0, 1], [[1, 1], [0, 1]])
+
+
+def test_a_class_labels_numbers_are_not_matched_with_names_that_are_digits():
+    labelled("t", [0, 1, 2, 1], ["01", "02", "03"])
+    assert named(load("data.classes=['03','02','01']")) == ["01", "02", "03", "02"]

@@ -141,6 +141,13 @@ def test_a_test_splits_folder_of_images_is_no_class(tmp_path):
     assert packed(tmp_path, files | {"sample_submission.csv": "c.png,cat"}, "label") == [None, "cat", "dog"]
 
 
+def test_splits_below_the_top_folders_stop(tmp_path):
+    files = {f"{top}/{split}/{top}.png": IMAGE for top in ("cat", "dog") for split in ("train", "val")}
+    with pytest.raises(HeadraceError, match="has splits below its top folders"):
+        packed(tmp_path, files, "label")
+    assert packed(tmp_path, files, "label", format="folder") == ["cat", "cat", "dog", "dog"]
+
+
 def test_captions_and_lists_of_files_leave_class_folders_alone(tmp_path):
     files = {"cat/a.png": IMAGE, "cat/a.txt": "A cat", "dog/b": IMAGE, "files.csv": "path\ncat/a.png", "LICENSE": "x"}
     assert packed(tmp_path, files | {"dog/c.png": IMAGE}, "label") == ["cat", "dog", "dog"]

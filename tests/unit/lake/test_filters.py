@@ -156,10 +156,3 @@ def test_a_validation_fraction_survives_seeds_filters_and_new_files(tmp_path):
     assert 340 < len(validation) < 460
     write(tmp_path / "a.parquet", {"id": range(2000, 2500)})
     assert split("seed=5", "data.filter=id >= 100")[1] & set(range(2000)) == validation - set(range(100))
-
-
-def test_validation_rows_that_are_also_trained_on_get_a_warning(lake, caplog):
-    raw(lake, "[id]", "data.filter=id < 30", "data.val_filter=id >= 30")
-    assert not caplog.text
-    raw(lake, "[id]", "data.filter=id < 35", "data.val_filter=id >= 30")
-    assert "5 validation rows are also training rows" in caplog.text

@@ -59,7 +59,7 @@ def test_views_are_drawn_apart_the_same_at_any_world_size_and_normalised_by_the_
 )
 def test_multilabel_takes_lists_of_classes_or_of_flags(tmp_path, labels, classes, expected):
     pipe = labelled(tmp_path, labels, "multilabel")
-    assert (pipe.batch(0)["label"].tolist(), pipe.split.samples.facts()["classes"]) == (expected, classes)
+    assert (pipe.batch(0)["label"].tolist(), pipe.classes) == (expected, classes)
 
 
 @pytest.mark.parametrize("labels", [[0.5, -3], [7, 9], [[1.5, 2], [3, 4]]])
@@ -110,7 +110,7 @@ def test_mixed_batches_are_the_same_at_any_world_size_through_bad_rows_and_the_t
     pipe = photos(table, *mix, "loader.batch_size=12", "loader.drop_last=false")
     for step in range(2 * pipe.steps_per_epoch):
         assert_same(pipe.batch(step), joined(pipe.batch(step, rank, world_size) for rank in range(world_size)))
-    for step, batch in enumerate(pipe.loader(normalize=False, rank=1, world_size=world_size)):
+    for step, batch in enumerate(pipe.loader(normalize=False, rank=1, world_size=world_size, pad=True)):
         assert_same({name: tensor.numpy() for name, tensor in batch.items()}, pipe.batch(step, 1, world_size))
 
 
