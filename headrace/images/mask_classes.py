@@ -19,7 +19,7 @@ from headrace.lake.schema import CLASS_NAMES
 
 log = logging.getLogger("headrace")
 
-_COUNTED_MASKS, _GLANCED_MASKS = 2048, 64
+_COUNTED_MASKS, GLANCED_MASKS = 2048, 64
 _NO_CLASS = -1
 _NOISE = 8  # how far from its class's level a pixel of a soft mask may be, if there are more than two classes
 
@@ -33,6 +33,7 @@ class MaskClasses:
     white_is_one: bool = False  # the masks are black and white, so 255 stands for class 1
     levels: Sequence[int] | None = None  # the stored value of each class, if that is not its number
     soft_edges: bool = False  # a value between two levels is an edge, and no mistake
+    is_white_open: bool = False  # no argument: there are two classes, and no mask or setting has said what 255 is
 
     @property
     def ignored(self) -> int:
@@ -134,10 +135,16 @@ def settle(
     if levels and not all(0 <= level < MOST_VALUES for level in levels):
         raise HeadraceError(f"The numbers in data.classes are values of the masks, so from 0 to {WIDE_WHITE}.")
     names = names or list(_stored_names(field) or ()) or None
-    survey = survey_of(_GLANCED_MASKS if names else _COUNTED_MASKS)
+    survey = survey_of(GLANCED_MASKS if names else _COUNTED_MASKS)
     if names and not {*(levels or range(len(names))), WHITE, ignore} >= set(survey.seen):
         survey = survey_of(_COUNTED_MASKS)
     seen, is_soft = survey.seen, soft_edges or survey.has_soft_edges
+    if may_stop and ignore is None and survey.moving_colour:
+        raise HeadraceError(
+            f"The masks in column {field.name} have different palettes: the colour {survey.moving_colour} has one "
+            "number in some, and another in others. Save them all with one palette or, if the numbers are the classes "
+            "whatever their colours, set task.samples.ignore=255."
+        )
     is_black_and_white = seen in ([0, WHITE], [WHITE]) and not is_soft
     if ignore is None and is_black_and_white and len(names or "01") == 2 and not levels:
         log.info("The masks are black and white, so 255 is taken for class 1. task.samples.ignore=255 would ignore it.")
@@ -153,6 +160,7 @@ def settle(
     found = [level for level in survey.levels if level != ignore]
     if is_picture and names and not levels and len(found) == len(names):
         levels = found  # the classes count from dark to light
+    is_white_open = ignore is None and not levels and len(names or "01") == 2 and set(seen) <= {0, 1}
     if ignore is None:
         ignore = WIDE_WHITE if max(len(names or ()) - 1, *seen, 0) > WHITE else WHITE
     classes = MaskClasses(names or list(range(max({1, *seen} - {ignore}, default=1) + 1)), ignore)
@@ -160,7 +168,9 @@ def settle(
         raise HeadraceError("task.samples.soft_edges needs the value of each class, as in data.classes=[0,255].")
     # Values that lie close together are class numbers, of which those that are not listed are no edges.
     is_soft = soft_edges or (is_soft and min(np.diff(sorted(levels or [0, 0]))) > _NOISE)
-    return replace(classes, levels=levels, soft_edges=bool(is_soft)) if levels else classes
+    if levels:
+        return replace(classes, levels=levels, soft_edges=bool(is_soft))
+    return replace(classes, is_white_open=is_white_open)
 
 
 def _undecided(column: str, survey: MaskSurvey, *, is_soft: bool) -> str:

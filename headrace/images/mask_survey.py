@@ -1,6 +1,6 @@
 """Looks at a sample of masks, to tell class numbers from pictures of classes: grey levels, or edges that are soft."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import cv2
 import numpy as np
@@ -17,6 +17,7 @@ class MaskSurvey:
 
     def __init__(self, masks: Iterable[np.ndarray], *, are_lossy: bool = False) -> None:
         self.are_lossy, self._has_one_beside_white = are_lossy, False
+        self.moving_colour: str | None = None  # one that has different numbers in the palettes of different masks
         # By value: all its pixels, those that have a neighbour of another, and those between a lower and a higher one.
         self._pixels, self._edges, self._blends = totals = np.zeros((3, MOST_VALUES), np.int64)
         for mask in map(np.ascontiguousarray, masks):
@@ -31,6 +32,12 @@ class MaskSurvey:
         is_wide = max(self._greys, default=0) > WHITE or self.seen == [0, WIDE_WHITE]
         self._white = WIDE_WHITE if is_wide else WHITE
         self._step = _VISIBLE_STEP * self._white // WHITE
+
+    def compare_palettes(self, palettes: Iterable[Mapping[str, int]]) -> None:
+        """Sets `moving_colour`, given each mask's number for each of its colours."""
+        first: dict[str, int] = {}
+        pairs = (pair for palette in palettes for pair in palette.items())
+        self.moving_colour = next((colour for colour, own in pairs if first.setdefault(colour, own) != own), None)
 
     def _is_blend(self, value: int) -> bool:
         """Whether a value's pixels often lie between a lower and a higher neighbour. A region's seldom do."""
@@ -50,14 +57,13 @@ class MaskSurvey:
 
     @property
     def has_grey_levels(self) -> bool:
-        """Whether the values are spread out for the eye, as 0, 85, 170 and 255 are."""
-        if len(self.seen) < 2 or min(np.diff(self.seen)) < self._step:
-            return False
-        lightest = max(self._greys, default=self._white)
-        return lightest >= (self._white // 4 if self._white in self.seen else self._white // 2) and self.seen != [
-            0,
-            WHITE,
-        ]
+        """Whether the values are spread out for the eye, as 0, 85, 170 and 255 are, or are colours turned grey."""
+        if len(self.seen) < 2 or not self._greys:
+            return self.seen == [0, WIDE_WHITE]
+        darkest, lightest = self._greys[0], self._greys[-1]
+        # Class numbers begin low, and lie close together.
+        least_steps = len(self._greys) if len(self._greys) > 1 else 4
+        return darkest > self._step * 3 / 4 and lightest >= self._step * max(3, least_steps)
 
     @property
     def mixes_one_and_white(self) -> bool:

@@ -14,11 +14,11 @@ from headrace.errors import BadRow, HeadraceError
 from headrace.images import mask_classes
 from headrace.images.cells import CellReader
 from headrace.images.codecs.decode import BAD_ROW_MARK, Cell
-from headrace.images.codecs.masks import read_mask
+from headrace.images.codecs.masks import palette_numbers, read_mask
 from headrace.images.evaluation import stretch
 from headrace.images.geometry import Geometry, whole
 from headrace.images.mask_classes import MaskClasses
-from headrace.images.mask_survey import MaskSurvey
+from headrace.images.mask_survey import WHITE, MaskSurvey
 from headrace.images.masks import Masks
 from headrace.lake.labels import Label
 from headrace.order.draws import Keys
@@ -49,11 +49,14 @@ class Segment(OnImages):
     ) -> None:
         data = context.settings.data
         self._max_pixels, self._has_static_transforms = data.max_pixels, bool(context.settings.snapshot.steps)
-        self._cells = CellReader.of(context, "mask")
+        self._cells, self._is_a_source = CellReader.of(context, "mask"), data.is_a_source
         field = (context.source or context.index).schema.field(data.columns["mask"])
         self.classes: MaskClasses
         if isinstance(context.training, Segment):
             self.classes = context.training.classes
+            if self.classes.is_white_open and data.val_path:  # another table may mark its objects with 255
+                is_white = self._survey(context, mask_classes.GLANCED_MASKS).seen in ([0, WHITE], [WHITE])
+                self.classes = replace(self.classes, white_is_one=self.classes.white_is_one or is_white)
         else:
             names = mask_classes.given_names(classes, data.classes)
             values = [label for label in data.classes or () if isinstance(label, int)]
@@ -79,13 +82,18 @@ class Segment(OnImages):
     def _survey(self, context: Context, count: int) -> MaskSurvey:
         """Surveys about `count` masks. JPEGs count only if there are no others, among which they are bad rows."""
 
+        palettes: list[dict[str, int]] = []
+
         def masks(*, may_be_lossy: bool) -> Iterator[np.ndarray]:
             for rows in context.read_spread(context.settings.data.columns["mask"], count):
                 for cell in self._cells(rows):
                     with suppress(BadRow):  # training reports that
                         yield read_mask(cell, self._max_pixels, may_be_lossy=may_be_lossy)
+                        if len(palettes) < mask_classes.GLANCED_MASKS:
+                            palettes.append(palette_numbers(cell, self._max_pixels))
 
         survey = MaskSurvey(masks(may_be_lossy=False))
+        survey.compare_palettes(palettes)
         return survey if survey.seen else MaskSurvey(masks(may_be_lossy=True), are_lossy=True)
 
     def _read(self, cell: Cell) -> np.ndarray:
@@ -131,5 +139,8 @@ class Segment(OnImages):
 
     def facts(self) -> dict[str, Any]:
         classes = self.classes
-        own = {"classes": classes.names, "ignore": classes.ignored, "task_arguments": classes.as_arguments()}
+        arguments = classes.as_arguments()
+        if classes.is_white_open and not self._is_a_source:  # all sources must state the same facts
+            del arguments["ignore"]
+        own = {"classes": classes.names, "ignore": classes.ignored, "task_arguments": arguments}
         return super().facts() | own

@@ -34,11 +34,29 @@ def read_mask(cell: Cell, max_pixels: int, *, may_be_lossy: bool = False) -> np.
     return values if orientation == 1 else UPRIGHT[orientation](values)
 
 
+def palette_numbers(cell: Cell, max_pixels: int) -> dict[str, int]:
+    """The number that a sound mask's palette gives each colour in use. It is empty without a palette."""
+    if not isinstance(cell, memoryview) or bytes(cell[:6]).startswith(arrays.MAGICS):
+        return {}
+    if (image := pillow.open_image(cell, max_pixels)).mode != "P":
+        return {}
+    palette, used = bytes(image.getpalette() or ()), np.flatnonzero(image.histogram()).tolist()
+    numbers = {f"#{palette[3 * number : 3 * number + 3].hex()}": number for number in used}
+    return numbers if len(numbers) == len(used) else {}  # colours that repeat stand for no class
+
+
+def _is_drawn_in_alpha(values: np.ndarray) -> bool:
+    """Whether H×W×C values are of one colour throughout, so that only their transparency can show a shape."""
+    if values.shape[2] not in (2, 4) or not values.size or values[..., -1].all():
+        return False
+    return not np.ptp(values[..., 0])
+
+
 def _checked(values: np.ndarray) -> np.ndarray:
     if values.ndim == 3 and values.shape[2] <= 4:
         if values.shape[2] >= 3 and (values[..., 1:3] != values[..., :1]).any():
             raise BadRow("its mask is in colour; save it with a palette, or with class numbers as grey levels")
-        values = values[..., 0]
+        values = values[..., -1 if _is_drawn_in_alpha(values) else 0]
     elif values.ndim == 3 and len(values) == 1:
         values = values[0]
     if values.ndim != 2 or not values.size:

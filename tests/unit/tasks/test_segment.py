@@ -210,8 +210,10 @@ DISC = cv2.circle(np.zeros((40, 60), np.uint8), (30, 20), 13, 1, -1)
         (encode(stripes(0, 128, 255), "PNG"), stripes(0, 1, 2)),
         (encode(cv2.blur(stripes(0, 85, 170, 255), (3, 1)), "PNG"), stripes(0, 1, 2, 3)),
         (encode(DISC.astype(np.uint16) * 65535, "PNG"), DISC),
+        (encode(stripes(0, 38, 75), "PNG"), stripes(0, 1, 2)),
+        (encode(stripes(0, 29, 76, 170, 179, 255), "PNG"), stripes(0, 1, 2, 3, 4, 5)),
     ],
-    ids=["blurred", "JPEG", "once a JPEG", "four greys", "three greys", "blurred greys", "16 bits"],
+    ids=["blurred", "JPEG", "once a JPEG", "four greys", "three greys", "blurred greys", "16 bits", "dark", "close"],
 )
 def test_pictures_of_classes_stop_and_the_way_out_works(stored, expected):
     with pytest.raises(HeadraceError, match=r"soft edges|grey levels") as raised:
@@ -255,6 +257,32 @@ def test_masks_that_mark_objects_with_1_or_else_255_stop():
     np.testing.assert_array_equal(
         load(stored, AS_IT_IS, "+task.samples.white_is_one=true").batch(0)["mask"], [DISC] * 2
     )
+
+
+@pytest.mark.parametrize("colour", [[0], [0, 0, 0], [255, 255, 255]])
+def test_a_mask_may_be_drawn_in_its_alpha_channel(colour):
+    shapes = [DISC, 0 * DISC]
+    stored = [
+        encode(np.dstack([np.full((40, 60, len(colour)), colour), 255 * own]).astype("u1"), "PNG") for own in shapes
+    ]
+    np.testing.assert_array_equal(load(stored, AS_IT_IS, "shuffle.enabled=false").batch(0)["mask"], shapes)
+
+
+def test_masks_that_each_have_a_palette_of_their_own_stop():
+    colours = np.array([[0, 0, 0], [255, 0, 0], [0, 255, 0]], np.uint8)
+    stored = [encode(Image.fromarray(colours[own]).quantize(), "PNG") for own in (stripes(0, 1), stripes(0, 1, 2))]
+    with pytest.raises(HeadraceError, match=r"different palettes.*task\.samples\.ignore=255"):
+        load(stored)
+    assert len(load(stored, AS_IT_IS, "task.samples.ignore=255").classes) == 3
+
+
+def test_objects_that_another_table_marks_with_255_are_scored():
+    white = [encode(DISC * 255, "PNG")]
+    write(Path("val.parquet"), {"image": [encode(IMAGE, "PNG")], "mask": white})
+    pipe = load([encode(DISC, "PNG")], AS_IT_IS, "data.val_path=val.parquet")
+    np.testing.assert_array_equal(pipe.validation.batch(0)["mask"], [DISC])
+    as_saved = [f"++task.samples.{name}={own}" for name, own in pipe.split.samples.facts()["task_arguments"].items()]
+    np.testing.assert_array_equal(load(white, AS_IT_IS, *as_saved).batch(0)["mask"], [DISC])
 
 
 def test_settings_say_which_values_are_classes_and_which_is_ignored():
