@@ -1,5 +1,6 @@
 """Opens a `model.pt` in a user's own script: the module, and the preprocessing that it was validated with."""
 
+import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -76,6 +77,9 @@ class Preprocess:
             stored.crop((0, 0, stored.height, stored.width))
         if watched.is_dim:
             raise BadRow(f"it has 16 bits but no value above {watched.largest}. {watched.advice.rstrip('.')}")
+        if isinstance(cell, np.ndarray) and _was_jpeg(image) and self._settings.loader.fast_path:
+            # The file would be decoded at a reduced scale, which averages pixels that a resize alone would skip.
+            return _as_jpeg(cell) if min(cell.shape[:2]) >= 2 * np.min(self._facts["image_size"]) else cell
         return cell
 
     def texts(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, torch.Tensor]:
@@ -99,6 +103,18 @@ def _as_cell(image: Any, max_pixels: int, depth: BitDepth) -> Cell:
     if isinstance(image, str | os.PathLike):
         return memoryview(Path(image).read_bytes())
     return memoryview(image) if isinstance(image, bytes | bytearray | memoryview) else np.asarray(image)
+
+
+def _was_jpeg(image: Any) -> bool:
+    """`convert` and `copy` forget an image's format, but keep its `info`."""
+    if not isinstance(image, Image.Image) or image.mode not in ("RGB", "L"):
+        return False
+    return image.format in ("JPEG", "MPO") or (image.format is None and bool(image.info.keys() & {"jfif", "mp"}))
+
+
+def _as_jpeg(pixels: np.ndarray) -> memoryview:
+    Image.fromarray(pixels).save(content := io.BytesIO(), "JPEG", quality=100, subsampling=0)
+    return memoryview(content.getvalue())
 
 
 class SavedModel(NamedTuple):

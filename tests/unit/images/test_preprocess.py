@@ -63,3 +63,8 @@ def test_a_dim_image_of_16_bits_needs_its_depth(usual):
         with pytest.raises(HeadraceError, match=r"data\.image_bits=12"):
             usual(image)
     assert preprocess("data.image_bits=12")(twelve).equal(usual(FILES["16 bits"]))
+
+
+def test_a_large_jpeg_that_was_decoded_is_shrunk_as_its_file_is(usual):
+    content = encode(np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8))
+    assert (usual(Image.open(io.BytesIO(content)).convert("RGB")) - usual(content)).abs().mean() < 0.03
