@@ -99,8 +99,9 @@ class ImageFiles:
             raise BadRow("is not a file with content, nor a valid path")
         if self._confinement and not self._confinement.holds(url):
             raise BadRow(
-                f"lies outside {redact_url(' and '.join(self._confinement.folders))}, or links out of it. Set "
-                f"{self._root_setting} to the folder of the images or, if you trust the table, data.confine_paths=false"
+                f"lies outside {redact_url(' and '.join(self._confinement.folders))}, or links out of it. If you trust "
+                f"the table, set data.confine_paths=false. Or set {self._root_setting} to a folder that holds the "
+                "files themselves, at which relative paths then start"
             )
 
     def _read(self, url: str) -> bytes | memoryview:
