@@ -65,7 +65,7 @@ def named_format(fields: Fields, boxes: np.ndarray, usual: Format | None) -> For
     in_fractions = bool(len(boxes) and (np.abs(boxes) <= _LARGEST_FRACTION).all(axis=1).mean() > 0.5)
     formats = [name for name in _formats_of(fields) if FORMATS[name].in_fractions == in_fractions]
     if len(formats) == 1 or not in_fractions:
-        return formats[0]
+        return usual if usual in formats else formats[0]
     fitting = [name for name in formats if not _overflows(boxes, np.full((len(boxes), 2), 100), name).any()]
     if len(fitting) == 1:
         return fitting[0]
@@ -93,6 +93,16 @@ def _move_together(boxes: np.ndarray, sizes: np.ndarray) -> bool:
         # Large images have large numbers all round, so it must hold for shares of the image too.
         each = [np.corrcoef(own.T).diagonal(2) for own in (boxes, boxes / extent(sizes[kept])[:, 0])]
     return bool((np.array(each) > 0.5).all())
+
+
+def check_upright(boxes: np.ndarray, sizes: np.ndarray, name: Format) -> None:
+    """Raises if K×4 boxes, in images that EXIF turns by a quarter to K×2 `sizes`, fit only the unturned pixels."""
+    outside = int(_overflows(boxes, sizes, name).sum())
+    if outside >= max(_FEWEST_ODD_BOXES, len(boxes) / 10) and not _overflows(boxes, sizes[:, ::-1], name).any():
+        raise HeadraceError(
+            f"{outside} boxes of data.columns.boxes lie outside their upright images, but fit them as they are stored, "
+            "before their EXIF orientation turns them. Remove the orientation from those files, or turn the boxes."
+        )
 
 
 def check(boxes: np.ndarray, sizes: np.ndarray, name: Format, fields: Fields | None, *, is_assumed: bool) -> None:

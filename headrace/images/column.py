@@ -190,6 +190,13 @@ class ImageColumn:
         sizes[images.places] = images.sizes
         return sizes
 
+    def are_turned(self, rows: Rows) -> np.ndarray:
+        """Marks the images whose EXIF orientation swaps their stored height and width."""
+        marks = np.zeros(len(rows), bool)
+        images = StoredImages(self.cells(rows), max_pixels=self._settings.data.max_pixels, fast=True, depth=self._depth)
+        marks[images.places] = [images[number].is_turned for number in range(len(images))]
+        return marks
+
     def recipe(self) -> dict[str, Any]:
         settings = self._settings
         code = code_digests([settings.augment, settings.val_augment], "augment")

@@ -25,7 +25,8 @@ from headrace.tasks.on_images import OnImages
 
 _PROBED_ROWS, _MOST_PROBES = 256, 16
 # The names of the lists that flag some boxes. A crowd is no object, and a difficult object is one that no score counts.
-_CROWDS, _DIFFICULT = ("iscrowd", "is_crowd", "is_group_of", "IsGroupOf"), ("difficult", "is_difficult")
+_CROWDS = ("iscrowd", "is_crowd", "isCrowd", "IsCrowd", "is_group_of", "IsGroupOf")
+_DIFFICULT = ("difficult", "is_difficult", "Difficult", "isDifficult")
 _SET = ("1", "true", "yes")  # a flag, as text
 _IGNORED = 2**20  # is added to the class number of a box that no score counts, while it goes through the transforms
 _ARRAYS = {"boxes": "box_labels", "ignored_boxes": "ignored_labels"}
@@ -60,7 +61,7 @@ class Detect(OnImages):
         self._class_numbers = ClassNumbers(context.classes)
         source = replace(context, index=context.source or context.index)  # a snapshot's boxes have lost their names
         self._fields = self._check_types(source.index.schema)
-        self._format = self._given or self._named_format(source) or "coco"
+        self._format = self._given or self._named_format(source) or data.box_format
         self._flags = self._find_flags(source)
         # All sources must give the same arrays, though only some may have flags.
         if self._is_scored and (self._flags or data.is_a_source):
@@ -98,7 +99,7 @@ class Detect(OnImages):
         name = self.columns["boxes"]
         spread = context.read_spread(name, _PROBED_ROWS * _MOST_PROBES)
         boxes = np.concatenate([self._coordinates(rows.column(name)) for rows in spread])
-        usual = getattr(context.training, "_format", None)
+        usual = getattr(context.training, "_format", context.settings.data.box_format)
         return box_formats.named_format(self._fields, boxes[np.isfinite(boxes).all(axis=1)], usual)
 
     def _find_flags(self, context: Context) -> list[str]:
@@ -126,7 +127,10 @@ class Detect(OnImages):
                 sizes = self.images.sizes(rows)
                 present &= sizes.all(axis=1, keepdims=True)
                 stored, own_sizes = boxes.stored[present], sizes[np.nonzero(present)[0]]
-                box_formats.check(stored, own_sizes, self._format, self._fields, is_assumed=not self._given)
+                is_turned = self.images.are_turned(rows)[np.nonzero(present)[0]]
+                box_formats.check_upright(stored[is_turned], own_sizes[is_turned], self._format)
+                is_assumed = not self._given and (bool(self._fields) or self._format == "coco")  # else a saved model's
+                box_formats.check(stored, own_sizes, self._format, self._fields, is_assumed=is_assumed)
                 return
 
     def _coordinates(self, lists: pa.Array) -> np.ndarray:

@@ -1,11 +1,15 @@
-"""Works out from a run's last checkpoint which steps are left."""
+"""Works out from a run's last checkpoint which steps are left, and on which tables."""
 
 from dataclasses import replace
 from typing import Any
 
-from headrace.config.training_settings import Train
+import pyarrow as pa
+
+from headrace.config.training_settings import RunSettings, Train
+from headrace.lake.index import Index
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import Pipeline
+from headrace.samples.tables import Tables, index_splits, tables_of, task_class
 from train.events import out_of_patience
 from train.state.run_dir import RunDir
 
@@ -40,3 +44,21 @@ def pipeline_for(step: int, pipe: Pipeline, config: Train, run: RunDir) -> Pipel
         pipe = pipe.at_epoch(pipe.step_range().epoch_of(step))
         run.save_state(pipe.pins() | {"step": step})
     return pipe
+
+
+def with_columns_if_present(saved: Tables, settings: RunSettings, run: RunDir) -> Tables:
+    """A run's saved tables, with those of the task's optional columns that they lack, such as the flags of crowds."""
+    task = task_class(settings)
+    wanted = {name for own in settings.each_table() for name in task.columns_if_present(own.data.columns)}
+    if not wanted:
+        return saved
+
+    def widened(index: Index, fresh: Index) -> Index:
+        added = [field for field in fresh.schema if field.name in wanted - set(index.schema.names)]
+        sources = {name: widened(own, fresh.sources[name]) for name, own in index.sources.items()}
+        return replace(index, schema=pa.schema([*index.schema, *added], index.schema.metadata), sources=sources)
+
+    return replace(
+        saved,
+        indexes=list(map(widened, saved.indexes, tables_of(settings, index_splits(settings, run.storage)).indexes)),
+    )

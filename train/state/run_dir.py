@@ -9,11 +9,14 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from headrace.batching.bad_rows import BadRowRecord
+from headrace.config.targets import walk
 from headrace.config.training_settings import RunSettings
 from headrace.errors import Damaged, HeadraceError
+from headrace.imports import application
 from headrace.imports.aliases import formerly
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
@@ -137,6 +140,9 @@ class RunDir:
         """Raises, listing the differences, if `recipe` is not the one that the run recorded."""
         if changes := changed_settings(record["recipe"], recipe, accept_changed_code=self._accept_changed_code):
             lines = [f"Cannot resume {self} with other settings:", *changes, "Restore them, or give a new run.dir."]
+            has_other_augment = any(change.startswith("  augment was") for change in changes)
+            if has_other_augment and (name := _shipped_augment(record["recipe"]["augment"])):
+                lines.append(f"The run began with the transforms of augment={name}.")
             raise HeadraceError("\n".join(lines))
 
     def save_settings(self, settings: RunSettings) -> None:
@@ -159,3 +165,14 @@ class RunDir:
     def save_bad_rows(self, bad_rows: list[BadRowRecord]) -> None:
         report = "".join(json.dumps(bad_row._asdict()) + "\n" for bad_row in bad_rows)
         self.storage.write(f"{self.url}/bad_rows.jsonl", report.encode())
+
+
+def _shipped_augment(transforms: Any) -> str | None:
+    """The value of `augment` that lists the same kinds of transform, if just one does."""
+
+    def kinds(listed: Any) -> list[str]:
+        return [target["_target_"] for target in walk(listed)]
+
+    paths = application.folder("conf").glob("augment/*.yaml")
+    names = [path.stem for path in paths if kinds(yaml.safe_load(path.read_text())) == kinds(transforms)]
+    return names[0] if len(names) == 1 else None

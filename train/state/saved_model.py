@@ -47,11 +47,14 @@ def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
     task, decoding = _task(settings.task, saved), saved.get("decoding", {})
     # A torchvision detector's layers depend on whether its backbone was pretrained.
     model = {"init_from": settings.model.init_from, **({} if task.name == "detect" else {"pretrained": False})}
-    data = _unless_changed(settings, "data", image_bits=decoding.get("image_bits"), box_format=saved.get("box_format"))
+    data = _unless_changed(settings, "data", image_bits=decoding.get("image_bits"))
+    table = settings.data.model_copy(update=data | {"refresh": False})
+    if table.is_auto("box_format") and saved.get("box_format"):  # it stays `auto`, as this table's fields may differ
+        table = table.with_chosen(box_format=saved["box_format"])
     loader = _unless_changed(settings, "loader", fast_path=decoding.get("fast_path"))
     changes: dict[str, Any] = {
         "task": task,
-        "data": settings.data.model_copy(update=data | {"refresh": False}),
+        "data": table,
         "model": Model.model_validate(saved["model_config"] | model),
         "loader": settings.loader.model_copy(update=loader | {"drop_last": False}),
         "shuffle": settings.shuffle.model_copy(update={"enabled": False, "lanes": 1}),

@@ -19,7 +19,7 @@ from headrace.samples.tables import Tables, index_tables, still_valid
 from train.events import OnEvent, out_of_patience
 from train.rank.job import Job
 from train.state.checkpoints import Checkpoints, check_best, save_model
-from train.state.resume import pipeline_for, steps_left
+from train.state.resume import pipeline_for, steps_left, with_columns_if_present
 from train.state.run_dir import RunDir
 from train.state.tokenizers import vocabulary_digest
 from train.workflows.checks import check_ranks, check_training_settings, may_read_text_model
@@ -150,6 +150,8 @@ def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, Tables, dic
         run.check_recipe(record, recipe)
         history = run.history() if settings.data.refresh else None
         tables = tables if history else still_valid(tables, settings, run.storage)
+        if not history and START not in record["recipe"]:  # such a run's index left those columns out
+            tables = with_columns_if_present(tables, settings, run)
     elif record and run.storage.exists(f"{run.url}/model.pt"):
         raise HeadraceError(f"run.dir={run} holds a model but no checkpoint to resume from. Give a new folder.")
     else:

@@ -136,7 +136,7 @@ def _reading_inputs(settings: RunSettings, storage: Storage, objective: Objectiv
         kind = "FramedImages" if objective.predicts_positions else "Images"
     read = ["image"] * ("image" in roles) + ["text", "text_pair"] * reads_text
     columns = {role: name for role, name in data.columns.items() if role in read}
-    own = {"columns": columns, "keep": (), "max_bad_rows": sys.maxsize, "box_format": "coco"}
+    own = {"columns": columns, "keep": (), "max_bad_rows": sys.maxsize}
     return settings.model_copy(
         update={
             "task": settings.task.model_copy(update={"samples": {"_target_": f"headrace.tasks.inputs.{kind}"}}),

@@ -87,8 +87,13 @@ class StoredImage:
             self.height, self.width = self._pixels.shape[:2]
             return
         self._data = cast(memoryview, cell)
-        self.height, self.width = size[::-1] if self._orientation > 4 else size
+        self.height, self.width = size[::-1] if self.is_turned else size
         arrays.check_size(self.height, self.width, max_pixels)
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether its EXIF orientation swaps the stored height and width."""
+        return self._orientation > 4
 
     @property
     def plain_jpeg(self) -> memoryview | None:

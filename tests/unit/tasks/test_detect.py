@@ -251,3 +251,12 @@ def test_the_score_is_that_of_pycocotools_on_the_stored_annotations(tmp_path):
         scoring.evaluate(), scoring.accumulate(), scoring.summarize()
     assert 0.1 < scoring.stats[0] < 0.9
     assert [ours["map"], ours["map_50"]] == pytest.approx(scoring.stats[:2], abs=1e-6)
+
+
+def test_boxes_that_were_drawn_before_exif_turned_their_images_stop(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    columns = {"image": [encode(np.zeros((40, 80, 3), np.uint8), exif=exif)] * 8, "label": [["a"]] * 8}
+    with pytest.raises(HeadraceError, match="before their EXIF orientation"):
+        detect(tmp_path, columns | {"boxes": [[[30, 5, 20, 10]]] * 8})
+    upright = detect(tmp_path, columns | {"boxes": [[[5, 30, 10, 20]]] * 8}, "augment=none")
+    assert (upright.batch(0)["box_labels"] == 0).all()
