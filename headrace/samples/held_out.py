@@ -24,6 +24,7 @@ _TRAINING = r"train(?:ing|val)?"
 _TEST = r"(?:public|private)?test(?:ing)?|hold_?out|held_?out"
 _VALIDATION = r"val(?:id(?:ation)?)?|dev|eval(?:uation)?"
 _SPLIT_COLUMN = re.compile(r"(.+_)?split|(sub)?set|usage", re.IGNORECASE)
+_NOTHING_BUT_HELD_OUT = re.compile(r"(test|val|valid|validation)([-_][0-9].*|\.parquet)?", re.IGNORECASE)
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
@@ -72,13 +73,16 @@ def refuse_mixed_splits(storage: Storage, training: IndexedTable, data: Data) ->
 def _refuse_by_file_name(training: IndexedTable, paths: list[str], data: Data) -> None:
     """Each path of a list is judged alone, since to list two splits is to ask for both.
 
-    So is each folder in it, since `training_data/` may hold both `train.parquet` and `test.parquet`.
+    So is each folder in it, since `training_data/` may hold both `train.parquet` and `test.parquet`. A name that says
+    nothing but `test` or `validation` also counts beside files that name no split.
     """
     examples: dict[tuple[object, ...], dict[bool, str]] = defaultdict(dict)
     for path in paths:
         listed, own_path = training.listing.origin(path)
         *folders, file = own_path.split("/")
         parts = [*(folder for folder in folders if not is_partition(folder)), file]
+        if any(map(_NOTHING_BUT_HELD_OUT.fullmatch, parts)) or not _is_held_out("/".join(parts)):
+            examples["plain", listed].setdefault(_is_held_out("/".join(parts)), path)
         for depth in range(len(parts)):
             name = "/".join(parts[depth:])
             if (is_held_out := _is_held_out(name)) or _has_word(_TRAINING, name):

@@ -61,6 +61,8 @@ def test_validating_on_all_training_rows_stops():
     [
         ("data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet"),
         ("train_sft.parquet", "test_sft.parquet"),
+        ("data.parquet", "test.parquet"),
+        ("part-0.parquet", "validation/part-0.parquet"),
         ("train_test_split/train.parquet", "train_test_split/test.parquet"),
         ("traindata.parquet", "mnistTest.parquet"),
         ("Train/0.parquet", "Validation/0.parquet"),
