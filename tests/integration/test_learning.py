@@ -1,5 +1,7 @@
 """Each task trains its model, in this process."""
 
+import shutil
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -22,7 +24,7 @@ def test_a_detector_learns_and_counts_what_it_dropped(tmp_path):
     columns = {"image": [scene(row) for row in boxes], "boxes": [*boxes[:7], [*boxes[7], [5, 5, 0, 0]]]}
     path = write(tmp_path / "t.parquet", columns | {"label": [*[list(COLOURS)] * 7, [*COLOURS, "red"]]})
     typed = [f"data.path={path}", "task=detect", "image_size=64", "loader.batch_size=8", "logging.tensorboard=false"]
-    typed += [f"data.val_path={path}", "train.epochs=30", "optimizer.lr=0.003"]
+    typed += [f"data.val_path={shutil.copy(path, 'copy')}", "train.epochs=30", "optimizer.lr=0.003"]
     found = train_here(tmp_path / "run", *typed)
     assert found["val_map_50"] > 0.8
     assert found["counts"] == {"clipped_boxes": 0, "dropped_boxes": 30}
@@ -39,6 +41,7 @@ def test_a_torchvision_detector_trains_by_name(tmp_path):
 def test_it_overfits_a_few_coco_photos(tmp_path):
     pack.main(load_settings([f"pack.source={SHARED}/coco/annotations/instances_train2017.json", "pack.out=coco"]))
     typed = ["data.path=coco", "task=detect", "data.filter=id < 80000", "data.val_filter=id < 80000", "image_size=160"]
+    typed += [f"data.val_path={shutil.copytree('coco', 'copy')}"]
     typed += ["augment=[{_target_: albumentations.Resize, height: 160, width: 160}]", "loader.batch_size=6"]
     assert train_here(tmp_path / "run", *typed, "train.epochs=150", "optimizer.lr=0.003")["val_map_50"] > 0.5
 
@@ -50,7 +53,7 @@ def test_short_empty_and_padded_rows_give_a_finite_loss(text_settings, tmp_path)
         *text_settings(columns, "mlm"),
         "loader.batch_size=1",
         "train.epochs=2",
-        f"data.val_path={tmp_path}/t.parquet",
+        f"data.val_path={shutil.copy(tmp_path / 't.parquet', 'copy')}",
     )
     assert np.isfinite(found["val_loss"])
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run").values())

@@ -99,7 +99,7 @@ def test_passing_failures_are_retried_visibly(table, s3, upload, caplog):
         "shuffle.enabled=false",
     )
     s3.fail_reads("throttle", "throttle", "cut", None, "stall", None, "expire")
-    assert epoch(pipe)["id"].tolist() == list(range(24))
+    assert epoch(pipe)["id"].tolist() == list(range(30))
     assert caplog.text.count("Retry ") == 5
     assert SECRET not in caplog.text
 
