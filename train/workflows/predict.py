@@ -135,7 +135,7 @@ def _reading_inputs(settings: RunSettings, storage: Storage, objective: Objectiv
     else:
         kind = "FramedImages" if objective.predicts_positions else "Images"
     read = ["image"] * ("image" in roles) + ["text", "text_pair"] * reads_text
-    columns = {role: name for role, name in data.columns.items() if role in read}
+    columns = defaults()["data"]["columns"] | {role: name for role, name in data.columns.items() if role in read}
     own = {"columns": columns, "keep": (), "max_bad_rows": sys.maxsize}
     return settings.model_copy(
         update={
