@@ -121,4 +121,4 @@ def _hydra_in(folder: Path) -> Iterator[None]:
             yield
     finally:
         GlobalHydra.instance().hydra = callers
-        ConfigSource._get_header_dict = staticmethod(read_header)  # type: ignore[method-assign]
+        ConfigSource._get_header_dict = staticmethod(read_header)  # type: ignore[method-assign,assignment]

@@ -75,8 +75,8 @@ class ImageColumn:
         # Whether `data.image_bits` is known to suit the table. A snapshot's source has been checked already.
         self._knows_bits: bool = (
             not settings.data.is_auto("image_bits")
-            or bool(context.source or sibling or (training and training._knows_bits))
-            or uses_16_bits(context, self.cells)
+            or bool(context.source or sibling)
+            or uses_16_bits(context, self.cells, training_does=bool(training and training._knows_bits))
         )
         self.augmenter = Augmenter(
             listed,

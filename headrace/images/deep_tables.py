@@ -18,16 +18,19 @@ _GLANCED_ROWS, _GLANCED_BYTES = 16, 32 * 2**20
 _SURVEYED_ROWS = 512
 
 
-def uses_16_bits(context: Context, cells: CellReader) -> bool:
-    """Whether a sample of the split has a bright 16-bit image. Raises if it has only dim ones."""
+def uses_16_bits(context: Context, cells: CellReader, *, training_does: bool) -> bool:
+    """Whether a sample of the split has a bright 16-bit image. Raises if it has only dim ones.
+
+    After bright training images, a few dim validation images are taken to be dark by chance.
+    """
     data = context.settings.data
     depth, _ = _watch(_glance(context), cells, data.max_pixels)
     if depth.is_bright or not depth.count:
         return depth.is_bright
     depth, count = _watch(context.read_spread(data.columns["image"], _SURVEYED_ROWS), cells, data.max_pixels)
-    if depth.is_dim and depth.count >= min(2, count):
+    if depth.is_dim and depth.count >= (_GLANCED_ROWS if training_does else min(2, count)):
         raise HeadraceError(
-            f"None of {depth.count} 16-bit images from all over the table has a value above {depth.largest}, so they "
+            f"None of {depth.count} 16-bit images from all over the table is brighter than {depth.largest}, so they "
             f"would come out nearly black. {depth.advice}"
         )
     return depth.is_bright

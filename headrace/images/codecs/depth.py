@@ -5,6 +5,13 @@ import numpy as np
 from headrace.errors import BadRow
 
 _MOST_DIM_BITS = 14
+_PIXELS_PER_OUTLIER = 1000
+
+
+def _brightest(pixels: np.ndarray) -> int:
+    """The largest value, apart from the few that a sensor's hot pixels may have."""
+    place = pixels.size - 1 - pixels.size // _PIXELS_PER_OUTLIER
+    return int(np.partition(pixels, place, axis=None)[place])
 
 
 class BitDepth:
@@ -14,9 +21,11 @@ class BitDepth:
         self.bits = bits
 
     def reduced(self, pixels: np.ndarray) -> np.ndarray:
-        """Returns the highest 8 of the bits in use."""
+        """Returns the highest 8 of the bits in use. Hot pixels become white."""
         if self.bits < 16 and (largest := int(pixels.max())) >> self.bits:
-            raise BadRow(f"it has the value {largest}, which is too large for data.image_bits={self.bits}")
+            if _brightest(pixels) >> self.bits:
+                raise BadRow(f"it has the value {largest}, which is too large for data.image_bits={self.bits}")
+            pixels = np.minimum(pixels, 2**self.bits - 1)
         return (pixels >> self.bits - 8).astype(np.uint8)
 
 
@@ -26,7 +35,7 @@ class WatchedDepth(BitDepth):
     count = largest = 0
 
     def reduced(self, pixels: np.ndarray) -> np.ndarray:
-        self.count, self.largest = self.count + 1, max(self.largest, int(pixels.max()))
+        self.count, self.largest = self.count + 1, max(self.largest, _brightest(pixels))
         return super().reduced(pixels)
 
     @property

@@ -183,3 +183,20 @@ def test_a_url_cannot_climb_out_of_its_root():
     assert confinement.holds("memory://lake/table/a..b/x.png")
     for path in ("table2/x", "table/../x", "table/%2e%2e/x", "private?/../table/x", "table/..\\x"):
         assert not confinement.holds(f"memory://lake/{path}")
+
+
+def test_a_hot_pixel_does_not_hide_that_a_table_uses_twelve_bits(tmp_path):
+    levels = np.full((40, 40), 2048, np.uint16)
+    levels[3, 3] = 65535
+    path = write(tmp_path / "t.parquet", {"image": [encode(levels, "PNG")] * 8, "label": [0, 1] * 4})
+    with pytest.raises(HeadraceError, match=r"Set data\.image_bits=12"):
+        photos(path)
+    image = photos(path, "data.image_bits=12", "image_size=40", "augment=none").batch(0)["image"][0, :, :, 0]
+    assert (image[3, 3], image[20, 20]) == (255, 128)
+
+
+def test_dim_validation_images_stop_after_bright_training_images(tmp_path):
+    for name, level in (("t", 40_000), ("v", 4000)):
+        write(tmp_path / name, {"image": [encode(np.full((8, 8), level, np.uint16), "PNG")] * 16, "label": [0, 1] * 8})
+    with pytest.raises(HeadraceError, match="nearly black"):
+        photos(tmp_path / "t", f"data.val_path={tmp_path}/v")
