@@ -113,12 +113,13 @@ def _hydra_in(folder: Path) -> Iterator[None]:
     OmegaConf.register_new_resolver("bundled", lambda name: str(application.bundled(name)), replace=True)
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
-    read_header = ConfigSource._get_header_dict
+    sources: Any = ConfigSource
+    read_header = sources._get_header_dict
     # Hydra 1.3 overlooks a package line that follows `---` or a comment.
-    ConfigSource._get_header_dict = staticmethod(lambda text: read_header(_BEFORE_PACKAGE_LINE.sub("", text)))  # type: ignore[method-assign,assignment]
+    sources._get_header_dict = staticmethod(lambda text: read_header(_BEFORE_PACKAGE_LINE.sub("", text)))
     try:
         with initialize_config_dir(str(folder), version_base="1.3"):
             yield
     finally:
         GlobalHydra.instance().hydra = callers
-        ConfigSource._get_header_dict = staticmethod(read_header)  # type: ignore[method-assign,assignment]
+        sources._get_header_dict = staticmethod(read_header)
