@@ -34,7 +34,9 @@ def test_spreading_on_ray_mends_a_table_sorted_by_many_classes(tmp_path):
 @pytest.mark.slow
 def test_a_scan_on_ray_finds_every_bad_row(tmp_path):
     lake = photo_table(tmp_path, broken={0: b"", 61: b"\xff\xd8\xff", 119: None})
-    bad_rows = find_bad_rows(photos(lake, "data.filter=label < 3", "data.val_filter=label = 3"))
+    bad_rows = find_bad_rows(
+        photos(lake, "data.filter=label < 3", "data.val_filter=label = 3", "data.classes=[0,1,2,3]")
+    )
     assert [(bad_row.split, bad_row.file[-11], bad_row.row) for bad_row in bad_rows] == [
         ("training", "0", 0),
         ("training", "2", 1),
