@@ -63,17 +63,18 @@ def arranged(
     if not packed.num_samples:
         raise HeadraceError(f"No row of {index.root} gives a token to pack. Check data.columns and text.max_length.")
     if training and packed.group_tokens.sum() <= plan.num_rows - packed.rows_too_long:
-        _report_rows_without_text(storage, index, task)
+        _refuse_rows_without_text(storage, index, task)
     return index, packed
 
 
-def _report_rows_without_text(storage: Storage, index: Index, task: Samples) -> None:
-    """For rows that give one token each, as bad and empty ones do. They may fill too few sequences for a batch."""
+def _refuse_rows_without_text(storage: Storage, index: Index, task: Samples) -> None:
+    """For rows that give one token each, as bad and empty ones do."""
     problem = f"No row of {index.root} gives more than one token"
     first_row = Rows.of(Reader(index, storage).read(0).slice(0, 1))
     if reason := task.make(first_row, np.zeros(1, np.uint64)).bad.get(0):
         raise HeadraceError(f"{problem}, and its first is a bad row: {reason}.")
-    log.warning(f"{problem}. Are its texts empty? Check data.columns.")
+    if task.facts().get("eos_id") is not None:  # which is then that one token
+        raise HeadraceError(f"{problem}. Are its texts empty? Check data.columns.")
 
 
 def _count(task: Samples, table: pa.Table) -> np.ndarray:

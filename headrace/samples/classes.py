@@ -110,11 +110,21 @@ def check(
             f"{_some(sorted(trained))}. If they are meant to differ, list them all in data.classes."
         )
     _refuse_doubtful_numbers(tables)
+    if not data.val_fraction and _are_numbered_from_0_and_from_1(trained, validated):
+        raise HeadraceError(
+            "The labels of one split count from 0, and as many of the other count from 1, so they seem to be off by "
+            "one. Renumber one of them. If they are meant so, list them all in data.classes."
+        )
     if unseen := sorted(validated - trained):
         log.warning(
             f"{len(unseen):,} of {len(validated):,} validation labels have no training row, such as {unseen[0]}. Their "
             "rows count as mistakes."
         )
+
+
+def _are_numbered_from_0_and_from_1(first: set[str], second: set[str]) -> bool:
+    from_0, from_1 = ({str(start + number) for number in range(len(first))} for start in (0, 1))
+    return bool(first) and (first, second) in ((from_0, from_1), (from_1, from_0))
 
 
 def _refuse_doubtful_words(classes: list[Label], declared: list[set[str]]) -> None:

@@ -144,6 +144,14 @@ def test_booleans_keep_their_meaning_in_any_order_of_the_classes():
     assert named(load("data.classes=['true','false']")) == ["true", "false", "true", "true"]
 
 
+def test_validation_labels_that_are_off_by_one_stop():
+    labelled("t", [1, 2, 3, 1])
+    labelled("v", [0, 1, 2])
+    with pytest.raises(HeadraceError, match="off by one"):
+        load("data.val_path=v")
+    assert named(load("data.val_path=v", "data.classes=[0,1,2,3]").validation) == [0, 1, 2]
+
+
 def multilabel(labels, *overrides):
     write(Path("m"), {"image": [encode(pixels(0))] * len(labels), "label": labels})
     pipe = photos("m", "task=multilabel", "shuffle.enabled=false", *overrides)

@@ -157,14 +157,16 @@ def test_prompts_and_responses_as_text_and_the_mistakes_in_naming_them(tokenizer
         packed({"m": [[{"role": "user", "content": "w0"}]]}, typed, "data.columns.messages=m", task="sft")
 
 
-def test_a_table_of_only_bad_or_empty_rows_says_so(tmp_path, tokenizer, caplog):
+def test_a_table_of_only_bad_or_empty_rows_says_so(tmp_path, tokenizer):
     path = write(tmp_path / "t.parquet", {"prompt": ["w1"] * 50, "response": pa.nulls(50, pa.string())})
     with pytest.raises(HeadraceError, match="its first is a bad row: it has no response"):
         headrace.load(f"data.path={path}", "task=sft", f"text.tokenizer={tokenizer}")
     path = write(tmp_path / "u.parquet", {"text": pa.array([[]] * 50, pa.list_(pa.int32()))})
-    with pytest.raises(HeadraceError, match="1 sequences, which its 50 rows fill"):
+    with pytest.raises(HeadraceError, match="Are its texts empty"):
         headrace.load(f"data.path={path}", "task=clm", "text.eos_id=3")
-    assert "Are its texts empty?" in caplog.text
+    path = write(tmp_path / "v.parquet", {"text": [[5]] * 50})
+    with pytest.raises(HeadraceError, match="1 sequences, which its 50 rows fill"):
+        headrace.load(f"data.path={path}", "task=clm")
 
 
 def books(*overrides, lengths=(700,) * 12, group_rows=2):
