@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from headrace.config.pipeline_settings import Target
+from headrace.config.section import Target
 from headrace.config.targets import instantiate
 from headrace.errors import HeadraceError
 from headrace.order.draws import Keys, derive

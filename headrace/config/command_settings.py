@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from headrace.config.pipeline_settings import Auto, Location, Names, Section, Size
+from headrace.config.section import Auto, Location, Names, Section, Size
 from headrace.config.training_settings import RunSettings, Tune
 
 

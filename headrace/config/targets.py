@@ -12,7 +12,7 @@ from hashlib import sha256
 from typing import Any
 
 from headrace.config.numbers import as_declared
-from headrace.config.pipeline_settings import Target
+from headrace.config.section import Target
 from headrace.errors import HeadraceError, suggest
 from headrace.imports import application
 

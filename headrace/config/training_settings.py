@@ -15,16 +15,8 @@ from pydantic import (
 )
 
 from headrace.config.numbers import with_numbers
-from headrace.config.pipeline_settings import (
-    Auto,
-    Cpus,
-    Location,
-    NameOrFolder,
-    Names,
-    PipelineSettings,
-    Section,
-    Target,
-)
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.section import Auto, Cpus, Location, NameOrFolder, Names, Section, Target
 from headrace.urls import HIDDEN, redact_settings
 
 

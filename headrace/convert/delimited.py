@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from headrace.config.command_settings import Pack
-from headrace.config.pipeline_settings import Auto
+from headrace.config.section import Auto
 from headrace.convert.cell_types import FLOAT, CellCensus, typed_column
 from headrace.convert.lines import Lines, in_chunks
 from headrace.errors import HeadraceError, suggest

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.config.pipeline_settings import Target
+from headrace.config.section import Target
 from headrace.errors import BadRow
 from headrace.images.annotations import Annotations
 from headrace.images.codecs.decode import Cell

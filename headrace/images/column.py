@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.config.mistakes import defaults
-from headrace.config.pipeline_settings import Snapshot, Target
+from headrace.config.pipeline_settings import Snapshot
+from headrace.config.section import Target
 from headrace.config.targets import as_plain, code_digests
 from headrace.errors import HeadraceError
 from headrace.images import device_decode, static

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
-from headrace.config.pipeline_settings import Target
+from headrace.config.section import Target
 from headrace.config.targets import INSTANCE
 from headrace.images import ops
 from headrace.images.fast_path import V2, fast_ops

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace.config.pipeline_settings import Target
+from headrace.config.section import Target
 from headrace.config.targets import INSTANCE, arguments, instantiate
 from headrace.images.framing import OwnTransform
 from headrace.images.libraries import albumentations, timm, torchvision

@@ -4,7 +4,7 @@ import inspect
 from enum import Enum
 from typing import Any
 
-from headrace.config.pipeline_settings import Target
+from headrace.config.section import Target
 from headrace.config.targets import INSTANCE, arguments, instantiate, resolve
 from headrace.errors import HeadraceError
 from headrace.images.fast_path import V2, fast_ops, is_timms, torchvision_name

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt, ValidationError, validate_call
 
-from headrace.config.pipeline_settings import Target
+from headrace.config.section import Target
 from headrace.config.targets import INSTANCE, arguments
 from headrace.errors import HeadraceError
 from headrace.images.fast_path import V2, fast_ops, is_timms, torchvision_name, transform_name

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from headrace.config.pipeline_settings import Target
+from headrace.config.section import Target
 from headrace.config.targets import instantiate, walk
 from headrace.images.adapters import Call, adapt
 from headrace.images.annotations import Annotations, Sample

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import simplejpeg
 
-from headrace.config.pipeline_settings import Snapshot, Target
+from headrace.config.pipeline_settings import Snapshot
+from headrace.config.section import Target
 from headrace.config.targets import instantiate, walk
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import BAD_ROW_MARK, Cell, StoredImage

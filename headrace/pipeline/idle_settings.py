@@ -6,7 +6,8 @@ from typing import Any
 
 from headrace.batching.lane_advice import obstacle_to_lanes
 from headrace.config.mistakes import defaults
-from headrace.config.pipeline_settings import PipelineSettings, Section
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.section import Section
 from headrace.errors import HeadraceError, suggest
 from headrace.imports import application
 from headrace.samples.packed import PackedSamples

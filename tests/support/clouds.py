@@ -4,23 +4,15 @@ import json
 import re
 import threading
 import zlib
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from hashlib import sha1, sha256
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlparse
 
+from tests.support.s3 import QuietHandler
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
 
-    def log_message(self, *_):
-        pass
-
-    def handle(self):
-        with suppress(ConnectionError):
-            super().handle()
-
+class _Handler(QuietHandler):
     def respond(self):
         self.body, url = self.rfile.read(int(self.headers.get("Content-Length", 0))), urlparse(self.path)
         status, headers, body = self.server.answer(self, url.path, dict(parse_qsl(url.query)))

@@ -30,7 +30,7 @@ class Request(NamedTuple):
     bytes: int
 
 
-class _Handler(BaseHTTPRequestHandler):
+class QuietHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -41,6 +41,8 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             super().handle()
 
+
+class _Handler(QuietHandler):
     def relay(self):
         proxy = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headrace.config.pipeline_settings import Target
+from headrace.config.section import Target
 from headrace.config.targets import instantiate, resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError

@@ -13,7 +13,8 @@ import numpy as np
 import yaml
 
 from headrace.config.mistakes import defaults
-from headrace.config.pipeline_settings import Target, Task, Text
+from headrace.config.pipeline_settings import Task, Text
+from headrace.config.section import Target
 from headrace.config.targets import arguments, resolve, walk
 from headrace.config.training_settings import Model, RunSettings
 from headrace.errors import HeadraceError
