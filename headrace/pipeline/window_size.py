@@ -71,9 +71,9 @@ def choose(settings: PipelineSettings, plan: Plan, counts: mixing.GroupCounts) -
     if all(map(shuffle.is_auto, changes)) and needed_bytes <= windows.TOLERANCE * _MOST_BYTES:
         return Window(shuffle.with_chosen(**changes))
     typed = [f"shuffle.{name}={human_bytes(size) if 'bytes' in name else size}" for name, size in changes.items()]
-    cause = "a class lies in few row groups" if settings.sampling.balance else "its rows are sorted or grouped by label"
+    cause = "a class lies in few row groups" if settings.sampling.balance else "the rows are sorted or grouped by label"
     advice = (
-        f"Batches of {settings.data.setting('path')} will mix poorly, since {cause}. Spread the rows once with "
+        f"Batches will mix poorly, since in {settings.data.setting('path')} {cause}. Spread the rows once with "
         f"snapshot.enabled=true snapshot.spread=true, or set {' '.join(typed)}, for which each window takes "
         f"{human_bytes(needed_bytes)}."
     )
