@@ -26,7 +26,7 @@ def main(settings: Settings) -> None:
     run.refuse_if_training_run()
     pipe = build_pipeline(settings, epochs=settings.train.epochs)
     world_size = launcher.torch_world().size if settings.scale.workers == "auto" else settings.scale.workers
-    pipe.split.plan.rank_batch_size(world_size)  # raises if the batch does not divide among the ranks
+    pipe.split.batcher.rank_batch_size(world_size)  # raises if the batch does not divide among the ranks
 
     step_range = pipe.step_range(stop_step=settings.train.max_steps)
     with run.locked():

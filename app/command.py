@@ -17,7 +17,6 @@ from app import sweeps
 from headrace.config.command_settings import Settings
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError, cure_for, last_line, safe_to_show
-from headrace.imports import aliases
 from headrace.local import launcher
 from train.launch.termination import Terminated
 from train.state.run_dir import RunDir
@@ -184,6 +183,3 @@ def _exit_now(status: int) -> NoReturn:
 
         session.end(status)
     os._exit(status)
-
-
-__getattr__ = aliases.former_names(__name__)

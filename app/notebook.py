@@ -10,7 +10,7 @@ from headrace.config.compose import load_settings
 from headrace.config.extras import require
 from headrace.imports import application
 from headrace.pipeline.describe import describe as describe_table
-from headrace.pipeline.load import load_pipeline
+from headrace.pipeline.load import load
 from headrace.pipeline.pictures import picture
 
 if TYPE_CHECKING:
@@ -34,20 +34,20 @@ def train(*overrides: str) -> StageTimes | None:
 
 def show_batch(step: int, *overrides: str) -> Image.Image:
     """Draws the global batch of a step as a contact sheet."""
-    pipe = load_pipeline(overrides)
+    pipe = load(*overrides)
     return picture(pipe, pipe.batch(step))
 
 
 def show_epochs(epochs: int, *overrides: str) -> Image.Image:
     """Draws the table's first row as each of the first `epochs` epochs augments it."""
-    pipe = load_pipeline([*overrides, "shuffle.enabled=false", "loader.batch_size=1"])
+    pipe = load(*overrides, "shuffle.enabled=false", "loader.batch_size=1")
     batches = [pipe.batch(epoch * pipe.steps_per_epoch) for epoch in range(epochs)]
     return picture(pipe, {name: np.concatenate([b[name] for b in batches]) for name in batches[0]})
 
 
 def show_mixing(*overrides: str, steps: int = 100) -> "Figure":
     """Plots how well the labels mix: a column for each of the first `steps` batches, and a colour for each label."""
-    pipe, figure = load_pipeline(overrides), _figure()
+    pipe, figure = load(*overrides), _figure()
     labels = np.stack([pipe.batch(step)["label"] for step in range(min(steps, pipe.steps_per_epoch))], axis=1)
     axes = figure.add_subplot(xlabel="step", ylabel="samples, sorted by label", yticks=[])
     axes.imshow(np.sort(labels, axis=0), cmap="tab20", aspect="auto", interpolation="nearest")

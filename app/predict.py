@@ -21,7 +21,7 @@ class _Display:
 
     def __call__(self, event: Any) -> None:
         if isinstance(event, Started):
-            self._batch_size = event.pipe.split.plan.batch_size
+            self._batch_size = event.pipe.split.batcher.batch_size
             self._bar = bar(event.pipe.num_rows, initial=event.step_range.start_step * self._batch_size, unit="row")
         elif isinstance(event, Progress) and self._bar is not None:
             self._bar.set_postfix_str(f"{event.samples / event.seconds:,.0f} rows/s", refresh=False)

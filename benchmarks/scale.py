@@ -18,8 +18,8 @@ import ray
 
 from benchmarks.commands import bench, run
 from benchmarks.storage import peak_bytes
+from headrace import load
 from headrace.order.plan import Plan
-from headrace.pipeline.load import load_pipeline
 from tests.support.clusters import Nodes
 from tests.support.s3 import serve
 
@@ -42,7 +42,7 @@ def short_rows(folder):
 
 def time_index(*overrides):
     began = time.perf_counter()
-    assert load_pipeline(overrides).num_rows == ROWS
+    assert load(*overrides).num_rows == ROWS
     print(f"{time.perf_counter() - began:.1f} s")
 
 
@@ -100,7 +100,7 @@ def plan(_):
 def first_batch(epochs, stop_step, *overrides):
     """Seconds from opening a feed of 8 ranks, with no Ray running, to its first batch."""
     began = time.perf_counter()
-    pipe = load_pipeline([*overrides, f"train.epochs={epochs}"])
+    pipe = load(*overrides, f"train.epochs={epochs}")
     assert pipe.steps_per_epoch == 5000
     next(pipe.feed(world_size=8, stop_step=int(stop_step)).batches(0))
     print(time.perf_counter() - began)
@@ -118,7 +118,7 @@ def start_up(table):
 
 def segments(table):
     """A real run past its first change of segment, which comes soonest and so costs the largest share."""
-    pipe = load_pipeline([f"data.path={table}", *SHORT, "train.epochs=1000"])
+    pipe = load(f"data.path={table}", *SHORT, "train.epochs=1000")
     feed = pipe.feed()
     change, times = feed.spec.first_segment_tickets * feed.spec.ticket_steps, []
     for _, _ in zip(range(change + 20 * feed.spec.ticket_steps), feed.batches(), strict=False):

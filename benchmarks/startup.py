@@ -71,9 +71,9 @@ def plain_ray(case, folder):
 
 
 def pipe_batch(case, folder):
-    from headrace.pipeline.load import load_pipeline
+    from headrace import load
 
-    load_pipeline(case.headrace_settings()).batch(0)
+    load(*case.headrace_settings()).batch(0)
     finish()
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from headrace.batching.stage_times import StageTimes
-from headrace.imports import aliases
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import Pipeline
 
@@ -74,6 +73,3 @@ def metric_sign(name: str, mode: str) -> int:
 def out_of_patience(best: dict[str, Any] | None, step: int, steps_per_epoch: int, patience: int | None) -> bool:
     """Whether `patience` epochs have passed since the best validation, so that training should stop early."""
     return bool(best and patience and step - best["step"] >= patience * steps_per_epoch)
-
-
-__getattr__ = aliases.former_names(__name__)

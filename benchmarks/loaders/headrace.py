@@ -3,13 +3,13 @@
 from functools import partial
 
 from benchmarks.loaders import on_ray
-from headrace.pipeline.load import load_pipeline
+from headrace import load
 
 
 def pipeline(case):
     epochs = case.workload.epochs * (5 if case.classes else 1)
     folders = [f"snapshot.dir={case.copy}"] if case.copy else []
-    return load_pipeline([*case.headrace_settings(), f"train.epochs={epochs}", *folders])
+    return load(*case.headrace_settings(), f"train.epochs={epochs}", *folders)
 
 
 def convert(case):

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from headrace.errors import HeadraceError
-from headrace.imports.aliases import formerly
 
 
 class BadRowRecord(NamedTuple):
@@ -17,7 +16,6 @@ class BadRowRecord(NamedTuple):
     reason: str
 
 
-@formerly(faults="bad_rows")
 class BadRowLog:
     """The distinct bad rows met so far. `cap` is how many are allowed, which is `data.max_bad_rows`."""
 
@@ -25,7 +23,6 @@ class BadRowLog:
         self.cap = cap
         self.bad_rows = {(bad_row.split, bad_row.row_id): bad_row for bad_row in bad_rows}
 
-    @formerly(faults="bad_rows")
     def add(self, bad_rows: Iterable[BadRowRecord]) -> None:
         """Records the rows, and raises at the first that is past the cap."""
         for bad_row in bad_rows:

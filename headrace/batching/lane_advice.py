@@ -8,7 +8,7 @@ from headrace.order.base import BasePlan
 from headrace.order.lanes import Lanes
 from headrace.order.plan import Plan
 from headrace.samples.packed import PackedSamples
-from headrace.samples.tables import task_class
+from headrace.samples.task_columns import task_class
 
 log = logging.getLogger("headrace")
 
@@ -41,18 +41,13 @@ def warn_of_overlap(plan: Plan, lanes: Lanes) -> None:
         )
 
 
-def advise(settings: PipelineSettings, plan: BasePlan, *, trainer_nodes: int) -> None:
+def advise(plan: BasePlan, *, trainer_nodes: int) -> None:
     """Warns a large run on several trainer nodes, unless its lanes divide among them."""
-    lanes, size = settings.shuffle.lanes, int(plan.group_bytes.sum())
+    lanes, size = len(getattr(plan, "lanes", [0])), int(plan.group_bytes.sum())
     would_do = (
         lanes % trainer_nodes and not plan.batch_size % trainer_nodes and len(plan.group_rows) >= 10 * trainer_nodes
     )
-    if (
-        would_do
-        and size * trainer_nodes > _LARGE_BYTES
-        and settings.shuffle.enabled
-        and not obstacle_to_lanes(settings)
-    ):
+    if would_do and size * trainer_nodes > _LARGE_BYTES:
         log.warning(
             f"With shuffle.lanes={lanes}, the {trainer_nodes} trainer nodes draw on the same row groups, of "
             f"{human_bytes(size)} in all. In a new run, shuffle.lanes={trainer_nodes} would give each its own."

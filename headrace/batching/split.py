@@ -9,7 +9,6 @@ from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.batch_mix import BatchMix
 from headrace.batching.batch_steps import BatchSteps
 from headrace.batching.by_source import BySource
-from headrace.imports.aliases import formerly
 from headrace.lake.index import Index
 from headrace.order.base import BasePlan
 from headrace.samples.base import Cost, Samples
@@ -18,7 +17,6 @@ from headrace.samples.kept_columns import KeptColumns
 _BATCH_STEP_SECONDS = 0.001  # for each call
 
 
-@formerly(fault="bad_row")
 @dataclass(frozen=True, kw_only=True)
 class Split:
     """One split's rows, their order and its task. Together they decide its batches."""
@@ -35,6 +33,14 @@ class Split:
     mix: BatchMix | None = None
     measured_bytes: int = 0  # of one finished sample, if the user's code decides that
     pads: bool = True  # whether every batch has the full size, or leaves out the rows that are not valid
+
+    @property
+    def order(self) -> BasePlan:
+        return self.plan
+
+    @property
+    def batcher(self) -> BasePlan:
+        return self.plan
 
     @property
     def name(self) -> str:
@@ -64,7 +70,7 @@ class Split:
         """A guess at what one sample costs, with its kept columns and `batch_steps`."""
         task, kept = self.samples.cost, self.kept.cost
         stored_bytes = int(self.plan.group_bytes.sum()) // self.plan.num_rows if self.keep else 0
-        seconds = task.seconds + kept.seconds + _BATCH_STEP_SECONDS * len(self.batch_steps) / self.plan.batch_size
+        seconds = task.seconds + kept.seconds + _BATCH_STEP_SECONDS * len(self.batch_steps) / self.batcher.batch_size
         return Cost(seconds, max(self.measured_bytes, task.bytes + max(kept.bytes, stored_bytes)) + 16)
 
     @property

@@ -9,7 +9,7 @@ from typing import Self
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import human_bytes
 from headrace.lake import cache_size
-from headrace.order.base import BasePlan
+from headrace.order.base import Order
 
 # Waiting for storage; getting rows from the row stores; decoding; the rest of building a batch; handing it over.
 STAGES = ("storage", "store", "decode", "augment", "transfer")
@@ -32,7 +32,7 @@ class StageTimes:
         spent: Mapping[str, float],
         counts: Mapping[str, int],
         *,
-        plans: Sequence[BasePlan],
+        orders: Sequence[Order],
         world_size: int,
         nodes: int,
         actors: int,
@@ -45,7 +45,7 @@ class StageTimes:
         seconds["storage"] += storage_seconds
         seconds["store"] -= storage_seconds
         steps = seconds["steps"] / world_size or 1
-        table_bytes = cache_size.table_bytes(plans)
+        table_bytes = cache_size.table_bytes(orders)
         has_reread = counts["missed_bytes"] > 1.1 * table_bytes
         return cls(
             seconds={stage: seconds[stage] / steps for stage in STAGES},

@@ -11,7 +11,7 @@ _UNKNOWN_BYTES = 2**23  # allowed for a block whose task cannot tell the size of
 
 def _rank_batch_bytes(split: Split, world_size: int) -> int:
     """A guess at the size of one rank's batch."""
-    return split.cost.bytes * split.plan.rank_batch_size(world_size)
+    return split.cost.bytes * split.batcher.rank_batch_size(world_size)
 
 
 def block_bytes(split: Split, *, steps: int, world_size: int) -> int:
@@ -28,13 +28,13 @@ def steps(split: Split, loader: Loader, *, world_size: int, actors: int, room: i
     """
     if loader.ticket_steps != "auto":
         return loader.ticket_steps
-    plan, rows = split.plan, split.plan.rank_batch_size(world_size)
+    order, rows = split.order, split.batcher.rank_batch_size(world_size)
     limits = [
         target.seconds / (split.cost.seconds * rows),
         target.bytes / _rank_batch_bytes(split, world_size),
-        plan.steps_per_epoch * world_size / actors,
+        split.batcher.steps_per_epoch * world_size / actors,
     ]
-    if (table_bytes := plan.group_bytes.sum()) > room:
-        spare_rows = plan.num_samples * (room - plan.largest_window_bytes) / table_bytes
+    if (table_bytes := order.group_bytes.sum()) > room:
+        spare_rows = order.num_samples * (room - order.largest_window_bytes) / table_bytes
         limits.append(spare_rows / (actors * loader.prefetch_tickets * rows))
     return max(1, round(min(limits)))

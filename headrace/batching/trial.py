@@ -26,9 +26,9 @@ def bytes_of_a_sample(split: Split, storage: Storage) -> int:
     Returns 0 if the task knows that size itself. So it does if the trial fails, since the real batch will say why.
     """
     is_known = not split.batch_steps and (split.samples.cost.bytes or not split.has_user_collate)
-    if is_known or split.plan.sequence_length:
+    if is_known or split.order.sequence_length:
         return 0
-    table, rows = Reader(split.index, storage).read_compact(0), min(_ROWS, int(split.plan.group_rows[0]))
+    table, rows = Reader(split.index, storage).read_compact(0), min(_ROWS, int(split.order.group_rows[0]))
     groups = {f"group_{name}": split.index.column(name)[:1] for name in ("rows", "bytes")}
     order: dict[str, Any] = {"seed": split.seed, "shuffle": False, "window_bytes": 1, "window_rows": None}
     plan = Plan(**groups, **order, group_strata=np.zeros(1), batch_size=rows, drop_last=True)  # type: ignore[arg-type]

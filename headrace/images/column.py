@@ -26,7 +26,6 @@ from headrace.images.ops import Resize, TransformError
 from headrace.images.paths import FileVersions
 from headrace.images.stored import StoredImages
 from headrace.imports import application
-from headrace.imports.aliases import formerly
 from headrace.kernel import jpeg, library
 from headrace.order.draws import Keys, derive
 from headrace.samples.base import Batch, Context, Cost, RowFailure
@@ -42,7 +41,6 @@ _PROBED_ROWS = 8
 _HINTED_BYTES = 2**15  # in a smaller JPEG, there is too little to skip for entry points to be worth their memory
 
 
-@formerly(objects="annotations")
 class ImageColumn:
     """The image part of a task's data half. Its methods serve those of the same names on `Samples`.
 
@@ -170,7 +168,6 @@ class ImageColumn:
             f"data.max_bad_rows={self._settings.data.max_bad_rows}. Check data.columns.image."
         )
 
-    @formerly(objects="annotations")
     def make(self, rows: Rows, keys: Keys, annotations: Annotations | None = None) -> tuple[Batch, dict[int, str]]:
         """Returns `image` (uint8, N×H×W×3), and why each bad row is bad. The `annotations` are moved to match.
 

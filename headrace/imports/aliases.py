@@ -1,7 +1,5 @@
 """Keeps the released import paths, names and `_target_`s working. Each gives the very object that has the new name."""
 
-import functools
-import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -150,51 +148,3 @@ class AliasFinder:
             return
         contents = {name: value for home in homes for name, value in vars(home).items() if not name.startswith("__")}
         vars(module).update(contents | {old: contents[new] for old, new in renamed.items()})
-
-
-def former_names(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for a module that kept its path, but not all of its names."""
-
-    def get(name: str) -> Any:
-        homes, renamed = _look_up(module)
-        if name not in renamed:
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        home = next(home for home in map(import_module, homes) if renamed[name] in vars(home))
-        return getattr(home, renamed[name])
-
-    return get
-
-
-def formerly(**renamed: str) -> Callable[[Named], Named]:
-    """Keeps old names, given as old="new": a function's keyword arguments, or a class's attributes and arguments."""
-
-    def decorate(named: Any) -> Any:
-        if isinstance(named, type):
-            for old, new in renamed.items():
-                setattr(named, old, property(lambda self, new=new: getattr(self, new)))  # type: ignore[misc]
-            named.__init__ = decorate(named.__init__)  # type: ignore[misc]
-            return named
-
-        @functools.wraps(named)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return named(*args, **{renamed.get(name, name): value for name, value in kwargs.items()})
-
-        call.renamed_arguments = renamed  # type: ignore[attr-defined]
-        return call
-
-    return decorate
-
-
-def current_names(value: Any) -> Any:
-    """A JSON value with every released dotted name in it replaced by today's, so that two can be compared."""
-    if isinstance(value, dict):
-        return {key: current_names(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [current_names(item) for item in value]
-    if isinstance(value, str) and _look_up(value.replace(":", ".").rpartition(".")[0])[0]:
-        try:
-            named = pkgutil.resolve_name(value)
-            return f"{named.__module__}.{named.__qualname__}"
-        except (ImportError, AttributeError, ValueError):  # it only looks like one
-            return value
-    return value

@@ -3,27 +3,27 @@
 from collections.abc import Sequence
 
 from headrace.errors import HeadraceError, human_bytes
-from headrace.order.base import BasePlan
+from headrace.order.base import Order
 
 
-def table_bytes(plans: Sequence[BasePlan]) -> int:
+def table_bytes(orders: Sequence[Order]) -> int:
     """Return the uncompressed size of the row groups of all splits together."""
-    return sum(int(plan.group_bytes.sum()) for plan in plans)
+    return sum(int(order.group_bytes.sum()) for order in orders)
 
 
-def bytes_for_two_windows(plans: Sequence[BasePlan]) -> int:
+def bytes_for_two_windows(orders: Sequence[Order]) -> int:
     """Return the room for one window in use and one being read, or for the whole table if that is less."""
-    return min(2 * max(plan.largest_window_bytes for plan in plans), table_bytes(plans))
+    return min(2 * max(order.largest_window_bytes for order in orders), table_bytes(orders))
 
 
-def check_limit(plans: Sequence[BasePlan], limit_bytes: int, *, nodes: int) -> None:
+def check_limit(orders: Sequence[Order], limit_bytes: int, *, nodes: int) -> None:
     """Raise unless `nodes` caches of `limit_bytes` each can hold two windows between them.
 
     The window is not shrunk to fit, because that would change the batches.
     """
-    needed_bytes = bytes_for_two_windows(plans)
+    needed_bytes = bytes_for_two_windows(orders)
     if limit_bytes * nodes < needed_bytes:
-        largest_group_bytes = max(int(plan.group_bytes.max()) for plan in plans)
+        largest_group_bytes = max(int(order.group_bytes.max()) for order in orders)
         if needed_bytes <= 2 * largest_group_bytes:
             alternative = "rewrite the table with smaller row groups"
         else:

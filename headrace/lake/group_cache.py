@@ -168,8 +168,8 @@ class GroupCache(Generic[Value]):
     def _share_fits(self) -> bool:
         """Return whether all owned groups fit in half the limit, since footers understate values that repeat."""
         owned_bytes = 0
-        for split, plan in enumerate(self._access_order.plans):
-            sizes = plan.group_bytes.tolist()
+        for split, order in enumerate(self._access_order.orders):
+            sizes = order.group_bytes.tolist()
             owned_bytes += sum(size for group, size in enumerate(sizes) if self._owns((split, group)))
         return 2 * owned_bytes <= self._limit_bytes
 
@@ -185,7 +185,7 @@ class GroupCache(Generic[Value]):
                 self._start_load(key)
 
     def _footer_bytes(self, key: GroupKey) -> int:
-        return int(self._access_order.plans[key[0]].group_bytes[key[1]])
+        return int(self._access_order.orders[key[0]].group_bytes[key[1]])
 
     def _start_load(self, key: GroupKey) -> Future[Value]:
         self._groups[key] = future = self._pool.submit(self._load_and_keep, key)

@@ -34,7 +34,7 @@ class Trainer(transformers.Trainer):
         validation_rows = pipe.validation and range(pipe.validation.num_samples)  # the base class only counts them
         super().__init__(model, args, train_dataset=range(pipe.num_samples), eval_dataset=validation_rows, **options)
         self._check_ranks()
-        self._set_batch_size(pipe.split.plan.rank_batch_size(self.args.world_size))
+        self._set_batch_size(pipe.split.batcher.rank_batch_size(self.args.world_size))
         self._use(self._loader_of(pipe))
         self.add_callback(_SaveLoaderState(self.loader))
         self._token_sums = torch.zeros(2, dtype=torch.float64)  # of an evaluation on this rank: losses, and labels

@@ -78,7 +78,7 @@ class Loader:
         self._normalize, self._workers, self._pad = normalize, workers, pad
         self._rank, self._world_size = rank, world_size
         if rank is not None and world_size is not None:
-            pipe.split.plan.check_rank(rank, world_size)
+            pipe.split.batcher.check_rank(rank, world_size)
         self._step = 0  # of the next batch
         self._restored_step = 0  # where `load_state_dict` put the loader, until that epoch has been left
         self._stays_at_end = False  # whether the next loop is empty, because the restored epoch was finished
@@ -90,7 +90,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of steps in a whole epoch, which is the same for every rank and world size."""
-        return self.pipe.split.plan.steps_per_epoch
+        return self.pipe.split.batcher.steps_per_epoch
 
     def __iter__(self) -> Iterator[Tensors]:
         if self._loop and not self.pipe.split.training:
@@ -140,7 +140,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self.pipe.split.plan.place_of(self._step)[0]
+        return self.pipe.split.batcher.place_of(self._step)[0]
 
     def set_epoch(self, epoch: int) -> None:
         """Moves to the start of an epoch. For the epoch in which a loaded state was saved, that is the state's step."""
@@ -149,7 +149,7 @@ class Loader:
         if not self.pipe.split.training:
             return
         load_pending_state(self)
-        if self._restored_step and epoch < self.pipe.split.plan.place_of(self._restored_step - 1)[0]:
+        if self._restored_step and epoch < self.pipe.split.batcher.place_of(self._restored_step - 1)[0]:
             raise HeadraceError(
                 f"set_epoch({epoch}) goes back behind the loaded state, at step {self._restored_step}, and would "
                 "repeat batches. To resume, count your epochs from loader.epoch. To start again, load no state."
@@ -219,12 +219,12 @@ class Loader:
     @property
     def batch_size(self) -> int:
         """The number of samples in a full batch of this rank."""
-        return self.pipe.split.plan.rank_batch_size(self._world().size)
+        return self.pipe.split.batcher.rank_batch_size(self._world().size)
 
     @property
     def dataset(self) -> range:
         """An entry for each sample of an epoch, for code that asks for `len(loader.dataset)`."""
-        return range(self.pipe.split.plan.num_samples)
+        return range(self.pipe.split.order.num_samples)
 
     @property
     def sampler(self) -> Self:

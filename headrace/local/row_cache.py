@@ -33,22 +33,22 @@ class RowCache:
         self, settings: PipelineSettings, storage: Storage, splits: Sequence[Split], world: World, *, clients: int
     ) -> None:
         self._settings, self._storage, self._splits, self._clients = settings, storage, splits, clients
-        self.access_order = AccessOrder([split.plan for split in splits])
+        self.access_order = AccessOrder([split.batcher for split in splits])
         limit = settings.cache.memory_bytes
         share = int(_AUTO_SHARE_OF_MEMORY * machine.memory_bytes())
         nodes = min(settings.shuffle.lanes, world.nodes())  # that divide the table
-        two_windows = cache_size.bytes_for_two_windows(self.access_order.plans) // nodes
+        two_windows = cache_size.bytes_for_two_windows(self.access_order.orders) // nodes
         self.limit_bytes = max(share, two_windows) if limit == "auto" else limit
         self.room_bytes = self.limit_bytes * nodes
         self._world, self._served = world, set[int]()
-        self._is_needed = [np.zeros(len(split.plan.group_rows), bool) for split in splits]
+        self._is_needed = [np.zeros(len(split.order.group_rows), bool) for split in splits]
         self.serve(world.rank)
 
     def serve(self, rank: int) -> None:
         if rank not in self._served:
             self._served.add(rank)
             for is_needed, split in zip(self._is_needed, self._splits, strict=True):
-                is_needed |= split.plan.groups_of(range(rank, rank + 1), self._world.size)
+                is_needed |= split.order.groups_of(range(rank, rank + 1), self._world.size)
 
     def _new_cache(
         self, keep: Callable[[GroupKey, pa.Table, int], Kept], most_groups: int = sys.maxsize

@@ -81,7 +81,7 @@ class RowStore(RowCache):
 
     def _new_shared_cache(self) -> GroupCache[FileIO | bytes]:
         """If the table has more row groups than there may be files, its tiny ones are kept as bytes, and copied."""
-        is_tiny = [split.plan.group_bytes < _TINY_BYTES for split in self._splits]
+        is_tiny = [split.order.group_bytes < _TINY_BYTES for split in self._splits]
         groups = sum(map(len, is_tiny))
         most_files = _allow_open_files(groups)
 

@@ -96,11 +96,11 @@ class LocalStream(Iterator[Batch]):
         meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
         machine.require_linux()
-        splits[0].plan.check_rank(*world)
+        splits[0].batcher.check_rank(*world)
         self._settings, self._splits, self._world = settings, splits, world
         self._count_bad_rows, self._meanwhile = count_bad_rows, meanwhile
         if world.rank == 0 and splits[0].training:
-            lane_advice.advise(settings, splits[0].plan, trainer_nodes=world.nodes())
+            lane_advice.advise(splits[0].batcher, trainer_nodes=world.nodes())
         self.workers = count_workers(settings, world) if workers == "auto" else workers
         self.uses_threads = _suits_threads(splits, self.workers)
         clients = self.workers * world.ranks_sharing_cores()
@@ -192,7 +192,7 @@ class LocalStream(Iterator[Batch]):
         return StageTimes.from_counts(
             self._seconds,
             self.store_counts(),
-            plans=self._store.access_order.plans,
+            orders=self._store.access_order.orders,
             world_size=self._world.size,
             nodes=1,
             actors=self.workers * self._world.ranks_sharing_cores(),

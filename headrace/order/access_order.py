@@ -16,7 +16,7 @@ class AccessOrder:
     """
 
     def __init__(self, plans: Sequence[BasePlan]) -> None:
-        self.plans = plans
+        self.plans = self.orders = plans
         *self._offsets, self.visits_per_epoch = accumulate((plan.num_windows for plan in plans), initial=0)
 
     def visit(self, *, split: int, epoch: int, window: int) -> int:

@@ -162,3 +162,6 @@ class BasePlan(ABC):
     @abstractmethod
     def next_use(self, group: int, epoch: int, window: int) -> tuple[int, int]:
         """The first epoch and window, from these on, that needs a row group."""
+
+
+Order = Batcher = BasePlan

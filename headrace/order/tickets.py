@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from headrace.imports.aliases import formerly
-
 TRAINING, VALIDATION = 0, 1
 
 
@@ -18,7 +16,6 @@ class Ticket(NamedTuple):
     rank: int
 
 
-@formerly(legs="phases")
 @dataclass(frozen=True, kw_only=True)
 class StepRange:
     """The training steps from `start_step` up to, but not including, `stop_step`, and the validation among them.

@@ -27,7 +27,8 @@ from headrace.samples import classes as class_lists
 from headrace.samples.base import Context
 from headrace.samples.label_column import ClassNumbers
 from headrace.samples.packed import PackedSamples
-from headrace.samples.tables import Tables, check_splits, kept_apart, selections, stored_classes, tables_of, task_class
+from headrace.samples.tables import Tables, check_splits, kept_apart, tables_of
+from headrace.samples.task_columns import selections, stored_classes, task_class
 from headrace.urls import redact_url
 
 _LISTED_PARTITION_VALUES = 12

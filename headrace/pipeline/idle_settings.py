@@ -11,7 +11,7 @@ from headrace.config.section import Section
 from headrace.errors import HeadraceError, suggest
 from headrace.imports import application
 from headrace.samples.packed import PackedSamples
-from headrace.samples.tables import columns_read, joins_documents, task_class
+from headrace.samples.task_columns import columns_read, joins_documents, task_class
 from headrace.tasks.contrastive import Contrastive
 from headrace.tasks.detect import Detect
 from headrace.tasks.mlm import MaskedLanguage

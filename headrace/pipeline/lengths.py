@@ -30,7 +30,7 @@ from headrace.progress_bar import bar
 from headrace.samples.base import Samples
 from headrace.samples.packed import PackedSamples
 from headrace.samples.rows import Rows
-from headrace.samples.tables import columns_read
+from headrace.samples.task_columns import columns_read
 from headrace.text import cut_rows
 
 log = logging.getLogger("headrace")

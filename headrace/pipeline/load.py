@@ -1,6 +1,5 @@
 """From overrides to a pipeline: the way into the library."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +35,3 @@ def _as_config(key: str, value: Any) -> Any:
     if key != "views":
         return as_targets(value, key)
     return [as_targets(view, key) for view in value] if isinstance(value, list | tuple) else value
-
-
-def load_pipeline(
-    overrides: Sequence[str] = (), *, config_dir: str | Path | None = None, config_name: str = "config"
-) -> Pipeline:
-    """As `load`, with the overrides in a list."""
-    overrides = [overrides] if isinstance(overrides, str) else overrides
-    return load(*overrides, config_dir=config_dir, config_name=config_name)

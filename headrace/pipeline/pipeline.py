@@ -20,7 +20,6 @@ from headrace.batching.split import Split
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
-from headrace.imports.aliases import formerly
 from headrace.lake.cache_size import bytes_for_two_windows
 from headrace.lake.group_cache import GroupCache
 from headrace.lake.index import Index
@@ -47,7 +46,6 @@ log = logging.getLogger("headrace")
 _MIN_AUTO_CACHE_BYTES = 2**30
 
 
-@formerly(course="step_range", ledger="bad_row_log")
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Pipeline:
     """The batches of a table, as a function of the step. `headrace.load` returns one.

@@ -6,8 +6,8 @@ from typing import Any
 
 from headrace.config.pipeline_settings import PipelineSettings, SomeSettings
 from headrace.config.targets import code_digests
-from headrace.imports.aliases import current_names
-from headrace.samples.tables import columns_read, joins_documents, selections, task_class
+from headrace.migrate import current_names
+from headrace.samples.task_columns import columns_read, joins_documents, selections, task_class
 from headrace.urls import redact_settings
 
 # Settings that older recipes lack, each with the value that gives the batches of those runs.

@@ -28,7 +28,8 @@ from headrace.order.tickets import TRAINING
 from headrace.pipeline import idle_settings, lengths, window_size
 from headrace.samples.base import Context, Samples
 from headrace.samples.kept_columns import KeptColumns
-from headrace.samples.tables import Tables, join_sources, kept_fields, stored_classes
+from headrace.samples.tables import Tables, join_sources
+from headrace.samples.task_columns import kept_fields, stored_classes
 from headrace.snapshot.build import snapshot_tables
 
 log = logging.getLogger("headrace")

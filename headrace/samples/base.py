@@ -133,6 +133,9 @@ class Samples:
     calls_user_collate = False
     # Whether batches should hold rows of like `lengths`.
     is_bucketed = False
+    # Whether a sample is a sequence of tokens from several rows, and if so, whether no row is cut. See `PackedSamples`.
+    packs_rows = False
+    keeps_rows_whole = False
 
     def __init__(self, context: Context) -> None:
         self.columns = context.settings.data.columns

@@ -38,7 +38,7 @@ class PackedSamples(Samples):
 
     padding: Mapping[str, Any] = {"input_ids": 0, "labels": IGNORED, "position_ids": 0}
     narrow = ("input_ids", "labels", "position_ids")
-    keeps_rows_whole = False
+    packs_rows = True
 
     def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
         """Writes the runs into flat int32 arrays. Returns the reason why each bad run's row is bad, by run."""

@@ -184,12 +184,12 @@ def blobs(column: pa.Array, places: np.ndarray) -> list[memoryview | None]:
 
 def gather(access_order: AccessOrder, fetch: Fetch, *, split: int, epoch: int, picks: Sequence[Picks | Pieces]) -> Rows:
     """Fetches the picked rows, with one call of `fetch` for each window. They keep the order of `picks`."""
-    starts = access_order.plans[split].group_starts
+    starts = access_order.orders[split].group_starts
     parts, places, num_gathered = [], [], 0
     for pick in picks:
         order = sorting.argsort(pick.row_ids)
         row_ids = pick.row_ids[order]
-        groups = access_order.plans[split].window_groups(epoch, pick.window)
+        groups = access_order.orders[split].window_groups(epoch, pick.window)
         firsts, ends = np.searchsorted(row_ids, starts[groups]), np.searchsorted(row_ids, starts[groups + 1])
         wanted = {
             (split, group): row_ids[first:end] - starts[group]

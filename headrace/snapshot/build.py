@@ -23,7 +23,8 @@ from headrace.lake.privacy import files_read, keep_private
 from headrace.lake.storage import Storage
 from headrace.order import windows
 from headrace.samples.base import Samples
-from headrace.samples.tables import Tables, selections
+from headrace.samples.tables import Tables
+from headrace.samples.task_columns import selections
 from headrace.snapshot.parts import STAGING, Parts, part_name
 from headrace.urls import redact_url
 

@@ -13,7 +13,7 @@ from headrace.samples.base import Batch, Context, Cost, Made, RowFailure, Sample
 from headrace.samples.global_random import generators_restored, seed_generators
 from headrace.samples.kept_columns import KeptColumns
 from headrace.samples.rows import Rows
-from headrace.samples.tables import kept_fields
+from headrace.samples.task_columns import kept_fields
 
 Sample = dict[str, Any]
 _SAMPLES = "\0samples"  # the array in which `make` hands the samples' dicts to `collate`

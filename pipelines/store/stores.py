@@ -63,7 +63,7 @@ class Stores:
             read_ahead=settings.loader.read_ahead,
             monitor=monitor,
             by_node={},
-            owners=[np.full(len(plan.group_bytes), NOBODY) for plan in access_order.plans],
+            owners=[np.full(len(order.group_bytes), NOBODY) for order in access_order.orders],
         )
 
     def on(self, nodes: Sequence[Node], *, clients: int, visit: int, throttled: bool = False) -> "Stores":
@@ -82,10 +82,10 @@ class Stores:
             self.owners
             if has_same_nodes
             else [
-                assign_owners(plan.group_bytes, len(nodes), renumbered[before])
-                if plan.groups_by_lane is None
-                else owners_in_order(plan.group_bytes, len(nodes), plan.groups_by_lane)
-                for plan, before in zip(self.access_order.plans, self.owners, strict=True)
+                assign_owners(order.group_bytes, len(nodes), renumbered[before])
+                if order.groups_by_lane is None
+                else owners_in_order(order.group_bytes, len(nodes), order.groups_by_lane)
+                for order, before in zip(self.access_order.orders, self.owners, strict=True)
             ]
         )
         for number, (node_id, store) in enumerate(by_node.items()):
@@ -135,13 +135,13 @@ def _limit_bytes(settings: PipelineSettings, access_order: AccessOrder, *, room:
     """
     asked = settings.cache.memory_bytes
     limit = room if asked == "auto" else min(asked, room)
-    if limit == room and room * nodes < (need := cache_size.bytes_for_two_windows(access_order.plans)):
+    if limit == room and room * nodes < (need := cache_size.bytes_for_two_windows(access_order.orders)):
         raise HeadraceError(
             f"Two shuffle windows take {human_bytes(need)}, but Ray's object store has room for only "
             f"{human_bytes(room * nodes)}. Lower shuffle.window_bytes, or give Ray more memory."
         )
-    cache_size.check_limit(access_order.plans, limit, nodes=nodes)
-    if asked != "auto" and limit < min(asked, cache_size.table_bytes(access_order.plans) / nodes):
+    cache_size.check_limit(access_order.orders, limit, nodes=nodes)
+    if asked != "auto" and limit < min(asked, cache_size.table_bytes(access_order.orders) / nodes):
         log.warning(
             f"cache.memory_bytes={human_bytes(asked)} does not fit Ray's object store; using {human_bytes(limit)}."
         )

@@ -19,7 +19,6 @@ from headrace.batching.cursor import Cursor
 from headrace.batching.split import Split
 from headrace.batching.stage_times import StageTimes
 from headrace.errors import HeadraceError
-from headrace.imports.aliases import formerly
 from headrace.lake import cache_size
 from headrace.local import machine
 from headrace.order.access_order import AccessOrder
@@ -42,7 +41,6 @@ _POLL_ROUNDS = 8
 _REPORTS_A_SECOND = 10  # the most that all ranks together send to the monitor, with their blocks' stage times
 
 
-@formerly(order="spec", account="stage_times")
 @dataclass(frozen=True, kw_only=True)
 class Feed:
     """Gives the ranks their batches, through any restart of the stream.
@@ -57,7 +55,6 @@ class Feed:
     cursor: Cursor | None = None  # only a user's feed has one; a run keeps its state in its own folder
 
     @classmethod
-    @formerly(course="step_range", ledger="bad_row_log")
     def open(
         cls,
         pipe: Pipeline,
@@ -108,7 +105,7 @@ class Feed:
             streams=count_streams(placement, demand),
         )
         if pipe.split.training:
-            lane_advice.advise(settings, pipe.split.plan, trainer_nodes=spec.streams)
+            lane_advice.advise(pipe.split.batcher, trainer_nodes=spec.streams)
         if ranks_are_ours:  # the pool may be planned again, but the ranks keep the CPUs that they have
             demand = replace(demand, cpus_per_rank=placement.cpus_per_rank)
         dispatcher.serve.remote(spec, demand, placement, stores, requirements)
@@ -142,7 +139,7 @@ class Feed:
         return StageTimes.from_counts(
             ray.get(self.monitor.add_time.remote({})),
             stores.counts(),
-            plans=stores.access_order.plans,
+            orders=stores.access_order.orders,
             world_size=self.world_size,
             nodes=len(placement.nodes),
             actors=placement.actors,
@@ -252,7 +249,7 @@ def start_stores(
 
     `events` is the monitor, to which the stores send their logs.
     """
-    access_order = AccessOrder([split.plan for split in splits])
+    access_order = AccessOrder([split.batcher for split in splits])
     visit = next((access_order.visit_at(split=split, step=steps[0]) for split, steps in step_range.phases()), 0)
     indexes = [split.index for split in splits]
     stores = Stores.plan(pipe.settings, pipe.storage, indexes, access_order, placement.nodes, events)
@@ -261,11 +258,11 @@ def start_stores(
 
 def connect(pipe: Pipeline) -> None:
     """Connects to Ray. A private cluster gets a larger object store than the default only if the row store needs it."""
-    plans, limit = [split.plan for split in pipe.splits], pipe.settings.cache.memory_bytes
+    orders, limit = [split.order for split in pipe.splits], pipe.settings.cache.memory_bytes
     if limit == "auto":
-        row_store_bytes = cache_size.bytes_for_two_windows(plans)
+        row_store_bytes = cache_size.bytes_for_two_windows(orders)
     else:
-        row_store_bytes = min(limit, 2 * cache_size.table_bytes(plans))
+        row_store_bytes = min(limit, 2 * cache_size.table_bytes(orders))
     needed = int(1.1 * row_store_bytes / OBJECT_STORE_SHARE)
     available = min(psutil.virtual_memory().available, machine.memory_bytes())
     default_is_enough = needed <= available / 4

@@ -35,7 +35,7 @@ class _Actor:
         forward_logs(monitor)
         limit_library_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
         self._splits, self._monitor, self._world_size = ray.get(spec.splits), monitor, spec.world_size
-        access_order = AccessOrder([split.plan for split in self._splits])
+        access_order = AccessOrder([split.batcher for split in self._splits])
         self._builder = BatchBuilder(self._splits, StoreClient(access_order, stores.by_node, stores.owners))
         self._retries = Retries(monitor, in_flight=spec.prefetch_tickets)
         self._throttle = throttle

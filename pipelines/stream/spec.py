@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from headrace.imports.aliases import formerly
 from headrace.order.tickets import StepRange, Ticket
 
 
@@ -19,7 +18,6 @@ class StartupThrottle(NamedTuple):
     lifted: Any  # an object reference that becomes ready when the limit ends
 
 
-@formerly(course="step_range", held="throttled")
 @dataclass(frozen=True, kw_only=True)
 class StreamSpec:
     """The splits, step range, rank count and ticket size of a feed's streams, or of one of them."""

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from app.config import load_pipeline, load_settings
+from headrace import load, load_settings
 from train.job import train
 from train.loop import run_rank
 from train.run_dir import RunDir
@@ -88,7 +88,7 @@ def digest(array):
 
 def batch_digests(overrides):
     """The type, shape and hash of each array, in batches of several epochs, of one rank and of validation."""
-    pipe = load_pipeline(overrides)
+    pipe = load(*overrides)
     batches = {f"step {step}": pipe.batch(step) for step in (0, 1, 1001)} | {"rank 1 of 2": pipe.batch(2, 1, 2)}
     if pipe.validation:
         batches["validation"] = pipe.validation.batch(0)

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+from headrace import load
 from headrace.images.codecs import jpeg
 from headrace.kernel import jpeg as kernel
-from headrace.pipeline.load import load_pipeline
 from tests.compat import cases
 from tests.compat.record import write_coco
-from tests.support.tables import SHARED, needs_real_files
+from tests.support.tables import REAL_FILES, needs_real_files
 
 DIGESTS = json.loads((cases.PINNED / "batches.json").read_text())
 
@@ -23,7 +23,7 @@ def test_batches_are_those_of_the_release(name):
 @needs_real_files
 @pytest.mark.parametrize("name", cases.COCO_CASES)
 def test_crops_of_coco_photos_are_those_of_the_release(name):
-    write_coco(SHARED / "coco")
+    write_coco(REAL_FILES / "coco")
     assert cases.batch_digests(cases.COCO_CASES[name]) == DIGESTS[name]
 
 
@@ -43,5 +43,5 @@ def test_the_pinned_crops_are_decoded_at_every_scale(monkeypatch):
     monkeypatch.setattr(jpeg, "decode_region", noting_the_scale)
     monkeypatch.setattr(kernel, "render", noting_the_kernels_scales)
     for size in cases.CROP_SIZES:
-        load_pipeline(cases.BATCH_CASES[f"crops to {size}"]).batch(0)
+        load(*cases.BATCH_CASES[f"crops to {size}"]).batch(0)
     assert set(shrinks) == {1, 2, 4, 8}

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from headrace import load
 from headrace.config.compose import load_settings
 from headrace.config.targets import resolve
-from headrace.pipeline.load import load_pipeline
 from tests.compat.cases import PINNED
 from tests.support.runs import train_here
 from tests.support.tables import photo_table, write
@@ -54,11 +54,11 @@ def test_the_config_files_build_their_pipelines(table):
         "def features(sample, rng):\n    if sample['area'] < 0:\n        raise BadRow('no area')\n    return sample\n"
         "def collate(samples):\n    return {'area': [sample['area'] for sample in samples]}\n"
     )
-    shop = load_pipeline(["experiment=shop", "augment=mine", f"data.path={table}"], config_dir="my_conf")
+    shop = load("experiment=shop", "augment=mine", f"data.path={table}", config_dir="my_conf")
     assert (shop.batch(0)["image"].shape, shop.split.samples.facts()["std"]) == ((64, 224, 224, 3), [0.5] * 3)
     prices = write(Path("prices.parquet"), {"area": [-1, *range(1, 64)], "price": range(64)})
     overrides = ["experiment=prices", f"data.path={prices}", "data.max_bad_rows=1"]
-    assert load_pipeline(overrides, config_dir="my_conf").batch(0)["area"].min() == 1
+    assert load(*overrides, config_dir="my_conf").batch(0)["area"].min() == 1
 
 
 @pytest.mark.parametrize("path", sorted(PINNED.glob("conf/*/*.yaml")), ids=lambda path: path.stem)

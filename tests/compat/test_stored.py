@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from headrace import load
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
-from headrace.pipeline.load import load_pipeline
 from tests.compat import cases
 from tests.compat.cases import PINNED
 from tests.support.runs import launch_here, result, weights
@@ -63,6 +63,6 @@ def test_a_model_loads_and_gets_the_score_that_the_release_gave_it():
 
 def test_a_snapshot_is_reused_and_gives_the_same_batches():
     before = snapshot_files()
-    assert Path(load_pipeline(cases.SNAPSHOT).split.index.root).relative_to(Path.cwd()) in before
+    assert Path(load(*cases.SNAPSHOT).split.index.root).relative_to(Path.cwd()) in before
     assert cases.batch_digests(cases.SNAPSHOT) == json.loads((PINNED / "batches.json").read_text())["snapshot"]
     assert snapshot_files() == before

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from app import pack
+from headrace import load
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
-from headrace.pipeline.load import load_pipeline
 from tests.support.runs import same_weights, train_here, weights
 from tests.support.scenes import COLOURS, plain, scene
-from tests.support.tables import SHARED, assert_same, encode, needs_real_files, pixels, write
+from tests.support.tables import REAL_FILES, assert_same, encode, needs_real_files, pixels, write
 from tests.support.texts import CLS, PAD, SEP, WORDS, save_tokenizer, sentences
 from tests.support.user_code import JITTER
 
@@ -39,7 +39,7 @@ def test_a_torchvision_detector_trains_by_name(tmp_path):
 @needs_real_files
 @pytest.mark.release
 def test_it_overfits_a_few_coco_photos(tmp_path):
-    pack.main(load_settings([f"pack.source={SHARED}/coco/annotations/instances_train2017.json", "pack.out=coco"]))
+    pack.main(load_settings([f"pack.source={REAL_FILES}/coco/annotations/instances_train2017.json", "pack.out=coco"]))
     typed = ["data.path=coco", "task=detect", "data.filter=id < 80000", "data.val_filter=id < 80000", "image_size=160"]
     typed += [f"data.val_path={shutil.copytree('coco', 'copy')}"]
     typed += ["augment=[{_target_: albumentations.Resize, height: 160, width: 160}]", "loader.batch_size=6"]
@@ -98,10 +98,10 @@ def test_pretrained_hugging_face_models_load_and_frozen_layers_stay(text_setting
 
 def test_a_snapshot_holds_the_tokens_and_another_tokenizer_is_another_recipe(text_settings, tmp_path, jobs_here):
     settings, other = text_settings(sentences(16)), f"text.tokenizer={save_tokenizer(tmp_path / 'other', WORDS[::-1])}"
-    stored = load_pipeline([*settings, "snapshot.enabled=true"])
+    stored = load(*settings, "snapshot.enabled=true")
     assert stored.split.index.schema.field("text").type == pa.large_list(pa.int32())
-    assert_same(stored.batch(3), load_pipeline(settings).batch(3))
-    assert load_pipeline([*settings, "snapshot.enabled=true", other]).split.index.root != stored.split.index.root
+    assert_same(stored.batch(3), load(*settings).batch(3))
+    assert load(*settings, "snapshot.enabled=true", other).split.index.root != stored.split.index.root
     train_here(tmp_path / "run", *settings, "train.max_steps=1")
     with pytest.raises(HeadraceError, match=r"text\.tokenizer was"):
         train_here(tmp_path / "run", *settings, other)

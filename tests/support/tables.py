@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from pathlib import Path
 
 import cv2
@@ -11,11 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from headrace.pipeline.load import load_pipeline
+from headrace import load
 
 ROOT = Path(__file__).parents[2]
-SHARED = ROOT.parent / "shared" / "data"
-needs_real_files = pytest.mark.skipif(not SHARED.is_dir(), reason="other people's files are not in this checkout")
+REAL_FILES = Path(os.environ.get("HEADRACE_TEST_DATA", "/nowhere"))
+needs_real_files = pytest.mark.skipif(not REAL_FILES.is_dir(), reason="HEADRACE_TEST_DATA names no folder")
 IDS = ["task=text", "text.vocab_size=9", "shuffle.enabled=false", "loader.batch_size=4"]  # reads a `labelled` table
 
 
@@ -54,13 +55,13 @@ def photo_table(folder, rows=120, classes=4, group_rows=10, broken=None):
 
 
 def photos(path, *overrides):
-    return load_pipeline([f"data.path={path}", "image_size=16", "loader.batch_size=8", *overrides])
+    return load(f"data.path={path}", "image_size=16", "loader.batch_size=8", *overrides)
 
 
 def raw(path, keep, *overrides):
     """Every row of some columns, in order, in batches of 1,000."""
     settings = ["task=raw", "shuffle.enabled=false", "loader.drop_last=false", "loader.batch_size=1000"]
-    return load_pipeline([f"data.path={path}", f"data.keep={keep}", *settings, *overrides])
+    return load(f"data.path={path}", f"data.keep={keep}", *settings, *overrides)
 
 
 def joined(batches):

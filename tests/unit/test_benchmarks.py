@@ -9,7 +9,7 @@ from benchmarks import report, speed
 from benchmarks.loaders import common
 from benchmarks.tables import write_table
 from benchmarks.workloads import WORKLOADS, default_case
-from headrace.pipeline.load import load_pipeline
+from headrace import load
 from tests.support.tables import encode
 
 
@@ -24,7 +24,7 @@ def test_we_and_the_peers_cut_out_eight_pixels(name, tmp_path):
     case = replace(default_case(name, white_table(tmp_path, name, size)), batch_size=16)
     rows = common.InMemory(case)
     theirs = common.collate(case, [common.sample(case, rows[row]) for row in range(16)])
-    for images in (load_pipeline(case.headrace_settings()).batch(0)["image"], theirs["image"]):
+    for images in (load(*case.headrace_settings()).batch(0)["image"], theirs["image"]):
         assert images.shape == (16, size, size, 3)
         assert set((images == 0).all(axis=3).sum(axis=(1, 2))) == {64}
 
@@ -34,7 +34,7 @@ def test_we_and_the_peers_crop_coco_to_64_and_keep_every_box(tmp_path):
     case = default_case("coco", table)
     rows = common.InMemory(case)
     theirs = common.collate(case, [common.sample(case, rows[row]) for row in range(64)])
-    for batch in (load_pipeline(case.headrace_settings()).batch(0), theirs):
+    for batch in (load(*case.headrace_settings()).batch(0), theirs):
         assert batch["image"].shape == (64, 64, 64, 3)
         assert batch["box_labels"].tolist() == [[3, 7]] * 64
 
@@ -42,7 +42,7 @@ def test_we_and_the_peers_crop_coco_to_64_and_keep_every_box(tmp_path):
 def test_we_and_the_peers_keep_the_same_two_classes(tmp_path):
     table = white_table(tmp_path, "random", 16, label=list(range(20)))
     case = replace(default_case("random", table), batch_size=16, classes=WORKLOADS["random"].two_classes)
-    assert load_pipeline(case.headrace_settings()).num_rows == len(common.InMemory(case)) == 20
+    assert load(*case.headrace_settings()).num_rows == len(common.InMemory(case)) == 20
 
 
 def test_the_grid_has_every_combination():

@@ -1,9 +1,9 @@
 import pytest
 
+from headrace import load
 from headrace.config.compose import load_settings
 from headrace.config.targets import instantiate
 from headrace.errors import HeadraceError
-from headrace.pipeline.load import load_pipeline
 from tests.support.tables import ROOT, photos, write
 
 
@@ -70,9 +70,9 @@ def test_users_add_configs_and_modules_with_a_config_dir(tmp_path, table):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    images = load_pipeline(["data=lake", "+experiment=small"], config_dir=tmp_path).batch(0)["image"]
+    images = load("data=lake", "+experiment=small", config_dir=tmp_path).batch(0)["image"]
     assert (images.shape, images.max()) == ((4, 5, 6, 3), 0)
-    assert load_pipeline(["augment=composed"], config_dir=tmp_path).batch(0)["image"].max() == 0
+    assert load("augment=composed", config_dir=tmp_path).batch(0)["image"].max() == 0
     assert load_settings([], config_dir=tmp_path, config_name="main").seed == 9
 
 

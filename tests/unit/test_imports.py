@@ -12,7 +12,7 @@ import pytest
 
 import headrace
 from headrace.__main__ import COMMANDS
-from headrace.imports.aliases import current_names
+from headrace.migrate import current_names
 from tests.support.processes import command
 from tests.support.projects import NAMES, write_project
 from tests.support.tables import ROOT

@@ -7,7 +7,7 @@ from PIL import Image
 from app import pack as pack_command
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
-from tests.support.tables import SHARED, column, encode, epoch, needs_real_files, photos, pixels
+from tests.support.tables import REAL_FILES, column, encode, epoch, needs_real_files, photos, pixels
 
 CSV = 'id,text,price\n007,"Café, s\'il ""vous""\nplaît",1.5\n8,NA,2\n9,,\n'
 ROWS = [
@@ -147,12 +147,12 @@ def test_coco_keeps_images_without_boxes_and_names_broken_annotations(tmp_path):
 @needs_real_files
 def test_real_files_pack_whole():
     boxes = [
-        column(pack(SHARED / f"coco/annotations/instances_{name}2017.json", out=name), "boxes")
+        column(pack(REAL_FILES / f"coco/annotations/instances_{name}2017.json", out=name), "boxes")
         for name in ("train", "val")
     ]
     assert (sum(map(len, boxes)), sum(len(found) for rows in boxes for found in rows)) == (100, 852)
-    assert pq.read_table(pack(SHARED / "text/banking77_train.csv", out="bank")).num_rows == 10_003
-    assert pq.read_table(pack(SHARED / "text/nsmc.jsonl", out="films")).num_rows == 31_233
+    assert pq.read_table(pack(REAL_FILES / "text/banking77_train.csv", out="bank")).num_rows == 10_003
+    assert pq.read_table(pack(REAL_FILES / "text/nsmc.jsonl", out="films")).num_rows == 31_233
 
 
 def test_it_never_overwrites(tmp_path):

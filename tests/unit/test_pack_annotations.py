@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 import headrace
 from headrace.errors import HeadraceError
 from tests.support.scenes import HEIGHT, WIDTH, scene
-from tests.support.tables import SHARED, column, encode, epoch, needs_real_files
+from tests.support.tables import REAL_FILES, column, encode, epoch, needs_real_files
 from tests.unit.test_pack import pack, save
 
 CORNERS = [[10, 20, 40, 44], [70, 40, 110, 72]]
@@ -118,7 +118,7 @@ def test_cocos_polygons_become_masks_with_small_objects_on_top_and_crowds_ignore
 
 @needs_real_files
 def test_real_polygons_lie_inside_their_boxes():
-    table = pack(SHARED / "coco/annotations/instances_val2017.json", "pack.format=coco_masks")
+    table = pack(REAL_FILES / "coco/annotations/instances_val2017.json", "pack.format=coco_masks")
     typed = [f"data.path={table}", "task=segment", "loader.batch_size=1", "data.keep=[boxes,label]"]
     pipe = headrace.load(
         *typed,

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from headrace import load
 from headrace.errors import HeadraceError
-from headrace.pipeline.load import load_pipeline
 from tests.support.tables import ROOT, assert_same, encode, epoch, joined, photo_table, photos, pixels, write
 
 IMAGE = encode(pixels(0))
@@ -54,7 +54,7 @@ def test_a_batch_holds_the_rows_that_locate_names(table):
 
 
 def test_the_sample_is_as_described_and_a_seed_keeps_its_pixels():
-    pipe = load_pipeline(["augment=cifar"])
+    pipe = load("augment=cifar")
     assert (pipe.num_rows, pipe.validation.num_rows, len(pipe.classes)) == (6000, 1000, 10)
     assert sum(path.stat().st_size for path in (ROOT / "pipelines/sample").rglob("*")) < 4_000_000
     assert hashlib.sha256(pipe.batch(200)["image"]).hexdigest()[:16] == "3499b5a26e657519"

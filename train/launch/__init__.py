@@ -1,5 +1,1 @@
 """Running a job's ranks on Ray Train: where they go, how they are watched, and how they are restarted."""
-
-from headrace.imports import aliases
-
-__getattr__ = aliases.former_names(__name__)

@@ -181,7 +181,7 @@ def _own_followers(world_size: int) -> Iterator[tuple[distributed.Store, list[su
 def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
     """Runs the job's step range to its end, as rank 0. Raises the first error of any rank."""
     settings, ranks = job.settings, settle_local_ranks(job.settings.scale)
-    pipe.split.plan.rank_batch_size(ranks.world_size)  # raises if the batch does not divide among the ranks
+    pipe.split.batcher.rank_batch_size(ranks.world_size)  # raises if the batch does not divide among the ranks
     world, work = World(0, ranks.world_size), _Work(job, pipe, ranks)
     on_event(Started(pipe, job.step_range, ranks.world_size, bool(ranks.gpus)))
     with ExitStack() as cleanup:

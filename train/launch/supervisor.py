@@ -79,7 +79,7 @@ def _open_feed(job: Job, pipe: Pipeline, share: ClusterShare, sigterm: Terminati
     """Decides the ranks, and opens the feed that serves them through every restart."""
     settings, can_grow = job.settings, nodes.can_grow(job.settings.ray)
     ranks = settle_ranks(settings.scale, nodes.alive(), parts=share.parts, can_grow=can_grow)
-    pipe.split.plan.rank_batch_size(ranks.world_size)  # raises if the batch does not divide among the ranks
+    pipe.split.batcher.rank_batch_size(ranks.world_size)  # raises if the batch does not divide among the ranks
     if can_grow and settings.scale.gpus_per_worker == "auto" and not ranks.gpus:
         log.warning("No GPU is up, so training is on the CPU. scale.gpus_per_worker=1 asks the autoscaler for GPUs.")
     demand = Demand(

@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from headrace.config.training_settings import RunSettings
-from headrace.imports.aliases import formerly
 from headrace.order.tickets import StepRange
 from train.events import OnEvent
 from train.state.run_dir import RunDir
@@ -41,7 +40,6 @@ class _ObjectiveField:
         return vars(job)["objective"]
 
 
-@formerly(course="step_range")
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """Everything that a rank needs besides its batches: what to train, over which steps, and where to save it."""

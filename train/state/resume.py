@@ -9,7 +9,8 @@ from headrace.config.training_settings import RunSettings, Train
 from headrace.lake.index import Index
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import Pipeline
-from headrace.samples.tables import Tables, index_splits, tables_of, task_class
+from headrace.samples.tables import Tables, index_splits, tables_of
+from headrace.samples.task_columns import task_class
 from train.events import out_of_patience
 from train.state.run_dir import RunDir
 

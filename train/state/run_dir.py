@@ -17,7 +17,6 @@ from headrace.config.targets import walk
 from headrace.config.training_settings import RunSettings
 from headrace.errors import Damaged, HeadraceError
 from headrace.imports import application
-from headrace.imports.aliases import formerly
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
 from headrace.lake.privacy import files_read, keep_private
@@ -161,7 +160,6 @@ class RunDir:
             )
         return bad_rows
 
-    @formerly(faults="bad_rows")
     def save_bad_rows(self, bad_rows: list[BadRowRecord]) -> None:
         report = "".join(json.dumps(bad_row._asdict()) + "\n" for bad_row in bad_rows)
         self.storage.write(f"{self.url}/bad_rows.jsonl", report.encode())

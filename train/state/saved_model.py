@@ -21,7 +21,7 @@ from headrace.errors import HeadraceError
 from headrace.images.evaluation import stretch
 from headrace.images.fast_path import fast_ops
 from headrace.imports import application
-from headrace.imports.aliases import current_names
+from headrace.migrate import current_names
 from train.state.tokenizers import check_saved_tokenizer
 
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w+|headrace\.(Letterbox|Cover)")

@@ -8,7 +8,7 @@ from headrace.config.mistakes import defaults
 from headrace.config.targets import check_arguments, resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
-from headrace.imports.aliases import current_names
+from headrace.migrate import current_names
 from headrace.pipeline.pipeline import Pipeline
 from pipelines.cluster.resources import check_this_machine
 
@@ -20,7 +20,7 @@ def check_ranks(settings: RunSettings, pipe: Pipeline) -> None:
     ranks = 1 if settings.scale.workers == "auto" else settings.scale.workers
     if settings.engine == "ray":
         check_this_machine(settings, ranks=ranks, cpus_per_rank=settings.scale.cpus_per_worker)
-    pipe.split.plan.rank_batch_size(ranks)
+    pipe.split.batcher.rank_batch_size(ranks)
 
 
 def may_read_text_model(settings: RunSettings) -> bool:

@@ -17,7 +17,8 @@ from headrace.lake.schema import expand_patterns
 from headrace.lake.storage import Storage
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.pipeline.recipe import table_recipe
-from headrace.samples.tables import Tables, columns_read, selections, task_class
+from headrace.samples.tables import Tables
+from headrace.samples.task_columns import columns_read, selections, task_class
 from train.events import OnEvent
 from train.objectives.base import Objective
 from train.rank.job import Job
@@ -85,13 +86,13 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
             out=out,
             kept=index.only(expand_patterns(given.data.keep, index.schema.names, _WRITTEN)),
             file_steps=max(
-                1, (auto_rows if options.file_rows == "auto" else options.file_rows) // pipe.split.plan.batch_size
+                1, (auto_rows if options.file_rows == "auto" else options.file_rows) // pipe.split.batcher.batch_size
             ),
         )
         job = Job(settings=settings, objective=objective, step_range=pipe.step_range(), run=run, other_work=work)
         if step_range := work.steps_left(job):
             if step_range.start_step:
-                log.info(f"Going on after {step_range.start_step * pipe.split.plan.batch_size:,} rows.")
+                log.info(f"Going on after {step_range.start_step * pipe.split.batcher.batch_size:,} rows.")
             launch(replace(job, step_range=step_range), pipe, on_event)
         bad_rows = out.finish()
     storage.remove(run.url)

@@ -37,7 +37,7 @@ def save_confusion(run: RunDir, validated: dict[str, Any] | None, classes: list[
 def training_result(pipe: Pipeline, run: RunDir, state: dict[str, Any], start_step: int) -> dict[str, Any]:
     """`state` is the last checkpoint."""
     index, bad_rows, packing = pipe.split.index, run.bad_rows(), accounts.of_packing(pipe.split)
-    dropped_rows = 0 if packing else pipe.split.plan.dropped_rows
+    dropped_rows = 0 if packing else pipe.split.batcher.dropped_rows
     validation = validation_result(state["validated"])
     scores = validation.pop("sources", {})
     sources = {name: own | scores.get(name, {}) for name, own in accounts.of_sources(pipe.split, state["step"]).items()}

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from headrace.errors import BadRow
 from headrace.images.codecs import png
 from headrace.images.codecs.decode import StoredImage
-from tests.support.tables import SHARED, difference, encode, needs_real_files, pixels
+from tests.support.tables import REAL_FILES, difference, encode, needs_real_files, pixels
 
 both_paths = pytest.mark.parametrize("fast", [True, False])
 RGB = pixels(1)
@@ -127,7 +127,7 @@ def test_an_array_of_objects_is_never_unpickled(monkeypatch):
 @needs_real_files
 @both_paths
 def test_real_files_decode_as_pillow_shows_them(fast):
-    paths = [path for path in (SHARED / "images").iterdir() if path.suffix]
+    paths = [path for path in (REAL_FILES / "images").iterdir() if path.suffix]
     assert len(paths) == 14
     for path in paths:
         expected = np.asarray(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))

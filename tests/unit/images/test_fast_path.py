@@ -11,7 +11,7 @@ from headrace.images.codecs.decode import StoredImage
 from headrace.images.fast_path import fast_ops
 from headrace.order.draws import derive
 from tests.support.distributions import assert_same_distribution
-from tests.support.tables import SHARED, difference, encode, needs_real_files, pixels
+from tests.support.tables import REAL_FILES, difference, encode, needs_real_files, pixels
 
 DRAWS = 3000
 
@@ -100,7 +100,7 @@ def test_a_drawn_crop_has_the_pixels_of_the_same_crop_in_albumentations():
 
 @needs_real_files
 def test_crops_of_real_photos_have_the_pixels_of_albumentations():
-    check_random_resized_crops([path.read_bytes() for path in sorted((SHARED / "coco").rglob("*.jpg"))], 224, 12)
+    check_random_resized_crops([path.read_bytes() for path in sorted((REAL_FILES / "coco").rglob("*.jpg"))], 224, 12)
 
 
 @pytest.mark.parametrize("size", [(480, 640), (100, 700), (33, 31)])

@@ -16,7 +16,7 @@ from headrace.images.codecs.decode import StoredImage
 from headrace.kernel import build, jpeg, library, pixels, resampling
 from headrace.loader.images import Normalizer
 from tests.support.jpegs import KINDS, PLAIN, damaged, random_jpeg, random_view, released_view
-from tests.support.tables import SHARED, assert_same, epoch, needs_real_files, photos, write
+from tests.support.tables import REAL_FILES, assert_same, epoch, needs_real_files, photos, write
 
 CASES = int(os.environ.get("HEADRACE_TEST_CASES", "1500"))
 
@@ -73,9 +73,9 @@ def test_entry_points_from_earlier_visits_change_no_pixel(variant, is_damaged):
 @needs_real_files
 def test_real_photos_are_taken_and_have_the_released_pixels(variant):
     rng = np.random.default_rng(3)
-    taken = [check_view(rng, path.read_bytes()) for path in sorted(SHARED.glob("coco/*/*.jpg")) * 2]
+    taken = [check_view(rng, path.read_bytes()) for path in sorted(REAL_FILES.glob("coco/*/*.jpg")) * 2]
     assert np.mean(taken) > 0.95
-    for path in sorted(SHARED.glob("images/**/*.jp*g")) * 5:
+    for path in sorted(REAL_FILES.glob("images/**/*.jp*g")) * 5:
         check_view(rng, path.read_bytes())
 
 

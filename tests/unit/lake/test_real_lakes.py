@@ -10,10 +10,10 @@ from pyiceberg.table import StaticTable
 
 from headrace.errors import HeadraceError
 from tests.support import lakes
-from tests.support.tables import SHARED, column, epoch, needs_real_files, photos, raw
+from tests.support.tables import REAL_FILES, column, epoch, needs_real_files, photos, raw
 
 pytestmark = needs_real_files
-LAKES = SHARED / "lakes"
+LAKES = REAL_FILES / "lakes"
 
 
 def plain(value):

@@ -69,7 +69,7 @@ def test_describe_shows_the_lanes(table):
 
 @pytest.mark.parametrize(("rows", "lanes", "advised"), [(10**6, 1, True), (10**6, 8, False), (100, 1, False)])
 def test_a_large_run_is_told_of_lanes(caplog, rows, lanes, advised):
-    lane_advice.advise(load_settings([f"shuffle.lanes={lanes}"]), make_plan([rows] * 100), trainer_nodes=4)
+    lane_advice.advise(Lanes.of(make_plan([rows] * 100), lanes), trainer_nodes=4)
     assert ("shuffle.lanes=4 would" in caplog.text) == advised
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from headrace import load
 from headrace.config import extras
 from headrace.errors import HeadraceError
-from headrace.pipeline.load import load_pipeline
 from tests.support.tables import assert_same, write
 from tests.support.texts import CLS, MASK, PAD, SEP, WORDS, sentences
 
@@ -23,9 +23,7 @@ def test_raw_text_is_what_its_tokenizer_gives_padded_to_the_longest_of_the_rank(
     from transformers import AutoTokenizer
 
     texts = [*sentences(6)["text"], "", "unknown words"]
-    pipe = load_pipeline(
-        [*text_settings({"text": texts, "label": [0] * 8}), "shuffle.enabled=false", "text.max_length=9"]
-    )
+    pipe = load(*text_settings({"text": texts, "label": [0] * 8}), "shuffle.enabled=false", "text.max_length=9")
     for rank in range(4):
         expected = AutoTokenizer.from_pretrained(tokenizer)(
             texts[2 * rank :][:2], padding=True, truncation=True, max_length=9
@@ -38,16 +36,14 @@ def test_raw_text_is_what_its_tokenizer_gives_padded_to_the_longest_of_the_rank(
 def test_stored_ids_give_the_same_batches_even_if_they_were_padded(text_settings, kind):
     ids = [[CLS, *range(5, 5 + n % 7), SEP] for n in range(16)]
     texts = [" ".join(WORDS[: n % 7]) for n in range(16)]
-    expected = load_pipeline([*text_settings({"text": texts}, "mlm"), "text.max_length=6"]).batch(1)
+    expected = load(*text_settings({"text": texts}, "mlm"), "text.max_length=6").batch(1)
     stored = [row + [PAD] * (8 - len(row)) if pa.types.is_fixed_size_list(kind) else row for row in ids]
-    assert_same(
-        load_pipeline([*text_settings({"text": pa.array(stored, kind)}, "mlm"), "text.max_length=6"]).batch(1), expected
-    )
+    assert_same(load(*text_settings({"text": pa.array(stored, kind)}, "mlm"), "text.max_length=6").batch(1), expected)
 
 
 def test_null_text_and_foreign_ids_are_bad_rows(text_settings):
     columns = {"text": [[2, 9, 3], None, [2, 45], [-1], [None], [2, 7, 7, 7, 3], [], [8]], "label": range(8)}
-    pipe = load_pipeline([*text_settings(columns), "shuffle.enabled=false", "data.max_bad_rows=4"])
+    pipe = load(*text_settings(columns), "shuffle.enabled=false", "data.max_bad_rows=4")
     assert pipe.batch(0)["label"].tolist() == [0, 5, 5, 5, 5, 5, 6, 7]
     assert stripped(pipe.batch(0, 0, 4)) == [[2, 9, 3], [2, 7, 7, 7, 3]]
 
@@ -56,20 +52,20 @@ def test_null_text_and_foreign_ids_are_bad_rows(text_settings):
 def test_the_last_id_of_any_vocabulary_arrives_whole_as_int64(text_settings, size):
     last = (size or 2**63) - 1
     settings = [*text_settings({"text": [[last, 1]] * 8, "label": [0] * 8}), "text.tokenizer=null"]
-    ids = load_pipeline([*settings, f"text.vocab_size={size or 'null'}"]).batch(0)["input_ids"]
+    ids = load(*settings, f"text.vocab_size={size or 'null'}").batch(0)["input_ids"]
     assert (ids.dtype, ids.tolist()) == (np.int64, [[last, 1]] * 8)
 
 
 def test_a_large_batch_from_one_row_group_keeps_each_row_in_its_place(tmp_path):
     rows = [[n] * (1 + n % 5) for n in range(3000)]
     path = write(tmp_path / "t.parquet", {"text": pa.array(rows, pa.list_(pa.int32())), "label": [0] * 3000}, 3000)
-    batch = load_pipeline([f"data.path={path}", "task=text", "text.vocab_size=3000", "loader.batch_size=3000"]).batch(0)
+    batch = load(f"data.path={path}", "task=text", "text.vocab_size=3000", "loader.batch_size=3000").batch(0)
     assert stripped(batch) == [rows[n] for n in batch["row_id"]]
 
 
 def test_masks_are_fresh_each_epoch_the_same_at_any_world_size_and_never_on_special_tokens(text_settings):
     settings = [*text_settings(sentences(2000), "mlm"), "loader.batch_size=2000", "shuffle.enabled=false"]
-    pipe, plain = load_pipeline(settings), load_pipeline([*settings, "task=text"]).batch(0)["input_ids"]
+    pipe, plain = load(*settings), load(*settings, "task=text").batch(0)["input_ids"]
     batch = pipe.batch(0)
     chosen = batch["labels"] != -100
     assert batch["labels"].dtype == batch["input_ids"].dtype == np.int64
@@ -89,12 +85,12 @@ def test_masks_are_fresh_each_epoch_the_same_at_any_world_size_and_never_on_spec
 def test_what_is_missing_is_named(text_settings, monkeypatch):
     settings = text_settings(sentences(8))
     with pytest.raises(HeadraceError, match=r"needs a text\.tokenizer"):
-        load_pipeline([*settings, "text.tokenizer=null"])
+        load(*settings, "text.tokenizer=null")
     with pytest.raises(HeadraceError, match=r"Cannot load text\.tokenizer=/absent"):
-        load_pipeline([*settings, "text.tokenizer=/absent"])
+        load(*settings, "text.tokenizer=/absent")
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
     with pytest.raises(HeadraceError, match=r"needs transformers.*pip install '\.\[text\]'"):
-        load_pipeline(settings)
+        load(*settings)
 
 
 TEXTS = ["w1 w2 w3 w4 w5 w6 w7 w8", "w1 [SEP] w2", "", "unheard [PAD]", "w3 [SEP]"]
@@ -120,7 +116,7 @@ def tokenizer_with(tokenizer, folder, settings):
 def ids_and_mask(folder, texts, *more):
     path = write(folder / "t.parquet", {"text": texts, "label": [0] * len(texts)})
     settings = [f"text.tokenizer={folder}/own", "text.max_length=6", f"loader.batch_size={len(texts)}", *more]
-    batch = load_pipeline([f"data.path={path}", "task=text", "shuffle.enabled=false", *settings]).batch(0)
+    batch = load(f"data.path={path}", "task=text", "shuffle.enabled=false", *settings).batch(0)
     return {name: batch[name].tolist() for name in ("input_ids", "attention_mask")}
 
 
@@ -144,7 +140,7 @@ def test_pairs_are_what_the_tokenizer_gives(text_settings, tokenizer, snapshot, 
         "shuffle.enabled=false",
         f"snapshot.enabled={snapshot}",
     ]
-    batch = load_pipeline([*text_settings(first | {"second": first["text"][::-1]}), *typed]).batch(0)
+    batch = load(*text_settings(first | {"second": first["text"][::-1]}), *typed).batch(0)
     options = {"max_length": 14, "truncation": True, "padding": True, "return_token_type_ids": True}
     expected = AutoTokenizer.from_pretrained(tokenizer)(first["text"], first["text"][::-1], **options)
     assert {name: batch[name].tolist() for name in expected} == dict(expected)
@@ -156,7 +152,7 @@ def test_bucketing_keeps_every_row_and_removes_most_padding(text_settings, task)
     typed = [*text_settings(sentences(403), task), "loader.drop_last=false", "shuffle.window_rows=210"]
     padding = {}
     for bucket in (False, True):
-        pipe = load_pipeline([*typed, f"text.bucket={bucket}"])
+        pipe = load(*typed, f"text.bucket={bucket}")
         batches = [pipe.batch(step) for step in range(pipe.steps_per_epoch)]
         assert sorted(row for batch in batches for row in batch["row_id"][batch["valid"]]) == list(range(403))
         padding[bucket] = 1 - np.concatenate([batch["attention_mask"].ravel() for batch in batches]).mean()

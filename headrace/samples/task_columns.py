@@ -1,0 +1,99 @@
+"""Which rows and columns of a table the task reads."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.targets import resolve
+from headrace.errors import HeadraceError
+from headrace.lake.filters import Filter
+from headrace.lake.index import Index
+from headrace.lake.labels import Label
+from headrace.lake.schema import expand_patterns
+from headrace.lake.selection import Selection
+from headrace.samples import classes as class_lists
+from headrace.samples.base import Samples
+from headrace.samples.packed import PackedSamples
+
+
+def task_class(settings: PipelineSettings) -> type[Samples]:
+    return resolve(settings.task.samples, "task.samples")
+
+
+def joins_documents(settings: PipelineSettings) -> bool:
+    """Whether the task lays its rows end to end, and cuts sequences from them."""
+    task = task_class(settings)
+    return issubclass(task, PackedSamples) and not task.keeps_rows_whole
+
+
+def columns_read(settings: PipelineSettings) -> dict[str, str]:
+    """The column of each role that the task or `sampling.balance` reads, in the order of the roles' names."""
+    columns = task_class(settings).columns_read(settings.data.columns)
+    if unnamed := [role for role, column in columns.items() if column is None]:
+        raise HeadraceError(f"task={settings.task.name} needs +data.columns.{unnamed[0]}, the name of a column.")
+    if settings.sampling.balance:
+        columns["label"] = settings.data.columns["label"]
+    return {role: str(columns[role]) for role in sorted(columns)}
+
+
+def _own_arrays(settings: PipelineSettings) -> frozenset[str]:
+    has_source = settings.data.is_a_source or bool(settings.data.sources)
+    mixed = ["mix_label", "mix_weight"] * settings.batch_mix.is_on
+    return frozenset({"row_id", "valid", *task_class(settings).padding, *["source"] * has_source, *mixed})
+
+
+def kept_fields(settings: PipelineSettings, index: Index) -> list[pa.Field]:
+    """The columns of `data.keep`, with its patterns expanded."""
+    fields = {field.name: field for field in index.schema}
+    return [fields[name] for name in expand_patterns(settings.data.keep, list(fields), _own_arrays(settings))]
+
+
+def stored_classes(settings: PipelineSettings, classes: list[Label], index: Index) -> list[Label]:
+    """What one table's label column holds for each class number."""
+    column = columns_read(settings).get("label")
+    return class_lists.as_stored(classes, index.schema.field(column)) if classes and column else classes
+
+
+def selections(settings: PipelineSettings) -> list[Selection]:
+    """Which rows and columns of one table to index: those of the training split, then of any validation split."""
+    data, sampling, columns = settings.data, settings.sampling, columns_read(settings)
+    assert data.path
+    if taken := [name for name in data.keep if name in _own_arrays(settings)]:
+        raise HeadraceError(f"data.keep names {taken[0]}, but a batch has a {taken[0]} of its own. Leave it out.")
+    required = {column: data.setting(f"columns.{role}") for role, column in columns.items()}
+    if sampling.balance and not task_class(settings).labels_are_classes:
+        raise HeadraceError(f"task={settings.task.name} has no classes for sampling.balance. Use sampling.weight.")
+    if sampling.balance and "label" not in task_class(settings).roles:
+        required[columns["label"]] = "sampling.balance needs data.columns.label"
+    common = Selection(
+        path=data.path,
+        path_setting=data.setting("path"),
+        version=data.version,
+        filter=Filter(data.filter, data.setting("filter")) if data.filter else None,
+        required=required,
+        optional=data.keep,
+        if_present=task_class(settings).columns_if_present(data.columns),
+        never_matched=_own_arrays(settings),
+        label=columns.get("label") if task_class(settings).labels_are_classes else None,
+        classes=data.classes,
+        share_key=data.val_key,
+        in_reading_order=not settings.shuffle.enabled,
+    )
+    training = replace(
+        common,
+        share=(data.val_fraction, 1),
+        required={sampling.weight: "sampling.weight", **required} if sampling.weight else required,
+        weight=sampling.weight,
+        balance=sampling.balance,
+    )
+    if data.val_fraction:
+        return [training, replace(common, share=(0, data.val_fraction))]
+    if not data.val_path and not data.val_filter:
+        return [training]
+    validation = replace(
+        common, filter=Filter(data.val_filter, data.setting("val_filter")) if data.val_filter else None
+    )
+    if data.val_path:
+        validation = replace(validation, path=data.val_path, path_setting=data.setting("val_path"), version=None)
+    return [training, validation]
