@@ -24,15 +24,15 @@ class Delivery:
     """Fetches one rank's blocks, in that rank's process. If the stream fails, it asks the dispatcher for another."""
 
     def __init__(self, dispatcher: Any, stream: int, rank: int, timeout_seconds: float) -> None:
-        self._dispatcher, self._stream = dispatcher, stream
+        self._dispatcher = dispatcher  # None once closed
+        self._stream = stream
         self._rank, self._timeout_seconds = rank, timeout_seconds
         self._handle: StreamHandle | None = None
-        self._closed = False
 
     def block(self, round_: int) -> pa.Table | None:
         """Waits for this rank's block of a round and returns it. Returns None if the delivery is closed first."""
         failure = None
-        while not self._closed:
+        while self._dispatcher:
             if failure or not self._handle:
                 try:
                     self._handle = ray.get(self._dispatcher.running_stream.remote(round_, failure, self._stream))
@@ -51,10 +51,14 @@ class Delivery:
         return None
 
     def close(self, *, free_the_pool: bool) -> None:
-        """Ends any wait in `block`. With `free_the_pool`, it also has the dispatcher kill this rank's stream."""
-        self._closed = True
+        """Ends any wait in `block`. With `free_the_pool`, it also has the dispatcher kill this rank's stream.
+
+        It lets go of the dispatcher, whose handle keeps the feed's actors alive. This object may outlive the feed:
+        `ray.get` raises its errors in a reference cycle, which holds the frame of `block` until Python next collects.
+        """
+        dispatcher, self._dispatcher = self._dispatcher, None
         if self._handle and free_the_pool and ray.is_initialized():
-            clean_up(self._dispatcher.release.remote, self._handle.number)
+            clean_up(dispatcher.release.remote, self._handle.number)
 
     def waited_for(self, coming: Future[Any], step: str, meanwhile: Callable[[], object]) -> Any:
         """Returns the result of `coming`, calling `meanwhile` while it waits. `step` names it in messages.

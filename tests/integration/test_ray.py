@@ -172,18 +172,21 @@ def test_a_validation_feed_runs_while_a_training_feed_holds_every_cpu(table, cap
 
 
 @pytest.mark.slow
-def test_a_feed_that_is_dropped_takes_its_actors_with_it(table):
+def test_a_feed_that_is_dropped_takes_its_actors_with_it(table, request):
+    """It is dropped while its next block is being fetched, and the garbage collector gives no help."""
+
     def started():
         children = psutil.Process().children(recursive=True)
         return {process for title in (STORE, STREAM, ACTOR, "ray::Dispatcher") for process in titled(title, children)}
 
-    before = started()
-    batches = photos(table, "train.epochs=500", "loader.actors=1").feed().batches()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    before, slow = started(), "augment=[{_target_: tests.support.user_code.sleep, seconds: 0.2}]"
+    batches = photos(table, slow, "train.epochs=500", "loader.actors=1", "loader.ticket_steps=1").feed().batches()
     next(batches)
     own = started() - before
     assert len(own) == 4
     del batches
-    gc.collect()
     wait_until(lambda: not alive(own), seconds=30)
 
 
