@@ -77,7 +77,8 @@ def ask(module, *arguments, python=sys.executable, env=None, seconds=900):
                     return json.loads(line) | {"peak_bytes": peak}
         finally:
             _end(process)
-        raise Failure(output + log.read() + f"\nNo result in {seconds} s." * (time.monotonic() > deadline))
+        output += log.read()
+        raise Failure(f"{output}\nNo result in {seconds} s." if time.monotonic() > deadline else output)
 
 
 def _end(process):

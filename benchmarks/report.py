@@ -35,30 +35,35 @@ def _by_case(results):
 
 
 def _rate_cells(rates, best):
-    spread = f"{min(rates):,.0f}–{max(rates):,.0f}" * (len(rates) > 1)
+    spread = f"{min(rates):,.0f}–{max(rates):,.0f}" if len(rates) > 1 else ""
     return [f"{median(rates):,.0f}", spread, f"{median(rates) / best:.2f}" if best else ""]
 
 
 def table(case, loaders):
     best = next((_middle(runs, "samples_per_second") for name, runs in loaders.items() if LOADERS[name].is_peer), None)
-    iterations = case.startswith("catalogue")
+    shows_iterations = case.startswith("catalogue")
     first_epochs = {name: [run.get("first_epoch_per_second", 0) for run in runs] for name, runs in loaders.items()}
     best_first = max((median(own) for name, own in first_epochs.items() if LOADERS[name].is_peer), default=0)
-    rows = [_HEADINGS + ["1,000 iterations"] * iterations + _FIRST_EPOCH_HEADINGS * bool(best_first)]
-    rows.append(["---"] * len(rows[0]))
+    headings = list(_HEADINGS)
+    if shows_iterations:
+        headings.append("1,000 iterations")
+    if best_first:
+        headings += _FIRST_EPOCH_HEADINGS
+    rows = [headings, ["---"] * len(headings)]
     for name, runs in loaders.items():
         rates, conversion = [run["samples_per_second"] for run in runs], runs[0].get("conversion_seconds")
-        rows.append(
-            [
-                LOADERS[name].title,
-                *_rate_cells(rates, best),
-                "" if conversion is None else f"{conversion:.0f} s",
-                f"{_middle(runs, 'first_batch_seconds'):.1f} s",
-                f"{_middle(runs, 'peak_bytes') / 2**30:.1f} GiB",
-                *[f"{1000 * runs[0]['batch_size'] / median(rates):.0f} s"] * iterations,
-                *(_rate_cells(first_epochs[name], best_first) if best_first else []),
-            ]
-        )
+        cells = [
+            LOADERS[name].title,
+            *_rate_cells(rates, best),
+            "" if conversion is None else f"{conversion:.0f} s",
+            f"{_middle(runs, 'first_batch_seconds'):.1f} s",
+            f"{_middle(runs, 'peak_bytes') / 2**30:.1f} GiB",
+        ]
+        if shows_iterations:
+            cells.append(f"{1000 * runs[0]['batch_size'] / median(rates):.0f} s")
+        if best_first:
+            cells += _rate_cells(first_epochs[name], best_first)
+        rows.append(cells)
     return f"## {case}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows) + _loader_ratios(loaders)
 
 

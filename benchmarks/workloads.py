@@ -73,11 +73,18 @@ class Case:
 
     def headrace_settings(self):
         settings = [f"data.path={self.table}", f"loader.batch_size={self.batch_size}", *self.workload.overrides]
-        return [*settings, *[f"data.filter=label IN {tuple(self.classes)}"] * bool(self.classes), *self.overrides]
+        if self.classes:
+            settings.append(f"data.filter=label IN {tuple(self.classes)}")
+        return [*settings, *self.overrides]
 
     def __str__(self):
-        notes = [f"batch {self.batch_size}", *["S3"] * ("://" in self.table), *["two classes"] * bool(self.classes)]
-        return ", ".join([self.name, *notes, *["model"] * self.model, *[f"{self.ranks} ranks"] * (self.ranks > 1)])
+        notes = {
+            "S3": "://" in self.table,
+            "two classes": bool(self.classes),
+            "model": self.model,
+            f"{self.ranks} ranks": self.ranks > 1,
+        }
+        return ", ".join([self.name, f"batch {self.batch_size}", *(note for note, applies in notes.items() if applies)])
 
     def as_json(self):
         return json.dumps(asdict(self))
