@@ -25,6 +25,7 @@ class BySource(PackedSamples):
         self._tasks = list(tasks.values())
         for name in ("columns", "roles", "padding", "counters", "narrow", "calls_user_collate"):
             setattr(self, name, getattr(self.first, name))
+        self.is_thread_safe, self.declares_inputs = self.first.is_thread_safe, self.first.declares_inputs
         self.cost = Cost(*map(max, zip(*(task.cost for task in self._tasks), strict=True)))
         self.gil_share = max(task.gil_share for task in self._tasks)
         self.hint_bytes = max(task.hint_bytes for task in self._tasks)

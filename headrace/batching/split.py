@@ -8,7 +8,6 @@ import numpy as np
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.batch_mix import BatchMix
 from headrace.batching.batch_steps import BatchSteps
-from headrace.batching.by_source import BySource
 from headrace.lake.index import Index
 from headrace.order.base import BasePlan
 from headrace.samples.base import Cost, Samples
@@ -53,8 +52,17 @@ class Split:
 
     @property
     def has_built_in_task(self) -> bool:
-        task = self.samples.first if isinstance(self.samples, BySource) else self.samples
-        return type(task).__module__.startswith("headrace.")
+        return self.samples.declares_inputs
+
+    @property
+    def is_thread_safe(self) -> bool:
+        """Whether threads of one process may build its batches at once."""
+        return self.samples.is_thread_safe and not self.batch_steps
+
+    @property
+    def reads_only_declared_columns(self) -> bool:
+        """Whether the task leaves the columns of `data.keep` alone, so that a row store may repack them."""
+        return self.samples.declares_inputs
 
     @property
     def has_user_collate(self) -> bool:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.batching.lane_advice import obstacle_to_lanes
 from headrace.config.mistakes import defaults
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.section import Section
@@ -42,7 +41,6 @@ def check(settings: PipelineSettings, *, has_validation: bool) -> None:
                 hint = suggest(role, roles) if (roles := list(columns_read(own))) else ""
                 key = own.data.setting(f"columns.{role}")
                 raise HeadraceError(f"{name} reads no {key}. {hint} To pass a column on, use data.keep.")
-    _refuse_what_needs_rows_as_samples(settings)
     _check_mix_and_views(settings, is_built_in=is_built_in)
     if is_built_in and "image" not in task.roles:
         augment = [str(target.get("_target_")).removeprefix("albumentations.") for target in settings.augment]
@@ -72,20 +70,6 @@ def _check_mix_and_views(settings: PipelineSettings, *, is_built_in: bool) -> No
         raise HeadraceError("batch_mix needs the pixels, which loader.decode=device makes later. Leave one out.")
     if batch_size % 2:
         raise HeadraceError(f"batch_mix mixes pairs, so loader.batch_size={batch_size} must be even.")
-
-
-def _refuse_what_needs_rows_as_samples(settings: PipelineSettings) -> None:
-    if settings.shuffle.lanes > 1 and (obstacle := obstacle_to_lanes(settings)):
-        raise HeadraceError(
-            f"shuffle.lanes cuts one table's rows into equal shares, which {obstacle} changes. Leave one out."
-        )
-    if settings.text.bucket and settings.data.sources:
-        raise HeadraceError("text.bucket sorts one table's rows, so it cannot act on data.sources. Leave it out.")
-    if issubclass(task_class(settings), PackedSamples):
-        for key in ("data.keep", "sampling.balance", "sampling.weight", "text.bucket"):
-            if is_changed(settings, key):
-                way_out = "Use data.sources to weigh tables" if key.startswith("sampling") else "Leave it out"
-                raise HeadraceError(f"task={settings.task.name} packs rows together, so {key} cannot act. {way_out}.")
 
 
 def _idle(settings: PipelineSettings, *, is_built_in: bool) -> Iterator[tuple[str, str]]:

@@ -137,6 +137,16 @@ class Samples:
     packs_rows = False
     keeps_rows_whole = False
 
+    # Whether several threads may make samples at once: the task draws from no global generator, and shares no state.
+    is_thread_safe = False
+    # Whether the task reads only the columns and settings that it declares.
+    declares_inputs = False
+    # Whether its model takes only the images and texts that `headrace predict` makes.
+    can_predict = False
+
+    def __init_subclass__(cls) -> None:
+        cls.is_thread_safe = cls.declares_inputs = cls.can_predict = cls.__module__.startswith("headrace.")
+
     def __init__(self, context: Context) -> None:
         self.columns = context.settings.data.columns
 
