@@ -1,21 +1,83 @@
-"""Brings what an earlier release stored to today's form."""
+"""Brings what an earlier release stored to today's form, when it is opened. Today's own files pass unchanged."""
 
-import pkgutil
+from collections.abc import Container
 from typing import Any
 
-from headrace.imports.aliases import _look_up
+Stored = dict[str, Any]
+
+# Each `_target_` that a release's configs named, and that has moved since.
+MOVED_TARGETS = {
+    "pipelines.tasks.classify.Classify": "headrace.tasks.classify.Classify",
+    "pipelines.tasks.detect.Detect": "headrace.tasks.detect.Detect",
+    "pipelines.tasks.image_text.ImageText": "headrace.tasks.image_text.ImageText",
+    "pipelines.tasks.mlm.MaskedLanguage": "headrace.tasks.mlm.MaskedLanguage",
+    "pipelines.tasks.raw.Raw": "headrace.tasks.raw.Raw",
+    "pipelines.tasks.text.Text": "headrace.tasks.text.Text",
+    "train.tasks.classify.Classifier": "train.objectives.classify.Classifier",
+    "train.tasks.custom.Custom": "train.objectives.custom.Custom",
+    "train.tasks.detect.Detector": "train.objectives.detect.Detector",
+    "train.tasks.image_text.CatalogueClassifier": "train.objectives.image_text.CatalogueClassifier",
+    "train.tasks.mlm.MaskedLanguageModel": "train.objectives.mlm.MaskedLanguageModel",
+    "train.tasks.text.TextClassifier": "train.objectives.text.TextClassifier",
+}
+# Settings that older recipes lack, each with the value that gives the batches of those runs.
+_BEFORE_THEY_EXISTED = {
+    "batch_mix": None,
+    "batch_steps": [],
+    "data.classes": None,
+    "data.columns.text_pair": None,
+    "data.fill_value": 0,
+    "data.image_bits": 16,
+    "data.list_length": None,
+    "data.lists": "objects",
+    "data.nulls": "objects",
+    "data.refresh": False,
+    "data.sources": [],
+    "data.val_key": None,
+    "data.version": None,
+    "shuffle.lanes": 1,
+    "shuffle.sequences": False,
+    "text.bucket": False,
+    "train.decay_norms_and_biases": True,
+}
+_SAMPLE_CLASSES = ["bag", "boot", "coat", "dress", "pullover", "sandal", "shirt", "sneaker", "top", "trouser"]
 
 
 def current_names(value: Any) -> Any:
-    """A JSON value with every released dotted name in it replaced by today's, so that two can be compared."""
+    """A JSON value, such as a run's `config.yaml`, with today's name for each `_target_` that has moved."""
     if isinstance(value, dict):
         return {key: current_names(item) for key, item in value.items()}
     if isinstance(value, list):
         return [current_names(item) for item in value]
-    if isinstance(value, str) and _look_up(value.replace(":", ".").rpartition(".")[0])[0]:
-        try:
-            named = pkgutil.resolve_name(value)
-            return f"{named.__module__}.{named.__qualname__}"
-        except (ImportError, AttributeError, ValueError):  # it only looks like one
-            return value
-    return value
+    return MOVED_TARGETS.get(value, value) if isinstance(value, str) else value
+
+
+def recipe(saved: Stored) -> Stored:
+    """The recipe in a `run.json`, a loader's state or a folder of predictions."""
+    return _BEFORE_THEY_EXISTED | current_names(saved)
+
+
+def checkpoint(saved: Stored) -> Stored:
+    """A checkpoint that does not say what its scheduler was built for is taken to fit the present settings."""
+    return {"group_weight": 0.0, "scheduler_settings": None, "total_updates": None} | saved
+
+
+def model(saved: Stored) -> Stored:
+    """The content of a `model.pt` or a `best.pt`."""
+    missing = {"columns": {}, "trained_on_sample": saved.get("classes") == _SAMPLE_CLASSES}
+    if saved.get("task") == "detect" and "val_augment" not in saved and (size := saved.get("image_size")):
+        height, width = size if isinstance(size, list) else (size, size)
+        missing["validation_transforms"] = [{"_target_": "albumentations.Resize", "height": height, "width": width}]
+    return missing | saved
+
+
+def earlier_snapshot_recipes(steps: Stored, file_versions: Container[str]) -> list[Stored]:
+    """The recipes from which the releases made the key of the snapshot that has these `steps` today.
+
+    They left out the entries named in `file_versions`, which stand for the image files behind path cells, and they
+    noted `data.confine_paths=true`.
+    """
+    if not isinstance(steps.get("data"), list):  # it holds no images, so its key is the same
+        return []
+    plain = {name: value for name, value in steps.items() if name not in file_versions}
+    return [plain, plain | {"data": [*plain["data"], "confined"]}]

@@ -5,12 +5,13 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigSource
@@ -18,10 +19,17 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from headrace import migrate
 from headrace.config.command_settings import Settings
 from headrace.config.image_size import with_height_and_width
-from headrace.config.mistakes import explain_hydra_error, explain_invalid_settings, refuse_ray_settings
+from headrace.config.mistakes import (
+    explain_hydra_error,
+    explain_invalid_settings,
+    refuse_moved_targets,
+    refuse_ray_settings,
+)
 from headrace.config.overrides import translate
+from headrace.config.shipped import built_in_targets, defaults
 from headrace.errors import HeadraceError
 from headrace.imports import application
 from headrace.urls import redact_url
@@ -58,6 +66,7 @@ def load_settings(
         settings = Settings.model_validate(composed)
     except ValidationError as error:
         raise HeadraceError(redact_url("\n".join(explain_invalid_settings(error, composed)))) from None
+    refuse_moved_targets(settings.task)
     if settings.engine == "local":
         refuse_ray_settings(composed)
     return settings
@@ -76,7 +85,9 @@ def _as_config_value(key: str, value: Any) -> Any:
 def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | None, name: str) -> dict[str, Any]:
     shipped = application.folder("conf")
     primary, secondary = shipped, folder
-    if folder and name != "config" and (folder / f"{name}.yaml").exists():
+    if folder and (saved := _read_saved_config(folder / f"{name}.yaml")):
+        ConfigStore.instance().store(name := "_headrace_saved_config", saved)
+    elif folder and name != "config" and (folder / f"{name}.yaml").exists():
         primary, secondary = folder, shipped
     search_path = [f"hydra.searchpath=['file://{secondary}']"] if secondary else []
     models = [path.stem for root in (shipped, folder) if root for path in root.glob("model/*.yaml")]
@@ -84,8 +95,8 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
     keys = {override.partition("=")[0].lstrip("+~") for override in typed} | values.keys()
     may_name_a_table = folder or keys & {"data", "data.path", "experiment"} or "data.sources" in " ".join(keys)
 
-    def composed(*defaults: str) -> DictConfig:
-        config = compose(name, [*defaults, *overrides.for_hydra, *search_path])
+    def composed(*choices: str) -> DictConfig:
+        config = compose(name, [*choices, *overrides.for_hydra, *search_path])
         with open_dict(config):
             for key, value in overrides.afterwards.items():
                 OmegaConf.update(config, key, value, merge=False)
@@ -105,6 +116,19 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise HeadraceError(explain_hydra_error(error)) from None
+
+
+def _read_saved_config(path: Path) -> Any:
+    """The settings in a run's `config.yaml`, with the defaults of those that it lacks. None for any other file."""
+    with suppress(OSError, yaml.YAMLError, UnicodeDecodeError):  # Hydra reports these, if it reads the file
+        saved = migrate.current_names(yaml.safe_load(path.read_text()))
+        if isinstance(saved, dict) and "defaults" not in saved and saved.keys() >= {"task", "shuffle", "loader", "run"}:
+            task = saved["task"]
+            for half, target in built_in_targets(task.get("name")).items():
+                if task.get(half) is not None:
+                    task[half].setdefault("_target_", target)
+            return OmegaConf.merge({key: value for key, value in defaults().items() if key != "defaults"}, saved)
+    return None
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import yaml
@@ -10,9 +9,10 @@ from hydra.errors import MissingConfigException
 from pydantic import ValidationError
 
 from headrace.config.numbers import NOT_A_NUMBER
-from headrace.config.pipeline_settings import Source
+from headrace.config.pipeline_settings import Source, Task
+from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError, suggest
-from headrace.imports import application
+from headrace.migrate import MOVED_TARGETS
 from headrace.urls import redact_url
 
 _RAY_ONLY = (
@@ -22,11 +22,17 @@ _RAY_ONLY = (
 _MAY_BE_SECRET = ("storage.options", "logging.wandb_args")
 _GROUP_SETTINGS = ("optimizer.lr", "optimizer.weight_decay", "optimizer.momentum", "schedule.warmup")
 _ELSEWHERE_CALLED = {"learning_rate": "lr", "num_workers": "actors", "num_epochs": "epochs", "max_epochs": "epochs"}
-
-
-@cache
-def defaults() -> dict[str, Any]:
-    return yaml.safe_load((application.folder("conf") / "config.yaml").read_text())
+_LIST_OF_TRANSFORMS = "must list transforms, like [{_target_: torchvision.transforms.v2.Resize, size: [8, 8]}]."
+# What to say of the settings whose types pydantic explains badly. VALUE stands for what the user gave.
+_EXPECTED = {
+    **{key: f"{key} {_LIST_OF_TRANSFORMS}" for key in ("augment", "val_augment", "snapshot.steps")},
+    "batch_steps": "batch_steps must list functions, like [{_target_: my_module.my_step}].",
+    "data.classes": "data.classes must list each class once, like [cat,dog]. Quote a name such as 'no' or 'true'.",
+    "data.fill_value": "data.fill_value=VALUE must be a number, nan or inf.",
+    "data.image_shape": "data.image_shape must be [height,width,channels], with 1, 3 or 4 channels.",
+    "image_size": "image_size=VALUE must be a side in pixels, or [height,width].",
+    "views": "views must be their number, 2 or more, or a list of transforms for each.",
+}
 
 
 def setting_names(section: Any, prefix: str = "") -> Iterator[str]:
@@ -108,20 +114,8 @@ def _explain_problems(key: str, problems: list[Any]) -> str:
         return f"{typed}: this is a group of settings. Set one of them, as in {key}.NAME=VALUE."
     if NOT_A_NUMBER in first["msg"]:
         return f"{key}: {first['msg'].removeprefix('Value error, ')}."
-    if key == "data.classes":
-        return "data.classes must list each class once, like [cat,dog]. Quote a name such as 'no' or 'true'."
-    if key == "data.image_shape":
-        return "data.image_shape must be [height,width,channels], with 1, 3 or 4 channels."
-    if key in ("val_augment", "snapshot.steps", "augment"):
-        return f"{key} must list transforms, like [{{_target_: torchvision.transforms.v2.Resize, size: [8, 8]}}]."
-    if key == "views":
-        return "views must be their number, 2 or more, or a list of transforms for each."
-    if key == "image_size":
-        return f"image_size={first['input']} must be a side in pixels, or [height,width]."
-    if key == "data.fill_value":
-        return f"data.fill_value={first['input']} must be a number, nan or inf."
-    if key == "batch_steps":
-        return "batch_steps must list functions, like [{_target_: my_module.my_step}]."
+    if key in _EXPECTED:
+        return _EXPECTED[key].replace("VALUE", str(first["input"]))
     if "byte" in first["type"]:
         return f"{key}={first['input']} is not a size. Write it like 512MiB or 2GiB."
     reason, *others = (problem["msg"].removeprefix("Value error, ").removeprefix("Input ") for problem in problems)
@@ -129,6 +123,12 @@ def _explain_problems(key: str, problems: list[Any]) -> str:
     if isinstance(first["input"], dict) or key.startswith(_MAY_BE_SECRET):  # too long to quote, or a secret
         return f"{key}: {reason}."
     return f"{key}={first['input']}: {reason}."
+
+
+def refuse_moved_targets(task: Task) -> None:
+    for half, target in {"samples": task.samples, "objective": task.objective or {}}.items():
+        if (name := str(target.get("_target_"))) in MOVED_TARGETS:
+            raise HeadraceError(f"task.{half}._target_={name} has moved. Write {MOVED_TARGETS[name]}.")
 
 
 def refuse_ray_settings(values: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from pydantic import (
 from headrace.config.numbers import with_numbers
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.section import Auto, Cpus, Location, NameOrFolder, Names, Section, Target
+from headrace.config.shipped import built_in_targets
 from headrace.urls import HIDDEN, redact_settings
 
 
@@ -97,8 +98,14 @@ class RunSettings(PipelineSettings):
     run: Run
 
     def as_yaml(self) -> str:
-        """The settings as YAML for people to read, without secrets or the values of `storage.options`."""
+        """The settings as a whole config, without secrets or the values of `storage.options`.
+
+        A built-in task goes by its name alone, so the file stays valid wherever that task's code moves.
+        """
         values = self.model_dump(mode="json", by_alias=True)
+        for half, target in built_in_targets(self.task.name).items():
+            if (values["task"][half] or {}).get("_target_") == target:
+                del values["task"][half]["_target_"]
         for key, section in self:
             if isinstance(section, Section):
                 values[key] |= dict.fromkeys(filter(section.is_auto, section.may_be_auto), "auto")

@@ -1,1 +1,1 @@
-"""How Headrace's modules are found: beside a user's own of the same name, and under their former names."""
+"""How Headrace's modules are found beside a user's own of the same name."""

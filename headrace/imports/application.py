@@ -10,7 +10,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
@@ -19,13 +19,13 @@ from pathlib import Path
 from types import ModuleType
 
 from headrace.errors import HeadraceError
-from headrace.imports.aliases import AliasFinder
 
 PACKAGES = ("app", "conf", "pipelines", "train")
 
 _ROOT = Path(__file__).parents[2]
 _CLAIMED = "HEADRACE_CLAIMED_PACKAGES"  # an environment variable, so that child processes agree with their parent
 _RAY_UPLOADS = "py_modules_files"  # Ray unpacks each package of a checkout into a folder of its own under this one
+_REMOVED = ("app.config", "pipelines.core", "pipelines.images", "pipelines.tasks", "train.tasks")
 
 
 def folder(package: str) -> Path:
@@ -35,8 +35,13 @@ def folder(package: str) -> Path:
 
 
 def bundled(name: str) -> Path:
-    """A table that comes with Headrace. Released runs and commands name it by this path, so it stays there."""
+    """A table that comes with Headrace. Stored runs name it by this path, so it stays there."""
     return folder("pipelines") / name
+
+
+def is_bundled(path: object) -> bool:
+    """Whether the value of `data.path` lies in the bundled sample."""
+    return f"{path}/".startswith(f"{bundled('sample')}/")
 
 
 def is_own_file(path: str) -> bool:
@@ -44,16 +49,14 @@ def is_own_file(path: str) -> bool:
 
 
 def _users_entries() -> list[str]:
-    """`sys.path` without any copy of Headrace."""
-    return [entry for entry in sys.path if _RAY_UPLOADS not in entry and not _holds_headrace(entry)]
+    """`sys.path` without any copy of Headrace, which the bundled sample gives away."""
+    entries = [entry for entry in sys.path if _RAY_UPLOADS not in entry]
+    return [entry for entry in entries if not Path(entry, "pipelines/sample/split=train").is_dir()]
 
 
-def _holds_headrace(entry: str) -> bool:
-    return Path(entry, "pipelines", "sample", "split=train").is_dir()
-
-
-def _is_users_module(module: ModuleType | None) -> bool:
-    return module is not None and not is_own_file(getattr(module, "__file__", None) or "")
+def _is_users(package: str) -> bool:
+    """Whether this name has been imported, and is the user's."""
+    return package in sys.modules and not is_own_file(getattr(sys.modules[package], "__file__", None) or "")
 
 
 class _SubmoduleFinder:
@@ -65,16 +68,20 @@ class _SubmoduleFinder:
         if not parents or parents[0] not in PACKAGES:
             return None
         roots = [*_users_entries(), str(folder(parents[0]).parent)]
-        return PathFinder.find_spec(name, [str(Path(root, *parents).absolute()) for root in roots])
+        spec = PathFinder.find_spec(name, [str(Path(root, *parents).absolute()) for root in roots])
+        if not spec and name in _REMOVED and not _is_users(parents[0]):
+            raise ModuleNotFoundError(f"Headrace has no {name}; CHANGELOG.md gives each name's new place", name=name)
+        return spec
 
 
-def _install_finders() -> None:
-    sys.meta_path += [finder for finder in (_SubmoduleFinder, AliasFinder) if finder not in sys.meta_path]
+def _install_finder() -> None:
+    if _SubmoduleFinder not in sys.meta_path:
+        sys.meta_path.append(_SubmoduleFinder)
 
 
 def share_name(package: str) -> None:
     """Called by each package as it is imported. Unless the name is claimed, a user's module takes its place."""
-    _install_finders()
+    _install_finder()
     if package in os.environ.get(_CLAIMED, "").split():
         return
     if spec := PathFinder.find_spec(package, _users_entries()):
@@ -83,30 +90,15 @@ def share_name(package: str) -> None:
             spec.loader.exec_module(module)
 
 
-def _hiding_entries(packages: Iterable[str]) -> set[str]:
-    """The folders that hold a user's module or regular package of one of these names."""
-
-    def hides(entry: str) -> bool:
-        specs = [PathFinder.find_spec(package, [entry]) for package in packages]
-        return any(spec and spec.loader for spec in specs)
-
-    return set(filter(hides, _users_entries()))
-
-
-def _hiding_entries_last(packages: Iterable[str]) -> list[str]:
-    return sorted(sys.path, key=_hiding_entries(packages).__contains__)
-
-
 def claim_names() -> None:
     """Makes all four names Headrace's, in this process and in those that it starts."""
-    for package in PACKAGES:
-        module = sys.modules.get(package)
-        if _is_users_module(module) and (path := getattr(module, "__file__", None)):
+    for package in filter(_is_users, PACKAGES):
+        if path := getattr(sys.modules[package], "__file__", None):
             raise HeadraceError(
                 f"{path} is imported as `{package}`, a name that Headrace's commands need. Use `headrace COMMAND`."
             )
     os.environ[_CLAIMED] = " ".join(PACKAGES)
-    sys.path[:] = _hiding_entries_last(PACKAGES)
+    sys.path[:] = path_for_workers()
 
 
 def is_starting_a_command() -> bool:
@@ -121,13 +113,13 @@ def is_starting_a_command() -> bool:
 def load(name: str) -> ModuleType:
     """Imports a module of the application, even if its top-level name is a user's package."""
     package = name.partition(".")[0]
-    _install_finders()
+    _install_finder()
     try:
         module = import_module(name)
-        if _is_users_module(module):
+        if _is_users(name):
             raise ImportError(f"it would be {module.__file__}")
     except ImportError as error:
-        if not _is_users_module(sys.modules.get(package)):
+        if not _is_users(package):
             raise
         raise HeadraceError(
             f"Your own `{package}` hides Headrace's {name}, which runs a pipeline on Ray ({error}). Rename yours."
@@ -142,10 +134,7 @@ def borrowed(package: str) -> Iterator[None]:
     def take_out() -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}
 
-    if package in sys.modules:
-        has_rival = _is_users_module(sys.modules[package])
-    else:
-        has_rival = PathFinder.find_spec(package, _users_entries()) is not None
+    has_rival = _is_users(package) if package in sys.modules else PathFinder.find_spec(package, _users_entries())
     if not has_rival:
         yield
         return
@@ -159,24 +148,23 @@ def borrowed(package: str) -> Iterator[None]:
         sys.modules.update(users)
 
 
-def _names_for_workers() -> list[str]:
-    """Ray's workers need `pipelines`, and the others if this process has claimed them."""
-    return os.environ.get(_CLAIMED, "pipelines").split()
+def environment_for_workers() -> dict[str, str]:
+    """Ray's workers claim `pipelines`, and the other names if this process has."""
+    return {_CLAIMED: os.environ.get(_CLAIMED, "pipelines")}
+
+
+def _hiding_entries() -> set[str]:
+    """The folders that hold a user's module or regular package of a name that the workers claim."""
+    packages = environment_for_workers()[_CLAIMED].split()
+    specs = [(entry, PathFinder.find_spec(package, [entry])) for entry in _users_entries() for package in packages]
+    return {entry for entry, spec in specs if spec and spec.loader}
 
 
 def could_be_hidden_from_workers() -> bool:
     """Whether a folder of the user's would hide Headrace from Ray's workers, if it came first on their path."""
-    return bool(_hiding_entries(_names_for_workers()))
+    return bool(_hiding_entries())
 
 
 def path_for_workers() -> list[str]:
-    return _hiding_entries_last(_names_for_workers())
-
-
-def environment_for_workers() -> dict[str, str]:
-    return {_CLAIMED: " ".join(_names_for_workers())}
-
-
-def is_bundled(path: object) -> bool:
-    """Whether the value of `data.path` lies in the bundled sample."""
-    return f"{path}/".startswith(f"{bundled('sample')}/")
+    """`sys.path`, with the folders that would hide Headrace moved to its end."""
+    return sorted(sys.path, key=_hiding_entries().__contains__)

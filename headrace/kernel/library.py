@@ -44,9 +44,7 @@ def find() -> ctypes.CDLL | None:
 
 @cache
 def say_if_missing() -> None:
-    """Warns, once in a process, if the kernel was not built, or if a setting asks for the decoder that it replaced."""
-    if os.environ.get("HEADRACE_TURBOJPEG"):
-        log.warning("HEADRACE_TURBOJPEG is not needed: Headrace's own kernel gives the same pixels, sooner. Unset it.")
+    """Warns, once in a process, if the kernel was not built."""
     if not find() and _choice() != "off":
         log.warning(
             "Headrace's compiled kernel is not built, so the same batches take longer to make. With a C compiler, run "

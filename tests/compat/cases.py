@@ -1,7 +1,4 @@
-"""The pipelines and runs that are pinned. `record.py` runs them on the release, and the tests on this checkout.
-
-So this file may use only what commit 64f3a64 had, under the names that it had.
-"""
+"""The pipelines and runs that are pinned of commit 64f3a64."""
 
 import os
 import shutil
@@ -9,12 +6,10 @@ from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from headrace import load, load_settings
-from train.job import train
-from train.loop import run_rank
-from train.run_dir import RunDir
+from headrace import load
+from tests.support.runs import train_here
+from tests.support.tables import write
 
 PINNED = Path(__file__).parent / "64f3a64"
 MODIFIED_AT = 1_700_000_000
@@ -78,6 +73,11 @@ def copy_lake():
         os.utime(path, (MODIFIED_AT, MODIFIED_AT))
 
 
+def write_coco(folder):
+    paths = sorted(Path(folder).rglob("*.jpg"))
+    write(Path("coco/0.parquet"), {"image": [path.read_bytes() for path in paths], "label": [0] * len(paths)}, 10)
+
+
 def digest(array):
     if array.dtype == object:
         content = repr([item.tolist() if isinstance(item, np.ndarray) else item for item in array]).encode()
@@ -95,13 +95,5 @@ def batch_digests(overrides):
     return {where: {name: digest(array) for name, array in batch.items()} for where, batch in batches.items()}
 
 
-def _launch_in_process(job, pipe, on_event):
-    splits = (pipe, pipe.validation)
-    batches = (splits[split].batch(step) for split, steps in job.course.legs() for step in steps)
-    torch.set_num_threads(1)
-    run_rank(job, batches, torch.device("cpu"), on_event)
-
-
 def train_to(step, folder, overrides):
-    settings = load_settings([*overrides, f"run.dir={folder}", f"train.max_steps={step}"])
-    return train(settings, RunDir(settings), lambda event: None, _launch_in_process)
+    return train_here(folder, *overrides, f"train.max_steps={step}")

@@ -1,7 +1,4 @@
-"""The pipelines and stored files that are pinned of commit d616d30. `record_d616d30.py` runs them on that commit.
-
-So this file may use only what that commit had.
-"""
+"""The pipelines and stored files that are pinned of commit d616d30."""
 
 import os
 import shutil

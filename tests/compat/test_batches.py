@@ -8,7 +8,6 @@ from headrace import load
 from headrace.images.codecs import jpeg
 from headrace.kernel import jpeg as kernel
 from tests.compat import cases
-from tests.compat.record import write_coco
 from tests.support.tables import REAL_FILES, needs_real_files
 
 DIGESTS = json.loads((cases.PINNED / "batches.json").read_text())
@@ -23,7 +22,7 @@ def test_batches_are_those_of_the_release(name):
 @needs_real_files
 @pytest.mark.parametrize("name", cases.COCO_CASES)
 def test_crops_of_coco_photos_are_those_of_the_release(name):
-    write_coco(REAL_FILES / "coco")
+    cases.write_coco(REAL_FILES / "coco")
     assert cases.batch_digests(cases.COCO_CASES[name]) == DIGESTS[name]
 
 

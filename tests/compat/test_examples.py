@@ -1,9 +1,8 @@
-"""The release's documented examples, unchanged, with their old imports and `_target_`s."""
+"""The release's documented examples, after the upgrade steps that the changelog gives."""
 
 import re
 import runpy
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
@@ -12,10 +11,11 @@ from headrace import load
 from headrace.config.compose import load_settings
 from headrace.config.targets import resolve
 from tests.compat.cases import PINNED
+from tests.compat.upgrade import upgraded
 from tests.support.runs import train_here
 from tests.support.tables import photo_table, write
 
-EXAMPLES = (PINNED / "examples.txt").read_text()
+EXAMPLES = upgraded((PINNED / "examples.txt").read_text())
 BLOCKS = re.findall(r"^```\w+\n(.*?)^```$", EXAMPLES, re.DOTALL | re.MULTILINE)
 COMMANDS = re.findall(r"python -m app\.(?!tune)\w+ (.*)", EXAMPLES.replace("\\\n", ""))
 
@@ -50,7 +50,7 @@ def test_the_config_files_build_their_pipelines(table):
         save(f"my_conf/{name}.yaml")
     Path("my_conf/my_steps.py").write_text("def speckle(image, rng, amount):\n    return image\n")
     Path("my_conf/my_code.py").write_text(
-        "from pipelines.core.errors import BadRow\n"
+        "from headrace import BadRow\n"
         "def features(sample, rng):\n    if sample['area'] < 0:\n        raise BadRow('no area')\n    return sample\n"
         "def collate(samples):\n    return {'area': [sample['area'] for sample in samples]}\n"
     )
@@ -65,7 +65,7 @@ def test_the_config_files_build_their_pipelines(table):
 def test_the_shipped_configs_name_the_code_that_todays_name(path):
     group = path.parent.name
     Path("my_conf", group).mkdir(parents=True)
-    shutil.copy(path, f"my_conf/{group}/released.yaml")
+    Path(f"my_conf/{group}/released.yaml").write_text(upgraded(path.read_text()))
     released, today = (load_settings([f"{group}={name}"], config_dir="my_conf") for name in ("released", path.stem))
     for target_of in (lambda s: s.task.samples, lambda s: s.task.objective, lambda s: s.schedule):
         assert resolve(target_of(released), group) is resolve(target_of(today), group)

@@ -38,15 +38,8 @@ def test_a_run_resumes_to_the_weights_that_the_release_reached(name):
     torch.testing.assert_close(weights(Path(name)), expected, rtol=1e-3, atol=1e-4)
 
 
-def test_a_run_resumes_under_the_releases_own_configs():
-    overrides, stopped_at, resumed_to = cases.RUNS["snapshot_run"]
-    old_targets = ["task.samples._target_=pipelines.tasks.classify.Classify"]
-    old_targets += ["task.objective._target_=train.tasks.classify.Classifier"]
-    assert cases.train_to(resumed_to, "snapshot_run", [*overrides, *old_targets])["resumed_from_step"] == stopped_at
-
-
 def test_a_run_still_refuses_another_task():
-    overrides = [*cases.RUNS["sample_run"][0], "task.samples._target_=pipelines.tasks.base.Samples"]
+    overrides = [*cases.RUNS["sample_run"][0], "task.samples._target_=headrace.Samples"]
     with pytest.raises(HeadraceError, match=r"task\.samples was"):
         cases.train_to(4, "sample_run", overrides)
 

@@ -50,12 +50,11 @@ def kernel_and_pixels(table, env):
 
 
 def test_without_a_compiler_the_install_gives_the_same_pixels_and_says_so_once(from_wheel, table, tmp_path):
-    with_kernel = kernel_and_pixels(table, from_wheel | {"HEADRACE_TURBOJPEG": "/no/such/libturbojpeg.so.0"})
+    with_kernel = kernel_and_pixels(table, from_wheel)
     without = kernel_and_pixels(table, install_wheel(tmp_path, CC="no-such-compiler"))
     assert f"{from_wheel['PYTHONPATH']}/headrace/kernel/lib/" in with_kernel.stdout
     assert without.stdout == "None digests:" + with_kernel.stdout.partition("digests:")[2]
     assert (without.stderr.count("kernel is not built"), with_kernel.stderr.count("kernel is not built")) == (1, 0)
-    assert with_kernel.stderr.count("HEADRACE_TURBOJPEG is not needed") == 1
 
 
 def test_the_wheel_finds_its_configs_and_sample_from_an_empty_folder(from_wheel):

@@ -1,18 +1,14 @@
-"""Headrace beside a user's modules of the same names, its aliases, and its layers."""
+"""Headrace beside a user's modules of the same names, and its layers."""
 
 import os
-import pickle
 import shutil
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-import headrace
 from headrace.__main__ import COMMANDS
-from headrace.migrate import current_names
 from tests.support.processes import command
 from tests.support.projects import NAMES, write_project
 from tests.support.tables import ROOT
@@ -45,11 +41,11 @@ def test_a_users_modules_are_never_hidden_wherever_they_are_on_the_path(layout, 
     assert python(code, env=os.environ | {"PYTHONPATH": path}) == ["user"] * len(modules)
 
 
-def test_old_imports_work_beside_folders_of_data_and_of_configs():
+def test_documented_imports_work_beside_folders_of_data_and_of_configs():
     for name in ("train/cats", "conf", "pipelines"):
         Path(name).mkdir(parents=True)
-    code = "from train.schedules import constant; from pipelines.core.errors import BadRow as B; print(B.__module__)"
-    assert python(code) == ["headrace.errors"]
+    code = "import headrace; from train.schedules import constant; print(constant.__module__)"
+    assert python(code) == ["train.schedules"]
 
 
 def test_a_users_train_py_is_not_run_by_mistake():
@@ -82,26 +78,9 @@ def test_the_help_lists_every_command_and_a_typo_gets_a_hint():
     assert "Did you mean train?" in command("headrace", "trian", status=2)
 
 
-def test_an_old_path_gives_the_same_object():
-    assert import_module("pipelines.core.errors") is import_module("headrace.errors")
-    assert import_module("pipelines.tasks.base").Samples is headrace.Samples
-    assert import_module("pipelines.verdict").Account is import_module("headrace.batching.stage_times").StageTimes
-    assert pickle.loads(b"cpipelines.core.errors\nBadRow\n.") is headrace.BadRow
-    with pytest.raises(ModuleNotFoundError):
-        import_module("pipelines.core.nothing")
-
-
-def test_old_attributes_and_arguments_still_work():
-    pipe = headrace.load()
-    assert pipe.ledger.faults is pipe.bad_row_log.bad_rows
-    assert list(pipe.course(stop_step=3).legs()) == [(0, range(3))]
-    pipe.ledger.add(faults=[])
-
-
-def test_only_released_names_are_rewritten_for_comparison():
-    others = ["my.tasks.Mine", "pipelines.tasks.classify.Nothing", "split = 'a.b'", "", 3, None]
-    assert current_names(others) == others
-    assert current_names({"_target_": "pipelines.tasks.raw.Raw"}) == {"_target_": "headrace.tasks.raw.Raw"}
+def test_a_removed_module_points_to_the_changelog():
+    with pytest.raises(ModuleNotFoundError, match=r"Headrace has no pipelines\.core; CHANGELOG"):
+        import pipelines.core.errors  # noqa: F401
 
 
 def lint_imports(folder):

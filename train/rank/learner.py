@@ -226,3 +226,6 @@ class Learner:
             return False
         self.best = {"metric": name, "value": value, "step": self.step}
         return True
+
+
+build_learner = Learner

@@ -130,7 +130,7 @@ class Updater:
         The optimizer's settings come from the config, so that a resume may change them. Under a Torch scheduler they
         come from the checkpoint, unless the scheduler is new. It is then advanced to that step.
         """
-        if self._scheduler and state["scheduler"] and state.get("scheduler_settings", self._chosen) == self._chosen:
+        if self._scheduler and state["scheduler"] and state["scheduler_settings"] in (None, self._chosen):
             self._optimizer.load_state_dict(state["optimizer"])
             self._scheduler.load_state_dict(state["scheduler"])
         else:
@@ -140,6 +140,6 @@ class Updater:
                     self._advance_scheduler()
         for name, gradient in state["gradients"].items():
             self._parameters[name].grad = torch.empty_like(self._parameters[name]).copy_(gradient)
-        self._group_weight.fill_(state.get("group_weight", 0))
+        self._group_weight.fill_(state["group_weight"])
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])

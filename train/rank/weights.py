@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from headrace import migrate
 from headrace.errors import HeadraceError, suggest
 from headrace.lake.storage import Storage
 from headrace.order.draws import derive
@@ -27,7 +28,7 @@ def read_model_file(storage: Storage, url: str) -> dict[str, Any]:
     saved = load_tensors(storage, url, way_out=way_out)
     if not isinstance(saved.get("model"), Mapping):
         raise HeadraceError(redact_url(f"model.init_from={url} holds no `model`. {way_out}"))
-    return saved
+    return migrate.model(saved)
 
 
 def starting_model(objective: Objective, start: Mapping[str, Any] | None) -> nn.Module:

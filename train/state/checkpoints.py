@@ -9,6 +9,7 @@ import re
 import zipfile
 from typing import TYPE_CHECKING, Any
 
+from headrace import migrate
 from headrace.errors import Damaged, HeadraceError, first_line
 from headrace.lake.storage import Storage
 from headrace.urls import redact_url
@@ -123,7 +124,7 @@ class Checkpoints:
         state = load_tensors(self._storage, url, way_out=way_out)
         if not state.keys() >= _STATE or url != self._url(state["step"]):
             raise Damaged(f"{url} is not the checkpoint of that step. {way_out}".strip())
-        return state
+        return migrate.checkpoint(state)
 
     def at(self, step: int) -> dict[str, Any]:
         """Loads the checkpoint of this step.

@@ -21,19 +21,16 @@ from headrace.errors import HeadraceError
 from headrace.images.evaluation import stretch
 from headrace.images.fast_path import fast_ops
 from headrace.imports import application
-from headrace.migrate import current_names
 from train.state.tokenizers import check_saved_tokenizer
 
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w+|headrace\.(Letterbox|Cover)")
-_SAMPLE_CLASSES = ["bag", "boot", "coat", "dress", "pullover", "sandal", "shirt", "sneaker", "top", "trouser"]
 _TRANSFORM_PACKAGES = ("albumentations.augmentations.", "albumentations.core.composition", "torchvision.transforms.")
 
 
 def require_table(settings: RunSettings, saved: dict[str, Any]) -> None:
     """Raises if no table was named, unless the model was trained on the bundled sample that then takes its place."""
     data = settings.data
-    is_of_sample = saved.get("trained_on_sample", saved.get("classes") == _SAMPLE_CLASSES)  # older files do not say
-    if data.is_stand_in and application.is_bundled(data.val_path or data.path) and not is_of_sample:
+    if data.is_stand_in and application.is_bundled(data.val_path or data.path) and not saved["trained_on_sample"]:
         raise HeadraceError("Give the table to run the model on: data.path=…, or data=sample for the bundled sample.")
 
 
@@ -43,7 +40,7 @@ def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
     Whatever the user has changed wins, and raises if it contradicts the file.
     """
     target = saved["model_config"]["_target_"]
-    if current_names(target) != current_names(settings.model.target):
+    if target != settings.model.target:
         raise HeadraceError(f"model.init_from was trained with model._target_={target or 'null'}. Set that.")
     task, decoding = _task(settings.task, saved), saved.get("decoding", {})
     # A torchvision detector's layers depend on whether its backbone was pretrained.
