@@ -11,6 +11,7 @@ from headrace.lake.listing import NOT_IN_VERSION, Listing, list_table
 from headrace.lake.selection import Selection
 from headrace.lake.storage import Stat, Storage
 from headrace.lake.table_version import UnsupportedFeature
+from headrace.lake.weights import with_weights
 from headrace.urls import redact_url, url_under
 
 log = logging.getLogger("headrace")
@@ -19,8 +20,9 @@ log = logging.getLogger("headrace")
 def check_unchanged(
     storage: Storage, index: Index, selection: Selection, *, tell_of_new_files: bool = True, is_trained_on: bool = False
 ) -> Index:
-    """Check a saved index against the newest version of the selected table, and return it with that table's root.
+    """Check a saved index against the newest version of the selected table, and return it ready to be read.
 
+    It then has that table's root, and its rows' weights.
     Raises if an indexed file is missing or rewritten. If the index `is_trained_on` from here on, it also raises for
     rows that the table's log has deleted since, unless the selection asks for the very version that was indexed.
     """
@@ -64,7 +66,7 @@ def check_unchanged(
             f"Ignoring {len(added)} new file(s) in {selection.path_setting}, such as {added[0]}: a run keeps the files "
             "it began with."
         )
-    return index
+    return with_weights(storage, index)
 
 
 def _way_out(index: Index, selection: Selection) -> str:

@@ -2,25 +2,21 @@
 
 import io
 import json
-import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import Damaged, HeadraceError, first_line
+from headrace.errors import HeadraceError
 from headrace.lake.column_mapping import ColumnMapping
+from headrace.lake.labels import Label
 from headrace.lake.listing import DataFile
 from headrace.lake.row_lengths import RowLengths
 from headrace.urls import redact_url, url_under
-
-VERSION = 1
-_JOINED_VERSION = 2  # an archive of the sources' own
-_OF_LOGGED_TABLES = ("table_version", "column_mapping")
 
 GROUPS = pa.schema(
     {
@@ -47,6 +43,19 @@ def from_bytes(content: bytes | memoryview) -> pa.Table:
     return pa.ipc.open_stream(content).read_all()
 
 
+def without_secrets(files: Iterable[DataFile]) -> list[DataFile]:
+    return [file._replace(path=redact_url(file.path)) if "?" in file.path else file for file in files]
+
+
+class Weighting(NamedTuple):
+    """How the rows' weights follow from their columns."""
+
+    column: str | None  # of weights
+    label: str | None  # the column whose classes are balanced; see `read_labels` for the rest
+    classes: Sequence[Label] | None
+    minus_one_is_null: bool
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Index:
     """The files, row groups and kept rows of a table. Row ids count the kept rows in the order of `groups`."""
@@ -56,7 +65,6 @@ class Index:
     partitions: dict[str, pa.Array]  # the needed keys, a value for each file
     groups: pa.Table  # only those with a kept row; see GROUPS
     schema: pa.Schema  # the needed columns, flat; nullable only where a null may occur
-    weights: np.ndarray | None  # by row id, if rows are drawn by weight
     found_rows: int  # in the files that were opened, before filters
     pruned_files: int  # ruled out by their partition keys and never opened
     other_files: list[str]  # listed, but not among `files`
@@ -64,6 +72,9 @@ class Index:
     column_mapping: ColumnMapping | None = None
     # For needed columns that some files lack, what the table's log gives in their place. It is null for other files.
     defaults: dict[str, pa.Array] = field(default_factory=dict)
+    share: tuple[float, float] | None = None  # if rows were chosen by the hash of their place; see `scan.in_share`
+    weighting: Weighting | None = None  # if rows are drawn by weight
+    row_weights: np.ndarray | None = None  # see `weights`
     lengths: RowLengths | None = None  # if the order of rows depends on them; never saved
     sources: Mapping[str, "Index"] = field(default_factory=dict)  # by name, if this index joins several
 
@@ -81,7 +92,6 @@ class Index:
             partitions={},
             groups=pa.concat_tables(groups).combine_chunks(),
             schema=first.schema,
-            weights=None,
             found_rows=sum(index.found_rows for index in sources.values()),
             pruned_files=sum(index.pruned_files for index in sources.values()),
             other_files=[],
@@ -92,6 +102,12 @@ class Index:
     def tables(self) -> list["Index"]:
         """The index of each source, or just this one."""
         return list(self.sources.values()) or [self]
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """Each row's weight by row id, if rows are drawn by weight."""
+        assert self.row_weights is not None or not self.weighting, "a loaded index needs `with_weights` first"
+        return self.row_weights
 
     def only(self, columns: Sequence[str]) -> "Index":
         """The same rows, with just some of the columns."""
@@ -147,25 +163,6 @@ class Index:
         facts = self.url(file), size, version, number, mask and sha256(mask).hexdigest(), partition, self.column_mapping
         return json.dumps(facts, default=str) if version else None
 
-    def _groups_by_location(self) -> dict[tuple[str, int], int]:
-        """Map each row group's file URL and number within the file to its offset in `groups`."""
-        pairs = zip(self.column("file").tolist(), self.column("number").tolist(), strict=True)
-        return {(self.url(file), number): group for group, (file, number) in enumerate(pairs)}
-
-    def rows_shared_with(self, other: "Index") -> int:
-        """Count the stored rows that both indexes keep."""
-        ours, theirs, shared = self._groups_by_location(), other._groups_by_location(), 0
-        for location in ours.keys() & theirs.keys():
-            our_rows, their_rows = self.kept(ours[location]), other.kept(theirs[location])
-            if our_rows is None or their_rows is None:
-                shared += min(self.column("rows")[ours[location]], other.column("rows")[theirs[location]])
-            else:
-                shared += len(np.intersect1d(our_rows, their_rows, assume_unique=True))
-        return int(shared)
-
-    def _files_without_secrets(self) -> list[DataFile]:
-        return [file._replace(path=redact_url(file.path)) if "?" in file.path else file for file in self.files]
-
     def fingerprint(self) -> str:
         """Hash the files' versions and the rows and columns taken from them. The table's root is left out."""
         if self.sources:
@@ -173,7 +170,7 @@ class Index:
                 repr([(name, index.fingerprint()) for name, index in self.sources.items()]).encode()
             ).hexdigest()
         contents: dict[str, Any] = {
-            "files": self._files_without_secrets(),
+            "files": without_secrets(self.files),
             "columns": [(column.name, str(column.type)) for column in self.schema],
             "partitions": {key: values.to_pylist() for key, values in self.partitions.items()},
             "groups": [self.column(name).tolist() for name in ("file", "number")],
@@ -189,61 +186,12 @@ class Index:
         return sha256(json.dumps(contents, sort_keys=True, default=str).encode()).hexdigest()
 
     def save(self) -> bytes:
-        """Serialise the index as a NumPy archive of JSON and Arrow streams. Nothing in it is pickled."""
-        if self.sources:
-            names = json.dumps({"version": _JOINED_VERSION, "sources": list(self.sources)}).encode()
-            return _archive({"facts": names, **{f"source {n}": index.save() for n, index in enumerate(self.tables)}})
-        header = {"version": VERSION, "root": redact_url(self.root), "files": self._files_without_secrets()}
-        header |= {name: getattr(self, name) for name in ("found_rows", "pruned_files", "other_files")}
-        header |= {name: value for name in _OF_LOGGED_TABLES if (value := getattr(self, name)) is not None}
-        parts = {
-            "facts": json.dumps(header).encode(),
-            "partitions": to_bytes(pa.table(self.partitions)),
-            "groups": to_bytes(self.groups),
-            "schema": to_bytes(self.schema.empty_table()),
-        }
-        if self.defaults:
-            parts["defaults"] = to_bytes(pa.table(self.defaults))
-        if self.weights is not None:
-            parts["weights"] = self.weights.astype("<f4").tobytes()
-        return _archive(parts)
+        from headrace.lake.saved_index import save_index
 
-    @classmethod
-    def load(cls, content: bytes, name: str = "The saved index") -> "Index":
-        """Read back what `save` returned. Raises for damage, which its checksums show, or another format version."""
-        try:
-            return cls._load(content)
-        except (HeadraceError, MemoryError):
-            raise
-        except Exception as error:  # zipfile, zlib, NumPy and Arrow each have their own
-            raise Damaged(f"{name} is damaged ({first_line(error)[:120]}). Restore it, or start a new run.") from None
+        return save_index(self)
 
-    @classmethod
-    def _load(cls, content: bytes) -> "Index":
-        if damaged := zipfile.ZipFile(io.BytesIO(content)).testzip():
-            raise ValueError(f"{damaged} fails its checksum")
-        parts = {name: array.tobytes() for name, array in np.load(io.BytesIO(content)).items()}
-        header = json.loads(parts["facts"])
-        if (version := header.pop("version")) == _JOINED_VERSION and "sources" in header:
-            return cls.joined({name: cls._load(parts[f"source {n}"]) for n, name in enumerate(header["sources"])})
-        if version != VERSION:
-            raise HeadraceError(f"The saved index has format version {version}; upgrade Headrace to read it.")
-        return cls(
-            **header | {"files": [DataFile(*file) for file in header["files"]]},
-            partitions=_columns(parts["partitions"]),
-            defaults=_columns(parts["defaults"]) if "defaults" in parts else {},
-            weights=np.frombuffer(parts["weights"], "<f4") if "weights" in parts else None,
-            groups=from_bytes(parts["groups"]),
-            schema=from_bytes(parts["schema"]).schema,
-        )
+    @staticmethod
+    def load(content: bytes, name: str = "The saved index") -> "Index":
+        from headrace.lake.saved_index import load_index
 
-
-def _columns(content: bytes) -> dict[str, pa.Array]:
-    table = from_bytes(content)
-    return {name: table[name].combine_chunks() for name in table.column_names}
-
-
-def _archive(parts: dict[str, bytes]) -> bytes:
-    archive = io.BytesIO()
-    np.savez_compressed(archive, allow_pickle=False, **{k: np.frombuffer(v, np.uint8) for k, v in parts.items()})
-    return archive.getvalue()
+        return load_index(content, name)

@@ -1,13 +1,10 @@
 """Builds a table's index: lists and prunes its files, reads their footers, settles the types and scans the rows."""
 
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,20 +15,17 @@ from headrace.lake import file_order
 from headrace.lake.column_types import known_names, settle_types
 from headrace.lake.constants import defaults_in_use, refuse_stored_keys
 from headrace.lake.footers import Footers
-from headrace.lake.index import GROUPS, Index
-from headrace.lake.labels import Label, matcher, plain_label, with_class_names
+from headrace.lake.index import GROUPS, Index, Weighting
+from headrace.lake.labels import Label, read_labels, with_class_names
 from headrace.lake.listing import NOT_IN_VERSION, NOT_PARQUET, DataFile, Listing, list_table
 from headrace.lake.parquet import ParquetSource
 from headrace.lake.scan import Query, scan_file
 from headrace.lake.schema import expand_patterns
 from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
-from headrace.lake.weights import row_weights
+from headrace.lake.threads import in_parallel
+from headrace.lake.weights import with_weights
 from headrace.order.mixing import GroupCounts
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-_QUICK_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -86,8 +80,6 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
         share_key=share_key,
         needed=needed,
         label=selection.label,
-        weight=selection.weight,
-        balance=selection.balance,
     )
     stored = _scan_files(threads, sources, partitions, defaults, query, listing, selection.without)
     groups = stored if stored["rows"].to_numpy().all() else stored.filter(pc.greater(stored["rows"], 0))
@@ -99,6 +91,8 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     labels, label_counts = _count_labels(groups, selection)
     strata = _strata(groups, files, len(labels), label_counts)
     with_nulls = set(pc.list_flatten(groups["with_nulls"]).unique().to_pylist())
+    balanced = selection.label if selection.balance else None
+    weighting = Weighting(selection.weight, balanced, selection.classes, selection.minus_one_is_null)
     index = Index(
         root=listing.root,
         files=files,
@@ -106,7 +100,8 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
         defaults={name: values.take(list(sources)) for name, values in defaults.items() if name in needed},
         groups=groups.append_column("stratum", pa.array(strata)).select(GROUPS.names).cast(GROUPS).combine_chunks(),
         schema=pa.schema([schema.field(name).with_nullable(name in with_nulls) for name in needed]),
-        weights=_weights(groups, selection, labels, label_counts),
+        share=None if share_key or selection.share == (0, 1) else selection.share,
+        weighting=weighting if weighting.column or weighting.label else None,
         found_rows=found_rows,
         pruned_files=len(listing.files) - len(unpruned),
         other_files=sorted({file.path for file in listing.files} - {file.path for file in files}),
@@ -115,7 +110,7 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     )
     if class_names and selection.label:
         index = replace(index, schema=with_class_names(index.schema, selection.label, class_names))
-    return IndexedTable(index, listing, schemas, selection.label, labels, label_counts)
+    return IndexedTable(with_weights(storage, index), listing, schemas, selection.label, labels, label_counts)
 
 
 def _scan_files(
@@ -147,24 +142,6 @@ def _strata(groups: pa.Table, files: list[DataFile], num_labels: int, label_coun
     folders = np.unique([file.path.rpartition("/")[0] for file in files], return_inverse=True)[1]
     commonest = [offsets[counts.argmax()] if len(counts) else 0 for offsets, counts in label_counts]
     return folders[groups["file"].to_numpy()] * (num_labels + 1) + (commonest or 0)
-
-
-def in_parallel(threads: Callable[[], int], function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """Map a function over items on threads, and return the results in order.
-
-    It stays on the calling thread while items are as quick as cached ones, where threads would only contend for the
-    GIL. `threads` is asked for their number after that.
-    """
-    rest, results, began = iter(items), [], time.perf_counter()
-    for item in rest:
-        results.append(function(item))
-        if time.perf_counter() > began + _QUICK_SECONDS * (20 + len(results)):
-            break
-    pool = ThreadPoolExecutor(threads())
-    try:
-        return results + list(pool.map(function, rest))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _prune(listing: Listing, selection: Selection) -> list[int]:
@@ -217,23 +194,10 @@ def _count_labels(groups: pa.Table, selection: Selection) -> tuple[list[Label | 
     values = pc.list_flatten(groups["labels"])
     distinct = values.unique()
     try:
-        labels = [plain_label(value) for value in distinct.to_pylist()]
+        labels = read_labels(distinct, selection.classes, minus_one_is_null=selection.minus_one_is_null)
     except (ValueError, TypeError, OverflowError) as error:
         setting = f"{selection.required[selection.label]}={selection.label}"
         raise HeadraceError(f"{setting} does not hold classes ({error}). Name a column of integers or text.") from None
-    labels = [None if label == -1 and selection.minus_one_is_null else label for label in labels]
-    labels = list(map(matcher(selection.classes), labels)) if selection.classes else labels
     edges = np.cumsum(pc.list_value_length(groups["labels"]).to_numpy())[:-1]
     offsets = np.split(pc.index_in(values, distinct).to_numpy(), edges)
     return labels, list(zip(offsets, np.split(pc.list_flatten(groups["counts"]).to_numpy(), edges), strict=True))
-
-
-def _weights(
-    groups: pa.Table, selection: Selection, labels: list[Label | None], counts: GroupCounts
-) -> np.ndarray | None:
-    """Return each kept row's sampling weight, or None if rows are neither weighted nor balanced."""
-    if not selection.balance:
-        return row_weights(groups, None) if selection.weight else None
-    offsets = {label: offset for offset, label in enumerate(labels)}  # data.classes may make one label of several
-    classes = np.array([-1 if label is None else offsets[label] for label in labels])
-    return row_weights(groups, [classes[own] for own, _ in counts])

@@ -34,6 +34,12 @@ def plain_label(value: Any) -> Label | None:
     return int(value)
 
 
+def read_labels(values: pa.Array, classes: Sequence[Label] | None, *, minus_one_is_null: bool) -> list[Label | None]:
+    """Convert cells to labels, and those to the `classes` that they stand for, if any are given."""
+    labels = [None if label == -1 and minus_one_is_null else label for label in map(plain_label, values.to_pylist())]
+    return list(map(matcher(classes), labels)) if classes else labels
+
+
 def list_classes(labels: Iterable[Label]) -> list[Label]:
     """Return the label of each class number.
 

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
@@ -15,15 +15,14 @@ from headrace.errors import HeadraceError
 from headrace.lake.filters import Filter, high, low
 from headrace.lake.index import from_bytes, to_bytes
 from headrace.lake.parquet import ParquetSource
-from headrace.lake.weights import narrowed, stored_weights
 from headrace.order.draws import derive, uniform
 
-_VERSION = 3  # of the format of cached scans; part of their key
+_VERSION = 4  # of the format of cached scans; part of their key
 
 
 @dataclass(frozen=True, kw_only=True)
 class Query:
-    """What a scan is asked: which rows to keep, and which columns to measure, count and weigh by."""
+    """What a scan is asked: which rows to keep, and which columns to measure and count."""
 
     schema: pa.Schema  # every column named below
     filter: Filter | None
@@ -31,8 +30,6 @@ class Query:
     share_key: str | None  # the column that is hashed, in place of the row's file and its number there
     needed: tuple[str, ...]
     label: str | None
-    weight: str | None
-    balance: bool
 
 
 def leaf_values(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
@@ -40,10 +37,19 @@ def leaf_values(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArra
     return pc.list_flatten(column, recursive=True) if pa.types.is_nested(column.type) else column
 
 
+def in_share(share: Sequence[float], *identity: str | np.ndarray) -> np.ndarray:
+    """Return a mask of the rows whose hash lies in this part of [0, 1).
+
+    A row's identity is either a checksum of its key, or its file's name and its number in that file.
+    """
+    hashes = uniform(derive("split", *identity), 1)[:, 0]
+    return (share[0] <= hashes) & (hashes < share[1])
+
+
 def scan_file(
     source: ParquetSource, name: str, partition: Mapping[str, pa.Scalar], query: Query, deleted_rows: np.ndarray
 ) -> pa.Table:
-    """Return a table with a row for each row group: its kept rows, their size, nulls, labels and weights.
+    """Return a table with a row for each row group: its kept rows, their size, nulls and labels.
 
     `name` is what `Query.share` hashes for the file. `deleted_rows` ascend. The result is kept in the disk cache under
     the file's version and all that was asked.
@@ -51,7 +57,7 @@ def scan_file(
     condition = query.filter and query.filter.canonical
     fields = [(field.name, str(field.type), field.metadata) for field in query.schema]
     key = repr(("scan", _VERSION, source.identity, name, dict(partition), fields, condition))
-    key += repr((query.share, query.share_key, query.needed, query.label, query.weight, query.balance))
+    key += repr((query.share, query.share_key, query.needed, query.label))
     key += repr((source.column_mapping, sha256(deleted_rows.tobytes()).hexdigest()))
     if (cached := source.storage.cache.get(key)) is not None:
         return from_bytes(cached)
@@ -85,8 +91,6 @@ def _scan(
         "with_nulls": pa.list_(pa.string()),
         "labels": pa.large_list(label_type),
         "counts": pa.large_list(pa.int64()),
-        "row_labels": pa.large_binary(),  # each kept row's offset in `labels`, to balance by; see `weights.narrowed`
-        "weights": pa.large_binary(),
     }
     return pa.Table.from_pylist(summaries, pa.schema(schema))
 
@@ -103,8 +107,7 @@ def _scan_group(
     """Summarise one row group, reading only the columns for which the footer is not enough."""
     stored_rows = source.metadata.row_group(group).num_rows
     has_nulls = {name: _has_nulls(source, group, partition, query.schema.field(name)) for name in query.needed}
-    to_read = {name for name, answer in has_nulls.items() if answer is None} | {query.label, query.weight}
-    to_read |= {query.share_key}
+    to_read = {name for name, answer in has_nulls.items() if answer is None} | {query.label, query.share_key}
     to_read |= set(query.filter.columns if query.filter else ())
     table = source.read(group, pa.schema([field for field in query.schema if field.name in to_read]), partition)
 
@@ -112,13 +115,10 @@ def _scan_group(
     keep[deleted_rows - first_row] = False
     if query.filter:
         keep &= query.filter.rows(table if table.num_columns else pa.table({"": pa.nulls(stored_rows)}))
-    if query.share != (0, 1):
-        if query.share_key:
-            keys = derive("split", _checksums(table[query.share_key], keep, query.share_key, source.url))
-        else:
-            keys = derive("split", file_name, np.arange(first_row, first_row + stored_rows))
-        hashes = uniform(keys, 1)[:, 0]
-        keep &= (query.share[0] <= hashes) & (hashes < query.share[1])
+    if query.share_key:
+        keep &= in_share(query.share, _checksums(table[query.share_key], keep, query.share_key, source.url))
+    elif query.share != (0, 1):
+        keep &= in_share(query.share, file_name, np.arange(first_row, first_row + stored_rows))
     rows = int(keep.sum())
     if rows < stored_rows and table.num_columns:
         table = table.filter(keep)
@@ -136,10 +136,6 @@ def _scan_group(
     if query.label:
         counted = pc.value_counts(leaf_values(table[query.label]))
         summary |= {"labels": counted.field("values"), "counts": counted.field("counts")}
-        if query.balance:
-            summary["row_labels"] = narrowed(pc.index_in(table[query.label], summary["labels"]).to_numpy())
-    if query.weight:
-        summary["weights"] = narrowed(stored_weights(table[query.weight], query.weight, source.url))
     return summary
 
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.lake.index import Index, from_bytes, to_bytes
-from headrace.lake.indexing import in_parallel
 from headrace.lake.reader import Reader
 from headrace.lake.storage import Storage
+from headrace.lake.threads import in_parallel
 
 MOST_VALUES = 64
 _VERSION = 1  # of what is cached; part of its key
@@ -38,7 +38,7 @@ def count_values(storage: Storage, index: Index, field: pa.Field) -> pa.Table:
         return pa.table({"group": np.full(len(values), group), "value": values, "rows": rows})
 
     groups = range(index.groups.num_rows)
-    result = pa.concat_tables(in_parallel(lambda: storage.threads, count, groups)).combine_chunks()
+    result = pa.concat_tables(in_parallel(storage.threads, count, groups)).combine_chunks()
     if all(file.version for file in index.files):
         storage.cache.put(key, to_bytes(result))
     return result
