@@ -1,12 +1,12 @@
 """Runs the user's `batch_steps`, each of which takes one rank's whole batch and returns a new one."""
 
-import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
 from headrace.config.section import Target
-from headrace.config.targets import instantiate
+from headrace.config.targets import build_transform
 from headrace.errors import HeadraceError
 from headrace.order.draws import Keys, derive
 from headrace.samples.base import Batch
@@ -21,24 +21,23 @@ class BatchSteps:
     """
 
     def __init__(self, targets: Sequence[Target] = ()) -> None:
-        steps = [instantiate(target, "batch_steps") for target in targets]
-        self._steps = [
-            (target["_target_"], step, inspect.signature(step).parameters.keys() & {"keys", "rng"})
-            for target, step in zip(targets, steps, strict=True)
-        ]
+        self._steps = [build_transform(target, "batch_steps") for target in targets]
+        self.is_thread_safe = all(step.is_thread_safe for step in self._steps)
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         own = {name: batch[name].copy() for name in ("row_id", "valid")}
-        with generators_restored():
-            for number, (name, step, wanted) in enumerate(self._steps):
-                step_keys = derive(keys, "batch_steps", number)
-                seed_generators(seed := int(step_keys[0]))
-                offered = {"keys": step_keys, "rng": np.random.default_rng(seed) if "rng" in wanted else None}
+        with nullcontext() if self.is_thread_safe else generators_restored():
+            for number, step in enumerate(self._steps):
+                name, step_keys = step.name, derive(keys, "batch_steps", number)
+                seed = int(step_keys[0])
+                if not self.is_thread_safe:
+                    seed_generators(seed)
+                rng = np.random.default_rng(seed) if "rng" in step.parameters else None
                 try:
-                    batch = step(batch, **{parameter: offered[parameter] for parameter in wanted})
+                    batch = step(batch, keys=step_keys, rng=rng)
                     if not isinstance(batch, dict):
                         raise TypeError(f"it returned {type(batch).__name__}, not a dict of arrays")
                     batch = own | {key: np.asarray(value) for key, value in batch.items()}

@@ -1,11 +1,11 @@
-"""Builds the objects that a config names with `_target_`."""
+"""Builds the objects that a config names with `_target_`, and describes them for a recipe."""
 
 import inspect
 import json
 import os
 import pkgutil
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
@@ -15,11 +15,24 @@ from headrace.config.numbers import as_declared
 from headrace.config.section import Target
 from headrace.errors import HeadraceError, suggest
 from headrace.imports import application
+from headrace.transforms.base import Transform
+from headrace.transforms.fingerprint import LIBRARIES, fingerprint
 
-INSTANCE = "_instance_"  # the key under which a target holds an object that was built in the user's script
+INSTANCE = "_instance_"  # the key under which a target holds a `Transform` that was built in the user's script
 _RESERVED_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", INSTANCE)
-# Targets in these packages are not the user's own code.
-_LIBRARIES = ("albumentations", "headrace", "torch", "torchvision", "timm")
+_SOURCE_DIGITS = 12
+
+
+def live_target(function: Any) -> Target:
+    """The target for an object of the user's script. Its fingerprint is taken here, before any call can change it."""
+    transform = Transform.of(function)
+    _ = transform.fingerprint
+    return {"_target_": transform.name, INSTANCE: transform}
+
+
+def instance(target: Target) -> Any:
+    """The object of the user's script that a target holds, or None."""
+    return target[INSTANCE].function if INSTANCE in target else None
 
 
 def arguments(target: Target) -> dict[str, Any]:
@@ -30,7 +43,7 @@ def arguments(target: Target) -> dict[str, Any]:
 def resolve(target: Target, setting: str) -> Any:
     """The class or function that a target names. Errors quote `setting`."""
     if INSTANCE in target:
-        return target[INSTANCE] if inspect.isroutine(target[INSTANCE]) else type(target[INSTANCE])
+        return own if inspect.isroutine(own := instance(target)) else type(own)
     name = target.get("_target_")
     if not isinstance(name, str):
         raise HeadraceError(f"{setting}: {target} needs a `_target_`, the dotted name of a class or function.")
@@ -62,7 +75,7 @@ def instantiate(target: Target, setting: str, *first: Any) -> Any:
     `first` is given, the target is always called, with those as its positional arguments.
     """
     if INSTANCE in target:
-        return target[INSTANCE]
+        return instance(target)
     factory = resolve(target, setting)
     kwargs = {key: _instantiate_nested(value, setting) for key, value in arguments(target).items()}
     try:
@@ -74,6 +87,10 @@ def instantiate(target: Target, setting: str, *first: Any) -> Any:
     except (TypeError, ValueError, Warning) as error:
         reason = " ".join(line.strip() for line in str(error).splitlines() if "errors.pydantic.dev" not in line)
         raise HeadraceError(f"{setting}: cannot build {target['_target_']}: {reason}") from None
+
+
+def build_transform(target: Target, setting: str) -> Transform:
+    return target.get(INSTANCE) or Transform(str(target.get("_target_")), instantiate(target, setting))
 
 
 def _instantiate_nested(value: Any, setting: str) -> Any:
@@ -104,16 +121,47 @@ def as_plain(value: Any) -> Any:
 def user_modules(value: Any) -> set[str]:
     """The top-level modules of the user's own targets."""
     names = {re.split("[.:]", str(target["_target_"] or ""))[0] for target in walk(value)}
-    return names - {*_LIBRARIES, *application.PACKAGES, "", "__main__", "builtins"}
+    return names - {*LIBRARIES, *application.PACKAGES, "", "__main__", "builtins"}
+
+
+def _users_code(value: Any, setting: str) -> Iterator[tuple[str, Any]]:
+    """The name and the class or function of each of the user's own targets."""
+    for target in walk(value):
+        if target["_target_"] and str(target["_target_"]).partition(".")[0] not in LIBRARIES:
+            code = resolve(target, setting)
+            with suppress(OSError, TypeError):  # compiled, or typed into an interpreter
+                if application.is_own_file(inspect.getfile(code)):
+                    continue
+            yield target["_target_"], code
 
 
 def code_digests(value: Any, setting: str) -> dict[str, str]:
-    """A hash of the source of each of the user's own targets, by name. The code that they call is not hashed."""
+    """A hash of the source of each of the user's own targets, by name. Snapshots and cached lengths are keyed by it."""
     digests = {}
-    for target in walk(value):
-        if str(target["_target_"]).partition(".")[0] not in _LIBRARIES:
-            code = resolve(target, setting)
-            with suppress(OSError, TypeError):  # compiled, or typed into an interpreter
-                if not application.is_own_file(inspect.getfile(code)):
-                    digests[target["_target_"]] = sha256(inspect.getsource(code).encode()).hexdigest()[:12]
+    for name, code in _users_code(value, setting):
+        with suppress(OSError, TypeError):  # it has no source
+            digests[name] = sha256(inspect.getsource(code).encode()).hexdigest()[:_SOURCE_DIGITS]
     return digests
+
+
+def recipe_entries(setting: str, value: Any, saved: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """What a recipe holds of a setting: its value as JSON, and under "the code of …" each fingerprint in it.
+
+    To compare with a recipe that was `saved`, pass that. Version 0.1 saved an object's `repr` and a hash of its source,
+    and the entries then take that form too.
+    """
+    saved, live = saved or {}, [target[INSTANCE] for target in walk(value) if INSTANCE in target]
+    has_reprs = any(target.get(INSTANCE) for target in walk(saved.get(setting)))
+
+    def printed(own: Any) -> str | None:
+        is_left_out = isinstance(own, Transform) and not has_reprs
+        return None if is_left_out else re.sub(r" at 0x\w+|__mp_main__\.|__main__\.", "", repr(own))
+
+    plain = json.loads(json.dumps(value, default=printed))
+    named = [{"_target_": target["_target_"]} for target in walk(value) if INSTANCE not in target]
+    code = {name: fingerprint(own) for name, own in _users_code(named, setting)}
+    code |= {f"{own.name} (object {number} in {setting})": own.fingerprint for number, own in enumerate(live, 1)}
+    for name, digest in code_digests(value, setting).items() if saved else ():
+        if len(saved.get(f"the code of {name}", "")) == _SOURCE_DIGITS:
+            code[name] = digest
+    return {setting: plain} | {f"the code of {name}": digest for name, digest in code.items()}

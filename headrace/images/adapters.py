@@ -14,10 +14,11 @@ from PIL import Image
 from headrace.errors import HeadraceError
 from headrace.images.annotations import Annotations, Sample
 from headrace.images.boxes import clipped, without_empty_boxes
-from headrace.images.fast_path import V2, is_timms
 from headrace.images.framing import OwnTransform
+from headrace.images.libraries.origin import TIMM, V1, V2, is_built_on_v2, origin
 from headrace.order.draws import derive
 from headrace.samples.global_random import lend_to_albumentations
+from headrace.transforms.base import Transform
 
 # Transforms that take Pillow's images, and leave everything where it is.
 _OF_COLOURS_ALONE = ("ColorJitter", "GaussianBlur", "Grayscale", "RandomGrayscale", "RandomSolarize", "RandomPosterize")
@@ -31,37 +32,34 @@ class Call(NamedTuple):
     annotations: Annotations | None
 
 
-Transform = Callable[[Sample, Call], Sample]
+Adapted = Callable[[Sample, Call], Sample]
 
 
-def adapt(transform: Any, setting: str, entries: tuple[str, ...]) -> Transform:
+def adapt(transform: Transform, setting: str, entries: tuple[str, ...]) -> Adapted:
     """`entries` are those of the annotations that follow the image."""
-    if isinstance(transform, OwnTransform):
-        return partial(_apply_own, transform)
-    if type(transform).__name__ in ("MixUp", "CutMix", "Mixup"):
+    function: Any = transform.function
+    name = type(function).__name__
+    if isinstance(function, OwnTransform):
+        return partial(_apply_own, function)
+    if name in ("MixUp", "CutMix", "Mixup"):
         raise HeadraceError(f"{setting} takes one image at a time. Set batch_mix.mixup or batch_mix.cutmix instead.")
-    if hasattr(transform, "set_random_state"):
-        return _through_library(_adapt_albumentations(transform, entries))
-    if _needs_a_tensor(transform):
-        return _through_library(partial(_apply_to_tensors, transform))
-    if _needs_pillow(transform):
-        if entries and type(transform).__name__ not in _OF_COLOURS_ALONE:
-            raise HeadraceError(
-                f"{setting}: {type(transform).__name__} would leave `{entries[0]}` behind. Take one from {V2}."
-            )
-        return partial(_apply_to_pillow, transform)
-    if not callable(transform):
-        raise HeadraceError(f"{setting}: {type(transform).__name__} is not callable. Give it a `__call__(image)`.")
-    return _adapt_callable(transform)
+    if hasattr(function, "set_random_state"):
+        return partial(_through_library, partial(_apply_albumentations, _with_annotations(function, entries)))
+    if is_built_on_v2(function):  # which would pass a NumPy image on untouched
+        return partial(_through_library, partial(_apply_to_tensors, function))
+    if _needs_pillow(function):
+        if entries and name not in _OF_COLOURS_ALONE:
+            raise HeadraceError(f"{setting}: {name} would leave `{entries[0]}` behind. Take one from {V2}.")
+        return partial(_apply_to_pillow, function)
+    if not callable(function):
+        raise HeadraceError(f"{setting}: {name} is not callable. Give it a `__call__(image)`.")
+    return partial(_apply_callable, transform)
 
 
-def _through_library(transform: Transform) -> Transform:
-    def apply(sample: Sample, call: Call) -> Sample:
-        if not call.annotations:
-            return transform(sample, call)
-        return call.annotations.from_library(transform(call.annotations.to_library(sample), call))
-
-    return apply
+def _through_library(apply: Adapted, sample: Sample, call: Call) -> Sample:
+    if not call.annotations:
+        return apply(sample, call)
+    return call.annotations.from_library(apply(call.annotations.to_library(sample), call))
 
 
 def _apply_own(transform: OwnTransform, sample: Sample, call: Call) -> Sample:
@@ -74,49 +72,44 @@ def _apply_own(transform: OwnTransform, sample: Sample, call: Call) -> Sample:
     return sample | {"image": images[0]}
 
 
-def _adapt_albumentations(transform: Any, entries: tuple[str, ...]) -> Transform:
-    if entries:
-        import albumentations
+def _with_annotations(transform: Any, entries: tuple[str, ...]) -> Any:
+    """albumentations moves boxes and points only within a `Compose`."""
+    if not entries:
+        return transform
+    import albumentations
 
-        options = {}
-        if "bboxes" in entries:
-            options["bbox_params"] = albumentations.BboxParams(
-                "pascal_voc", ["labels"], clip=True, filter_invalid_bboxes=True
-            )
-        if "keypoints" in entries:
-            options["keypoint_params"] = albumentations.KeypointParams("xy", remove_invisible=False)
-        with warnings.catch_warnings(action="ignore"):  # it warns that a transform of colours leaves boxes alone
-            transform = albumentations.Compose([transform], **options)
-
-    def apply(sample: Sample, call: Call) -> Sample:
-        # Not `set_random_seed`, which gives each transform the same stream: two flips would fire together.
-        transform.set_random_state(call.rng, call.python_rng)
-        lend_to_albumentations(call.rng, call.python_rng)
-        return transform(**sample)
-
-    return apply
+    boxes = albumentations.BboxParams("pascal_voc", ["labels"], clip=True, filter_invalid_bboxes=True)
+    points = albumentations.KeypointParams("xy", remove_invisible=False)
+    with warnings.catch_warnings(action="ignore"):  # it warns that a transform of colours leaves boxes alone
+        return albumentations.Compose(
+            [transform], boxes if "bboxes" in entries else None, points if "keypoints" in entries else None
+        )
 
 
-def _adapt_callable(transform: Any) -> Transform:
-    """Wraps a user's callable, which gets the image, and `rng` or other entries of the sample if it names them.
+def _apply_albumentations(transform: Any, sample: Sample, call: Call) -> Sample:
+    # Not `set_random_seed`, which gives each transform the same stream: two flips would fire together.
+    transform.set_random_state(call.rng, call.python_rng)
+    lend_to_albumentations(call.rng, call.python_rng)
+    return transform(**sample)
+
+
+def _apply_callable(transform: Transform, sample: Sample, call: Call) -> Sample:
+    """A user's callable gets the image, and `rng` or other entries of the sample if it names them.
 
     It returns the new image, or a dict of the entries that it changed.
     """
-    parameters = inspect.signature(getattr(transform, "forward", transform)).parameters
-    image_by_keyword = "image" in parameters or all(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-    def apply(sample: Sample, call: Call) -> Sample:
-        offered = {"rng": call.rng, **sample}
-        extra = {name: value for name, value in offered.items() if name in parameters and name != "image"}
-        result = transform(image=sample["image"], **extra) if image_by_keyword else transform(sample["image"], **extra)
-        changed = result if isinstance(result, dict) else {"image": result}
-        entry = call.annotations.entries[0] if call.annotations else None
-        is_left = entry and entry not in parameters and entry not in changed
-        if is_left and _has_moved(sample["image"], changed.get("image")):
-            raise ValueError(f"it moved the image, so it must also take `{entry}`, and return both in a dict")
-        return sample | changed
-
-    return apply
+    parameters, image = transform.parameters, sample["image"]
+    if "image" in parameters:
+        result = transform(**{"rng": call.rng} | sample)
+    elif all(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        result = transform.function(image=image)
+    else:
+        result = transform(image, **{"rng": call.rng} | sample)
+    changed = result if isinstance(result, dict) else {"image": result}
+    entry = call.annotations.entries[0] if call.annotations else None
+    if entry and entry not in parameters and entry not in changed and _has_moved(image, changed.get("image")):
+        raise ValueError(f"it moved the image, so it must also take `{entry}`, and return both in a dict")
+    return sample | changed
 
 
 def _has_moved(before: Any, after: Any) -> bool:
@@ -134,30 +127,16 @@ def _has_moved(before: Any, after: Any) -> bool:
     return not is_same(before) and (before.shape[:2] != after.shape[:2] or any(map(is_same, turned)))
 
 
-def _needs_a_tensor(transform: Any) -> bool:
-    """Whether this is a torchvision v2 transform, which would pass a NumPy image on untouched.
-
-    So would a subclass of one, and a container of such. Their `Lambda` does not count, since it is the user's own code.
-    """
-    if type(transform).__name__ == "Lambda":
-        return False
-    code = [transform.func] if isinstance(transform, partial) else [transform, *type(transform).__mro__]
-    if any(str(getattr(part, "__module__", "")).startswith(V2) for part in code):
-        return True
-    inner = transform.children() if hasattr(transform, "children") else ()
-    return any(map(_needs_a_tensor, [*inner, *getattr(transform, "transforms", ())]))
-
-
 def _needs_pillow(transform: Any) -> bool:
     """Whether this is a transform of timm's, or an older one of torchvision's that takes no NumPy image."""
-    kind = type(transform)
-    if not kind.__module__.startswith("torchvision.transforms."):
-        return is_timms(transform)
-    if kind.__name__ == "Compose":
+    library, name = origin(transform)
+    if library not in (V1, V2):
+        return library == TIMM
+    if name == "Compose":
         return any(map(_needs_pillow, transform.transforms[:1]))
-    if kind.__name__ == "Lambda":  # one from a config holds a `partial`, and gets the array like any callable there
-        return inspect.isfunction(transform.lambd) and not kind.__module__.startswith(V2)
-    return kind.__name__ not in ("ToPILImage", "ToTensor")
+    if name == "Lambda":  # one from a config holds a `partial`, and gets the array like any callable there
+        return inspect.isfunction(transform.lambd) and library == V1
+    return name not in ("ToPILImage", "ToTensor")
 
 
 def _apply_to_pillow(transform: Any, sample: Sample, call: Call) -> Sample:

@@ -90,6 +90,11 @@ class Augmenter:
     def per_image(self) -> PerImageTransforms:
         return PerImageTransforms(self.per_image_transforms, self.setting, entries=self._entries)
 
+    @property
+    def is_thread_safe(self) -> bool:
+        """The per-image path seeds the global generators, and those that the libraries' objects hold."""
+        return not self.per_image_transforms
+
     def known_size(self) -> tuple[int, int] | None:
         """The output's height and width, if they are known without running the transforms."""
         size = None

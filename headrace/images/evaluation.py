@@ -6,9 +6,10 @@ import cv2
 import numpy as np
 
 from headrace.config.section import Target
-from headrace.config.targets import INSTANCE
+from headrace.config.targets import instance
 from headrace.images import ops
-from headrace.images.fast_path import V2, fast_ops
+from headrace.images.fast_path import fast_ops
+from headrace.images.libraries.origin import ALBUMENTATIONS, V2, albumentations_name, origin
 from headrace.images.resize import ANTIALIASED, ANTIALIASED_CUBIC
 
 Evaluation = Callable[[int, int], tuple[Target, ...]]  # from the training images' height and width
@@ -39,39 +40,26 @@ def like_training(
     own = [op for target in training for op in fast_ops(target) or _longest_side(target)]
     resize = next((op for op in own if isinstance(op, ops.Resize)), None)
     smooth = int(np.max(resize.interpolation)) if resize else cv2.INTER_LINEAR
-    options = {
-        "interpolation": "bicubic" if smooth == ANTIALIASED_CUBIC else "bilinear",
-        "antialias": smooth >= ANTIALIASED,
-    }
+    interpolation, antialias = "bicubic" if smooth == ANTIALIASED_CUBIC else "bilinear", smooth >= ANTIALIASED
+    options = {"size": list(size), "interpolation": interpolation, "antialias": antialias}
     pad = next((op for op in own if isinstance(op, ops.Pad) and any(op.least)), None)
     if resize and resize.least_size == (1, 1) and pad:
         position = "center" if pad.centred else "top_left"
-        return (
-            {
-                "_target_": "headrace.Letterbox",
-                "size": list(size),
-                "fill": list(pad.fill),
-                "position": position,
-                **options,
-            },
-        )
-    if default is fit and (is_oblong or options["antialias"]):
-        return {"_target_": "headrace.Cover", "size": list(size), **options}, {
-            "_target_": f"{V2}.CenterCrop",
-            "size": list(size),
-        }
-    if default is stretch and options["antialias"]:
-        return ({"_target_": f"{V2}.Resize", "size": list(size), **options},)
+        return ({"_target_": "headrace.Letterbox", "fill": list(pad.fill), "position": position, **options},)
+    if default is fit and (is_oblong or antialias):
+        return {"_target_": "headrace.Cover", **options}, {"_target_": f"{V2}.CenterCrop", "size": list(size)}
+    if default is stretch and antialias:
+        return ({"_target_": f"{V2}.Resize", **options},)
     return default(*size)
 
 
 def _longest_side(target: Target) -> list[ops.Op]:
     """Stand-ins for the two steps of albumentations' letterbox, where they take the per-image path."""
-    library, name = target["_target_"].partition(".")[0], target["_target_"].rpartition(".")[2]
-    given = vars(target[INSTANCE]) if library == "albumentations" and INSTANCE in target else target
-    if (library, name) == ("albumentations", "LongestMaxSize"):
+    library, name = origin(built := instance(target))
+    name, given = (name, vars(built)) if library == ALBUMENTATIONS else (albumentations_name(target) or "", target)
+    if name == "LongestMaxSize":
         return [ops.ResizeToFrame((1, 1), cv2.INTER_LINEAR, covers=False)]
-    if (library, name) == ("albumentations", "PadIfNeeded"):
+    if name == "PadIfNeeded":
         fill = tuple(np.broadcast_to(given.get("fill", 0), 3).astype(int).tolist())
         return [ops.Pad((0, 0, 0, 0), (1, 1), cv2.BORDER_CONSTANT, fill, given.get("position") != "top_left")]
     return []

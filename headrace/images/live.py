@@ -5,9 +5,10 @@ from enum import Enum
 from typing import Any
 
 from headrace.config.section import Target
-from headrace.config.targets import INSTANCE, arguments, instantiate, resolve
+from headrace.config.targets import INSTANCE, arguments, instantiate, live_target, resolve
 from headrace.errors import HeadraceError
-from headrace.images.fast_path import V2, fast_ops, is_timms, torchvision_name
+from headrace.images.fast_path import fast_ops
+from headrace.images.libraries.origin import ALBUMENTATIONS, TIMM, V1, V2, origin, torchvision_name
 from headrace.images.libraries.torchvision import as_v2
 
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
@@ -43,14 +44,15 @@ def _built_by_timm(target: Target, setting: str) -> Any:
 def _flattened(transforms: Any) -> list[Any]:
     if isinstance(transforms, list | tuple):
         return [inner for transform in transforms for inner in _flattened(transform)]
-    library, name = _library(transforms), type(transforms).__name__
-    _refuse_box_filters(transforms)
-    always_runs = library == V2 or (library and transforms.p == 1) if name == "Compose" else False
+    library, name = origin(transforms)
+    if library == ALBUMENTATIONS:
+        _refuse_box_filters(transforms)
+    always_runs = name == "Compose" and (library in (V1, V2) or (library == ALBUMENTATIONS and transforms.p == 1))
     return _flattened(transforms.transforms) if always_runs else [transforms]  # the task gives box parameters
 
 
 def _refuse_box_filters(transform: Any) -> None:
-    boxes = getattr(transform, "processors", {}).get("bboxes") if _library(transform) == "albumentations" else None
+    boxes = getattr(transform, "processors", {}).get("bboxes")
     for name in _BOX_FILTERS:
         if boxes and getattr(boxes.params, name, None):
             raise HeadraceError(
@@ -62,34 +64,24 @@ def _refuse_box_filters(transform: Any) -> None:
 def _as_target(transform: Any, setting: str) -> Target:
     if isinstance(transform, dict):
         return transform
-    code = transform if inspect.isroutine(transform) else type(transform)
-    module = str(code.__module__).replace("__mp_main__", "__main__")  # a script's name in a spawned process
-    target = _by_arguments(transform, setting) or {"_target_": f"{module}.{code.__qualname__}", INSTANCE: transform}
+    target = _by_arguments(transform, setting) or live_target(transform)
     if inspect.isclass(transform) or not (callable(transform) or fast_ops(target)):
         raise HeadraceError(f"{setting} must list transform objects or functions, but holds {transform!r}.")
     return target
 
 
-def _library(transform: Any) -> str | None:
-    """The module under which a config would name this object's class. A user's subclass has none."""
-    module = type(transform).__module__
-    if module.startswith("torchvision.transforms."):
-        return V2
-    return "albumentations" if module.startswith("albumentations.") else None
-
-
 def _by_arguments(transform: Any, setting: str) -> Target | None:
     """The target that a config would have, if the transform is one that Headrace runs itself. So both draw alike."""
-    library, name = _library(transform), type(transform).__name__
-    if is_timms(transform) and name in ("MaybeToTensor", "MaybePILToTensor"):
+    library, name = origin(transform)
+    if library == TIMM and name in ("MaybeToTensor", "MaybePILToTensor"):
         return {"_target_": f"{V2}.{name.removeprefix('Maybe')}"}
-    if not library:
+    if library in (None, TIMM):
         return None
     parameters = list(inspect.signature(type(transform).__init__).parameters.values())[1:]
     parameters = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     values = {p.name: getattr(transform, p.name, None) for p in parameters}
-    if library == V2:
-        values = _as_given_to_torchvision(transform, values, setting)
+    if library in (V1, V2):
+        library, values = V2, _as_given_to_torchvision(transform, values, setting)
     changed = {p.name: values[p.name] for p in parameters if not _is_default(values[p.name], p)}
     target = {"_target_": f"{library}.{name}", **changed}
     return target if name in _RUN_ON_THE_DEVICE or fast_ops(target) is not None else None
@@ -97,12 +89,12 @@ def _by_arguments(transform: Any, setting: str) -> Target | None:
 
 def _as_given_to_torchvision(transform: Any, values: dict[str, Any], setting: str) -> dict[str, Any]:
     """Undoes what torchvision's constructors make of their arguments, and leaves only plain values."""
-    name, values = type(transform).__name__, {key: _plain(value) for key, value in values.items()}
-    if not type(transform).__module__.startswith(V2):
+    (library, name), values = origin(transform), {key: _plain(value) for key, value in values.items()}
+    if library == V1:
         values = as_v2(name, values)
     if name == "RandomApply":
         values["transforms"] = as_targets(list(transform.transforms), setting)
-    elif name == "RandomCrop" and values["padding"] and type(transform).__module__.startswith(V2):
+    elif name == "RandomCrop" and values["padding"] and library == V2:
         left, right, top, bottom = values["padding"]
         values["padding"] = [left, top, right, bottom]
     elif name == "RandomErasing" and values["value"] is None:

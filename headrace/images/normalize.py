@@ -6,16 +6,20 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt, ValidationError, validate_call
 
 from headrace.config.section import Target
-from headrace.config.targets import INSTANCE, arguments
+from headrace.config.targets import INSTANCE, arguments, instance
 from headrace.errors import HeadraceError
-from headrace.images.fast_path import V2, fast_ops, is_timms, torchvision_name, transform_name
+from headrace.images.fast_path import fast_ops
 from headrace.images.framing import OwnTransform
 from headrace.images.libraries import timm
+from headrace.images.libraries.origin import TIMM, V2, albumentations_name, origin, torchvision_name
 from headrace.images.libraries.registry import Always, Range, Share
 from headrace.images.libraries.torchvision import Shares
 from headrace.images.pixel_ops import Erase, EraseSeveral
+from headrace.transforms.base import Transform
 
 _TO_TENSOR = ("ToTensorV2", "ToPureTensor")
+_Levels = float | tuple[float] | tuple[float, float, float]
+_Spreads = PositiveFloat | tuple[PositiveFloat] | tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
 
 class Normalize(NamedTuple):
@@ -27,25 +31,15 @@ class Normalize(NamedTuple):
 
 @validate_call
 def _normalize(
-    mean: float | tuple[float] | tuple[float, float, float] = (0.485, 0.456, 0.406),
-    std: PositiveFloat | tuple[PositiveFloat] | tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (
-        0.229,
-        0.224,
-        0.225,
-    ),
+    mean: _Levels = (0.485, 0.456, 0.406),
+    std: _Spreads = (0.229, 0.224, 0.225),
     max_pixel_value: PositiveFloat = 255,
     normalization: Literal["standard"] = "standard",
     p: Always = 1,
 ) -> Normalize:
     """Reads the arguments of `albumentations.Normalize`, and rescales them for pixels that are divided by 255."""
-
-    def per_channel(value: Any) -> tuple[float, ...]:
-        values = (value,) if isinstance(value, float) else value
-        if len(values) == 1:
-            values = values * 3
-        return tuple(channel * (max_pixel_value / 255) for channel in values)
-
-    return Normalize(per_channel(mean), per_channel(std))
+    scaled = (np.broadcast_to(value, 3) * (max_pixel_value / 255) for value in (mean, std))
+    return Normalize(*(tuple(channels.tolist()) for channels in scaled))
 
 
 @validate_call
@@ -54,7 +48,7 @@ def _erase_normalised(
     p: Share = 0.5,
     scale: Shares = (0.02, 0.33),
     ratio: Range = (0.3, 3.3),
-    value: float | tuple[float] | tuple[float, float, float] | Literal["random", "random colour"] = 0,
+    value: _Levels | Literal["random", "random colour"] = 0,
     inplace: bool = False,
     counts: tuple[PositiveInt, PositiveInt] = (1, 1),
 ) -> Target:
@@ -62,16 +56,17 @@ def _erase_normalised(
     mean, std, is_noise = 255 * np.array(normalize.mean), 255 * np.array(normalize.std), isinstance(value, str)
     fill = mean if isinstance(value, str) else mean + std * value
     op = Erase(p, scale, ratio, tuple(fill.tolist()), tuple((std * is_noise).tolist()), per_pixel=value == "random")
-    return {"_target_": "RandomErasing", INSTANCE: OwnTransform(op if counts == (1, 1) else EraseSeveral(op, *counts))}
+    erasing: Any = OwnTransform(op if counts == (1, 1) else EraseSeveral(op, *counts))
+    return {"_target_": "RandomErasing", INSTANCE: Transform("RandomErasing", erasing)}
 
 
 def _name(target: Target) -> str | None:
-    return transform_name(target) or torchvision_name(target)
+    return albumentations_name(target) or torchvision_name(target)
 
 
 def _erasing(target: Target) -> dict[str, Any] | None:
     """The arguments of a random erasing, of torchvision's or of timm's."""
-    if is_timms(transform := target.get(INSTANCE)) and type(transform).__name__ == "RandomErasing":
+    if origin(transform := instance(target)) == (TIMM, "RandomErasing"):
         return timm.erasing_arguments(transform)
     return arguments(target) if torchvision_name(target) == "RandomErasing" else None
 
@@ -121,7 +116,7 @@ def split_off_normalize(transforms: tuple[Target, ...], setting: str) -> tuple[t
     _refuse_misplaced(rest, setting)
     try:
         normalize = _normalize()
-        if closing and transform_name(closing):
+        if closing and albumentations_name(closing):
             normalize = _normalize(**arguments(closing))
         elif closing or divisor:
             given = arguments(closing) if closing else {"mean": 0, "std": 1}
@@ -132,10 +127,7 @@ def split_off_normalize(transforms: tuple[Target, ...], setting: str) -> tuple[t
             is_normalised = closing or divisor or INSTANCE in target or isinstance(given.get("value"), str)
             rest.append(_erase_normalised(normalize, **given) if is_normalised else target)
     except ValidationError as error:
-        subject = (
-            "RandomErasing"
-            if "erase" in error.title
-            else "Normalize runs on the device, with a fixed mean and std and p=1; it"
-        )
+        normalize_is = "Normalize runs on the device, with a fixed mean and std and p=1; it"
+        subject = "RandomErasing" if "erase" in error.title else normalize_is
         raise HeadraceError(f"{setting}: {subject} cannot take that `{error.errors()[0]['loc'][0]}`.") from None
     return tuple(rest), normalize

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.config.section import Target
-from headrace.config.targets import instantiate, walk
+from headrace.config.targets import build_transform, walk
 from headrace.images.adapters import Call, adapt
 from headrace.images.annotations import Annotations, Sample
-from headrace.images.fast_path import fast_ops, torchvision_name, transform_name
-from headrace.samples.global_random import seed_generators
+from headrace.images.fast_path import fast_ops
+from headrace.images.libraries.origin import albumentations_name, torchvision_name
+from headrace.samples.global_random import generators_restored, seed_generators
 
 
 def _only_converts(target: Target) -> bool:
@@ -27,14 +28,16 @@ class PerImageTransforms:
         targets = [target for target in targets if not _only_converts(target)]
         with warnings.catch_warnings():  # albumentations only warns of a mistyped argument
             warnings.filterwarnings("error", message=r"Argument\(s\) .* not valid")
-            self._transforms = [adapt(instantiate(target, setting), setting, entries) for target in targets]
+            self._transforms = [adapt(build_transform(target, setting), setting, entries) for target in targets]
         self.names = [target["_target_"] for target in targets]
         self.seconds = [0.0] * len(targets)  # that each has taken so far
         # A user's callable may draw from the global generators.
-        self._seeds_globals = any(transform_name(target) is None for target in walk(targets))
+        self._seeds_globals = any(albumentations_name(target) is None for target in walk(targets))
 
     def __call__(self, image: np.ndarray, key: int) -> np.ndarray:
-        return self.apply({"image": image}, key)["image"]
+        """Transforms a copy of an image."""
+        with generators_restored():
+            return self.apply({"image": image.copy()}, key)["image"]
 
     def apply(self, sample: Sample, key: int, annotations: Annotations | None = None) -> Sample:
         """Transforms a sample: `image`, and the entries of any annotations. The image comes back as uint8 H×W×3.

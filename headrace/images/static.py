@@ -13,10 +13,9 @@ from headrace.config.targets import instantiate, walk
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import BAD_ROW_MARK, Cell, StoredImage
 from headrace.images.codecs.depth import BitDepth
-from headrace.images.fast_path import transform_name
+from headrace.images.libraries.origin import albumentations_name
 from headrace.images.ops import TransformError
 from headrace.images.per_image import PerImageTransforms
-from headrace.samples.global_random import generators_restored
 
 _SETTING = "snapshot.steps"
 _TRIALS = 24
@@ -28,14 +27,12 @@ def refuse_random_transforms(config: Snapshot) -> None:
     image = np.random.default_rng(0).integers(0, 256, (side + 88, side + 288, 3), np.uint8)
     for target in config.steps:
         transform = PerImageTransforms([target], _SETTING)
-        is_random = any(_has_probability(nested) for nested in walk(target))
-        with generators_restored():
-            try:
-                first = transform(image.copy(), 0)
-                repeats = (transform(image.copy(), key) for key in range(1, _TRIALS))
-                is_random = is_random or any(not np.array_equal(first, repeat) for repeat in repeats)
-            except ValueError as error:
-                raise HeadraceError(f"{_SETTING} failed on a trial image: {error}.") from None
+        try:
+            first = transform(image, 0)
+            differs = (not np.array_equal(first, transform(image, key)) for key in range(1, _TRIALS))
+            is_random = any(map(_has_probability, walk(target))) or any(differs)
+        except ValueError as error:
+            raise HeadraceError(f"{_SETTING} failed on a trial image: {error}.") from None
         if is_random:
             raise HeadraceError(
                 f"{_SETTING}: {target['_target_']} is random, and a snapshot would freeze one draw for every epoch. "
@@ -46,7 +43,7 @@ def refuse_random_transforms(config: Snapshot) -> None:
 
 def _has_probability(target: Target) -> bool:
     """Whether the target is an albumentations transform that is applied only some of the time."""
-    return bool(transform_name(target)) and getattr(instantiate(target, _SETTING), "p", 1) < 1
+    return bool(albumentations_name(target)) and getattr(instantiate(target, _SETTING), "p", 1) < 1
 
 
 def convert(
@@ -80,8 +77,7 @@ def _transform_and_cap(image: StoredImage, transforms: PerImageTransforms | None
     shrink = next(divisor for divisor in (8, 4, 2, 1) if divisor <= max(1, oversize))
     pixels = image.crop((0, 0, image.height, image.width), shrink=shrink)
     if transforms:
-        with generators_restored():
-            pixels = transforms(pixels.copy(), 0)
+        pixels = transforms(pixels, 0)
         shape = np.array(pixels.shape[:2])
     if not size or shape.min() <= size:
         return pixels

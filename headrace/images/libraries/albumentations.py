@@ -11,22 +11,22 @@ from headrace.images import ops
 from headrace.images.libraries.registry import (
     Always,
     Ascending,
+    Factories,
     Fill,
-    OpFactory,
     Padding,
     Range,
-    Registry,
     Share,
     colour,
+    flip,
     margins,
 )
 
-REGISTRY = Registry()
+FACTORIES = Factories()
 Interpolation = Literal[0, 1, 2, 3, 4, 5, 6]  # cv2.INTER_*
 Border = Literal[0, 1, 2, 3, 4]  # cv2.BORDER_*
 
 
-@REGISTRY.stands_for("RandomResizedCrop")
+@FACTORIES.stands_for("RandomResizedCrop")
 def _random_resized_crop(
     size: tuple[PositiveInt, PositiveInt],
     scale: Annotated[tuple[Share, Share], Ascending] = (0.08, 1.0),
@@ -37,7 +37,7 @@ def _random_resized_crop(
     return [ops.RandomResizedCrop(size, interpolation, scale, ratio)]
 
 
-@REGISTRY.stands_for("RandomSizedBBoxSafeCrop")
+@FACTORIES.stands_for("RandomSizedBBoxSafeCrop")
 def _box_safe_crop(
     height: PositiveInt,
     width: PositiveInt,
@@ -48,50 +48,42 @@ def _box_safe_crop(
     return [ops.BoxSafeCrop((height, width), interpolation)]
 
 
-@REGISTRY.stands_for("Resize")
+@FACTORIES.stands_for("Resize")
 def _resize(height: PositiveInt, width: PositiveInt, interpolation: Interpolation = 1, p: Always = 1) -> list[ops.Op]:
     return [ops.Resize((height, width), interpolation)]
 
 
-@REGISTRY.stands_for("SmallestMaxSize")
+@FACTORIES.stands_for("SmallestMaxSize")
 def _smallest_max_size(max_size: PositiveInt, interpolation: Interpolation = 1, p: Always = 1) -> list[ops.Op]:
     return [ops.Resize(max_size, interpolation)]
 
 
-def _crop_factory(random: bool) -> OpFactory:
-    def crop(
-        height: PositiveInt,
-        width: PositiveInt,
-        pad_if_needed: bool = False,
-        border_mode: Border = 0,
-        fill: Fill = 0,
-        p: Always = 1,
-    ) -> list[ops.Op]:
-        padding = _pad_if_needed(height, width, border_mode=border_mode, fill=fill) if pad_if_needed else []
-        return [*(padding or []), ops.Crop(height, width, random)]
-
-    return crop
-
-
-def _flip_factory(horizontal: bool) -> OpFactory:
-    def flip(p: Share = 0.5) -> list[ops.Op]:
-        return [ops.Flip(horizontal, p)]
-
-    return flip
+@FACTORIES.stands_for("RandomCrop", True)
+@FACTORIES.stands_for("CenterCrop", False)
+def _crop(
+    random: bool,
+    /,
+    height: PositiveInt,
+    width: PositiveInt,
+    pad_if_needed: bool = False,
+    border_mode: Border = 0,
+    fill: Fill = 0,
+    p: Always = 1,
+) -> list[ops.Op]:
+    padding = _pad_if_needed(height, width, border_mode=border_mode, fill=fill) if pad_if_needed else []
+    return [*(padding or []), ops.Crop(height, width, random)]
 
 
-REGISTRY.stands_for("RandomCrop")(_crop_factory(random=True))
-REGISTRY.stands_for("CenterCrop")(_crop_factory(random=False))
-REGISTRY.stands_for("HorizontalFlip")(_flip_factory(horizontal=True))
-REGISTRY.stands_for("VerticalFlip")(_flip_factory(horizontal=False))
+FACTORIES.stands_for("HorizontalFlip", True)(flip)
+FACTORIES.stands_for("VerticalFlip", False)(flip)
 
 
-@REGISTRY.stands_for("Pad")
+@FACTORIES.stands_for("Pad")
 def _pad(padding: Padding = 0, fill: Fill = 0, border_mode: Border = 0, p: Always = 1) -> list[ops.Op]:
     return [ops.Pad(margins(padding), (0, 0), border_mode, colour(fill))]
 
 
-@REGISTRY.stands_for("PadIfNeeded")
+@FACTORIES.stands_for("PadIfNeeded")
 def _pad_if_needed(
     min_height: PositiveInt = 1024,
     min_width: PositiveInt = 1024,
@@ -103,7 +95,7 @@ def _pad_if_needed(
     return [ops.Pad((0, 0, 0, 0), (min_height, min_width), border_mode, colour(fill))]
 
 
-@REGISTRY.stands_for("CoarseDropout")
+@FACTORIES.stands_for("CoarseDropout")
 def _coarse_dropout(
     num_holes_range: Annotated[tuple[PositiveInt, PositiveInt], Ascending] = (1, 2),
     hole_height_range: Range = (0.1, 0.2),

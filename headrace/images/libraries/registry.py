@@ -5,11 +5,12 @@ only the values that those reproduce. Anything else, mistakes included, is left 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, ValidationError, validate_call
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, validate_call
 
-from headrace.images.ops import Colour, Op
+from headrace.images.ops import Colour, Flip, Op
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
@@ -33,26 +34,21 @@ Padding = (
 OpFactory = Callable[..., list[Op] | None]
 
 
-class Registry:
-    """The functions that stand for one library's transforms."""
+class Factories(dict[str, OpFactory]):
+    """The functions that stand for one library's transforms, by the names of their classes."""
 
-    def __init__(self) -> None:
-        self._factories: dict[str, OpFactory] = {}
-
-    def stands_for(self, *names: str) -> Callable[[OpFactory], OpFactory]:
-        """Registers a function under the names of classes. Pydantic checks its arguments at each call."""
+    def stands_for(self, name: str, *first: Any) -> Callable[[OpFactory], OpFactory]:
+        """Registers a function, with its `first` arguments bound. It raises ValidationError for any that it refuses."""
 
         def register(function: OpFactory) -> OpFactory:
-            self._factories |= dict.fromkeys(names, validate_call(function))
+            self[name] = partial(validate_call(function), *first)
             return function
 
         return register
 
-    def ops(self, name: str, arguments: dict[str, Any]) -> list[Op] | None:
-        try:
-            return self._factories[name](**arguments) if name in self._factories else None
-        except ValidationError:
-            return None
+
+def flip(horizontal: bool, /, p: Share = 0.5) -> list[Op]:
+    return [Flip(horizontal, p)]
 
 
 def colour(fill: Fill) -> Colour:

@@ -5,9 +5,11 @@ from typing import Any
 
 from headrace.images import adjustments as adjust
 from headrace.images import ops
-from headrace.images.libraries.registry import colour
+from headrace.images.libraries.registry import Factories, colour
 from headrace.images.libraries.torchvision import PLAIN_FILTERS, filter_name, resize_filter
 from headrace.images.pixel_ops import Choice, Policy, Strength
+
+FACTORIES = Factories()
 
 _FULL_MAGNITUDE = 10
 _ENHANCEMENTS: dict[str, adjust.Adjustment] = {
@@ -55,6 +57,7 @@ def _choice(op: Any) -> Choice | None:
     return Choice(adjustments, span=span, signed=True, side=side)
 
 
+@FACTORIES.stands_for("RandAugment")
 def _rand_augment(transform: Any) -> list[ops.Op] | None:
     choices = [choice for op in transform.ops if (choice := _choice(op))]
     settings = {(op.prob, op.magnitude, op.magnitude_std, op.magnitude_max or _FULL_MAGNITUDE) for op in transform.ops}
@@ -65,6 +68,7 @@ def _rand_augment(transform: Any) -> list[ops.Op] | None:
     return [Policy(tuple(choices), transform.num_layers, strength, p)]
 
 
+@FACTORIES.stands_for("RandomResizedCropAndInterpolation")
 def _random_resized_crop(transform: Any) -> list[ops.Op] | None:
     if not (names := _filter_names(transform.interpolation)):
         return None
@@ -81,9 +85,3 @@ def erasing_arguments(transform: Any) -> dict[str, Any]:
         "ratio": tuple(map(math.exp, transform.log_aspect_ratio)),
         "value": "random" if transform.per_pixel else "random colour" if transform.rand_color else 0,
     }
-
-
-def ops_of(transform: Any) -> list[ops.Op] | None:
-    readers = {"RandAugment": _rand_augment, "RandomResizedCropAndInterpolation": _random_resized_crop}
-    reader = readers.get(type(transform).__name__)
-    return reader(transform) if reader else None

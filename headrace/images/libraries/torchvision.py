@@ -9,11 +9,22 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from headrace.images import adjustments as adjust
 from headrace.images import ops
-from headrace.images.libraries.registry import Ascending, Byte, Fill, Padding, Range, Registry, Share, colour, margins
+from headrace.images.libraries.registry import (
+    Ascending,
+    Byte,
+    Factories,
+    Fill,
+    Padding,
+    Range,
+    Share,
+    colour,
+    flip,
+    margins,
+)
 from headrace.images.pixel_ops import Choice, Erase, Jitter, Policy, Sometimes, Strength
 from headrace.images.resize import ANTIALIASED
 
-REGISTRY = Registry()
+FACTORIES = Factories()
 
 _BORDERS = {
     "constant": cv2.BORDER_CONSTANT,
@@ -70,18 +81,17 @@ def as_v2(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {"interpolation": "nearest-exact"} if "Resize" in name and is_nearest else arguments
 
 
-@REGISTRY.stands_for("ToImage", "ToPureTensor", "PILToTensor", "RGB", "Identity", "SanitizeBoundingBoxes")
-def _nothing() -> list[ops.Op]:
-    """Images are always uint8 RGB, and empty boxes are always dropped."""
-    return []
+# These have nothing to do: images are always uint8 RGB, and empty boxes are always dropped.
+for _name in ("ToImage", "ToPureTensor", "PILToTensor", "RGB", "Identity", "SanitizeBoundingBoxes"):
+    FACTORIES.stands_for(_name)(lambda: [])
 
 
-@REGISTRY.stands_for("ToDtype")
+@FACTORIES.stands_for("ToDtype")
 def _to_bytes(dtype: Literal["uint8", "torch.uint8"], scale: bool = False) -> list[ops.Op]:
     return []
 
 
-@REGISTRY.stands_for("RandomResizedCrop")
+@FACTORIES.stands_for("RandomResizedCrop")
 def _random_resized_crop(
     size: Size,
     scale: Shares = (0.08, 1.0),
@@ -92,7 +102,7 @@ def _random_resized_crop(
     return [ops.RandomResizedCrop(size, resize_filter(interpolation, antialias), scale, ratio)]
 
 
-@REGISTRY.stands_for("Resize")
+@FACTORIES.stands_for("Resize")
 def _resize(
     size: Annotated[PositiveInt | tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_alone)],
     interpolation: Filter = "bilinear",
@@ -106,13 +116,13 @@ def _resize(
     return [ops.ResizeSides(size or 0, kind, max_size)] if makes_sense else None
 
 
-@REGISTRY.stands_for("CenterCrop")
+@FACTORIES.stands_for("CenterCrop")
 def _centre_crop(size: Size) -> list[ops.Op]:
     padding = ops.PadForCrop((0, 0, 0, 0), size, cv2.BORDER_CONSTANT, (0, 0, 0))
     return [padding, ops.Crop(*size, random=False, rounds_to_even=True)]
 
 
-@REGISTRY.stands_for("RandomCrop")
+@FACTORIES.stands_for("RandomCrop")
 def _random_crop(
     size: Size,
     padding: Padding | None = None,
@@ -122,27 +132,22 @@ def _random_crop(
 ) -> list[ops.Op] | None:
     if padding and pad_if_needed and padding_mode != "constant":
         return None
-    needed = ops.PadForCrop((0, 0, 0, 0), size, _BORDERS[padding_mode], colour(fill), random=True)
-    fixed = _pad(padding, fill, padding_mode) if padding else None
-    return [*(fixed or []), *[needed] * pad_if_needed, ops.Crop(*size, random=True)]
+    pads = (_pad(padding, fill, padding_mode) or []) if padding else []
+    if pad_if_needed:
+        pads.append(ops.PadForCrop((0, 0, 0, 0), size, _BORDERS[padding_mode], colour(fill), random=True))
+    return [*pads, ops.Crop(*size, random=True)]
 
 
-@REGISTRY.stands_for("Pad")
+@FACTORIES.stands_for("Pad")
 def _pad(padding: Padding, fill: Fill = 0, padding_mode: Border = "constant") -> list[ops.Op]:
     return [ops.Pad(margins(padding), (0, 0), _BORDERS[padding_mode], colour(fill))]
 
 
-@REGISTRY.stands_for("RandomHorizontalFlip")
-def _horizontal_flip(p: Share = 0.5) -> list[ops.Op]:
-    return [ops.Flip(True, p)]
+FACTORIES.stands_for("RandomHorizontalFlip", True)(flip)
+FACTORIES.stands_for("RandomVerticalFlip", False)(flip)
 
 
-@REGISTRY.stands_for("RandomVerticalFlip")
-def _vertical_flip(p: Share = 0.5) -> list[ops.Op]:
-    return [ops.Flip(False, p)]
-
-
-@REGISTRY.stands_for("ColorJitter")
+@FACTORIES.stands_for("ColorJitter")
 def _colour_jitter(
     brightness: Factors = None,
     contrast: Factors = None,
@@ -164,17 +169,17 @@ def _sometimes(adjustment: adjust.Adjustment, amount: float, p: float) -> list[o
     return [Sometimes((Jitter(((adjustment, (amount, amount)),)),), p)]
 
 
-@REGISTRY.stands_for("RandomGrayscale")
+@FACTORIES.stands_for("RandomGrayscale")
 def _grayscale(p: Share = 0.1) -> list[ops.Op]:
     return _sometimes(adjust.saturation, 0, p)
 
 
-@REGISTRY.stands_for("RandomSolarize")
+@FACTORIES.stands_for("RandomSolarize")
 def _solarize(threshold: Annotated[float, Field(ge=0, le=255)], p: Share = 0.5) -> list[ops.Op]:
     return _sometimes(adjust.solarize, threshold, p)
 
 
-@REGISTRY.stands_for("GaussianBlur")
+@FACTORIES.stands_for("GaussianBlur")
 def _gaussian_blur(
     kernel_size: Annotated[Size, AfterValidator(_odd)],
     sigma: Annotated[tuple[PositiveFloat, PositiveFloat], BeforeValidator(_twice), Ascending] = (0.1, 2.0),
@@ -182,7 +187,7 @@ def _gaussian_blur(
     return [Jitter(((adjust.GaussianBlur(kernel_size), sigma),))]
 
 
-@REGISTRY.stands_for("RandomErasing")
+@FACTORIES.stands_for("RandomErasing")
 def _erase(
     p: Share = 0.5,
     scale: Shares = (0.02, 0.33),
@@ -220,7 +225,7 @@ def _choices(
 WarpFilter = Annotated[Literal["nearest", "bilinear", "bicubic"], BeforeValidator(filter_name)]
 
 
-@REGISTRY.stands_for("RandAugment")
+@FACTORIES.stands_for("RandAugment")
 def _rand_augment(
     num_ops: NonNegativeInt = 2,
     magnitude: NonNegativeInt = 9,
@@ -233,7 +238,7 @@ def _rand_augment(
     return [Policy(choices, num_ops, strength)] if magnitude < num_magnitude_bins else None
 
 
-@REGISTRY.stands_for("TrivialAugmentWide")
+@FACTORIES.stands_for("TrivialAugmentWide")
 def _trivial_augment(
     num_magnitude_bins: Bins = 31, interpolation: WarpFilter = "nearest", fill: Fill | None = None
 ) -> list[ops.Op]:

@@ -1,0 +1,307 @@
+"""A digest of what a callable computes: its code, and the values and functions that this code uses.
+
+It is the same in every process of one program, which a hash of a pickle is not. Three rules see to that:
+
+- Only what the code reads counts. A function that reads `args.size` does not depend on `args.rank`.
+- What the code itself writes is its *state*, such as a counter or a cache, and does not count. Nor do random
+  generators, files, locks, loggers, devices and secrets.
+- A library's code counts by its name, and its objects by their attributes.
+"""
+
+import copyreg
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
+from enum import Enum
+from functools import cached_property, partial
+from hashlib import sha256
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from headrace.imports import application
+from headrace.transforms.bytecode import MUTATORS, Step, instructions, uses
+from headrace.urls import HIDDEN, redact_settings, redact_url
+
+# A transform in one of these packages is not the user's own code.
+LIBRARIES = ("albumentations", "headrace", "timm", "torch", "torchvision")
+
+# The classes whose objects belong to one process, by the start of their dotted names.
+_RESOURCES = (
+    *("random.", "numpy.random.", "torch._C.Generator", "torch.device", "os._Environ", "logging.", "loguru.", "tqdm."),
+    *("threading.", "multiprocessing.", "concurrent.", "queue.", "botocore.", "fsspec.", "requests.", "ray."),
+)
+_TOKENIZER_PARTS = ("model", "normalizer", "pre_tokenizer", "post_processor")
+_TOKENIZER_SETTINGS = (
+    *("added_tokens_decoder", "special_tokens_map", "split_special_tokens", "chat_template"),
+    *("model_max_length", "model_input_names", "padding_side", "truncation_side"),
+)
+_CONTAINERS = (MutableMapping, MutableSequence, MutableSet, np.ndarray)
+_WHOLE = object()  # in place of a key: all of a container is state
+_MOST_DEPTH = 80
+_MOST_MAPPED_BYTES = 2**26  # a larger array on disk is sampled
+
+
+def fingerprint(function: Any) -> str:
+    """16 hexadecimal digits. It calls no transform, imports nothing, and takes a stated `fingerprint` at its word."""
+    state: dict[tuple[int, Any], Any] = {}
+    digest = _Walk(function, state).call(function)
+    if state:  # a value may have been read before the code that writes it was found
+        digest = _Walk(function, state).call(function)
+    return sha256(digest.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def innermost(function: Any) -> Any:
+    return innermost(function.func) if isinstance(function, partial) else function
+
+
+def _name(code: Any) -> str:
+    """Without the inner modules, between which a library may move it."""
+    return f"{str(code.__module__).partition('.')[0]}.{code.__qualname__}".replace("__mp_main__", "__main__")
+
+
+def _is_of(value: Any, classes: str | tuple[str, ...]) -> bool:
+    """As `isinstance`, by the start of a dotted name, so that no library need be imported."""
+    return any(f"{kind.__module__}.{kind.__qualname__}".startswith(classes) for kind in type(value).__mro__)
+
+
+def _is_resource(value: Any) -> bool:
+    return isinstance(value, Iterator) or _is_of(value, _RESOURCES)
+
+
+def _is_secret(name: Any, value: Any) -> bool:
+    return isinstance(value, str) and redact_settings({name: ""})[name] == HIDDEN
+
+
+class _Walk:
+    """One pass over all that a callable uses. It adds to `state` the owner and key of whatever is written."""
+
+    def __init__(self, root: Any, state: dict[tuple[int, Any], Any]) -> None:
+        module = str(getattr(innermost(root), "__module__", ""))
+        self._package, self._state = module.partition(".")[0], state
+        # Paths are taken relative to the code, which may move.
+        file = getattr(sys.modules.get(module), "__file__", None) if self._is_users(module) else None
+        self._folder = (file or "").rpartition("/")[0]
+        self._digests: dict[tuple[Any, ...], tuple[str, Any]] = {}  # each keeps its objects, and so their ids, alive
+        self._depth = 0
+
+    def _is_users(self, module: str) -> bool:
+        """Whether a module's code counts. An installed package's does only if the transform itself is from there."""
+        package = module.partition(".")[0]
+        if package in (*LIBRARIES, "numpy", "tokenizers", "transformers") or package in sys.stdlib_module_names:
+            return False
+        file = getattr(sys.modules.get(module) or sys.modules.get(package), "__file__", None) or ""
+        is_installed = "/site-packages/" in file or "/dist-packages/" in file
+        return package in (self._package, "__main__") if is_installed else not application.is_own_file(file)
+
+    def digest(self, value: Any) -> str:
+        if type(value) is str:
+            return repr((redact_url(value) if "://" in value else value).removeprefix(self._folder))
+        if value is None or type(value) in (bool, int, float):
+            return repr(value)
+        return self._once(self._parts, value)
+
+    def _once(self, parts: Callable[..., Iterable[str]], *values: Any) -> str:
+        """Hashes `parts(*values)`, unless that is done or, in a cycle, under way."""
+        key = (parts.__name__, *map(id, values))
+        if key not in self._digests and self._depth < _MOST_DEPTH:
+            self._digests[key] = "cycle", values
+            self._depth += 1
+            try:
+                text = repr(list(parts(*values)))
+            except Exception:  # what does not pickle, such as a lock or a connection, has no value to compare
+                text = _name(type(values[0]))
+            self._depth -= 1
+            self._digests[key] = sha256(text.encode()).hexdigest(), values
+        return self._digests.get(key, ["too deep"])[0]
+
+    def _parts(self, value: Any) -> Iterable[str]:
+        kind, torch = type(value), sys.modules.get("torch")
+        if isinstance(value, FunctionType | MethodType | partial) or (callable(value) and _stated(value)):
+            return [self.call(value)]
+        if isinstance(value, CodeType):
+            arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+            return [repr(arguments), *(own.name + self.digest(own.argument) for own in instructions(value))]
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, ModuleType):
+            return [value.__name__.replace("__mp_main__", "__main__")]
+        if isinstance(value, BuiltinMethodType):
+            return [value.__qualname__, self.digest(value.__self__)]
+        if isinstance(value, property | cached_property):
+            return [self.digest(_getter(value))]
+        if isinstance(value, staticmethod | classmethod) or "__wrapped__" in getattr(value, "__dict__", ()):
+            return [self.digest(value.__wrapped__)]
+        if _is_resource(value) or (id(value), _WHOLE) in self._state:
+            return []
+        if isinstance(value, bytes | bytearray):
+            return [sha256(value).hexdigest()]
+        if isinstance(value, os.PathLike):
+            return [self.digest(os.fspath(value))]
+        if isinstance(value, Enum):
+            return [value.name, self.digest(value.value)]
+        if isinstance(value, np.ndarray):
+            return self._array(value)
+        if torch and isinstance(value, torch.Tensor):
+            as_bytes = value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
+            return [f"{value.dtype}{value.shape}", *self._array(as_bytes.numpy())]
+        if isinstance(value, set | frozenset):
+            return ["set", *sorted(map(self.digest, value))]
+        if not self._is_users(kind.__module__):
+            if isinstance(value, Mapping):
+                return self._entries(value, value.items())
+            if isinstance(value, tuple | MutableSequence):
+                return [kind.__name__, *map(self.digest, value)]
+        if _is_of(value, "transformers.tokenization_utils_base.PreTrainedTokenizerBase"):
+            return self._tokenizer(value)
+        if _is_of(value, "albumentations.core.utils.DataProcessor"):  # the rest is the labels that it last saw
+            return [self.digest(value.params)]
+        return self._object(value)
+
+    def _array(self, array: np.ndarray) -> list[str]:
+        if array.dtype.hasobject:
+            return [self.digest(array.tolist())]
+        is_sampled = isinstance(array, np.memmap) and array.nbytes > _MOST_MAPPED_BYTES
+        values = array.flat[:: array.size // 1024 + 1] if is_sampled else np.ascontiguousarray(array).reshape(-1)
+        return [f"{array.dtype}{array.shape}", sha256(values.view(np.uint8).data).hexdigest()]
+
+    def _tokenizer(self, tokenizer: Any) -> Iterable[str]:
+        """Leaves out its folder, and the padding and truncation of its last call."""
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            parts = [getattr(backend, name) for name in _TOKENIZER_PARTS]
+        else:
+            options = {name: value for name, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+            parts = [type(tokenizer), tokenizer.get_vocab(), options | {"is_local": None, "local_files_only": None}]
+        return map(self.digest, [*parts, *(getattr(tokenizer, name, None) for name in _TOKENIZER_SETTINGS)])
+
+    def _entries(self, owner: Any, entries: Iterable[tuple[Any, Any]], *, are_named: bool = False) -> list[str]:
+        """Order counts only in a dict of steps, since any other may have been filled from a set."""
+        kept = [(key, own) for key, own in entries if (id(owner), key) not in self._state and not _is_secret(key, own)]
+        digests = [f"{self.digest(key)}: {self.digest(value)}" for key, value in kept]
+        has_steps = any(callable(value) and not inspect.ismethod(value) for _, value in kept)
+        return digests if has_steps and not are_named else sorted(digests)
+
+    def _class(self, kind: type, left_out: str | None = None) -> list[str]:
+        if not self._is_users(kind.__module__):
+            return [_name(kind)]
+        members = [(name, own) for name, own in vars(kind).items() if name[:2] != "__" or inspect.isfunction(own)]
+        bases = [self._once(self._class, base, left_out) for base in kind.__bases__]
+        return [*bases, *self._entries(kind, (pair for pair in members if pair[0] != left_out), are_named=True)]
+
+    def _object(self, value: Any) -> Iterator[str]:
+        """Its class, and what a pickle would hold of it, less its state."""
+        kind = type(value)
+        self._find_state(value, ["__call__", "forward"])
+        yield self._once(self._class, kind, "__init__")  # whose work shows in the attributes
+        reduced: Any = copyreg.dispatch_table.get(kind, lambda own: own.__reduce_ex__(4))(value)
+        if isinstance(reduced, str):
+            yield reduced
+            return
+        _, arguments, attributes, items, entries = (*reduced, None, None, None)[:5]
+        yield self.digest([[own for own in arguments if own is not kind], list(items or ())])
+        yield from self._entries(value, entries or ())
+        for own in attributes if isinstance(attributes, tuple) else [attributes or {}]:  # a dict, and one of slots
+            if isinstance(own, dict):
+                stored = [pair for pair in own.items() if not _getter(inspect.getattr_static(kind, str(pair[0]), None))]
+                yield from self._entries(value, stored, are_named=True)
+            else:
+                yield self.digest(own)
+
+    def _find_state(self, value: Any, names: list[str]) -> None:
+        """Notes what an object writes to itself in these methods, and in those that they call."""
+        for name in names:  # which grows
+            methods = [inspect.unwrap(vars(kind).get(name)) for kind in type(value).__mro__]  # type: ignore[arg-type]
+            for code in (method.__code__ for method in methods if isinstance(method, FunctionType)):
+                for use in uses(code):
+                    if use.path and (use.variable,) == code.co_varnames[:1]:
+                        if use.assignment or use.path[-1].key in MUTATORS:
+                            self._follow(value, use.path, use.assignment)
+                        if use.path[0].key not in names:
+                            names.append(use.path[0].key)
+
+    def call(self, function: Any, /, *given: Any, **keywords: Any) -> str:
+        """The digest of calling a function with these arguments, and with others that are not known."""
+        if stated := _stated(function):
+            return stated
+        if isinstance(function, partial):
+            return self.call(function.func, *function.args, *given, **function.keywords | keywords)
+        if isinstance(function, MethodType):
+            return self.call(function.__func__, function.__self__, *given, **keywords)
+        if isinstance(function, FunctionType):
+            return self._once(self._function, function, keywords or None, *given)
+        method = inspect.getattr_static(type(function), "__call__", None)
+        if isinstance(method, FunctionType) and self._is_users(method.__module__):
+            return self.call(method, function, *given, **keywords)
+        return self.digest([function, given, keywords])
+
+    def _function(self, function: FunctionType, keywords: dict[str, Any] | None, *given: Any) -> Iterator[str]:
+        code, keywords = function.__code__, keywords or {}
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        if wrapped := vars(function).get("__wrapped__"):
+            yield self.call(wrapped, *given, **keywords)
+        if not self._is_users(function.__globals__.get("__name__", "")):
+            if not wrapped:
+                closed_over = [self._follow(cell, [Step("cell_contents")]) for cell in cells.values()]
+                yield from (_name(function), self.digest([closed_over, given, keywords]))
+            return
+        bound = inspect.signature(function, follow_wrapped=False).bind_partial(*given, **keywords)
+        bound.apply_defaults()
+        own_copies = [name for name, own in bound.signature.parameters.items() if own.kind is own.VAR_KEYWORD]
+        yield self.digest([code, *map(bound.arguments.pop, own_copies)])  # so writing to `**options` is no state
+        if "super" in code.co_names:
+            yield self.digest(given[:1])
+        for variable, is_global, path, assignment in uses(code):
+            if is_global and not variable.startswith("__"):  # `__name__` and `__file__` differ between processes
+                owner, first = function.__globals__, Step(variable, is_item=True)
+            elif variable in cells:
+                owner, first = cells[variable], Step("cell_contents")
+            elif variable in bound.arguments and (path or not assignment):
+                owner, first = bound.arguments, Step(variable, is_item=True)
+            else:
+                continue
+            value = self._follow(owner, [first, *path], assignment)
+            yield "" if _is_secret(path[-1].key if path else variable, value) else f"{variable}: {self.digest(value)}"
+
+    def _follow(self, value: Any, path: Iterable[Step], assignment: str | None = None) -> Any:
+        """The value at the end of a path, or the last one that can be reached. It is None for state."""
+        steps = list(path)
+        for number, (key, is_item) in enumerate(steps, 1):
+            if isinstance(value, ModuleType):
+                if not self._is_users(value.__name__):
+                    break
+                value, is_item = vars(value), True
+            if assignment and number == len(steps):
+                if assignment == "=" and not is_item and _is_argument(type(value), key):
+                    return None  # as in `self.size = self.size or image.size`: what was given still counts
+                self._state[id(value), _WHOLE if is_item and not isinstance(value, Mapping) else key] = value
+            elif not is_item and key in MUTATORS and isinstance(value, _CONTAINERS):
+                self._state[id(value), _WHOLE] = value
+            if {(id(value), key), (id(type(value)), key), (id(value), _WHOLE)} & self._state.keys():
+                return None
+            if _is_resource(value) or key == "__setitem__" or (is_item and not isinstance(value, Mapping)):
+                break
+            getter = None if is_item else _getter(inspect.getattr_static(type(value), key, None))
+            if getter and self._is_users(str(getattr(getter, "__module__", "builtins"))):
+                return MethodType(getter, value)
+            try:
+                value = value.get(key) if is_item else getattr(value, key)
+            except Exception:  # it is not set yet
+                return None
+        return value
+
+
+def _is_argument(kind: type, name: str) -> bool:
+    constructors = [own for base in kind.__mro__ if inspect.isfunction(own := vars(base).get("__init__"))]
+    return any(name in inspect.signature(own).parameters for own in constructors)
+
+
+def _stated(function: Any) -> str | None:
+    """The text in a callable's own attribute `fingerprint`."""
+    stated = inspect.getattr_static(function, "fingerprint", None) and function.fingerprint
+    return stated if isinstance(stated, str) else None
+
+
+def _getter(member: Any) -> Any:
+    return member.fget if isinstance(member, property) else member.func if isinstance(member, cached_property) else None
