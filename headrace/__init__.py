@@ -11,12 +11,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from headrace import fields as fields
     from headrace.config.compose import load_settings as load_settings
     from headrace.errors import BadRow as BadRow
     from headrace.errors import HeadraceError as HeadraceError
+    from headrace.fields.samples import FieldSamples as FieldSamples
+    from headrace.fields.samples import ImageColumn as ImageColumn
     from headrace.images.annotations import Annotations as Annotations
     from headrace.images.annotations import Points as Points
-    from headrace.images.column import ImageColumn as ImageColumn
     from headrace.images.framing import Cover as Cover
     from headrace.images.framing import Letterbox as Letterbox
     from headrace.loader.loader import Loader as Loader
@@ -35,8 +37,9 @@ _MODULE_OF = {
     "BadRow": "errors",
     "Context": "samples.base",
     "Cover": "images.framing",
+    "FieldSamples": "fields.samples",
     "HeadraceError": "errors",
-    "ImageColumn": "images.column",
+    "ImageColumn": "fields.samples",
     "Letterbox": "images.framing",
     "Loader": "loader.loader",
     "Made": "samples.base",
@@ -50,10 +53,12 @@ _MODULE_OF = {
     "load_settings": "config.compose",
     "uniform": "order.draws",
 }
-__all__ = list(_MODULE_OF)
+__all__ = [*_MODULE_OF, "fields"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "fields":
+        return import_module("headrace.fields")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'headrace' has no attribute {name!r}")
     return getattr(import_module(f"headrace.{_MODULE_OF[name]}"), name)

@@ -1,13 +1,28 @@
 """Mixup and CutMix. The samples at positions 2n and 2n + 1 of an epoch mix, whichever ranks have them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
 from headrace.config.pipeline_settings import BatchMix as Settings
+from headrace.errors import HeadraceError
 from headrace.order.draws import beta, derive, uniform
 from headrace.samples.base import Batch
+
+
+def check(settings: Settings, arrays: Collection[str], *, task: str, decode: str, batch_size: int) -> None:
+    """Raises unless a task that makes these arrays can be mixed."""
+    if set(arrays) == {"image", "mask"}:
+        if settings.mixup:
+            raise HeadraceError(f"batch_mix.mixup would give a pixel of {task} two classes. Use batch_mix.cutmix.")
+    elif "image" not in arrays or "label" not in arrays or "input_ids" in arrays:
+        raise HeadraceError(f"batch_mix mixes a whole image and its label, so it cannot act on {task}. Leave it out.")
+    if decode == "device":
+        raise HeadraceError("batch_mix needs the pixels, which loader.decode=device makes later. Leave one out.")
+    if batch_size % 2:
+        raise HeadraceError(f"batch_mix mixes pairs, so loader.batch_size={batch_size} must be even.")
 
 
 def partners_of(positions: np.ndarray, num_samples: int) -> np.ndarray:
@@ -21,19 +36,25 @@ class BatchMix:
     seed: int
 
     def __call__(self, arrays: Batch, epoch: int, positions: np.ndarray, partners: np.ndarray, others: Batch) -> Batch:
-        """Mixes the images at these positions, in place, and returns `mix_label` and `mix_weight`.
+        """Mixes the images at these positions, in place. Returns `mix_label` and `mix_weight`, or mixes the masks.
 
         `partners` has each one's partner as a place in `arrays`, or past their end in `others`, which other ranks have.
         """
-        images, count = arrays["image"], len(positions)
-        weights, boxes = self._draw(derive(self.seed, "mix", epoch, positions // 2), images.shape[1:3])
-        joined = {name: np.concatenate([own[name] for own in (arrays, others) if own]) for name in ("label", "valid")}
-        weights[(partners == np.arange(count)) | ~joined["valid"][partners] | ~arrays["valid"]] = 0
+        count, has_label = len(positions), "label" in arrays
+        weights, boxes = self._draw(derive(self.seed, "mix", epoch, positions // 2), arrays["image"].shape[1:3])
+
+        def of_all(name: str) -> np.ndarray:
+            return np.concatenate([own[name] for own in (arrays, others) if own])
+
+        weights[(partners == np.arange(count)) | ~of_all("valid")[partners] | ~arrays["valid"]] = 0
         for place, partner in enumerate(partners.tolist()):
             if partner > place and weights[place]:  # each pair is met once, and both of it are changed
-                other = images[partner] if partner < count else others["image"][partner - count]
-                _mix_pair(images[place], other, float(weights[place]), boxes[place].tolist())
-        labels = joined["label"][np.where(weights > 0, partners, np.arange(count))]
+                for name in ("image",) if has_label else ("image", "mask"):
+                    other = arrays[name][partner] if partner < count else others[name][partner - count]
+                    _mix_pair(arrays[name][place], other, float(weights[place]), boxes[place].tolist())
+        if not has_label:
+            return {}
+        labels = of_all("label")[np.where(weights > 0, partners, np.arange(count))]
         return {"mix_label": labels, "mix_weight": weights.astype(np.float32)}
 
     def _draw(self, keys: np.ndarray, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:

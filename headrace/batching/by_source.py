@@ -15,6 +15,10 @@ from headrace.samples.packed import PackedSamples, Runs
 from headrace.samples.rows import Rows
 
 _MAY_DIFFER = ("label_mean", "label_std")  # facts that only scale the model, for which the first source's will do
+_OF_THE_FIRST = (
+    "columns", "roles", "fields", "padding", "counters", "narrow", "vocabulary", "declares_inputs", "is_bucketed",
+    "packs_rows", "keeps_rows_whole",
+)  # fmt: skip
 
 
 class BySource(PackedSamples):
@@ -23,9 +27,9 @@ class BySource(PackedSamples):
     def __init__(self, tasks: Mapping[str, Samples]) -> None:
         (first_name, self.first), *_ = tasks.items()
         self._tasks = list(tasks.values())
-        for name in ("columns", "roles", "padding", "counters", "narrow", "calls_user_collate"):
+        for name in _OF_THE_FIRST:
             setattr(self, name, getattr(self.first, name))
-        self.is_thread_safe, self.declares_inputs = self.first.is_thread_safe, self.first.declares_inputs
+        self.is_thread_safe = all(task.is_thread_safe for task in self._tasks)
         self.cost = Cost(*map(max, zip(*(task.cost for task in self._tasks), strict=True)))
         self.gil_share = max(task.gil_share for task in self._tasks)
         self.hint_bytes = max(task.hint_bytes for task in self._tasks)

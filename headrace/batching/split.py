@@ -66,7 +66,8 @@ class Split:
 
     @property
     def has_user_collate(self) -> bool:
-        return self.samples.calls_user_collate or not self.has_built_in_task
+        """Whether `collate` may draw from the global generators, which must then be seeded for it."""
+        return not self.samples.is_thread_safe
 
     @property
     def narrow(self) -> tuple[str, ...]:
@@ -90,7 +91,7 @@ class Split:
     @property
     def padding(self) -> dict[str, Any]:
         """The padding value of each array, `row_id` included."""
-        mixed = {"mix_label": self.samples.padding["label"]} if self.mix else {}
+        mixed = {"mix_label": self.samples.padding["label"]} if self.mix and "label" in self.samples.padding else {}
         return {"row_id": -1, **self.samples.padding, **mixed}
 
     def sources_of(self, row_ids: np.ndarray) -> np.ndarray:

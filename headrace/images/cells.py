@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from headrace.config.pipeline_settings import Data
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import Cell
-from headrace.images.confinement import listed_folders
 from headrace.images.paths import FileVersions, ImageFiles
 from headrace.kernel import library
 from headrace.kernel.jpeg import ENTRY_POINT_BYTES, Files
@@ -21,7 +19,6 @@ from headrace.lake.index import Index
 from headrace.lake.reader import Reader
 from headrace.lake.schema import is_list, tensor_shape, type_name
 from headrace.lake.storage import Storage
-from headrace.samples.base import Context
 from headrace.samples.rows import Rows, blobs
 from headrace.samples.stage_clock import timing
 
@@ -58,12 +55,11 @@ class CellReader:
     """
 
     def __init__(
-        self, field: pa.Field, data: Data, storage: Storage, root: str, role: str = "image", folders: Sequence[str] = ()
+        self, field: pa.Field, storage: Storage, files: ImageFiles, role: str, shape: tuple[int, ...] | None
     ) -> None:
-        self._name, self._storage, self._role = field.name, storage, role
-        self._files = ImageFiles(data, storage, root, folders)
-        self._shape = data.image_shape or tensor_shape(field)
-        self._axes = layout.axes if (layout := tensors.layout_of(field)) and not data.image_shape else ""
+        self._name, self._storage, self._files, self._role = field.name, storage, files, role
+        self._shape = shape or tensor_shape(field)
+        self._axes = layout.axes if (layout := tensors.layout_of(field)) and not shape else ""
         kind, list_depth = field.type, 0
         while is_list(kind):
             kind, list_depth = kind.value_type, list_depth + 1
@@ -90,15 +86,6 @@ class CellReader:
             )
         self._embeds_in_struct = self._layout == self._hugging_face and fields.get("bytes") == pa.large_binary()
         self.embeds_files = self._embeds_in_struct or (self._layout == self._bytes and not self._shape)
-
-    @classmethod
-    def of(cls, context: Context, role: str) -> Self:
-        """The reader of a split's column. `data.image_shape` describes only that of the role `image`."""
-        data, index = context.settings.data, context.index
-        path = (context.training and data.val_path) or data.path
-        folders = listed_folders(path, index) if isinstance(path, tuple) else ()
-        data = data if role == "image" else data.model_copy(update={"image_shape": None})
-        return cls(index.schema.field(data.columns[role]), data, context.storage, index.root, role, folders)
 
     def file_versions(self, index: Index) -> FileVersions | None:
         """The state of the files that a split's cells name, or None if they name none."""

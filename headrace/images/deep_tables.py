@@ -10,7 +10,7 @@ from headrace.images.cells import CellReader
 from headrace.images.codecs.decode import StoredImage, may_have_16_bits
 from headrace.images.codecs.depth import WatchedDepth
 from headrace.lake.reader import Reader
-from headrace.samples.base import Context
+from headrace.samples.base import SplitTable
 from headrace.samples.rows import Rows
 
 # Every table of images pays for the glance. Only one in which it finds dim 16-bit images pays for the survey.
@@ -18,16 +18,15 @@ _GLANCED_ROWS, _GLANCED_BYTES = 16, 32 * 2**20
 _SURVEYED_ROWS = 512
 
 
-def uses_16_bits(context: Context, cells: CellReader, *, training_does: bool) -> bool:
+def uses_16_bits(table: SplitTable, column: str, cells: CellReader, *, max_pixels: int, training_does: bool) -> bool:
     """Whether a sample of the split has a bright 16-bit image. Raises if it has only dim ones.
 
     After bright training images, a few dim validation images are taken to be dark by chance.
     """
-    data = context.settings.data
-    depth, _ = _watch(_glance(context), cells, data.max_pixels)
+    depth, _ = _watch(_glance(table, column), cells, max_pixels)
     if depth.is_bright or not depth.count:
         return depth.is_bright
-    depth, count = _watch(context.read_spread(data.columns["image"], _SURVEYED_ROWS), cells, data.max_pixels)
+    depth, count = _watch(table.read_spread(column, _SURVEYED_ROWS), cells, max_pixels)
     if depth.is_dim and depth.count >= (_GLANCED_ROWS if training_does else min(2, count)):
         raise HeadraceError(
             f"None of {depth.count} 16-bit images from all over the table is brighter than {depth.largest}, so they "
@@ -36,10 +35,9 @@ def uses_16_bits(context: Context, cells: CellReader, *, training_does: bool) ->
     return depth.is_bright
 
 
-def _glance(context: Context) -> Iterator[Rows]:
+def _glance(table: SplitTable, column: str) -> Iterator[Rows]:
     """Yields a few rows, from as many row groups as are quick to read."""
-    index = context.index
-    reader, sizes = Reader(index.only([context.settings.data.columns["image"]]), context.storage), index.column("bytes")
+    reader, sizes = Reader(table.index.only([column]), table.storage), table.index.column("bytes")
     count = int(np.clip(_GLANCED_BYTES // max(1, sizes.mean()), 1, min(len(sizes), _GLANCED_ROWS // 4)))
     for group in np.linspace(0, len(sizes) - 1, count, dtype=np.int64).tolist():
         rows = Rows.of(reader.read(group))

@@ -10,7 +10,6 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
 
-from headrace.config.pipeline_settings import Data
 from headrace.errors import BadRow
 from headrace.images.codecs.decode import Cell, NamedFile, may_be_image
 from headrace.images.confinement import Confinement
@@ -34,15 +33,15 @@ class FileVersions(NamedTuple):
 class ImageFiles:
     """Reads files on the storage of the image root, which is `data.image_root` or else the table's folder.
 
-    A table of several listed paths passes their `folders`, to which its cells are then confined.
+    If `allowed` lists folders, the files must lie in those. `root_setting` is the key that messages quote.
     """
 
-    def __init__(self, data: Data, storage: Storage, table_root: str, folders: Sequence[str] = ()) -> None:
-        self._storage, self._root = storage, data.image_root or table_root
-        self._max_pixels, self._is_local = data.max_pixels, scheme(self._root) == "file"
-        self._root_setting = data.setting("image_root")
-        allowed = [self._root] if data.image_root or not folders else folders
-        self._confinement = Confinement(allowed) if data.confine_paths else None
+    def __init__(
+        self, storage: Storage, root: str, *, allowed: Sequence[str] | None, max_pixels: int, root_setting: str
+    ) -> None:
+        self._storage, self._root, self._root_setting = storage, root, root_setting
+        self._max_pixels, self._is_local = max_pixels, scheme(root) == "file"
+        self._confinement = Confinement(allowed) if allowed else None
 
     def _url(self, path: str) -> str:
         url = path.removeprefix("file://").removeprefix("file:")

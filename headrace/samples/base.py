@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,9 @@ from headrace.lake.reader import Reader
 from headrace.lake.storage import Storage
 from headrace.order.draws import Keys
 from headrace.samples.rows import Rows
+
+if TYPE_CHECKING:
+    from headrace.samples.packed import Runs
 
 _MOST_SPREAD_GROUPS = 64
 
@@ -64,15 +67,20 @@ class RowFailure(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Context:
-    """What a `Samples` is told about its split when it is built."""
+class SplitTable:
+    """The rows of one split, as a field is shown them when it is opened."""
 
-    settings: PipelineSettings
     index: Index  # the split's files and rows; `index.schema` has the types of the columns that are read
     storage: Storage
     classes: list[Label]  # for each class number, its label as this split stores it; empty if no label is read
-    training: "Samples | None"  # the training split's task when the validation split's is built, and otherwise None
     source: Index | None = None  # if `index` is that of a snapshot, the index of the table that it was made from
+
+    def type_of(self, column: str) -> pa.DataType:
+        return self.index.schema.field(column).type
+
+    def source_field(self, column: str) -> pa.Field:
+        """A column as the user's table has it, before any snapshot."""
+        return (self.source or self.index).schema.field(column)
 
     def read_in_order(self, count: int) -> Iterator[tuple[int, Rows]]:
         """Yields the split's rows in table order, as pairs of the first row id and at most `count` rows.
@@ -98,67 +106,57 @@ class Context:
             yield Rows.of(table).take(np.arange(0, table.num_rows, stride))
 
 
-class Samples:
-    """The data half of a task, which turns rows into arrays. Subclass it, and name it in `task.samples._target_`.
+@dataclass(frozen=True, kw_only=True)
+class Context(SplitTable):
+    """What a `Samples` is told about its split when it is built."""
 
-    A subclass sets `roles` and `padding`, and overrides `make`. The three `static` methods are needed only to store
-    something other than the source's columns in a snapshot. Headrace adds `row_id`, `valid` and the columns of
-    `data.keep` to every batch.
+    settings: PipelineSettings
+    training: "Samples | None"  # the training split's task when the validation split's is built, and otherwise None
 
-    One instance is built for each split, from a `Context` and the other keys of `task.samples`. It is pickled to the
-    processes that build batches.
+    @property
+    def table(self) -> SplitTable:
+        """The split without the settings."""
+        return SplitTable(index=self.index, storage=self.storage, classes=self.classes, source=self.source)
+
+
+class Maker:
+    """Turns rows into arrays. This is what a whole task, a `Samples`, and one field of it have in common.
+
+    The three `static` methods are needed only to store something other than the source's columns in a snapshot.
     """
 
-    # The keys of `data.columns` that the task reads. If `label` is one, its values become `Context.classes`.
-    roles: tuple[str, ...] = ()
-    # False if the values of `label` are numbers to predict, and no classes.
-    labels_are_classes = True
-    # True if `label` may hold a flag for each class, so that the task itself judges a −1 in it.
-    labels_may_be_flags = False
-    # Further keys that it may read, as `columns_read` decides.
-    optional_roles: tuple[str, ...] = ()
-    # The task's arrays, each with the value that pads it and that it holds where the batch's `valid` is false.
+    # Its arrays, each with the value that pads it and that it holds where the batch's `valid` is false.
     padding: Mapping[str, Any] = {}
     # The arrays that hold a count for each sample, which training adds up and reports.
     counters: tuple[str, ...] = ()
     # The arrays that are made in a small integer type, to be cheap to move, and are delivered as int64.
     narrow: tuple[str, ...] = ()
+    # False if the values of the role `label` are numbers to predict, and no classes.
+    labels_are_classes = True
+    # True if `label` may hold a flag for each class, so that the task itself judges a −1 in it.
+    labels_may_be_flags = False
+    # Whether batches should hold rows of like `lengths`.
+    is_bucketed = False
+    # Whether a sample is a sequence of tokens that `pack` takes from several rows, and if so, whether no row is cut.
+    packs_rows = False
+    keeps_rows_whole = False
+    # Whether threads may run it: it draws from no global generator. If not, it runs in processes, and those
+    # generators are seeded for each call of `collate`.
+    is_thread_safe = False
     cost = Cost(seconds=2e-6, bytes=0)
-    # A guess at the share of `make`'s time that holds the GIL. If it is low, a built-in task may run on threads.
+    # A guess at the share of `make`'s time that holds the GIL. Threads are used only if it is low.
     gil_share = 1.0
     # Bytes for each row in which `make` may leave itself hints for the next epoch. They start as zeros, and last while
     # the row stays cached. Only the local engine's row store offers them, so they must affect nothing but speed.
     hint_bytes = 0
-    # Whether a built-in task calls a function of the user's in `collate`.
-    calls_user_collate = False
-    # Whether batches should hold rows of like `lengths`.
-    is_bucketed = False
-    # Whether a sample is a sequence of tokens from several rows, and if so, whether no row is cut. See `PackedSamples`.
-    packs_rows = False
-    keeps_rows_whole = False
-
-    # Whether several threads may make samples at once: the task draws from no global generator, and shares no state.
-    is_thread_safe = False
-    # Whether the task reads only the columns and settings that it declares.
-    declares_inputs = False
-    # Whether its model takes only the images and texts that `headrace predict` makes.
-    can_predict = False
 
     def __init_subclass__(cls) -> None:
-        cls.is_thread_safe = cls.declares_inputs = cls.can_predict = cls.__module__.startswith("headrace.")
-
-    def __init__(self, context: Context) -> None:
-        self.columns = context.settings.data.columns
-
-    @classmethod
-    def columns_read(cls, named: Mapping[str, str]) -> dict[str, str | None]:
-        """The column of each role that the task reads, given `data.columns`. None is a mistake of the user's."""
-        return {role: named.get(role) for role in (*cls.roles, *named.keys() & set(cls.optional_roles))}
-
-    @classmethod
-    def columns_if_present(cls, named: Mapping[str, str]) -> tuple[str, ...]:
-        """Further columns to read if the table has them, given `data.columns`. `Context.index.schema` tells which."""
-        return ()
+        """Code that a subclass overrides is unknown, so it inherits no promise about it. It may state its own."""
+        parent = next(base for base in cls.__mro__[1:] if issubclass(base, Maker))
+        if any(getattr(cls, name) is not getattr(parent, name) for name in ("make", "collate", "lengths", "pack")):
+            for promise in ("is_thread_safe", "declares_inputs", "can_predict"):
+                if promise not in vars(cls) and hasattr(cls, promise):
+                    setattr(cls, promise, False)
 
     def lengths(self, rows: Rows) -> np.ndarray:
         """The number of tokens in each row, for a task that packs or buckets them. It is cached under `recipe`."""
@@ -176,12 +174,16 @@ class Samples:
         """
         return Made({}, {})
 
+    def pack(self, rows: Rows, runs: "Runs", arrays: Batch) -> dict[int, str]:
+        """Writes runs of tokens into flat int32 arrays, if it `packs_rows`. Returns why each bad run is bad, by run."""
+        raise NotImplementedError
+
     def collate(self, batch: Batch) -> Batch:
         """Finishes one rank's batch of one step, after bad rows have been replaced and the tail has been padded."""
         return batch
 
     def recipe(self) -> dict[str, Any]:
-        """The task's own settings that change batches, by name. A resume with other values is refused."""
+        """Its own settings that change batches, by name. A resume with other values is refused."""
         return {}
 
     def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
@@ -206,3 +208,39 @@ class Samples:
     def facts(self) -> dict[str, Any]:
         """Plain values that the model half needs, such as the image size. `model.pt` records them."""
         return {}
+
+
+class Samples(Maker):
+    """The data half of a task. Subclass it, and name it in `task.samples._target_`.
+
+    A subclass sets `roles` and `padding`, and overrides `make`. Headrace adds `row_id`, `valid` and the columns of
+    `data.keep` to every batch.
+
+    One instance is built for each split, from a `Context` and the other keys of `task.samples`. It is pickled to the
+    processes that build batches.
+    """
+
+    # The keys of `data.columns` that the task reads. If `label` is one, its values become `Context.classes`.
+    roles: tuple[str, ...] = ()
+    # Further keys that it reads if they are set.
+    optional_roles: tuple[str, ...] = ()
+    # The fields that it is made of, by name. See `FieldSamples`.
+    fields: Mapping[str, Any] = {}
+    # Whether it reads no columns but those of its roles, and no settings but those of its fields.
+    declares_inputs = False
+    # Whether its model takes nothing but the images and texts that `headrace predict` makes.
+    can_predict = False
+    vocabulary: Any = None  # of its tokens
+
+    def __init__(self, context: Context) -> None:
+        self.columns = context.settings.data.columns
+
+    @classmethod
+    def columns_read(cls, named: Mapping[str, str]) -> dict[str, str | None]:
+        """The column of each role that the task reads, given `data.columns`. None is a mistake of the user's."""
+        return {role: named.get(role) for role in (*cls.roles, *named.keys() & set(cls.optional_roles))}
+
+    @classmethod
+    def columns_if_present(cls, named: Mapping[str, str]) -> tuple[str, ...]:
+        """Further columns to read if the table has them, given `data.columns`. `Context.index.schema` tells which."""
+        return ()

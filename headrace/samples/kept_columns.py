@@ -125,8 +125,8 @@ class KeptColumns:
         self.cost = Cost(5e-9 * len(typed) + 1e-6 * (len(fields) - len(typed)), sum(map(self._row_bytes, typed)))
 
     def _suffixes(self, name: str) -> list[str]:
-        is_masked = name in self._fills and self._data.nulls == "mask"
-        return ["_mask"] * is_masked + ["_lengths", "_offsets"] * (name in self._lists)
+        mask = ["_mask"] if name in self._fills and self._data.nulls == "mask" else []
+        return [*mask, "_lengths", "_offsets"] if name in self._lists else mask
 
     def _row_bytes(self, field: pa.Field) -> int:
         item = _item_type(field.type)

@@ -3,10 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import HeadraceError
 from headrace.lake.labels import Label, matcher, plain_label
-from headrace.samples.base import Batch, Context
-from headrace.samples.rows import Rows
 
 NO_LABEL = -1
 
@@ -30,17 +27,3 @@ class ClassNumbers:
         encoded = labels.dictionary_encode(null_encoding="encode")
         numbers = np.array([self.of(plain_label(value)) for value in encoded.dictionary.to_pylist()], np.int64)
         return numbers[encoded.indices.to_numpy()]
-
-
-class LabelColumn:
-    """Makes a task's `label` array (int64, N) from `data.columns.label`. A row without a label is bad."""
-
-    def __init__(self, context: Context) -> None:
-        self._name, self._numbers = context.settings.data.columns["label"], ClassNumbers(context.classes)
-        if pa.types.is_nested(context.index.schema.field(self._name).type):
-            raise HeadraceError(f"data.columns.label={self._name} holds lists. Name a column with one label a row.")
-
-    def make(self, rows: Rows) -> tuple[Batch, dict[int, str]]:
-        """Returns the two fields of a `Made`: the arrays, and the bad rows."""
-        numbers = self._numbers(rows.column(self._name))
-        return {"label": numbers}, dict.fromkeys(np.flatnonzero(numbers == NO_LABEL).tolist(), "it has no label")

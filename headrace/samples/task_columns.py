@@ -14,7 +14,6 @@ from headrace.lake.schema import expand_patterns
 from headrace.lake.selection import Selection
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Samples
-from headrace.samples.packed import PackedSamples
 
 
 def task_class(settings: PipelineSettings) -> type[Samples]:
@@ -24,7 +23,7 @@ def task_class(settings: PipelineSettings) -> type[Samples]:
 def joins_documents(settings: PipelineSettings) -> bool:
     """Whether the task lays its rows end to end, and cuts sequences from them."""
     task = task_class(settings)
-    return issubclass(task, PackedSamples) and not task.keeps_rows_whole
+    return task.packs_rows and not task.keeps_rows_whole
 
 
 def columns_read(settings: PipelineSettings) -> dict[str, str]:
@@ -38,9 +37,12 @@ def columns_read(settings: PipelineSettings) -> dict[str, str]:
 
 
 def _own_arrays(settings: PipelineSettings) -> frozenset[str]:
-    has_source = settings.data.is_a_source or bool(settings.data.sources)
-    mixed = ["mix_label", "mix_weight"] * settings.batch_mix.is_on
-    return frozenset({"row_id", "valid", *task_class(settings).padding, *["source"] * has_source, *mixed})
+    names = {"row_id", "valid", *task_class(settings).padding}
+    if settings.data.is_a_source or settings.data.sources:
+        names.add("source")
+    if settings.batch_mix.is_on:
+        names |= {"mix_label", "mix_weight"}
+    return frozenset(names)
 
 
 def kept_fields(settings: PipelineSettings, index: Index) -> list[pa.Field]:

@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace import engine
+from headrace import engine, migrate
 from headrace.batching.bad_rows import BadRowLog
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import Damaged, HeadraceError
@@ -78,7 +77,9 @@ def _find_or_build(
     files = {name: value for name, value in recipe.items() if isinstance(value, FileVersions)}
     recipe |= {name: versions.digest for name, versions in files.items()}
     folder = f"{settings.snapshot.dir}/{fingerprint(index, recipe)}"
-    for earlier in _earlier_folders(settings.snapshot.dir, index, recipe, files):
+    # A release's snapshot serves a resumed run, and any other if none of the image files is newer than it.
+    for earlier_recipe in migrate.earlier_snapshot_recipes(recipe, files):
+        earlier = f"{settings.snapshot.dir}/{fingerprint(index, earlier_recipe)}"
         if storage.exists(f"{earlier}/{MANIFEST}", may_be_denied=True) and not _is_complete(storage, folder):
             built_at = storage.call(f"{earlier}/{MANIFEST}", lambda fs, path: fs.modified(path)).timestamp()
             if is_resumed or all(versions.changed_at <= built_at for versions in files.values()):
@@ -102,17 +103,6 @@ def _find_or_build(
                 return folder
     log.info(f"Found the {split} snapshot in {redact_url(folder)}")
     return folder
-
-
-def _earlier_folders(parent: str, index: Index, recipe: dict[str, Any], files: Container[str]) -> list[str]:
-    """Where a release put this snapshot. Its fingerprint left out the image files, and had `data.confine_paths`.
-
-    Such a snapshot serves a resumed run, and any other if none of the image files is newer than it.
-    """
-    if not isinstance(recipe.get("data"), list):
-        return []
-    plain = {name: value for name, value in recipe.items() if name not in files}
-    return [f"{parent}/{fingerprint(index, own)}" for own in (plain, plain | {"data": [*plain["data"], "confined"]})]
 
 
 def _cut_parts(index: Index, row_bytes: float | None) -> list[np.ndarray]:
@@ -150,7 +140,7 @@ def _remove_leftovers(storage: Storage, folder: str) -> None:
     """Removes the drafts that a kill has left, any manifest, and the parts that lack the size that it lists."""
     present = _file_sizes(storage, folder)
     drafts = [name for name in present if name.rpartition("/")[2].startswith(".part-")]
-    for name in [*[MANIFEST] * (MANIFEST in present), *drafts, *(_changed_parts(storage, folder, present) or ())]:
+    for name in [*present.keys() & {MANIFEST}, *drafts, *(_changed_parts(storage, folder, present) or ())]:
         storage.remove(f"{folder}/{name}")
 
 

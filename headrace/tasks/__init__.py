@@ -1,1 +1,1 @@
-"""The data half of each built-in task: its columns, and how rows become arrays."""
+"""The data half of each built-in task, as a list of fields. Runs record these modules' and classes' names."""

@@ -1,25 +1,56 @@
 """The data halves of `headrace predict`. They read no label, and mark a bad row instead of leaving it out."""
 
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
+from headrace.fields import Image, Text
+from headrace.fields.samples import FieldSamples
 from headrace.images.annotations import Points
+from headrace.images.evaluation import fit
 from headrace.order.draws import Keys
-from headrace.samples.base import Context, Made, RowFailure, Samples
+from headrace.samples.base import Context, Made, RowFailure, SplitTable
 from headrace.samples.rows import Rows
-from headrace.tasks.image_text import Captioned
-from headrace.tasks.on_images import OnImages
-from headrace.tasks.text import Tokens
 
 _CORNERS = np.array([[0, 0], [1, 1], [1, 0]])  # x and y, as shares of the image
 
 
-class _Marking(Samples):
+def _corners(rows: Rows) -> Points:
+    return Points(np.tile(_CORNERS, (len(rows), 1, 1)), relative=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Framed(Image):
+    """Adds `stored_size` (height, width), and `frame`: the x and y at which the stored image's two ends have landed."""
+
+    is_thread_safe = Image.is_thread_safe
+
+    def open(self, table: SplitTable, training: Self | None) -> Self:
+        return self.open_with(table, training, fit, lambda rows: (_corners(rows), None))
+
+    @cached_property
+    def padding(self) -> dict[str, Any]:
+        return {"image": 0, "frame": np.array([0, 0, 1, 1]), "stored_size": 0}
+
+    def make(self, rows: Rows, keys: Keys) -> Made:  # type: ignore[override]
+        corners = _corners(rows)
+        arrays, bad = super().make(rows, keys, corners)
+        start, end, top_right = corners.points.swapaxes(0, 1)
+        drift = np.abs(top_right - np.column_stack([end[:, 0], start[:, 1]])).max(axis=1)
+        if (turned := np.flatnonzero(drift > 1)).size:
+            raise RowFailure(int(turned[0]), "val_augment", "it turns the image, so positions cannot be mapped back")
+        return Made(arrays | {"frame": np.hstack([start, end]), "stored_size": corners.stored_sizes}, bad)
+
+
+class _Marking(FieldSamples):
     """Adds `error`, which has the reason why a row is bad, or None."""
 
-    def __init__(self, context: Context, **options: Any) -> None:
-        super().__init__(context, **options)
+    is_thread_safe = declares_inputs = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self.padding = {**self.padding, "error": None}
 
     def make(self, rows: Rows, keys: Keys) -> Made:
@@ -30,39 +61,17 @@ class _Marking(Samples):
         return Made(arrays | {"error": errors}, {})
 
 
-class _Framed(OnImages):
-    """Adds `stored_size` (height, width), and `frame`: the x and y at which the stored image's two ends have landed."""
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context, annotations=lambda rows: (self._corners(rows), None))
-        self.padding = {"image": 0, "frame": np.array([0, 0, 1, 1]), "stored_size": 0}
-
-    @staticmethod
-    def _corners(rows: Rows) -> Points:
-        return Points(np.tile(_CORNERS, (len(rows), 1, 1)), relative=True)
-
-    def make(self, rows: Rows, keys: Keys) -> Made:
-        corners = self._corners(rows)
-        arrays, bad = self.images.make(rows, keys, corners)
-        start, end, top_right = corners.points.swapaxes(0, 1)
-        if (
-            turned := np.flatnonzero(np.abs(top_right - np.column_stack([end[:, 0], start[:, 1]])).max(axis=1) > 1)
-        ).size:
-            raise RowFailure(int(turned[0]), "val_augment", "it turns the image, so positions cannot be mapped back")
-        return Made(arrays | {"frame": np.hstack([start, end]), "stored_size": corners.stored_sizes}, bad)
+class Images(_Marking):
+    fields = {"image": Image()}
 
 
-class Images(_Marking, OnImages):
-    pass
+class FramedImages(_Marking):
+    fields = {"image": _Framed()}
 
 
-class FramedImages(_Marking, _Framed):
-    pass
+class Texts(_Marking):
+    fields = {"text": Text()}
 
 
-class Texts(_Marking, Tokens):
-    pass
-
-
-class ImagesAndTexts(_Marking, Captioned):
-    pass
+class ImagesAndTexts(_Marking):
+    fields = {"text": Text(), "image": Image()}

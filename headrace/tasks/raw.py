@@ -44,6 +44,8 @@ class Raw(Samples):
     Given neither, this class makes no arrays, and a batch has the kept columns as they are.
     """
 
+    is_thread_safe = declares_inputs = True
+
     def __init__(
         self,
         context: Context,
@@ -61,7 +63,7 @@ class Raw(Samples):
                     f"data.lists={lists} makes arrays of a whole batch, but task.samples.steps and collate take single "
                     "rows. Move their work to batch_steps."
                 )
-            self.cost, self.gil_share, self.calls_user_collate = Cost(200e-6, 0), 1.0, True
+            self.cost, self.gil_share, self.is_thread_safe = Cost(200e-6, 0), 1.0, False
             self._stand_in = self._first_good_sample(context)
 
     def _first_good_sample(self, context: Context) -> Sample:

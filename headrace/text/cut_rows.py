@@ -10,7 +10,7 @@ from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.reader import Reader
 from headrace.order.draws import derive, permutation
-from headrace.samples.base import Context
+from headrace.samples.base import SplitTable
 from headrace.text.vocabulary import Vocabulary
 
 MOST_SHARE = 0.01
@@ -34,29 +34,27 @@ def too_short(width: int, share: float, enough: int, fate: str, most: int | None
     )
 
 
-def check(context: Context, names: Sequence[str], vocabulary: Vocabulary) -> None:
-    """Judges by some of the split's row groups. `names` are its column of text or ids, or a pair."""
-    config, index = context.settings.text, context.index.only(names)
-    if not config.is_auto("max_length") or context.source:  # a snapshot's source has been checked
-        return
+def check(split: SplitTable, names: Sequence[str], vocabulary: Vocabulary, width: int) -> None:
+    """Judges a default `width` by some of the split's row groups. `names` are its column of text or ids, or a pair."""
+    index = split.index.only(names)
     groups = _sampled_groups(index)
-    reader, share, longest = Reader(index, context.storage), 0.0, 0
+    reader, share, longest = Reader(index, split.storage), 0.0, 0
     tokenizer = vocabulary.new_tokenizer() if index.schema.field(0).type == pa.large_string() else None
     for group, weight in groups.items():
         table, stands_for = reader.read(group).drop_null(), 1.0
         if tokenizer is None:
-            lengths = _without_padding(table[0].combine_chunks(), config.max_length, vocabulary.pad_id)
+            lengths = _without_padding(table[0].combine_chunks(), width, vocabulary.pad_id)
         else:
             sizes = sum(pc.binary_length(column).to_numpy() for column in table.columns)
-            suspects = np.flatnonzero(sizes + _ADDED_TOKENS > config.max_length)
+            suspects = np.flatnonzero(sizes + _ADDED_TOKENS > width)
             tried = suspects[permutation(derive("lengths", group), len(suspects))[: _MOST_TOKENISED // len(groups)]]
             texts = [pc.utf8_slice_codeunits(own.take(tried), 0, _MOST_CHARACTERS).to_pylist() for own in table.columns]
             encodings = tokenizer.encode_batch_fast(texts[0] if len(texts) == 1 else list(zip(*texts, strict=True)))
             lengths, stands_for = np.array(list(map(len, encodings))), len(suspects) / max(1, len(tried))
-        share += weight * stands_for * (lengths > config.max_length).sum() / max(1, table.num_rows)
+        share += weight * stands_for * (lengths > width).sum() / max(1, table.num_rows)
         longest = max(longest, int(lengths.max(initial=0)))
     if round(share, 9) > MOST_SHARE:
-        raise too_short(config.max_length, share, longest, "cut", vocabulary.most_tokens)
+        raise too_short(width, share, longest, "cut", vocabulary.most_tokens)
 
 
 def _sampled_groups(index: Index) -> dict[int, float]:

@@ -5,7 +5,6 @@ from hashlib import sha256
 from typing import Any
 
 from headrace.config.extras import optional
-from headrace.config.pipeline_settings import Text
 from headrace.errors import HeadraceError, first_line
 
 _ROLES = (("eos", "sep"), ("bos", "cls", "unk"))  # the special tokens that close a text, and the others
@@ -47,17 +46,26 @@ class Vocabulary:
         return tokenizer
 
     @classmethod
-    def load(cls, config: Text) -> "Vocabulary":
-        """Loads `text.tokenizer`, if set. The config's size, pad id and mask id win; its special ids are added."""
-        tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
-        pad_id = getattr(tokenizer, "pad_token_id", None) if config.pad_id is None else config.pad_id
-        mask_id = getattr(tokenizer, "mask_token_id", None) if config.mask_id is None else config.mask_id
-        special = {*config.special_ids, *getattr(tokenizer, "all_special_ids", ()), pad_id, mask_id}
+    def load(
+        cls,
+        name: str | None,
+        *,
+        size: int | None,
+        pad_id: int | None,
+        mask_id: int | None = None,
+        eos_id: int | None = None,
+        special_ids: tuple[int, ...] = (),
+    ) -> "Vocabulary":
+        """Loads the tokenizer, if one is named. The given size and ids win over its own, and special ids are added."""
+        tokenizer = load_tokenizer(name) if name else None
+        pad_id = getattr(tokenizer, "pad_token_id", None) if pad_id is None else pad_id
+        mask_id = getattr(tokenizer, "mask_token_id", None) if mask_id is None else mask_id
+        special = {*special_ids, *getattr(tokenizer, "all_special_ids", ()), pad_id, mask_id}
         closing, others = ([getattr(tokenizer, f"{name}_token_id", None) for name in names] for names in _ROLES)
         template = getattr(tokenizer, "chat_template", None)
         named = getattr(tokenizer, "special_tokens_map", {})
         return cls(
-            eos_id=next((token for token in (config.eos_id, *closing) if token is not None), None),
+            eos_id=next((token for token in (eos_id, *closing) if token is not None), None),
             chat_template=template.get("default") if isinstance(template, dict) else template,
             named_tokens=tuple((name, token) for name, token in named.items() if isinstance(token, str)),
             most_tokens=getattr(tokenizer, "model_max_length", None),
@@ -67,7 +75,7 @@ class Vocabulary:
             pad_is_also_a_token=pad_id is not None and pad_id in closing + others,
             pad_closes_texts=pad_id is not None and pad_id in closing,
             definition=tokenizer.backend_tokenizer.to_str() if tokenizer is not None else None,
-            size=config.vocab_size or (len(tokenizer) if tokenizer is not None else None),
+            size=size or (len(tokenizer) if tokenizer is not None else None),
             pad_id=pad_id,
             mask_id=mask_id,
             special_ids=tuple(sorted(token for token in special if token is not None)),

@@ -9,7 +9,7 @@ import pytest
 
 from headrace import engine
 from headrace.errors import HeadraceError
-from headrace.images.column import ImageColumn
+from headrace.fields import Image
 from headrace.pipeline.pipeline import build_pipeline
 from tests.support.tables import assert_same, difference, encode, epoch, photo_table, photos, snapshot, write
 
@@ -149,7 +149,7 @@ def test_a_snapshot_that_recorded_no_files_serves_until_they_change_and_then_onl
 ):
     path = named_file_table(tmp_path / "t")
     with monkeypatch.context() as patch:
-        patch.setattr(ImageColumn, "files_recipe", lambda *_: {})
+        patch.setattr(Image, "files_recipe", lambda *_: {})
         old = photos(path, "snapshot.enabled=true")
     assert photos(path, "snapshot.enabled=true").split.index.root == old.split.index.root
     repaint(tmp_path / "t")

@@ -114,6 +114,20 @@ def test_mixed_batches_are_the_same_at_any_world_size_through_bad_rows_and_the_t
         assert_same({name: tensor.numpy() for name, tensor in batch.items()}, pipe.batch(step, 1, world_size))
 
 
+def test_cutmix_moves_a_masks_pixels_with_its_images(tmp_path):
+    images = [encode(np.full((16, 16, 3), 20 * n, np.uint8), "PNG") for n in range(12)]
+    masks = [encode(np.full((16, 16), n, np.uint8), "PNG") for n in range(12)]
+    path = write(tmp_path / "t.parquet", {"image": images, "mask": masks})
+    typed = ["task=segment", "augment=none", "loader.batch_size=12"]
+    pipe = photos(path, *typed, "batch_mix.cutmix=1")
+    batch = pipe.batch(0)
+    assert np.array_equal(batch["image"][..., 0], 20 * batch["mask"])
+    assert sum(len(np.unique(mask)) == 2 for mask in batch["mask"]) > 6
+    assert_same(batch, joined(pipe.batch(0, rank, 4) for rank in range(4)))
+    with pytest.raises(HeadraceError, match=r"Use batch_mix\.cutmix"):
+        photos(path, *typed, "batch_mix.mixup=1")
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

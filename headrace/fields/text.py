@@ -1,130 +1,145 @@
-"""Turns a task's column of text, or of stored token ids, into padded arrays."""
+"""The field of a text for each row, or of a pair of texts, or of their stored token ids."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.lib.stride_tricks import sliding_window_view
 
-from headrace.config.pipeline_settings import Text
 from headrace.errors import HeadraceError
+from headrace.fields.base import column_of, found, setting
+from headrace.fields.tokens import OUTSIDE, Tokens
 from headrace.kernel import columns as kernel
 from headrace.kernel import library
-from headrace.lake.schema import is_list, type_name
+from headrace.order.draws import Keys
 from headrace.samples import buffers
-from headrace.samples.base import Batch, Context, Cost
+from headrace.samples.base import Batch, Cost, Made, SplitTable
 from headrace.samples.rows import Rows
 from headrace.text import cut_rows
-from headrace.text.vocabulary import Vocabulary
 
 CHUNK_ROWS = 1024  # keeps the work in the CPU's cache
 _OWN_SETTINGS = "the tokenizer's own settings"
+_IN_SNAPSHOT_KEY = ("tokenizer", "max_length", "vocab_size", "pad_id", "mask_id", "special_ids")
 
 
-def holds_text(context: Context) -> bool:
-    """Whether `data.columns.text` holds text, and not token ids. Raises as `check_tokens` does."""
-    data, name = context.settings.data, context.settings.data.columns["text"]
-    kind = context.index.schema.field(name).type
-    return check_tokens(f"{data.setting('columns.text')}={name}", kind, context.settings.text)
+@dataclass(frozen=True, kw_only=True)
+class Text(Tokens):
+    """Makes `input_ids` and `attention_mask` (int8), both N×L. With a second column, `pair`, it adds `token_type_ids`.
 
-
-def check_tokens(setting: str, kind: pa.DataType, config: Text) -> bool:
-    """Returns whether a column holds text. Raises if it holds neither that nor ids, or if text has no tokenizer."""
-    if kind != pa.large_string() and not (is_list(kind) and pa.types.is_integer(kind.value_type)):
-        raise HeadraceError(f"{setting} holds {type_name(kind)}, not text or token ids.")
-    if kind == pa.large_string() and not config.tokenizer:
-        raise HeadraceError(
-            f"{setting} holds text, so it needs a text.tokenizer: your model's Hugging Face name, "
-            "such as google-bert/bert-base-uncased or distilbert/distilgpt2, or a folder."
-        )
-    return kind == pa.large_string()
-
-
-class TokenColumn:
-    """The text part of a task's data half.
-
-    It makes `input_ids`, in the smallest signed type that fits, and `attention_mask` (int8). Both are N×L, padded on
-    the right until `trimmed`. The validation split shares the training split's vocabulary. `second` names the
-    column of a pair's second text.
+    The ids travel in the smallest signed type that fits, and are padded on the right until `collate`.
     """
 
-    def __init__(self, context: Context, *second: str) -> None:
-        config, self._name = context.settings.text, context.settings.data.columns["text"]
-        self._config, self._holds_text = config, holds_text(context)
-        training = getattr(context.training, "tokens", None)
-        self.vocabulary: Vocabulary = training.vocabulary if training else Vocabulary.load(config)
-        self.padding = {"input_ids": self.vocabulary.pad_id or 0, "attention_mask": 0}
-        # Only ids that the table itself stores may have been padded there. In a tokenised text, every id counts.
-        self._may_be_padded = (context.source or context.index).schema.field(self._name).type != pa.large_string()
-        is_only_padding = self._may_be_padded and not self.vocabulary.pad_is_also_a_token
-        self._masked_id = self.vocabulary.pad_id if is_only_padding else None
-        self._id_limit = self.vocabulary.size or 2**63
-        id_count = max([self._id_limit, *(1 + special_id for special_id in self.vocabulary.special_ids)])
-        self._id_type = np.min_scalar_type(-id_count)  # a signed type that holds -n also holds n - 1
-        self.cost = Cost(60e-6 if self._holds_text else 0.5e-6, (self._id_type.itemsize + 1) * config.max_length)
-        self.gil_share = 0.2 if library.find() and not self._holds_text else 1.0
-        cut_rows.check(context, [self._name, *second], self.vocabulary)
+    pair: str | None = column_of("text_pair", optional=True)
+    mask_id: int | None = setting("text.mask_id")
+    special_ids: tuple[int, ...] = setting("text.special_ids")
+    is_bucketed: bool = setting("text.bucket")
+    # Only ids that the table itself stores may have been padded there. In a tokenised text, every id counts.
+    may_be_padded: bool = found(False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Leaves the tokenizer out of a pickle: each process builds it from the vocabulary's definition."""
-        return {name: value for name, value in vars(self).items() if name != "_tokenizer"}
+    is_thread_safe = True
+
+    def open(self, table: SplitTable, training: Self | None) -> Self:
+        names = list(self.columns().values())
+        not_text = [name for name in names if table.source_field(name).type != pa.large_string()]
+        if self.pair and not_text:
+            raise HeadraceError(f"data.columns.text_pair needs text in both columns, and {not_text[0]} holds none.")
+        if self.pair == self.column:
+            raise HeadraceError(f"data.columns.text and data.columns.text_pair both name {self.column}. Name two.")
+        field = replace(self, holds_text=self.check_tokens(table, self.name), may_be_padded=bool(not_text))
+        field = field.with_vocabulary(training, mask_id=self.mask_id, special_ids=self.special_ids)
+        if "max_length" in self.auto and not table.source:  # a snapshot's source has been checked
+            cut_rows.check(table, names, field.vocabulary, self.max_length)
+        return field
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        tokenizer = self.vocabulary.new_tokenizer()
-        tokenizer.enable_truncation(
-            self._config.max_length, direction="left" if self.vocabulary.truncates_left else "right"
-        )
-        return tokenizer
+    def padding(self) -> dict[str, Any]:
+        padding = {"input_ids": self.pad_id or 0, "attention_mask": 0}
+        return padding | ({"token_type_ids": 0} if self.pair else {})
 
-    def tokenised(self, rows: Rows) -> pa.Array:
-        """Returns each row's list of token ids, or null where its text is null. Stored ids are returned as they are."""
-        column = rows.column(self._name)
-        if not self._holds_text:
-            return column
-        encodings = self._tokenizer.encode_batch_fast(column.fill_null("").to_pylist())
-        return pa.array([e.ids for e in encodings], pa.large_list(pa.int32()), mask=column.is_null().to_numpy(False))
+    @cached_property
+    def narrow(self) -> tuple[str, ...]:
+        return tuple(name for name in self.padding if name != "attention_mask")
+
+    @cached_property
+    def cost(self) -> Cost:
+        seconds, size = 60e-6 if self.holds_text else 0.5e-6, (self._id_type.itemsize + 1) * self.max_length
+        return Cost(2 * seconds, size + self.max_length) if self.pair else Cost(seconds, size)
+
+    @property
+    def _id_limit(self) -> int:
+        return self.vocab_size or 2**63
+
+    @cached_property
+    def _id_type(self) -> np.dtype:
+        count = max([self._id_limit, *(1 + special_id for special_id in self.special_ids)])
+        return np.min_scalar_type(-count)  # a signed type that holds -n also holds n - 1
+
+    @property
+    def _masked_id(self) -> int | None:
+        """The stored id that is nothing but padding, if there is one."""
+        return self.pad_id if self.may_be_padded and not self.vocabulary.pad_is_also_a_token else None
+
+    @cached_property
+    def encoder(self) -> Any:
+        encoder = self.vocabulary.new_tokenizer()
+        encoder.enable_truncation(self.max_length, direction="left" if self.vocabulary.truncates_left else "right")
+        return encoder
+
+    def _token_lists(self, rows: Rows) -> dict[str, pa.Array]:
+        """The rows' ids under the name of `column`, null where a text is, and their types under that of `pair`."""
+        columns = {name: rows.column(name) for name in (self.column, self.pair) if name}
+        if not self.holds_text:
+            return columns
+        texts = [column.fill_null("").to_pylist() for column in columns.values()]
+        encodings = self.encoder.encode_batch_fast(list(zip(*texts, strict=True)) if self.pair else texts[0])
+        is_null = np.any([column.is_null().to_numpy(False) for column in columns.values()], axis=0)
+        lists = {self.column: pa.array([e.ids for e in encodings], pa.large_list(pa.int32()), mask=is_null)}
+        if self.pair:
+            lists[self.pair] = pa.array([e.type_ids for e in encodings], pa.large_list(pa.int8()))
+        return lists
 
     def lengths(self, rows: Rows) -> np.ndarray:
-        return np.minimum(pc.list_value_length(self.tokenised(rows)).fill_null(0).to_numpy(), self._config.max_length)
+        lengths = pc.list_value_length(self._token_lists(rows)[self.column]).fill_null(0).to_numpy()
+        return np.minimum(lengths, self.max_length)
 
-    def make(self, rows: Rows) -> tuple[Batch, dict[int, str]]:
-        """Returns the arrays, as wide as the longest row up to `text.max_length`, and why each bad row is bad."""
-        if self._holds_text:
-            rows = Rows.of(pa.table({self._name: self.tokenised(rows)}))
-        elif self._may_be_padded and (self.vocabulary.truncates_left or self.vocabulary.pads_left):
-            rows = Rows.of(pa.table({self._name: self._cut_on_the_left(rows.column(self._name))}))
-        return self._padded(rows)
+    def make(self, rows: Rows, keys: Keys) -> Made:
+        """The arrays are as wide as the longest row, up to `max_length`."""
+        if self.holds_text or self.pair:
+            rows = Rows.of(pa.table(self._token_lists(rows)))
+        elif self.may_be_padded and (self.vocabulary.truncates_left or self.vocabulary.pads_left):
+            rows = Rows.of(pa.table({self.column: self._cut_on_the_left(rows.column(self.column))}))
+        arrays, bad = self._padded(rows)
+        if self.pair:
+            arrays["token_type_ids"] = types = np.zeros_like(arrays["attention_mask"])
+            stored = pc.list_slice(rows.column(self.pair), 0, types.shape[1], return_fixed_size_list=False)
+            is_stored = np.arange(types.shape[1]) < pc.list_value_length(stored).to_numpy()[:, None]
+            types[is_stored] = stored.flatten().to_numpy()
+        return Made(arrays, bad)
 
     def _padded(self, rows: Rows) -> tuple[Batch, dict[int, str]]:
-        columns = rows.chunks(self._name)
+        columns = rows.chunks(self.column)
         stored = columns[0].type.value_type
         if library.find() and kernel.has_spans(columns) and kernel.pads_tokens(stored, self._id_type):
-            spans, vocabulary = rows.spans(columns), self.vocabulary
+            spans = rows.spans(columns)
             lengths, (ids, attention_mask) = spans.lengths, self._empty(spans.lengths)
             masked_id = -1 if self._masked_id is None else self._masked_id
-            words = [
-                self._id_limit - 1,
-                masked_id,
-                self.padding["input_ids"],
-                len(vocabulary.special_ids),
-                *vocabulary.special_ids,
-            ]
+            words = [self._id_limit - 1, masked_id, self.padding["input_ids"], len(self.special_ids), *self.special_ids]
             is_outside = kernel.pad_tokens(spans, stored, words, ids, attention_mask)
         else:
             ids, attention_mask, lengths, is_outside = self._pad_in_numpy(rows)
-        if self._may_be_padded and self.vocabulary.pad_is_also_a_token:
+        if self.may_be_padded and self.vocabulary.pad_is_also_a_token:
             self._mask_stored_padding(ids, attention_mask)
         bad = dict.fromkeys(np.flatnonzero(lengths < 0).tolist(), "it has no text")
-        bad |= dict.fromkeys(np.flatnonzero(is_outside).tolist(), "a token id of it is null or outside the vocabulary")
+        bad |= dict.fromkeys(np.flatnonzero(is_outside).tolist(), OUTSIDE)
         return {"input_ids": ids, "attention_mask": attention_mask}, bad
 
     def _cut_on_the_left(self, lists: pa.Array) -> pa.Array:
         """Takes padding off the left of long stored rows, and ids too if the tokenizer does, but no opening token."""
-        width, vocabulary = self._config.max_length, self.vocabulary
+        width, vocabulary = self.max_length, self.vocabulary
 
         def cut(ids: list[int]) -> list[int]:
             padding = next((place for place, id_ in enumerate(ids) if id_ != vocabulary.pad_id), 0)
@@ -155,12 +170,12 @@ class TokenColumn:
             attention_mask[np.logical_and.accumulate(is_pad, axis=1) & ~is_pad.all(axis=1, keepdims=True)] = 0
 
     def _empty(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        shape = len(lengths), min(self._config.max_length, max(1, int(lengths.max())))
+        shape = len(lengths), min(self.max_length, max(1, int(lengths.max())))
         return buffers.empty(shape, self._id_type), buffers.empty(shape, np.int8)
 
     def _pad_in_numpy(self, rows: Rows) -> tuple[np.ndarray, ...]:
         """Returns the ids, their mask, the rows' stored lengths, and which rows have an id outside the vocabulary."""
-        chunks = [chunk for piece in rows.pieces(self._name) for chunk in _chunks(*piece)]
+        chunks = [chunk for piece in rows.pieces(self.column) for chunk in _chunks(*piece)]
         all_lengths, is_outside = np.empty(len(rows), np.int64), np.zeros(len(rows), bool)
         for _, _, lengths, places in chunks:
             all_lengths[places] = lengths
@@ -200,14 +215,11 @@ class TokenColumn:
         fits_int32 = np.can_cast(values.dtype, np.int32) and self._id_type != np.int64
         return ids.astype(np.int32 if fits_int32 else np.int64, copy=False)
 
-    def trimmed(self, batch: Batch, more: tuple[str, ...] = ()) -> Batch:
+    def collate(self, batch: Batch) -> Batch:
         """Cuts the arrays to the longest row of this rank's batch, and moves the padding to the tokenizer's side."""
-        names = (*self.padding, *more)
-        mask = batch["attention_mask"]
+        names, mask = self.padding, batch["attention_mask"]
         if self.vocabulary.pads_left:
-            places = (
-                np.arange(mask.shape[1]) - mask[:, ::-1].argmax(axis=1)[:, None]
-            )  # turns each row's end to the front
+            places = np.arange(mask.shape[1]) - mask[:, ::-1].argmax(axis=1)[:, None]  # rotates each row
             batch = batch | {name: np.take_along_axis(batch[name], places, axis=1) for name in names}
             is_used = batch["attention_mask"].any(axis=0)
             first = is_used.argmax() if is_used.any() else -1
@@ -217,33 +229,19 @@ class TokenColumn:
         width = int(np.flatnonzero(mask.any(axis=0)).max(initial=0)) + 1
         return batch | {name: batch[name][:, :width] for name in names}
 
-    def static(self, rows: Rows) -> dict[str, pa.Array]:
-        return {self._name: self.tokenised(rows)}
+    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+        return self._token_lists(rows), {}
 
     def recipe(self) -> dict[str, Any]:
-        """Returns the text settings that decide the batches. The tokenizer counts by its content, not by its name."""
-        vocabulary = self.vocabulary
-        return {
-            "text.tokenizer": vocabulary.digest,
-            "text.max_length": self._config.max_length,
-            "text.vocab_size": vocabulary.size,
-            "text.pad_id": vocabulary.pad_id,
-            "text.mask_id": vocabulary.mask_id,
-            "text.special_ids": vocabulary.special_ids,
-            _OWN_SETTINGS: [
-                name for name in ("pads_left", "truncates_left", "splits_special_tokens") if getattr(vocabulary, name)
-            ],
-        }
+        unusual = ("pads_left", "truncates_left", "splits_special_tokens")
+        return super().recipe() | {_OWN_SETTINGS: [name for name in unusual if getattr(self.vocabulary, name)]}
 
     def static_recipe(self) -> dict[str, Any]:
-        """Leaves out an empty `_OWN_SETTINGS`, so that snapshots from before it existed keep their names."""
-        return {name: value for name, value in self.recipe().items() if value or name != _OWN_SETTINGS}
-
-    def facts(self) -> dict[str, Any]:
-        """Returns the `text` settings, completed with the tokenizer's size and special ids."""
-        vocabulary = self.vocabulary
-        ids = {"vocab_size": vocabulary.size, "pad_id": vocabulary.pad_id, "mask_id": vocabulary.mask_id}
-        return self._config.model_dump() | ids | {"special_ids": list(vocabulary.special_ids)}
+        """Empty values are left out, as they are in the keys of released snapshots."""
+        recipe = self.recipe()
+        others = {"text": self.column, "text_pair": self.pair, _OWN_SETTINGS: recipe[_OWN_SETTINGS]}
+        settings = {f"text.{name}": recipe[f"text.{name}"] for name in _IN_SNAPSHOT_KEY}
+        return settings | {name: value for name, value in others.items() if value}
 
 
 def _chunks(lists: pa.Array, chosen: np.ndarray, places: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:

@@ -1,0 +1,122 @@
+"""What a field is, and how it declares the settings and columns that it takes."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+from headrace.config.targets import code_digests
+from headrace.samples.base import Maker, SplitTable
+
+
+class Setting(NamedTuple):
+    """How an attribute of a field stands to the setting that gives its value."""
+
+    key: str
+    is_shared: bool = False  # the pipeline owns the setting and records it, and the field only reads it
+    speed_only: bool = False  # it leaves the batches alone, so it stays out of the recipe
+    matters_if: str = ""  # it is in the recipe only while the attribute of this name is truthy
+    needs_validation: bool = False  # it has no effect without validation rows
+    refusal: str = ""  # why it is an error, and not a warning, to set it for a `{task}` that has no use for it
+
+
+def setting(key: str, **options: Any) -> Any:
+    """Declares an attribute that takes the setting `key`, unless the field is given a value. See `Setting`."""
+    return dataclasses.field(default=..., metadata={"setting": Setting(key, **options)})
+
+
+def column_of(role: str | None, *, optional: bool = False) -> Any:
+    """Declares an attribute that names a column: by default `data.columns.ROLE`, or else the role's own name.
+
+    The role None is the field's name. An optional column is read only if it is named.
+    """
+    return dataclasses.field(default=None, metadata={"role": role, "optional": optional})
+
+
+def found(default: Any = None) -> Any:
+    """Declares an attribute that is filled in when the field is opened. It is not in the recipe."""
+    return dataclasses.field(default=default, repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Field(Maker):
+    """Decodes, measures, pads and collates one column. A subclass is a frozen dataclass that overrides `make`.
+
+    A field starts as a description. For each split, Headrace fills in its settings and columns, and calls `open`. The
+    copy which that returns makes the samples. Its attributes are its recipe, so none can be forgotten.
+    """
+
+    column: str = column_of(None)
+    name: str = found("")  # its key in the task's `fields`, which is also the name of its array
+    is_validation: bool = found(False)
+    auto: frozenset[str] = found(frozenset())  # the attributes whose settings are `auto`
+    data_prefix: str = found("data.")  # or `data.sources.NAME.`
+
+    # The role under which the pipeline knows `column`, if not the field's name. That of `label` gives the classes.
+    role: ClassVar[str | None] = None
+    padding_value: ClassVar[Any] = 0  # of a field that makes one array. One with more overrides `padding`
+
+    def open(self, table: SplitTable, training: Self | None) -> Self:
+        """Checks the field against a split's table, and returns a copy with whatever it has `found` there.
+
+        For the validation split, `training` is the field as it was opened for the training split.
+        """
+        return self
+
+    @cached_property
+    def padding(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return {self.name: self.padding_value}
+
+    @classmethod
+    def settings(cls) -> dict[str, Setting]:
+        """The settings that the field takes, by attribute."""
+        return {own.name: own.metadata["setting"] for own in dataclasses.fields(cls) if "setting" in own.metadata}
+
+    @classmethod
+    def arguments(cls) -> list[str]:
+        """Its plain attributes, which are neither settings, columns nor found."""
+        return [own.name for own in dataclasses.fields(cls) if own.compare and not own.metadata]
+
+    def roles(self, *, optional: bool) -> dict[str, str]:
+        """The role of each required column, or of each optional one, by attribute."""
+        declared = [own for own in dataclasses.fields(self) if own.metadata.get("optional") == optional]
+        return {own.name: own.metadata["role"] or self.role or self.name for own in declared}
+
+    def with_columns(self, named: Mapping[str, str]) -> Self:
+        """A copy that takes each column that it was not given from `data.columns`."""
+        required = self.roles(optional=False)
+        columns: dict[str, Any] = {own: named.get(role) for own, role in self.roles(optional=True).items()}
+        columns |= {own: named.get(role, role) for own, role in required.items()}
+        if "column" in required:
+            columns["column"] = named.get(self.name, self.name)
+        return dataclasses.replace(self, **{own: getattr(self, own) or column for own, column in columns.items()})
+
+    def columns(self) -> dict[str, str]:
+        """The columns that the field reads, by role."""
+        roles = self.roles(optional=False) | self.roles(optional=True)
+        return {role: getattr(self, own) for own, role in roles.items() if getattr(self, own)}
+
+    def columns_if_present(self) -> tuple[str, ...]:
+        """Further columns to read if the table has them. `table.index.schema` tells which it has."""
+        return ()
+
+    @property
+    def is_of_a_source(self) -> bool:
+        return self.data_prefix != "data."
+
+    def quoted(self, role: str | None = None) -> str:
+        """A column as the user names it, such as `data.columns.label=species`, for a message."""
+        return f"{self.data_prefix}columns.{role or self.name}={self.columns()[role] if role else self.column}"
+
+    def recipe(self) -> dict[str, Any]:
+        """Each attribute that changes the batches, under its setting's key, and the code of the user's transforms."""
+        recipe = {}
+        for own in dataclasses.fields(self):
+            declared = own.metadata.get("setting", Setting(f"fields.{self.name}.{own.name}"))
+            is_elsewhere = declared.is_shared or "role" in own.metadata  # the pipeline's recipe has those
+            matters = not declared.speed_only and (not declared.matters_if or getattr(self, declared.matters_if))
+            if own.compare and matters and not is_elsewhere:
+                recipe[declared.key] = value = getattr(self, own.name)
+                recipe |= {f"the code of {name}": code for name, code in code_digests(value, declared.key).items()}
+        return recipe

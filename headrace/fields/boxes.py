@@ -1,0 +1,230 @@
+"""The field of an image and its bounding boxes, for object detection."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.errors import HeadraceError
+from headrace.fields.base import column_of, found, setting
+from headrace.fields.image import Image
+from headrace.images import box_formats
+from headrace.images.boxes import FORMATS, NO_BOX, Boxes, Format
+from headrace.images.evaluation import stretch
+from headrace.lake.schema import is_list, type_name
+from headrace.order.draws import Keys
+from headrace.samples.base import Batch, Made, SplitTable
+from headrace.samples.label_column import NO_LABEL, ClassNumbers
+from headrace.samples.rows import Rows
+
+_PROBED_ROWS, _MOST_PROBES = 256, 16
+# The names of the lists that flag some boxes. A crowd is no object, and a difficult object is one that no score counts.
+_CROWDS = ("iscrowd", "is_crowd", "isCrowd", "IsCrowd", "is_group_of", "IsGroupOf")
+_DIFFICULT = ("difficult", "is_difficult", "Difficult", "isDifficult")
+_SET = ("1", "true", "yes")  # a flag, as text
+_IGNORED = 2**20  # is added to the class number of a box that no score counts, while it goes through the transforms
+_ARRAYS = {"boxes": "box_labels", "ignored_boxes": "ignored_labels"}
+
+
+def _beside(boxes: str, names: tuple[str, ...]) -> list[str]:
+    """The columns of these names that would belong to a column of boxes: its own fields, and its siblings."""
+    parent = boxes[: boxes.rfind(".") + 1]
+    return [prefix + name for prefix in (f"{boxes}.", parent) for name in names]
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_null(kind)
+
+
+def _lengths(lists: pa.Array) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageWithBoxes(Image):
+    """Adds `boxes` (float32, N×M×4, xyxy pixels of the output) and `box_labels` (N×M, −1 pads) to the image.
+
+    If the table marks crowds or difficult objects, validation has those apart, in `ignored_boxes` and `ignored_labels`.
+    """
+
+    boxes: str = column_of("boxes")
+    label: str = column_of("label")
+    box_format: Format = setting("data.box_format")
+    numbers: ClassNumbers = found()
+    box_fields: box_formats.Fields | None = found()  # if a box is a struct
+    flags: tuple[str, ...] = found(())  # the columns that flag the boxes to set aside
+
+    counters = ("clipped_boxes", "dropped_boxes")
+    gil_share, is_thread_safe = 1.0, Image.is_thread_safe
+
+    def columns_if_present(self) -> tuple[str, ...]:
+        return tuple(_beside(self.boxes, _CROWDS + _DIFFICULT))
+
+    def open(self, table: SplitTable, training: Self | None) -> Self:
+        source = replace(table, index=table.source or table.index)  # a snapshot's boxes have lost their names
+        field = replace(self, numbers=ClassNumbers(table.classes), box_fields=self._check_types(source))
+        box_format = self._given or field._named_format(source, (training or self).box_format) or self.box_format
+        field = replace(field, box_format=box_format, flags=self._find_flags(source))
+        field = field.open_with(table, training, stretch, field._read_boxes)
+        if not table.source:
+            field._check_format(table)
+        return field
+
+    @cached_property
+    def padding(self) -> dict[str, Any]:
+        padding = {self.name: 0, "boxes": 0, "box_labels": NO_BOX, "clipped_boxes": 0, "dropped_boxes": 0}
+        # All sources must give the same arrays, though only some may have flags.
+        sets_aside = self.is_validation and (self.flags or self.is_of_a_source)
+        return padding | ({"ignored_boxes": 0, "ignored_labels": NO_BOX} if sets_aside else {})
+
+    @property
+    def _given(self) -> Format | None:
+        return None if "box_format" in self.auto else self.box_format
+
+    def _check_types(self, table: SplitTable) -> box_formats.Fields | None:
+        """Checks the types of the box and label columns. Returns a box's fields if it is a struct, else None."""
+        boxes, labels = table.type_of(self.boxes), table.type_of(self.label)
+        if not is_list(labels) or pa.types.is_nested(labels.value_type):
+            raise HeadraceError(
+                f"{self.quoted('label')} holds {type_name(labels)}, but task=detect needs a list "
+                "with a label for each box. Dots reach into a list of structs: objects.category."
+            )
+        box = boxes.value_type if is_list(boxes) else None
+        if box is not None and (pa.types.is_null(box) or (is_list(box) and _is_number(box.value_type))):
+            return None
+        if box is not None and pa.types.is_struct(box) and (fields := box_formats.fields_of(box.names, self._given)):
+            return fields
+        raise HeadraceError(
+            f"{self.quoted('boxes')} holds {type_name(boxes)}, not lists of four numbers. "
+            "Dots reach into a list of structs: objects.bbox."
+        )
+
+    def _named_format(self, table: SplitTable, usual: Format) -> Format | None:
+        if not self.box_fields:
+            return None
+        spread = table.read_spread(self.boxes, _PROBED_ROWS * _MOST_PROBES)
+        boxes = np.concatenate([self._coordinates(rows.column(self.boxes)) for rows in spread])
+        return box_formats.named_format(self.box_fields, boxes[np.isfinite(boxes).all(axis=1)], usual)
+
+    def _find_flags(self, table: SplitTable) -> tuple[str, ...]:
+        """Training learns from difficult objects like any others."""
+        schema, boxes = table.index.schema, self.boxes
+        names = _beside(boxes, _CROWDS + _DIFFICULT if self.is_validation else _CROWDS)
+        lists = [name for name in names if name in schema.names and is_list(schema.field(name).type)]
+        if not lists:
+            return ()
+        probe = replace(table, index=table.index.only([boxes, *lists]))
+        rows = next(probe.read_in_order(_PROBED_ROWS))[1]
+        counts = _lengths(rows.column(boxes))
+
+        def is_of_these_boxes(flags: pa.Array) -> bool:  # the table may have another column of boxes
+            lengths = _lengths(flags)
+            return bool(2 * ((lengths != counts) & (lengths > 0)).sum() <= (lengths > 0).sum())
+
+        return tuple(name for name in lists if is_of_these_boxes(rows.column(name)))
+
+    def _check_format(self, table: SplitTable) -> None:
+        """Raises HeadraceError if the boxes of the first rows that have any seem not to be in their format."""
+        for _, rows in islice(table.read_in_order(_PROBED_ROWS), _MOST_PROBES):
+            boxes = self._read_boxes(rows)[0]
+            if (present := boxes.labels != NO_BOX).any():
+                sizes, is_turned = self.headers(rows)
+                present &= sizes.all(axis=1, keepdims=True)
+                stored, own_sizes = boxes.stored[present], sizes[np.nonzero(present)[0]]
+                is_turned = is_turned[np.nonzero(present)[0]]
+                box_formats.check_upright(stored[is_turned], own_sizes[is_turned], self.box_format)
+                is_assumed = not self._given and (
+                    bool(self.box_fields) or self.box_format == "coco"
+                )  # else a saved model's
+                box_formats.check(stored, own_sizes, self.box_format, self.box_fields, is_assumed=is_assumed)
+                return
+
+    def _coordinates(self, lists: pa.Array) -> np.ndarray:
+        """Returns the boxes of all rows, one after another, as K×4. A box that is not four numbers has NaN."""
+        boxes = lists.flatten()
+        if self.box_fields and pa.types.is_struct(boxes.type):
+            parts = [pc.struct_field(boxes, name).cast(pa.float64()) for name in self.box_fields.names]
+            return np.stack([part.to_numpy(zero_copy_only=False) for part in parts], axis=1)
+        coordinates = np.full((len(boxes), 4), np.nan)
+        if is_list(boxes.type):
+            has_four = _lengths(boxes) == 4
+            values = boxes.filter(has_four).flatten().cast(pa.float64())
+            coordinates[has_four] = values.to_numpy(zero_copy_only=False).reshape(-1, 4)
+        return coordinates
+
+    def _read_boxes(self, rows: Rows) -> tuple[Boxes, dict[int, str]]:
+        """Returns the rows' boxes with their class numbers, and why each bad row is bad. A bad row gets no boxes."""
+        boxes, labels = rows.column(self.boxes), rows.column(self.label)
+        counts, label_counts = _lengths(boxes), _lengths(labels)
+        slots = np.arange(max(counts.max(), label_counts.max()))
+        has_box, has_label = slots < counts[:, None], slots < label_counts[:, None]
+        stored, numbers = np.full((*has_box.shape, 4), np.nan), np.full(has_box.shape, NO_BOX)
+        stored[has_box], numbers[has_label] = self._coordinates(boxes), self.numbers(labels.flatten())
+        checks = {
+            "a box of it has no label": (has_label & (numbers == NO_LABEL)).any(axis=1),
+            "a box of it is not four numbers": (has_box & ~np.isfinite(stored).all(axis=2)).any(axis=1),
+            "its boxes and their labels differ in number": counts != label_counts,
+        }
+        is_flagged = np.zeros_like(has_box)
+        for name in self.flags:
+            flags = rows.column(name)
+            fits = _lengths(flags) == counts
+            checks[f"its boxes and its {name} differ in number"] = ~fits & (_lengths(flags) > 0)
+            values = pc.is_in(pc.utf8_lower(flags.filter(fits).flatten().cast(pa.string())), pa.array(_SET))
+            is_flagged[has_box & fits[:, None]] |= values.to_numpy(zero_copy_only=False)
+        if self.is_validation:
+            numbers[is_flagged] += _IGNORED
+        else:
+            stored[is_flagged], numbers[is_flagged] = np.nan, NO_BOX
+        bad = {place: reason for reason, is_bad in checks.items() for place in np.flatnonzero(is_bad).tolist()}
+        stored[list(bad)], numbers[list(bad)] = np.nan, NO_BOX
+        return Boxes(stored, numbers, self.box_format), bad
+
+    def make(self, rows: Rows, keys: Keys) -> Made:  # type: ignore[override]
+        boxes, bad_boxes = self._read_boxes(rows)
+        images, bad_images = super().make(rows, keys, boxes)
+        arrays = {}
+        if "ignored_boxes" in self.padding:
+            corners, labels = boxes.packed(lambda labels: labels >= _IGNORED)
+            arrays = {"ignored_boxes": corners, "ignored_labels": np.maximum(labels - _IGNORED, NO_BOX)}
+        arrays["boxes"], arrays["box_labels"] = boxes.packed((lambda labels: labels < _IGNORED) if arrays else None)
+        counts = {"clipped_boxes": boxes.clipped, "dropped_boxes": boxes.dropped}
+        return Made(images | arrays | counts, bad_boxes | bad_images)
+
+    def collate(self, batch: Batch) -> Batch:
+        """Trims the padding to the row that has the most boxes in this rank's batch."""
+        trimmed: Batch = {}
+        for boxes, labels in _ARRAYS.items():
+            if boxes in self.padding:
+                most = int((batch[labels] != NO_BOX).sum(axis=1).max())
+                trimmed |= {boxes: batch[boxes][:, :most], labels: batch[labels][:, :most]}
+        return batch | trimmed
+
+    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+        """Returns the snapshot's images, and the boxes scaled to match. Fractions need no scaling."""
+        images, scales, bad = self.shrunk(rows)
+        lists = rows.column(self.boxes)
+        coordinates = self._coordinates(lists)
+        if not FORMATS[self.box_format].in_fractions:
+            coordinates = coordinates * np.repeat(np.tile(scales, 2), _lengths(lists), axis=0)
+        boxes = pa.FixedSizeListArray.from_arrays(coordinates.ravel(), 4).cast(pa.large_list(pa.float64()))
+        boxes = pa.LargeListArray.from_arrays(np.cumsum([0, *_lengths(lists)]), boxes)
+        return {self.column: images, self.boxes: boxes}, bad
+
+    def static_recipe(self) -> dict[str, Any]:
+        if self.snapshot_steps:
+            raise HeadraceError("snapshot.steps would move images from under their boxes. Use snapshot.size alone.")
+        return super().static_recipe() | {"boxes": [self.boxes, self.box_format]}
+
+    def recipe(self) -> dict[str, Any]:
+        recipe = super().recipe()
+        if self.box_fields and not self._given:  # the table decides the format, so it is no setting to keep
+            del recipe["data.box_format"]
+        return recipe
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"box_format": self._given}

@@ -1,0 +1,109 @@
+"""The field of supervised fine-tuning: whole examples packed into sequences, with labels on the responses only."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from itertools import chain
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.errors import BadRow, HeadraceError
+from headrace.fields.base import column_of, found
+from headrace.fields.packed import PackedTokens
+from headrace.fields.tokens import OUTSIDE
+from headrace.lake.schema import type_name
+from headrace.samples.base import Batch, SplitTable
+from headrace.samples.packed import IGNORED, Runs
+from headrace.samples.rows import Rows
+from headrace.text.chat import Chat, holds_messages
+
+
+class _Example(NamedTuple):
+    ids: list[int]
+    labels: list[int]
+    flaw: str | None = None  # why its row is bad
+
+
+def _bad(flaw: str) -> _Example:
+    return _Example([0], [IGNORED], flaw)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples(PackedTokens):
+    """Reads the messages in `column` if that is named, and otherwise a prompt and a response, each text or ids."""
+
+    column: str = column_of("messages", optional=True)
+    prompt: str = column_of("prompt", optional=True)
+    response: str = column_of("response", optional=True)
+    chat: Chat | None = found()
+
+    keeps_rows_whole, gil_share, is_thread_safe = True, 1.0, True
+
+    def with_columns(self, named: Mapping[str, str]) -> Self:
+        if self.column or "messages" in named:
+            return replace(self, column=self.column or named["messages"])
+        return super().with_columns({"prompt": "prompt", "response": "response", **named})
+
+    def open(self, table: SplitTable, training: Self | None) -> Self:
+        if self.column and not holds_messages(kind := table.type_of(self.column)):
+            raise HeadraceError(
+                f"{self.quoted('messages')} holds {type_name(kind)}, not lists of messages with a role and a content."
+            )
+        are_texts = [self.check_tokens(table, role) for role in self.columns() if role != "messages"]
+        field = replace(self, holds_text=any(are_texts)).with_special_ids(training)
+        return replace(field, chat=Chat(field.vocabulary, self.tokenizer) if self.column else None)
+
+    def _examples(self, rows: Rows) -> list[_Example]:
+        if self.chat:
+            return self._conversations(self.chat, rows.column(self.column).to_pylist())
+        prompts = self._ids(rows.column(self.prompt), add_special_tokens=True)
+        responses = self._ids(rows.column(self.response), add_special_tokens=False)
+        return list(map(self._answered, prompts, responses))
+
+    def _ids(self, column: pa.Array, *, add_special_tokens: bool) -> list[Any]:
+        cells = column.to_pylist()
+        if column.type != pa.large_string():
+            return cells
+        encodings = self.encoder.encode_batch_fast(
+            [cell or "" for cell in cells], add_special_tokens=add_special_tokens
+        )
+        return [None if cell is None else encoding.ids for cell, encoding in zip(cells, encodings, strict=True)]
+
+    def _answered(self, prompt: list[int] | None, response: list[int] | None) -> _Example:
+        if prompt is None or response is None:
+            return _bad(f"it has no {'prompt' if prompt is None else 'response'}")
+        if None in prompt or None in response:
+            return _bad(OUTSIDE)
+        if (eos_id := self.eos_id) is not None and response[-1:] != [eos_id]:
+            response = [*response, eos_id]
+        return _Example(prompt + response, [IGNORED] * len(prompt) + response)
+
+    def _conversations(self, chat: Chat, conversations: list[Any]) -> list[_Example]:
+        examples = []
+        for messages in conversations:
+            try:
+                ids, is_response = chat.encode(self.encoder, messages)
+                examples.append(_Example(ids.tolist(), np.where(is_response, ids, IGNORED).tolist()))
+            except BadRow as flaw:
+                examples.append(_bad(str(flaw)))
+        return examples
+
+    def lengths(self, rows: Rows) -> np.ndarray:
+        return np.array([len(example.ids) for example in self._examples(rows)])
+
+    def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
+        examples = self._examples(rows)
+        examples = [examples[place] for place in runs.places.tolist()]
+        if [len(example.ids) for example in examples] != runs.counts.tolist():
+            raise HeadraceError("An example no longer has the length that was counted. Is the chat template random?")
+        ids = np.fromiter(chain.from_iterable(example.ids for example in examples), np.int64)
+        labels = np.fromiter(chain.from_iterable(example.labels for example in examples), np.int64)
+        bad = dict.fromkeys(self._write(runs, ids, labels, arrays).tolist(), OUTSIDE)
+        return bad | {run: example.flaw for run, example in enumerate(examples) if example.flaw}
+
+    def recipe(self) -> dict[str, Any]:
+        template = self.vocabulary.chat_template
+        digest = template and sha256(repr((template, self.vocabulary.named_tokens)).encode()).hexdigest()[:12]
+        return super().recipe() | {"the chat template": digest}

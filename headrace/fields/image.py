@@ -1,0 +1,331 @@
+"""The field of an image for each row."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.config.pipeline_settings import Snapshot
+from headrace.config.section import Target
+from headrace.config.shipped import defaults
+from headrace.config.targets import as_plain, code_digests
+from headrace.errors import HeadraceError
+from headrace.fields.base import Field, found, setting
+from headrace.images import device_decode, static
+from headrace.images.annotations import Annotations
+from headrace.images.augment import Augmenter
+from headrace.images.cells import CellReader
+from headrace.images.codecs.depth import BitDepth
+from headrace.images.confinement import listed_folders
+from headrace.images.deep_tables import uses_16_bits
+from headrace.images.evaluation import Evaluation, fit, like_training, stretch
+from headrace.images.fast_path import fast_ops, transform_name
+from headrace.images.live import as_targets, expanded
+from headrace.images.normalize import Normalize, split_off_normalize
+from headrace.images.ops import Resize, TransformError
+from headrace.images.paths import FileVersions, ImageFiles
+from headrace.images.stored import StoredImages
+from headrace.imports import application
+from headrace.kernel import jpeg, library
+from headrace.lake.index import Index
+from headrace.order.draws import Keys, derive
+from headrace.samples.base import Cost, Made, RowFailure, SplitTable
+from headrace.samples.rows import Rows
+from headrace.urls import redact_url
+
+log = logging.getLogger("headrace")
+
+ReadAnnotations = Callable[[Rows], tuple[Annotations, Any]]  # the second is for the task itself, such as bad rows
+Transforms = tuple[Target, ...]
+
+_PYTHON_SECONDS = 100e-6  # the most that the fast path spends on one image with the GIL held
+_PROBED_ROWS = 8
+_HINTED_BYTES = 2**15  # in a smaller JPEG, there is too little to skip for entry points to be worth their memory
+_NOT_DECODED = "transforms images, which {task} does not decode. Leave it out, or use batch_steps."
+
+
+@dataclass(frozen=True)
+class Image(Field):
+    """Decodes and transforms an image, to uint8 N×H×W×3. `augment` and `val_augment` list transforms or their targets.
+
+    Without `val_augment`, validation resizes and crops the centre. With `keeps_edges`, it crops only if training does.
+    """
+
+    augment: Any = setting("augment", refusal=_NOT_DECODED)
+    val_augment: Any = setting("val_augment", refusal=_NOT_DECODED, needs_validation=True)
+    _: KW_ONLY
+    keeps_edges: bool = False
+    image_size: int | tuple[int, int] = setting("image_size")
+    fast_path: bool = setting("loader.fast_path")
+    decode: str = setting("loader.decode")
+    shape: tuple[int, int, int] | None = setting("data.image_shape")
+    root: str | None = setting("data.image_root")
+    bits: int = setting("data.image_bits")
+    # These two decide which rows are bad. Unless bad rows are replaced, that only decides whether a run stops.
+    max_pixels: int = setting("data.max_pixels", matters_if="max_bad_rows")
+    confine_paths: bool = setting("data.confine_paths", matters_if="max_bad_rows")
+    snapshot_size: int | None = setting("snapshot.size", matters_if="has_snapshot")
+    snapshot_steps: Transforms = setting("snapshot.steps", matters_if="has_snapshot", refusal=_NOT_DECODED)
+    snapshot_format: str = setting("snapshot.format", matters_if="has_snapshot")
+    snapshot_quality: int = setting("snapshot.quality", matters_if="has_snapshot")
+    has_snapshot: bool = setting("snapshot.enabled", is_shared=True)
+    max_bad_rows: int = setting("data.max_bad_rows", is_shared=True)
+    path: Any = setting("data.path", is_shared=True)
+    val_path: Any = setting("data.val_path", is_shared=True)
+
+    cells: CellReader = found()
+    knows_bits: bool = found(False)  # whether `bits` is known to suit the table
+    stored_bytes: float = found(0)  # of a row
+    snapshot_source: Index | None = found()  # the rows of which a snapshot is to be made
+    augmenter: Augmenter = found()
+    size: tuple[int, int] = found()  # the height and width that come out
+    normalize: Normalize = found()
+    transforms: Transforms = found(())  # this split's, up to the normalisation
+    validation_transforms: Transforms = found(())
+
+    def open(self, table: SplitTable, training: Self | None) -> Self:
+        listed = expanded(tuple(as_targets(self.augment, "augment")), "augment") if self.keeps_edges else ()
+        crops = not self.keeps_edges or any("Crop" in str(target.get("_target_")) for target in listed)
+        return self.open_with(table, training, fit if crops else stretch)
+
+    def open_with(
+        self,
+        table: SplitTable,
+        training: Self | None,
+        evaluation: Evaluation,
+        annotations: ReadAnnotations | None = None,
+    ) -> Self:
+        """As `open`. Without `val_augment`, validation applies `evaluation(height, width)` for the training size.
+
+        `annotations` reads from rows whatever is to follow the images, such as boxes or masks.
+        """
+        field = self.with_cells(table, training)
+        own = ("val_augment", training.validation_transforms) if training else ("augment", field.augment)
+        field = field.with_transforms(table, training, *own, evaluation, annotations)
+        if not training and not table.source:
+            field._warn_of_size()
+        return field
+
+    def with_cells(self, table: SplitTable, training: Self | None) -> Self:
+        """The first half of opening: finds how the images are stored."""
+        cells = self.cell_reader(table, self.column, self.name, self.shape)
+        knows_bits = "bits" not in self.auto or bool(table.source)  # a snapshot's source has been checked
+        training_does = bool(training and training.knows_bits)
+        return replace(
+            self,
+            augment=tuple(as_targets(self.augment, "augment")),
+            val_augment=None if self.val_augment is None else tuple(as_targets(self.val_augment, "val_augment")),
+            cells=cells,
+            knows_bits=knows_bits
+            or uses_16_bits(table, self.column, cells, max_pixels=self.max_pixels, training_does=training_does),
+            stored_bytes=table.index.column("bytes").sum() / table.index.num_rows,
+            snapshot_source=table.index if self.has_snapshot and not table.source else None,
+        )
+
+    def cell_reader(
+        self, table: SplitTable, column: str, role: str, shape: tuple[int, ...] | None = None
+    ) -> CellReader:
+        path, root = (self.is_validation and self.val_path) or self.path, self.root or table.index.root
+        folders = listed_folders(path, table.index) if isinstance(path, tuple) and not self.root else []
+        files = ImageFiles(
+            table.storage,
+            root,
+            allowed=(folders or [root]) if self.confine_paths else None,
+            max_pixels=self.max_pixels,
+            root_setting=f"{self.data_prefix}image_root",
+        )
+        return CellReader(table.index.schema.field(column), table.storage, files, role, shape)
+
+    def with_transforms(
+        self,
+        table: SplitTable,
+        training: Self | None,
+        key: str,
+        transforms: Transforms,
+        evaluation: Evaluation = fit,
+        annotations: ReadAnnotations | None = None,
+    ) -> Self:
+        """The second half of opening: builds the transforms of the setting `key`, and finds the size that they give."""
+        listed, normalize = split_off_normalize(expanded(transforms, key), key)
+        entries = annotations(next(table.read_in_order(1))[1])[0].entries if annotations else ()
+        if "bboxes" not in entries and any("BBox" in (transform_name(target) or "") for target in listed):
+            raise HeadraceError(f"{key} crops around boxes, which only task=detect has. Choose another.")
+        augmenter = Augmenter(
+            listed, key, fast=self.fast_path, max_pixels=self.max_pixels, entries=entries, depth=BitDepth(self.bits)
+        )
+        if self.decode == "device":
+            device_decode.check(augmenter, key)
+        size = augmenter.known_size() or self._probe_size(table, augmenter, annotations)
+        field = replace(self, augmenter=augmenter, size=size, transforms=listed, validation_transforms=listed)
+        if training:
+            return replace(field, normalize=training.normalize, snapshot_size=training.snapshot_size)
+        validation, stored_size = field._for_validation(normalize, evaluation), self.snapshot_size
+        if "snapshot_size" in self.auto:
+            stored_size = max(stored_size or 0, *size, *map(_longest_resize, (listed, validation)))
+        return replace(field, normalize=normalize, validation_transforms=validation, snapshot_size=stored_size)
+
+    def _for_validation(self, normalize: Normalize, evaluation: Evaluation) -> Transforms:
+        if self.val_augment is None:
+            return like_training(self.transforms, self.size, evaluation, is_oblong=not isinstance(self.image_size, int))
+        given = expanded(self.val_augment, "val_augment")
+        listed, own = split_off_normalize(given, "val_augment")
+        if listed != given and not np.allclose(own, normalize):
+            raise HeadraceError(
+                f"val_augment normalises with mean {list(own.mean)} and std {list(own.std)}, but augment with "
+                f"{list(normalize.mean)} and {list(normalize.std)}, and a model has one normalisation. End both "
+                "lists with the same Normalize, or only augment."
+            )
+        return listed
+
+    def _warn_of_size(self) -> None:
+        """Warns if `image_size` is not the size that comes out, or if a snapshot would have to be enlarged to it."""
+        height, width = self.size
+        is_chosen = self.image_size != defaults()["image_size"] and not application.is_bundled(self.path)
+        if is_chosen and self.image_size not in (height, width, self.size):
+            log.warning(f"image_size={self.image_size} has no effect, since augment gives {width}×{height} pixels.")
+        if self.has_snapshot and (stored := self.snapshot_size) and stored < min(self.size):
+            log.warning(
+                f"snapshot.size={stored} shrinks the images, which are then enlarged to {width}×{height} for training. "
+                f"To train on their real detail, set snapshot.size={min(self.size)} or more."
+            )
+
+    def _probe_size(self, table: SplitTable, augmenter: Augmenter, read: ReadAnnotations | None) -> tuple[int, int]:
+        """Finds the output size by transforming the first good row. That also checks the transforms before a launch."""
+        reason = ""
+        for first, rows in table.read_in_order(1):
+            try:
+                keys = derive("probe", np.arange(len(rows)))
+                for _, image in augmenter.each(self.cells(rows), keys, read(rows)[0] if read else None):
+                    if isinstance(image, np.ndarray):
+                        return image.shape[0], image.shape[1]
+                    reason = reason or str(image)
+            except TransformError as error:
+                raise RowFailure(first + error.place, augmenter.setting, str(error)).located(table.index) from None
+            if first >= max(_PROBED_ROWS, self.max_bad_rows):
+                break
+        file, row = table.index.locate(0)
+        raise HeadraceError(
+            f"Bad row {row} of {file}: {reason}. The rows after it are bad too, more than "
+            f"data.max_bad_rows={self.max_bad_rows}. Check data.columns.{self.name}."
+        )
+
+    @property
+    def augmenters(self) -> list[Augmenter]:
+        return [self.augmenter]
+
+    @cached_property
+    def is_thread_safe(self) -> bool:
+        return not any(augmenter.per_image_transforms for augmenter in self.augmenters)
+
+    @property
+    def _is_raw(self) -> bool:
+        return self.has_snapshot and self.snapshot_format == "raw"
+
+    @property
+    def image_cost(self) -> Cost:
+        pixels = self.size[0] * self.size[1]
+        transform_seconds = 200e-6 * len(self.augmenter.per_image_transforms)
+        transform_seconds += sum(op.seconds for op in self.augmenter.ops) * pixels
+        decode_seconds = 0 if self._is_raw else 5e-9 * self.stored_bytes
+        return Cost(25e-6 + 6e-9 * pixels + decode_seconds + transform_seconds, 3 * pixels)
+
+    @cached_property
+    def cost(self) -> Cost:
+        return self.image_cost
+
+    @cached_property
+    def gil_share(self) -> float:
+        if self.decode == "device" or any(augmenter.per_image_transforms for augmenter in self.augmenters):
+            return 1.0
+        calls = sum(1 + sum(op.seconds > 0 for op in augmenter.ops) / 2 for augmenter in self.augmenters)
+        return min(1.0, _PYTHON_SECONDS * calls / self.cost.seconds)
+
+    @cached_property
+    def hint_bytes(self) -> int:
+        is_worth_hints = self.stored_bytes > _HINTED_BYTES and self.cells.embeds_files and self.fast_path
+        # Only training crops at random, and a raw snapshot holds no JPEGs.
+        keeps_hints = is_worth_hints and not self.is_validation and not self._is_raw and library.find()
+        return jpeg.ENTRY_POINT_BYTES if keeps_hints else 0
+
+    def make(self, rows: Rows, keys: Keys, annotations: Annotations | None = None) -> Made:
+        """The `annotations` are moved to match. With `loader.decode=device`, the arrays are what the device needs."""
+        try:
+            if self.decode == "device":
+                return Made(*device_decode.describe(self.augmenter, self.cells(rows), keys, annotations))
+            images, bad = self.augmenter.batch(self.cells(rows), keys, self.size, annotations)
+        except TransformError as error:
+            raise RowFailure(error.place, self.augmenter.setting, str(error)) from error
+        return Made({self.name: images}, bad)
+
+    def headers(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Each stored image's upright height and width (N×2, zeros if it is bad), and whether EXIF swaps the two."""
+        sizes, is_turned = np.zeros((len(rows), 2), np.int64), np.zeros(len(rows), bool)
+        images = StoredImages(self.cells(rows), max_pixels=self.max_pixels, fast=True, depth=BitDepth(self.bits))
+        sizes[images.places] = images.sizes
+        is_turned[images.places] = [images[number].is_turned for number in range(len(images))]
+        return sizes, is_turned
+
+    def recipe(self) -> dict[str, Any]:
+        return super().recipe() | {"image_size": list(self.size)}
+
+    @property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot.model_construct(
+            size=self.snapshot_size,
+            steps=self.snapshot_steps,
+            format=self.snapshot_format,
+            quality=self.snapshot_quality,
+        )
+
+    def shrunk(self, rows: Rows) -> tuple[pa.Array, np.ndarray, dict[int, str]]:
+        """Returns the images as a snapshot stores them, their scale factors and any bad rows: see `static.convert`."""
+        try:
+            return static.convert(
+                self.cells(rows), self._snapshot, max_pixels=self.max_pixels, depth=BitDepth(self.bits)
+            )
+        except TransformError as error:
+            raise RowFailure(error.place, "snapshot.steps", str(error)) from error
+
+    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+        images, _, bad = self.shrunk(rows)
+        return {self.column: images}, bad
+
+    def static_recipe(self) -> dict[str, Any]:
+        static.refuse_random_transforms(self._snapshot)
+        data = [self.column, self.shape, self.root and redact_url(self.root), self.max_pixels]
+        return self.files_recipe("image files", self.cells) | {
+            "image": self._snapshot.model_dump(include={"size", "steps", "format"}),
+            "quality": self.snapshot_quality if self.snapshot_format == "jpeg" else None,
+            "code": code_digests(self.snapshot_steps, "snapshot.steps"),
+            "data": data if self.bits == 16 else [*data, self.bits],  # released snapshots lack the default
+        }
+
+    def files_recipe(self, name: str, cells: CellReader) -> dict[str, FileVersions]:
+        """The part of a static recipe that changes with the files behind a column's paths. It is empty without any."""
+        versions = self.snapshot_source and cells.file_versions(self.snapshot_source)
+        return {name: versions} if versions else {}
+
+    def static_bytes(self) -> float:
+        raw_bytes = 4 * self.snapshot_size**2 if self.snapshot_size else 10 * self.stored_bytes
+        return raw_bytes if self.snapshot_format == "raw" else raw_bytes / 10
+
+    def facts(self) -> dict[str, Any]:
+        (height, width), (mean, std) = self.size, self.normalize
+        facts = {"image_size": height if height == width else [height, width], "mean": list(mean), "std": list(std)}
+        if self.val_augment is not None:
+            facts["val_augment"] = list(self.val_augment)
+        if (plain := as_plain(self.validation_transforms)) is not None:
+            facts["validation_transforms"] = plain
+        # A model that has met no 16-bit image leaves their bits open. All sources must state the same facts.
+        bits = self.bits if self.knows_bits or self.is_of_a_source else None
+        return facts | {"decoding": {"fast_path": self.fast_path, "image_bits": bits}}
+
+
+def _longest_resize(transforms: Transforms) -> int:
+    """The longest side that any of these transforms is known to resize an image to, or 0."""
+    resizes = [op for target in transforms for op in fast_ops(target) or () if isinstance(op, Resize)]
+    return max((int(np.max(op.size)) for op in resizes), default=0)

@@ -1,0 +1,166 @@
+"""Makes a task of fields. This is the one place where settings become a field's values."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.config.numbers import as_declared
+from headrace.errors import HeadraceError
+from headrace.fields.base import Field
+from headrace.fields.image import Image, ReadAnnotations
+from headrace.images.evaluation import Evaluation, fit
+from headrace.order.draws import Keys
+from headrace.samples.base import Batch, Context, Cost, Made, Samples
+from headrace.samples.packed import Runs
+from headrace.samples.rows import Rows
+
+SomeField = TypeVar("SomeField", bound=Field)
+
+
+def configured(field: SomeField, context: Context) -> SomeField:
+    """The field, with the settings and columns in place of each value that it was not given."""
+    settings, values, auto = context.settings, {}, set()
+    for attribute, declared in field.settings().items():
+        if getattr(field, attribute) is ...:
+            section_name, _, name = declared.key.rpartition(".")
+            section = attrgetter(section_name)(settings) if section_name else settings
+            values[attribute] = getattr(section, name)
+            if section.is_auto(name):
+                auto.add(attribute)
+    return replace(
+        field.with_columns(settings.data.columns),
+        is_validation=context.training is not None,
+        auto=frozenset(auto),
+        data_prefix=settings.data.setting(""),
+        **values,
+    )
+
+
+def ImageColumn(
+    context: Context,
+    training: Image | None = None,
+    *,
+    evaluation: Evaluation = fit,
+    annotations: ReadAnnotations | None = None,
+) -> Image:
+    """The `Image` field of `data.columns.image`, opened, for a `Samples` to build on. See `Image.open_with`."""
+    return configured(Image(name="image"), context).open_with(context.table, training, evaluation, annotations)
+
+
+class FieldSamples(Samples):
+    """A task that is nothing but its `fields`, from which all that `Samples` asks for follows.
+
+    The fields run in their order, and the last to find a row bad gives the reason. The other keys of
+    `task.samples` go to the fields that have such arguments.
+    """
+
+    fields: Mapping[str, Field] = {}
+    is_thread_safe = declares_inputs = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "fields" not in vars(cls):
+            return
+        cls.fields = {name: replace(field, name=name) for name, field in cls.fields.items()}
+        fields = cls.fields.values()
+        cls.roles = tuple(role for field in fields for role in field.roles(optional=False).values())
+        cls.optional_roles = tuple(role for field in fields for role in field.roles(optional=True).values())
+        cls.padding = {name: value for field in fields for name, value in field.padding.items()}
+        cls.labels_are_classes = all(field.labels_are_classes for field in fields)
+        for fact in ("labels_may_be_flags", "packs_rows", "keeps_rows_whole"):
+            setattr(cls, fact, any(getattr(field, fact) for field in fields))
+        cls.can_predict = vars(cls).get("can_predict", False)
+
+    def __init__(self, context: Context, **arguments: Any) -> None:
+        super().__init__(context)
+        trained = context.training.fields if context.training else {}
+        self.fields = {
+            name: configured(field, context).open(context.table, trained.get(name))
+            for name, field in self._with_arguments(arguments).items()
+        }
+        fields = self.fields.values()
+        self.padding = {name: value for field in fields for name, value in field.padding.items()}
+        if len(self.padding) < sum(len(field.padding) for field in fields):
+            raise HeadraceError(f"Two of the fields {', '.join(self.fields)} make the same array. Leave one out.")
+        self.narrow = tuple(name for field in fields for name in field.narrow)
+        self.counters = tuple(name for field in fields for name in field.counters)
+        self.cost = Cost(sum(field.cost.seconds for field in fields), sum(field.cost.bytes for field in fields))
+        self.gil_share = max(field.gil_share for field in fields)
+        self.hint_bytes = max(field.hint_bytes for field in fields)
+        self.is_bucketed = any(field.is_bucketed for field in fields)
+        self.is_thread_safe = self.is_thread_safe and all(field.is_thread_safe for field in fields)
+        self.images = self.fields.get("image")
+        self.vocabulary = getattr(self.fields.get("text"), "vocabulary", None)
+
+    @classmethod
+    def _with_arguments(cls, arguments: dict[str, Any]) -> dict[str, Field]:
+        """The fields, each with the arguments that it has. A null leaves a field's own value."""
+        if unknown := arguments.keys() - {name for field in cls.fields.values() for name in field.arguments()}:
+            raise TypeError(f"it got an unexpected keyword argument {min(unknown)!r}")
+        fields = {}
+        for name, field in cls.fields.items():
+            own = {key: arguments[key] for key in field.arguments() if arguments.get(key) is not None}
+            fields[name] = replace(field, **as_declared(type(field), own))
+        return fields
+
+    @classmethod
+    def columns_read(cls, named: Mapping[str, str]) -> dict[str, str | None]:
+        columns: dict[str, str | None] = {}
+        for field in cls.fields.values():
+            for role, column in field.with_columns(named).columns().items():
+                if columns.setdefault(role, column) != column:
+                    raise HeadraceError(f"A task has one {role}, but its fields read {columns[role]} and {column}.")
+        return columns
+
+    @classmethod
+    def columns_if_present(cls, named: Mapping[str, str]) -> tuple[str, ...]:
+        return tuple(name for field in cls.fields.values() for name in field.with_columns(named).columns_if_present())
+
+    def make(self, rows: Rows, keys: Keys) -> Made:
+        made = Made({}, {})
+        for field in self.fields.values():
+            made |= field.make(rows, keys)
+        return made
+
+    def collate(self, batch: Batch) -> Batch:
+        for field in self.fields.values():
+            batch = field.collate(batch)
+        return batch
+
+    def lengths(self, rows: Rows) -> np.ndarray:
+        return next(field for field in self.fields.values() if field.packs_rows or field.is_bucketed).lengths(rows)
+
+    def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
+        (field,) = self.fields.values()
+        return field.pack(rows, runs, arrays)
+
+    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+        stored, bad = dict[str, pa.Array](), dict[int, str]()
+        for field in self.fields.values():
+            own_stored, own_bad = field.static(rows)
+            stored, bad = stored | own_stored, bad | own_bad
+        return stored, bad
+
+    def static_bytes(self) -> float | None:
+        return sum(field.static_bytes() or 0 for field in self.fields.values()) or None
+
+    def static_recipe(self) -> dict[str, Any]:
+        return _merged({name: field.static_recipe() for name, field in self.fields.items()})
+
+    def recipe(self) -> dict[str, Any]:
+        return _merged({name: field.recipe() for name, field in self.fields.items()})
+
+    def facts(self) -> dict[str, Any]:
+        return _merged({name: field.facts() for name, field in self.fields.items()})
+
+
+def _merged(by_field: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Joins the fields' values. A key that an earlier field has taken gets the field's name after it."""
+    merged: dict[str, Any] = {}
+    for name, values in by_field.items():
+        merged |= {f"{key} of {name}" if key in merged else key: value for key, value in values.items()}
+    return merged

@@ -1,0 +1,68 @@
+"""The field of several views of each image, for contrastive learning."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from headrace.config.targets import as_plain
+from headrace.errors import HeadraceError
+from headrace.fields.base import found, setting
+from headrace.fields.image import Image
+from headrace.images.live import as_targets
+from headrace.images.ops import TransformError
+from headrace.images.shared_decode import make_views
+from headrace.order.draws import Keys
+from headrace.samples.base import Cost, Made, RowFailure, SplitTable
+from headrace.samples.rows import Rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Views(Image):
+    """Makes `view_0`, `view_1` and so on (uint8, N×H×W×3), each of its own size, from one decode.
+
+    `views` lists each view's transforms, or counts the views of `augment`. Validation makes the same ones.
+    """
+
+    views: Any = setting("views", refusal="has no effect with {task}. Set task=contrastive, or leave it out.")
+    val_augment: Any = setting("val_augment")  # for the saved model's own preprocessing
+    each: tuple[Image, ...] = found(())
+
+    is_thread_safe = Image.is_thread_safe
+
+    def open(self, table: SplitTable, training: Self | None) -> Self:
+        if self.decode == "device":
+            raise HeadraceError("loader.decode=device makes one view of an image. Set loader.decode=actors.")
+        field = self.with_cells(table, training)
+        if isinstance(self.views, int):
+            lists = [("augment", field.augment)] * self.views
+        else:
+            field = replace(field, views=tuple(tuple(as_targets(own, "views")) for own in self.views))
+            lists = [(f"views.{number}", own) for number, own in enumerate(field.views)]
+        each = tuple(field.with_transforms(table, training, *own) for own in lists)
+        if len({view.normalize for view in each}) > 1:
+            raise HeadraceError("The lists of views end with different Normalize steps. Give all the same one.")
+        return replace(each[0], each=each, snapshot_size=max(view.snapshot_size or 0 for view in each) or None)
+
+    @cached_property
+    def padding(self) -> dict[str, Any]:
+        return {f"view_{number}": 0 for number in range(len(self.each) or 2)}
+
+    @cached_property
+    def cost(self) -> Cost:
+        return Cost(*map(sum, zip(*(view.image_cost for view in self.each), strict=True)))
+
+    @property
+    def augmenters(self) -> list[Any]:
+        return [view.augmenter for view in self.each]
+
+    def make(self, rows: Rows, keys: Keys) -> Made:  # type: ignore[override]
+        try:
+            images, bad = make_views(self.augmenters, [view.size for view in self.each], self.cells(rows), keys)
+        except TransformError as error:
+            raise RowFailure(error.place, "augment" if isinstance(self.views, int) else "views", str(error)) from error
+        return Made(dict(zip(self.padding, images, strict=True)), bad)
+
+    def facts(self) -> dict[str, Any]:
+        sizes = {name: list(view.size) for name, view in zip(self.padding, self.each, strict=True)}
+        lists = [as_plain(view.transforms) for view in self.each]
+        return super().facts() | {"views": sizes} | ({} if None in lists else {"view_transforms": lists})
