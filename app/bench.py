@@ -10,9 +10,10 @@ import psutil
 
 from app import command
 from app.progress import model_verdict
-from headrace import engine
+from headrace.batching.bad_rows import BadRowLog
 from headrace.batching.stage_times import data_verdict
 from headrace.config.command_settings import Settings
+from headrace.engine import make_engine
 from headrace.errors import HeadraceError
 from headrace.local import launcher
 from headrace.pipeline.measure import measure
@@ -32,7 +33,9 @@ def main(settings: Settings) -> None:
     with run.locked():
         assert pipe.tables
         run.keep_private(settings, pipe.tables.indexes)
-        feed = engine.open_feed(pipe, step_range, world_size=world_size, report=run.save_bad_rows)
+        engine = make_engine(pipe.settings, pipe.storage)
+        bad_row_log = BadRowLog(settings.data.max_bad_rows, report=run.save_bad_rows)
+        feed = engine.open_feed(pipe.splits, step_range, world_size=world_size, bad_row_log=bad_row_log)
         with bar(step_range.stop_step) as progress:
             speed = measure(feed, lambda step: progress.update(step - progress.n))
         first_batch_seconds = time.time() - psutil.Process().create_time() - speed.seconds_since_first_batch

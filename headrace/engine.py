@@ -1,104 +1,61 @@
-"""The two things that the library asks of an engine, which runs its work in parallel, and the choice of engine.
+"""Makes the engine that the settings name, from the sections that it needs.
 
 `engine=local` is `headrace.local`. `engine=ray` is the `pipelines` package. That imports this library, so the library
-knows it only by name, and loads it, and with it Ray, on the first call.
+knows it only by name, and loads it, and with it Ray, when such an engine is first made.
 """
 
-import logging
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from hashlib import sha256
+from typing import Any
 
-from headrace.batching.bad_rows import BadRowRecord
+from headrace.batching.bad_rows import BadRowLog
 from headrace.batching.cursor import Cursor
-from headrace.batching.stage_times import StageTimes
+from headrace.batching.engine import Engine, Feed
 from headrace.config.pipeline_settings import PipelineSettings
-from headrace.errors import HeadraceError
+from headrace.config.targets import user_modules
 from headrace.imports import application
-from headrace.lake.index import Index
-from headrace.local import launcher, table_jobs
-from headrace.local.feed import LocalFeed
-from headrace.local.workers import Work
-from headrace.order.tickets import StepRange
-from headrace.samples.base import Batch
-
-log = logging.getLogger("headrace")
-
-_PROGRESS_NOTICES = 10
+from headrace.lake.storage import Storage
+from headrace.local.engine import LocalEngine
+from headrace.local.row_cache import StoreOptions
 
 
-class Feed(Protocol):
-    """The batches of a range of steps, for every rank. It can be pickled and handed to the ranks."""
-
-    @property
-    def step_range(self) -> StepRange: ...
-    @property
-    def world_size(self) -> int: ...
-    @property
-    def ticket_steps(self) -> int: ...
-
-    def batches(self, rank: int = 0, start_step: int | None = None) -> Iterator[Batch]:
-        """One rank's batches, in order, as arrays that may be read-only."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """The step that this process has reached, with the recipe and files. `pipe.feed(state=…)` goes on from it."""
-
-    def samples(self) -> Any:
-        """The same as a `ray.data.Dataset`, with a row for each sample."""
-
-    def stage_times(self) -> StageTimes:
-        """Where the workers' time has gone so far."""
-
-    def store_counts(self) -> dict[str, int]:
-        """The row stores' counters; see `GroupCache.counts`."""
-
-    def show_notices(self) -> None:
-        """Logs, in this process, what the workers have logged since the last call."""
+def make_engine(settings: PipelineSettings, storage: Storage) -> Engine:
+    return local_engine(settings, storage) if settings.engine == "local" else ray_engine(settings, storage)
 
 
-def open_feed(
-    pipe: Any, step_range: StepRange, *, world_size: int, report: Callable[[list[BadRowRecord]], None] | None = None
-) -> Feed:
-    """Opens the feed of a `Pipeline` for these steps. `report` is given all bad rows whenever there is a new one."""
-    cursor = Cursor(pipe.pins(), step_range.start_step)
-    if pipe.settings.engine == "local":
-        splits = pipe.splits if step_range.val_steps else [pipe.split]
-        return LocalFeed(
-            pipe.settings, pipe.storage, splits, step_range, world_size=world_size, cursor=cursor, report=report
-        )
-    is_on_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    if (ranks := launcher.torch_world().size) > 1 and not is_on_ray:
-        raise HeadraceError(
-            f"This process is one of {ranks} ranks that a launcher such as torchrun started. With pipe.feed, each "
-            "would start a Ray of its own and wait for ever. Use pipe.loader(), which needs no Ray."
-        )
-    on_ray = application.load("pipelines.stream.feed").Feed
-    return on_ray.open(pipe, step_range, world_size=world_size, report=report, cursor=cursor)
+def local_engine(settings: PipelineSettings, storage: Storage) -> LocalEngine:
+    """This machine's engine, on which `pipe.loader()` runs whatever `engine` says."""
+    rows_and_order = repr([settings.seed, settings.shuffle, settings.sampling, settings.data])
+    store = StoreOptions(
+        storage=storage,
+        memory_bytes=settings.cache.memory_bytes,
+        read_ahead=settings.loader.read_ahead,
+        lanes=settings.shuffle.lanes,
+        key=sha256(rows_and_order.encode()).hexdigest(),
+    )
+    return LocalEngine(loader=settings.loader, store=store)
 
 
-def run_table_job(
-    settings: PipelineSettings,
-    work: Work,
-    items: Sequence[int],
-    what: str,
-    *,
-    indexes: Sequence[Index],
-    writes: bool = False,
-) -> Iterator[Any]:
-    """Yields `work`'s result for each item, in any order. Given a heading, `what`, it logs every tenth of the way.
+def ray_engine(settings: PipelineSettings, storage: Storage) -> Any:
+    """A `pipelines.ray_engine.RayEngine`. It connects to Ray only when it is given work."""
+    run_by_pool = [settings.task.samples, settings.augment, settings.val_augment, settings.views, settings.batch_steps]
+    return application.load("pipelines.ray_engine").RayEngine(
+        cluster=settings.ray,
+        loader=settings.loader,
+        storage=storage,
+        memory_bytes=settings.cache.memory_bytes,
+        modules=frozenset(user_modules(settings.model_dump(by_alias=True)) if settings.ray.address else ()),
+        pool_modules=frozenset(user_modules([*run_by_pool, settings.snapshot.steps])),
+    )
 
-    The work reads the tables of `indexes`. With `writes`, it also writes to `snapshot.dir`.
-    """
-    if not items:
-        return
-    if settings.engine == "local":
-        results = table_jobs.run_table_job(settings, work, items)
-    else:
-        on_ray = application.load("pipelines.table_jobs")
-        results = on_ray.run_table_job(settings, work, items, indexes=indexes, writes=writes)
-    for done, result in enumerate(results, 1):
-        notices_due = done * _PROGRESS_NOTICES // len(items)
-        notices_given = (done - 1) * _PROGRESS_NOTICES // len(items)
-        if what and notices_due > notices_given:
-            log.info(f"{what}: {done:,} of {len(items):,}")
-        yield result
+
+def open_feed(pipe: Any, step_range: Any, *, world_size: int) -> Feed:
+    """Superseded by `Engine.open_feed`."""
+    bad_row_log, cursor = BadRowLog(pipe.settings.data.max_bad_rows), Cursor(pipe.pins(), step_range.start_step)
+    engine = make_engine(pipe.settings, pipe.storage)
+    return engine.open_feed(pipe.splits, step_range, world_size=world_size, bad_row_log=bad_row_log, cursor=cursor)
+
+
+def run_table_job(settings: Any, work: Any, items: Any, what: str, *, indexes: Any, writes: bool = False) -> Any:
+    """Superseded by `Engine.run_table_job`."""
+    engine, folder = make_engine(settings, Storage(settings.storage, settings.cache)), settings.snapshot.dir
+    return engine.run_table_job(work, items, reads=indexes, snapshot_dir=folder if writes else "", heading=what)

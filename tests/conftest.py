@@ -50,9 +50,9 @@ def cluster():
     import ray
 
     from headrace.config.compose import load_settings
-    from pipelines.cluster.session import connect
+    from pipelines.cluster.session import join_or_start
 
-    connect(load_settings(["ray.address=null"]))
+    join_or_start(load_settings(["ray.address=null"]).ray)
     yield
     ray.shutdown()
 
@@ -103,10 +103,10 @@ def jobs_here(monkeypatch):
     """Runs table jobs in this process instead of on Ray, and lists the items that it has done."""
     done = []
 
-    def run_table_job(settings, work, items, what, **needs):
+    def run_table_job(engine, work, items, **needs):
         return (done.append(item) or work(item, False) for item in items)
 
-    monkeypatch.setattr("headrace.engine.run_table_job", run_table_job)
+    monkeypatch.setattr("headrace.batching.engine.Engine.run_table_job", run_table_job)
     return done
 
 

@@ -1,6 +1,6 @@
 """Counts bad rows against their cap."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from headrace.errors import HeadraceError
@@ -17,19 +17,32 @@ class BadRowRecord(NamedTuple):
 
 
 class BadRowLog:
-    """The distinct bad rows met so far. `cap` is how many are allowed, which is `data.max_bad_rows`."""
+    """The distinct bad rows met so far. `cap` is how many are allowed, which is `data.max_bad_rows`.
 
-    def __init__(self, cap: int, bad_rows: Iterable[BadRowRecord] = ()) -> None:
-        self.cap = cap
+    `report` is given all of them whenever there is a new one, before `add` returns or raises.
+    """
+
+    def __init__(
+        self,
+        cap: int,
+        bad_rows: Iterable[BadRowRecord] = (),
+        report: Callable[[list[BadRowRecord]], object] | None = None,
+    ) -> None:
+        self.cap, self._report = cap, report
         self.bad_rows = {(bad_row.split, bad_row.row_id): bad_row for bad_row in bad_rows}
 
     def add(self, bad_rows: Iterable[BadRowRecord]) -> None:
         """Records the rows, and raises at the first that is past the cap."""
-        for bad_row in bad_rows:
-            self.bad_rows.setdefault((bad_row.split, bad_row.row_id), bad_row)
-            if len(self.bad_rows) > self.cap:
-                raise HeadraceError(
-                    f"Bad row {bad_row.row} of {bad_row.file}: {bad_row.reason}. That makes {len(self.bad_rows)}, "
-                    f"and data.max_bad_rows={self.cap}. Raise it to go on without bad rows; "
-                    "`headrace describe describe.scan=true` finds them all."
-                )
+        count_before = len(self.bad_rows)
+        try:
+            for bad_row in bad_rows:
+                self.bad_rows.setdefault((bad_row.split, bad_row.row_id), bad_row)
+                if len(self.bad_rows) > self.cap:
+                    raise HeadraceError(
+                        f"Bad row {bad_row.row} of {bad_row.file}: {bad_row.reason}. That makes {len(self.bad_rows)}, "
+                        f"and data.max_bad_rows={self.cap}. Raise it to go on without bad rows; "
+                        "`headrace describe describe.scan=true` finds them all."
+                    )
+        finally:
+            if self._report and len(self.bad_rows) > count_before:
+                self._report(list(self.bad_rows.values()))

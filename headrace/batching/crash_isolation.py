@@ -9,17 +9,28 @@ from itertools import islice
 import numpy as np
 
 from headrace import forks
+from headrace.errors import HeadraceError
 from headrace.order.draws import Keys
 from headrace.samples.base import Made, RowFailure, Samples
 from headrace.samples.rows import Rows
 
 CRASHES = "it crashes the process that decodes it"
 _TRIAL_SECONDS = 60
+_MAX_RETRIES = 3
 _MANY_ROWS = 16  # in one call; with this many, the rows are hardly the cause
 
 
 class EveryRowCrashes(Exception):
     """None of the rows is sound, so there are no arrays to return."""
+
+
+def check_retries(retries: int, name: str) -> None:
+    """Raises if the work called `name` keeps killing its worker, although its rows were tried in child processes."""
+    if retries > _MAX_RETRIES:
+        raise HeadraceError(
+            f"{name} kills its worker again and again, though no single row of it does. "
+            "Check your own collation, and whether the machine runs out of memory."
+        )
 
 
 def make_isolated(samples: Samples, rows: Rows, keys: Keys, *, allowed: int = 0) -> Made:

@@ -3,13 +3,13 @@
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.batching.split import Split
-from headrace.config.pipeline_settings import PipelineSettings
 from headrace.lake import cache_size
 from headrace.lake.group_cache import GroupCache
 from headrace.lake.reader import Reader, count_threads
@@ -23,22 +23,30 @@ Kept = TypeVar("Kept")
 _AUTO_SHARE_OF_MEMORY = 0.2
 
 
+@dataclass(frozen=True, kw_only=True)
+class StoreOptions:
+    """How a machine's row store reads, and how much it keeps."""
+
+    storage: Storage
+    memory_bytes: int | Literal["auto"]
+    read_ahead: int | Literal["auto"]
+    lanes: int  # the most machines that can divide the table among them
+    key: str  # stands for the rows and their order; only ranks with the same key share a store
+
+
 class RowCache:
     """What both kinds of row store have in common. `clients` is how many workers use the store, in all ranks.
 
     It reads ahead only the row groups of the ranks that `serve` has named, which at first is just this one.
     """
 
-    def __init__(
-        self, settings: PipelineSettings, storage: Storage, splits: Sequence[Split], world: World, *, clients: int
-    ) -> None:
-        self._settings, self._storage, self._splits, self._clients = settings, storage, splits, clients
+    def __init__(self, options: StoreOptions, splits: Sequence[Split], world: World, *, clients: int) -> None:
+        self._options, self._splits, self._clients = options, splits, clients
         self.access_order = AccessOrder([split.batcher for split in splits])
-        limit = settings.cache.memory_bytes
         share = int(_AUTO_SHARE_OF_MEMORY * machine.memory_bytes())
-        nodes = min(settings.shuffle.lanes, world.nodes())  # that divide the table
+        nodes = min(options.lanes, world.nodes())
         two_windows = cache_size.bytes_for_two_windows(self.access_order.orders) // nodes
-        self.limit_bytes = max(share, two_windows) if limit == "auto" else limit
+        self.limit_bytes = max(share, two_windows) if options.memory_bytes == "auto" else options.memory_bytes
         self.room_bytes = self.limit_bytes * nodes
         self._world, self._served = world, set[int]()
         self._is_needed = [np.zeros(len(split.order.group_rows), bool) for split in splits]
@@ -54,11 +62,12 @@ class RowCache:
         self, keep: Callable[[GroupKey, pa.Table, int], Kept], most_groups: int = sys.maxsize
     ) -> GroupCache[Kept]:
         """`keep` turns a row group, and the number of bytes for its rows' hints, into what the cache holds."""
-        readers = [Reader(split.index, self._storage) for split in self._splits]
+        indexes, storage = [split.index for split in self._splits], self._options.storage
+        readers = [Reader(index, storage) for index in indexes]
 
         def load(key: GroupKey) -> tuple[Kept, int]:
             split, table = self._splits[key[0]], readers[key[0]].read_compact(key[1])
-            if split.has_built_in_task:  # a user's task may read any column for itself
+            if split.reads_only_declared_columns:
                 table = split.kept.packed(table)
             hint_bytes = split.samples.hint_bytes * table.num_rows
             return keep(key, table, hint_bytes), table.nbytes + hint_bytes
@@ -68,8 +77,8 @@ class RowCache:
             load,
             limit_bytes=self.limit_bytes,
             most_groups=most_groups,
-            threads=count_threads([split.index for split in self._splits], self._storage, cores=machine.cores()),
-            read_ahead=self._settings.loader.read_ahead,
+            threads=count_threads(indexes, storage, cores=machine.cores()),
+            read_ahead=self._options.read_ahead,
         )
         cache.assign(lambda key: self._is_needed[key[0]][key[1]], clients=self._clients, throttled=True)
         return cache
@@ -78,8 +87,8 @@ class RowCache:
 class PrivateStore(RowCache):
     """The row store of a lone rank whose workers are threads. They use the row groups as Arrow read them."""
 
-    def __init__(self, settings: PipelineSettings, storage: Storage, splits: Sequence[Split], *, clients: int) -> None:
-        super().__init__(settings, storage, splits, World(), clients=clients)
+    def __init__(self, options: StoreOptions, splits: Sequence[Split], *, clients: int) -> None:
+        super().__init__(options, splits, World(), clients=clients)
         self._cache = self._new_cache(lambda _, table, size: with_hints(table, pa.py_buffer(np.zeros(size, np.uint8))))
 
     def client(self) -> Fetch:

@@ -13,7 +13,7 @@ import struct
 import threading
 import traceback
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from hashlib import sha256
@@ -26,14 +26,13 @@ import pyarrow as pa
 from headrace import forks
 from headrace.background import in_background
 from headrace.batching.split import Split
-from headrace.config.pipeline_settings import PipelineSettings
+from headrace.batching.store_client import StoreClient
 from headrace.errors import HeadraceError
 from headrace.lake.group_cache import GroupCache
 from headrace.lake.index import from_bytes, to_bytes
-from headrace.lake.storage import Storage
 from headrace.local import launcher
 from headrace.local.channel import Channel, memory_file, not_inherited
-from headrace.local.row_cache import RowCache
+from headrace.local.row_cache import RowCache, StoreOptions
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.samples.rows import Fetch, Part, with_hints
 
@@ -46,19 +45,11 @@ _ANSWER_SECONDS = 3
 class RowStore(RowCache):
     """A rank's handle on its machine's row store. In a world of one, only this rank's workers use it."""
 
-    def __init__(
-        self,
-        settings: PipelineSettings,
-        storage: Storage,
-        splits: Sequence[Split],
-        world: launcher.World,
-        *,
-        clients: int,
-    ) -> None:
-        super().__init__(settings, storage, splits, world, clients=clients)
+    def __init__(self, options: StoreOptions, splits: Sequence[Split], world: launcher.World, *, clients: int) -> None:
+        super().__init__(options, splits, world, clients=clients)
         tables = [(split.index.root, split.index.fingerprint(), split.training) for split in splits]
         job = (launcher.job_id(), world.size) if world.size > 1 else uuid.uuid4()
-        identity = repr([os.getuid(), job, tables, settings.seed, settings.shuffle, settings.sampling, settings.data])
+        identity = repr([os.getuid(), job, tables, options.key])
         self.address = f"\0headrace-{sha256(identity.encode()).hexdigest()[:32]}"  # in Linux's abstract namespace
         self._host: _Host | None = None
         self._lock, self._is_closed = threading.Lock(), False
@@ -93,7 +84,7 @@ class RowStore(RowCache):
 
     def client(self) -> Fetch:
         """A new connection, for one worker."""
-        return StoreClient(self.address, self.access_order, self._world.rank)
+        return _Client(self.address, self.access_order, self._world.rank)
 
     def counts(self) -> dict[str, int]:
         """The counters of `GroupCache.counts`, or none if the store's host has just ended or stands still."""
@@ -225,37 +216,25 @@ class HostGone(Exception):
     """The rank that hosted the store has ended. Call `RowStore.ensure_hosted`, and try again."""
 
 
-class StoreClient:
-    """One worker's connection to the row store: the `Fetch` of its batch builder.
-
-    It keeps the current window's row groups mapped, or all that it has met if the store expects to evict none.
-    """
+class _Client(StoreClient):
+    """One worker's connection to the row store, from which it maps whole row groups."""
 
     def __init__(self, address: str, access_order: AccessOrder, rank: int) -> None:
-        self._address, self._access_order, self._rank = address, access_order, rank
+        super().__init__(access_order)
+        self._address, self._rank = address, rank
         self._channel: Channel | None = None
-        self._visit, self._keeps_all = -1, False
-        self._mapped: dict[GroupKey, pa.Table] = {}
 
-    def __call__(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None) -> list[Part]:
-        has_moved, self._visit = visit != self._visit, visit
-        if has_moved and not self._keeps_all:
-            self._mapped = {key: self._mapped[key] for key in self._access_order.groups(visit) if key in self._mapped}
-        missing = [key for key in wanted if key not in self._mapped]
-        if missing or has_moved:  # the store reads ahead from where it knows its clients to be
-            try:
-                self._request(missing, visit)
-            except ConnectionError:
-                self._channel = None
-                raise HostGone from None
-        return [(self._mapped[key], rows) for key, rows in wanted.items()]
-
-    def _request(self, keys: list[GroupKey], visit: int) -> None:
-        channel = self._channel = self._channel or _connect(self._address)
-        channel.send((keys, visit, self._rank))
-        if isinstance(answer := channel.receive(), Exception):
-            raise answer
-        self._keeps_all, copies = answer
-        mapped = map(_map, channel.receive_files(copies.count(None)))
-        for key, copy in zip(keys, copies, strict=True):
-            self._mapped[key] = next(mapped) if copy is None else from_bytes(copy)
+    def _request(self, missing: dict[GroupKey, np.ndarray], only: str | None, has_moved: bool) -> dict[GroupKey, Part]:
+        try:
+            channel = self._channel = self._channel or _connect(self._address)
+            channel.send((list(missing), self._visit, self._rank))
+            if isinstance(answer := channel.receive(), Exception):
+                raise answer
+            self._keeps_all, copies = answer
+            mapped = map(_map, channel.receive_files(copies.count(None)))
+            for key, copy in zip(missing, copies, strict=True):
+                self._mapped[key] = next(mapped) if copy is None else from_bytes(copy)
+        except ConnectionError:
+            self._channel = None
+            raise HostGone from None
+        return {}

@@ -17,15 +17,15 @@ from headrace.background import clean_up
 from headrace.batching import lane_advice, stalls, ticket_size
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.builder import BatchBuilder, BuiltBatch
+from headrace.batching.engine import Work
 from headrace.batching.split import Split
 from headrace.batching.stage_times import StageTimes
-from headrace.config.pipeline_settings import PipelineSettings
-from headrace.lake.storage import Storage
+from headrace.config.pipeline_settings import Loader
 from headrace.local import machine
 from headrace.local.launcher import World
-from headrace.local.row_cache import PrivateStore
+from headrace.local.row_cache import PrivateStore, StoreOptions
 from headrace.local.row_store import HostGone, RowStore
-from headrace.local.workers import ProcessWorkers, ThreadWorkers, Work
+from headrace.local.workers import ProcessWorkers, ThreadWorkers
 from headrace.order.tickets import StepRange, Ticket
 from headrace.samples import stage_clock
 from headrace.samples.base import Batch, Cost, widened
@@ -34,19 +34,13 @@ _TICKET = Cost(seconds=0.15, bytes=16 * 2**20)  # less than on Ray, since a tick
 _MOST_GIL_LOAD = 0.5  # threads are used only if together they would hold the GIL for less than this share of the time
 
 
-def count_workers(settings: PipelineSettings, world: World) -> int:
+def _count_workers(loader: Loader, world: World) -> int:
     """One rank's share of `loader.actors`, or by default of the cores, less one for the rank if there are many."""
     ranks = world.ranks_sharing_cores()
-    if settings.loader.actors != "auto":
-        return -(-settings.loader.actors // ranks)
+    if loader.actors != "auto":
+        return -(-loader.actors // ranks)
     cores = machine.cores()
     return max(1, (cores - ranks if cores > 4 else cores) // ranks)
-
-
-def _suits_threads(splits: Sequence[Split], workers: int) -> bool:
-    """A user's code may draw from global generators or hold the GIL, so only Headrace's own tasks run on threads."""
-    are_ours = all(split.has_built_in_task and not split.batch_steps for split in splits)
-    return are_ours and all(workers * split.gil_share < _MOST_GIL_LOAD for split in splits)
 
 
 def _make_work(splits: Sequence[Split], store: RowStore | PrivateStore, world_size: int) -> Work:
@@ -76,7 +70,7 @@ def _shut_down(
         clean_up(close)
 
 
-class LocalStream(Iterator[Batch]):
+class RankStream(Iterator[Batch]):
     """An iterator over one rank's batches of a step range. Its workers start at once, and run until it is closed.
 
     It closes itself when it is garbage-collected, and when Python exits. `count_bad_rows` is given the bad rows of each
@@ -85,8 +79,8 @@ class LocalStream(Iterator[Batch]):
 
     def __init__(
         self,
-        settings: PipelineSettings,
-        storage: Storage,
+        loader: Loader,
+        store: StoreOptions,
         splits: Sequence[Split],
         step_range: StepRange,
         world: World,
@@ -97,21 +91,23 @@ class LocalStream(Iterator[Batch]):
     ) -> None:
         machine.require_linux()
         splits[0].batcher.check_rank(*world)
-        self._settings, self._splits, self._world = settings, splits, world
+        self._timeout_seconds, self._splits, self._world = loader.timeout_seconds, splits, world
         self._count_bad_rows, self._meanwhile = count_bad_rows, meanwhile
         if world.rank == 0 and splits[0].training:
             lane_advice.advise(splits[0].batcher, trainer_nodes=world.nodes())
-        self.workers = count_workers(settings, world) if workers == "auto" else workers
-        self.uses_threads = _suits_threads(splits, self.workers)
+        self.workers = _count_workers(loader, world) if workers == "auto" else workers
+        self.uses_threads = all(
+            split.is_thread_safe and self.workers * split.gil_share < _MOST_GIL_LOAD for split in splits
+        )
         clients = self.workers * world.ranks_sharing_cores()
         self._store = (
-            PrivateStore(settings, storage, splits, clients=clients)
+            PrivateStore(store, splits, clients=clients)
             if self.uses_threads and world.size == 1
-            else RowStore(settings, storage, splits, world, clients=clients)
+            else RowStore(store, splits, world, clients=clients)
         )
         self.ticket_steps = ticket_size.steps(
             splits[0],
-            settings.loader,
+            loader,
             world_size=world.size,
             actors=self.workers * world.size,
             room=self._store.room_bytes,
@@ -132,7 +128,7 @@ class LocalStream(Iterator[Batch]):
         self._under_way: deque[tuple[Ticket, Future[Any]]] = deque()
         self._built: deque[BuiltBatch] = deque()
         self._seconds: Counter[str] = Counter()
-        self._submit(self.workers * settings.loader.prefetch_tickets)
+        self._submit(self.workers * loader.prefetch_tickets)
 
     def __next__(self) -> Batch:
         if not self._built:
@@ -162,13 +158,13 @@ class LocalStream(Iterator[Batch]):
                     building,
                     f"Rank {self._world.rank}",
                     self._name(ticket),
-                    timeout_seconds=self._settings.loader.timeout_seconds,
+                    timeout_seconds=self._timeout_seconds,
                     cause=self._cause_of_wait,
                     meanwhile=self._meanwhile,
                 )
                 break
             except HostGone as error:
-                if time.monotonic() > began + self._settings.loader.timeout_seconds:
+                if time.monotonic() > began + self._timeout_seconds:
                     raise
                 error.__traceback__ = None  # a cycle, which would keep the workers of a dropped stream running
                 self._store.ensure_hosted()
@@ -204,3 +200,10 @@ class LocalStream(Iterator[Batch]):
         self._shut_down()
         self._under_way.clear()
         self._built.clear()
+
+
+def LocalStream(settings: Any, storage: Any, *arguments: Any, **options: Any) -> RankStream:
+    """Superseded by `LocalEngine.open_stream`."""
+    from headrace.engine import local_engine
+
+    return local_engine(settings, storage).open_stream(*arguments, **options)

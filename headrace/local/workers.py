@@ -5,6 +5,7 @@ a function from a notebook or from a script with no `__main__` guard.
 """
 
 import gc
+import itertools
 import logging
 import os
 import signal
@@ -22,6 +23,8 @@ from typing import Any, NoReturn
 
 from headrace import forks
 from headrace.background import in_background
+from headrace.batching.crash_isolation import check_retries
+from headrace.batching.engine import Work
 from headrace.batching.threads import limit_library_threads
 from headrace.errors import HeadraceError
 from headrace.local.channel import Channel, not_inherited
@@ -31,10 +34,6 @@ from headrace.samples import buffers, stage_clock
 
 log = logging.getLogger("headrace")
 
-# Does one piece of work. Its second argument asks it to try the rows in a child process first, after a crash.
-Work = Callable[[Any, bool], Any]
-
-_MAX_ATTEMPTS = 4
 _ORPHAN_CHECK_SECONDS = 0.25
 
 
@@ -108,25 +107,20 @@ class _Process:
         theirs.close()
 
     def run(self, piece: Any, name: str) -> Any:
-        result = self._call(piece, name)
+        for retries in itertools.count():
+            check_retries(retries, name)
+            channel, borrower = self._channel, self._borrower
+            try:
+                channel.send((piece, retries > 0, borrower.give_back()))
+                packed = channel.receive()
+                with forks.working():
+                    result = borrower.unpack(packed, channel.receive_files(len(packed.new_blocks)))
+                break
+            except ConnectionError:
+                self._replace()
         if isinstance(result, Exception):
             raise result
         return result
-
-    def _call(self, piece: Any, name: str) -> Any:
-        for attempt in range(_MAX_ATTEMPTS):
-            channel, borrower = self._channel, self._borrower
-            try:
-                channel.send((piece, attempt > 0, borrower.give_back()))
-                packed = channel.receive()
-                with forks.working():
-                    return borrower.unpack(packed, channel.receive_files(len(packed.new_blocks)))
-            except ConnectionError:
-                self._replace()
-        raise HeadraceError(
-            f"{name} kills its worker again and again, though no single row of it does. "
-            "Check your own collation, and whether the machine runs out of memory."
-        )
 
     def _replace(self) -> None:
         with self._life:

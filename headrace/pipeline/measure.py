@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from headrace.background import in_background, until_done
-from headrace.engine import Feed
+from headrace.batching.engine import Feed
 from headrace.samples.base import Batch
 
 
@@ -39,7 +39,6 @@ def measure(feed: Feed, show_step: Callable[[int], object]) -> Speed:
 
     draining = [in_background(drain, rank, feed.batches(rank)) for rank in range(feed.world_size)]
     for _ in until_done(draining, 0.5):
-        feed.show_notices()
         show_step(min(steps_by_rank))
     draining.sort(key=lambda future: not future.done())  # a failure first: the other ranks may wait for ever
     first_times, last_times, samples, timed_samples = zip(*(future.result() for future in draining), strict=True)

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from headrace import engine
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.crash_isolation import CRASHES, EveryRowCrashes, make_isolated
 from headrace.batching.split import Split
+from headrace.engine import make_engine
 from headrace.lake.reader import Reader
 from headrace.lake.storage import Storage
 from headrace.order.draws import derive
@@ -32,7 +32,7 @@ class _RowGroupCheck:
         make = partial(make_isolated, split.samples, allowed=_SLICE_ROWS) if isolate_crashes else split.samples.make
         for start in range(0, table.num_rows, _SLICE_ROWS):
             rows = Rows.of(table.slice(start, _SLICE_ROWS))
-            row_ids = split.plan.group_starts[group] + start + np.arange(len(rows))
+            row_ids = split.order.group_starts[group] + start + np.arange(len(rows))
             try:
                 bad = make(rows, derive("audit", row_ids)).bad
             except EveryRowCrashes:
@@ -47,5 +47,6 @@ def find_bad_rows(pipe: Pipeline) -> list[BadRowRecord]:
     """Tries every training and validation row, in parallel. Returns the bad ones, sorted by split and row id."""
     groups = [(split, group) for split in pipe.splits for group in range(split.index.groups.num_rows)]
     work, indexes = _RowGroupCheck(groups, pipe.storage), [split.index for split in pipe.splits]
-    results = engine.run_table_job(pipe.settings, work, range(len(groups)), "Row groups scanned", indexes=indexes)
+    engine = make_engine(pipe.settings, pipe.storage)
+    results = engine.run_table_job(work, range(len(groups)), reads=indexes, heading="Row groups scanned")
     return sorted(bad_row for bad_rows in results for bad_row in bad_rows)

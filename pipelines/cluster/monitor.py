@@ -3,23 +3,22 @@
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import ray
 
 from headrace.batching.bad_rows import BadRowLog, BadRowRecord
 from headrace.errors import HeadraceError
 from pipelines.cluster import nodes
-
-Report = Callable[[list[BadRowRecord]], None]  # saves all the bad rows found so far
+from pipelines.cluster.remote_errors import unwrapped
 
 
 class Monitor:
     """A Ray actor with the state that a run's processes share, and that must outlast a restart of the pool or ranks."""
 
-    def __init__(self, bad_row_log: BadRowLog, report: Report | None) -> None:
-        self._bad_row_log, self._report = bad_row_log, report
+    def __init__(self, bad_row_log: BadRowLog) -> None:
+        self._bad_row_log = bad_row_log
         self._events: deque[Any] = deque(maxlen=10_000)  # bounded, in case nobody listens
         self._attempts: Counter[Hashable] = Counter()
         self._time_totals: Counter[str] = Counter()
@@ -66,40 +65,44 @@ class Monitor:
         """Forgets the attempts at this work, which has finished."""
         del self._attempts[work]
 
-    def add_bad_rows(self, bad_rows: list[BadRowRecord]) -> HeadraceError | None:
-        """Records the rows. If they pass the cap, it returns the error for the caller to raise.
+    def add_bad_rows(self, bad_rows: list[BadRowRecord]) -> None:
+        self._bad_row_log.add(bad_rows)
 
-        The report is saved before this returns, so no checkpoint is ever ahead of it.
-        """
-        count_before = len(self._bad_row_log.bad_rows)
+
+def start() -> Any:
+    """Starts a `Monitor` on this node, for work that has no feed and counts no bad rows. Returns its actor handle."""
+    return nodes.pinned(Monitor).remote(BadRowLog(0))
+
+
+class MonitorClient(NamedTuple):
+    """Calls a `Monitor` from another process."""
+
+    actor: Any
+
+    def post(self, event: Any) -> None:
+        ray.get(self.actor.post.remote(event))
+
+    def heartbeat(self, heartbeat: Any) -> bool:
+        return ray.get(self.actor.heartbeat.remote(heartbeat))
+
+    def ask_to_stop(self) -> None:
+        self.actor.ask_to_stop.remote()
+
+    def drain(self) -> list[Any]:
+        """Returns the events posted since the last call, except the workers' log records, which it logs here."""
+        posted = ray.get(self.actor.drain.remote())
+        for event in posted:
+            if isinstance(event, logging.LogRecord):
+                logging.getLogger("headrace").log(event.levelno, event.msg)
+        return [event for event in posted if not isinstance(event, logging.LogRecord)]
+
+    def count_bad_rows(self, bad_rows: list[BadRowRecord]) -> None:
+        """Raises if the rows pass the cap. It waits until the report is saved, so no checkpoint is ahead of that."""
         try:
-            self._bad_row_log.add(bad_rows)
+            if bad_rows:
+                ray.get(self.actor.add_bad_rows.remote(bad_rows))
         except HeadraceError as error:
-            return error
-        finally:
-            if self._report and len(self._bad_row_log.bad_rows) > count_before:
-                self._report(list(self._bad_row_log.bad_rows.values()))
-        return None
-
-
-def start(bad_row_log: BadRowLog, report: Report | None = None) -> Any:
-    """Starts a `Monitor` on this node, and returns its actor handle."""
-    return nodes.pinned(Monitor).remote(bad_row_log, report)
-
-
-def count_bad_rows(monitor: Any, bad_rows: list[BadRowRecord]) -> None:
-    """Sends bad rows to the monitor, and raises if the run then has more than `data.max_bad_rows`."""
-    if bad_rows and (error := ray.get(monitor.add_bad_rows.remote(bad_rows))):
-        raise error
-
-
-def events(monitor: Any) -> list[Any]:
-    """Returns the events posted since the last call, except the workers' log records, which it logs in this process."""
-    posted = ray.get(monitor.drain.remote())
-    for event in posted:
-        if isinstance(event, logging.LogRecord):
-            logging.getLogger("headrace").log(event.levelno, event.msg)
-    return [event for event in posted if not isinstance(event, logging.LogRecord)]
+            raise unwrapped(error) from None
 
 
 class _Forwarder(logging.Handler):

@@ -6,14 +6,14 @@ ROLE = "headrace/role"  # a node's label; `train` marks a trainer's node that ha
 
 
 class Node(NamedTuple):
-    """A node of the Ray cluster. Its resources are totals, not what is free."""
+    """A node of the Ray cluster, or the local engine's machine. Its resources are totals, not what is free."""
 
-    id: str
-    address: str
-    cpus: float
-    gpus: float
-    object_store_bytes: float
-    labelled_to_train: bool
+    id: str = ""
+    address: str = ""
+    cpus: float = 0
+    gpus: float = 0
+    object_store_bytes: float = 0
+    labelled_to_train: bool = False
 
     def __str__(self) -> str:
         return f"{self.address} ({self.id[:6]})"

@@ -8,12 +8,9 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import ray
 
-from headrace.config.pipeline_settings import PipelineSettings
-from headrace.config.targets import user_modules
 from headrace.errors import HeadraceError, last_line
 from headrace.imports import application
 from headrace.lake.index import Index
@@ -38,23 +35,21 @@ class Requirements:
     writable: Mapping[str, str] = field(default_factory=dict)  # the URL of a file that the driver wrote
 
 
-def code_versions(targets: Any, *, training: bool) -> dict[str, str | None]:
+def code_versions(user_modules: Iterable[str], *, training: bool) -> dict[str, str | None]:
     """Returns each library's version here and, under "module NAME", a digest of each module's source; None if missing.
 
-    The modules are Headrace's own, and the user's that the config entries in `targets` name.
+    The modules are Headrace's own and `user_modules`.
     """
     libraries, modules = list(_LIBRARIES), ["headrace", "pipelines"]
     if training:
         libraries += [name for name in _TRAINING_LIBRARIES if name in sys.modules]
         modules.append("train")
-    modules += sorted(user_modules(targets))
+    modules += sorted(user_modules)
     return {name: _version(name) for name in libraries} | {f"module {name}": _digest(name) for name in modules}
 
 
-def pool_requirements(settings: PipelineSettings, storage: Storage, indexes: Sequence[Index]) -> Requirements:
+def pool_requirements(storage: Storage, indexes: Sequence[Index], user_modules: Iterable[str]) -> Requirements:
     """Returns what a node of the pool needs. A table's first file stands for it; the others are checked when read."""
-    targets: list[Any] = [settings.task.samples, settings.augment, settings.val_augment, settings.snapshot.steps]
-    targets += [settings.batch_steps, settings.views]
     readable = {
         f"{name} of data.sources.{source}" if source else name: (table.url(0), Stat(*table.files[0][1:]))
         for name, index in zip(
@@ -62,7 +57,7 @@ def pool_requirements(settings: PipelineSettings, storage: Storage, indexes: Seq
         )
         for source, table in (index.sources or {"": index}).items()
     }
-    return Requirements(storage=storage, code=code_versions(targets, training=False), readable=readable)
+    return Requirements(storage=storage, code=code_versions(user_modules, training=False), readable=readable)
 
 
 def _version(library: str) -> str | None:
@@ -126,13 +121,13 @@ def problems(nodes: Sequence[Node], requirements: Requirements) -> dict[Node, st
     return messages
 
 
-def check(nodes: Sequence[Node], requirements: Requirements, folders: Mapping[str, str] | None = None) -> None:
+def check(nodes: Sequence[Node], requirements: Requirements, folders: Mapping[str, str]) -> None:
     """Raises if any node fails the requirements.
 
     `folders` maps a setting to a folder that the nodes must share with this process and be able to write to. That is
     tested with a marker file, which is removed afterwards.
     """
-    markers = {setting: f"{url}/.reach-{uuid.uuid4().hex}" for setting, url in (folders or {}).items()}
+    markers = {setting: f"{url}/.reach-{uuid.uuid4().hex}" for setting, url in folders.items()}
     try:
         for marker in markers.values():
             requirements.storage.write(marker, b"")

@@ -7,7 +7,7 @@ import secrets
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,8 +15,7 @@ from typing import Any, NoReturn
 import psutil
 import ray
 
-from headrace.config.pipeline_settings import PipelineSettings, Ray
-from headrace.config.targets import user_modules
+from headrace.config.pipeline_settings import Ray
 from headrace.errors import HeadraceError, first_line
 from headrace.imports import application
 from headrace.local import machine
@@ -116,15 +115,19 @@ def _limits_that_ray_misses() -> dict[str, int]:
     return options
 
 
-def connect(settings: PipelineSettings, *, object_store_bytes: int | None = None) -> None:
+def connect(settings: Any) -> None:
+    """Superseded by `join_or_start`."""
+    join_or_start(settings.ray)
+
+
+def join_or_start(config: Ray, modules: Iterable[str] = (), object_store_bytes: int | None = None) -> None:
     """Joins the cluster at `ray.address`, or else starts a private one. Does nothing if Ray is connected already.
 
-    `object_store_bytes` applies only to a private cluster.
+    `modules` are the user's, which a joined cluster may lack. `object_store_bytes` applies only to a private one.
     """
     if ray.is_initialized():
         return
     check_open_files()
-    config = settings.ray
     options: dict[str, Any] = {
         "log_to_driver": config.verbose,
         "logging_level": logging.INFO if config.verbose else logging.ERROR,
@@ -133,7 +136,7 @@ def connect(settings: PipelineSettings, *, object_store_bytes: int | None = None
     if application.could_be_hidden_from_workers():
         options["job_config"] = ray_internals.job_without_driver_folders()
     if config.address:
-        _join(config.address, user_modules(settings.model_dump(by_alias=True)), options)
+        _join(config.address, modules, options)
         return
     _make_token()
     options |= _limits_that_ray_misses()
@@ -141,11 +144,11 @@ def connect(settings: PipelineSettings, *, object_store_bytes: int | None = None
         options["object_store_memory"] = object_store_bytes
     # This leaves out the dashboard process rather than use `private_head`, which changes HOME. Giving the workers their
     # HOME back would take a runtime environment, with which each of them imports Ray twice.
-    with on_loopback(), _environment(reaper.start()), ray_internals.without_helper_processes(keeps_logs=config.verbose):
+    with on_loopback(), _environment(reaper.start()), ray_internals.without_dashboard():
         ray.init("local", include_dashboard=False, **options)
 
 
-def _join(address: str, modules: set[str], options: dict[str, Any]) -> None:
+def _join(address: str, modules: Iterable[str], options: dict[str, Any]) -> None:
     """Connects to a running cluster, and sends its workers the modules that are not installed."""
     environment = {"env_vars": _worker_variables(), "py_modules": user_code.uploads(modules)}
     host, _, port = address.rpartition(":")
@@ -162,19 +165,6 @@ def _join(address: str, modules: set[str], options: dict[str, Any]) -> None:
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         cause = first_line(error).rstrip(".")
         raise HeadraceError(f"Cannot join ray.address={address}, which takes HOST:PORT or auto: {cause}.") from None
-
-
-def silence_progress(dataset: Any, *, verbose: bool) -> None:
-    """Turns off Ray Data's progress bars and, unless `verbose`, its console log, which would bury Headrace's own.
-
-    Its log file in Ray's session folder stays.
-    """
-    dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
-    if verbose:
-        return
-    for handler in logging.getLogger("ray.data").handlers:
-        if ray_internals.is_console_handler(handler):
-            handler.setLevel(logging.CRITICAL)
 
 
 def is_private(config: Ray) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 
+from headrace.batching.store_client import StoreClient
 from headrace.lake.group_cache import GroupCache
 from headrace.lake.index import Index, from_bytes, to_bytes
 from headrace.lake.reader import Reader, count_threads
@@ -54,16 +55,13 @@ class RowStore:
         is_tiny = self._has_many_groups and table.nbytes < _TINY_BYTES and table.num_columns
         return to_bytes(table) if is_tiny else ray.put(table), table.nbytes
 
-    def assign(self, owned: Sequence[np.ndarray], clients: int, visit: int, throttled: bool) -> None:
+    def assign(self, owned: Sequence[np.ndarray], clients: int, visit: int) -> None:
         """Replaces this store's share of the row groups, and begins to read at this visit.
 
         `owned` has a boolean mask over the row groups of each split.
         """
-        self._cache.assign(lambda key: owned[key[0]][key[1]], clients=clients, throttled=throttled)
+        self._cache.assign(lambda key: owned[key[0]][key[1]], clients=clients)
         self._cache.get([], visit=visit)
-
-    def lift_throttle(self) -> None:
-        self._cache.lift_throttle()
 
     def references(self, keys: list[GroupKey], visit: int, client: str) -> tuple[list[Any], bool]:
         """Serves an actor on this node, which maps whole row groups without a copy.
@@ -87,50 +85,35 @@ class RowStore:
         return self._cache.counts() | {"sent_bytes": self._sent_bytes}
 
 
-class StoreClient:
-    """The `Fetch` of one pool actor: it gets each wanted row group from the store that owns it.
-
-    It keeps the current window's local groups mapped, or all that it has met if their store will evict none.
-    """
+class ClusterClient(StoreClient):
+    """Gets each row group from the store that owns it: mapped if that is on this node, and otherwise as copied rows."""
 
     def __init__(self, access_order: AccessOrder, stores: Mapping[str, Any], owners: Sequence[np.ndarray]) -> None:
-        self._access_order, self._stores, self._owners = access_order, list(stores.values()), owners
+        super().__init__(access_order)
+        self._stores, self._owners = list(stores.values()), owners
         self._is_local = [node == ray.get_runtime_context().get_node_id() for node in stores]
-        self._name = uuid.uuid4().hex
-        self._visit, self._keeps_all, self._used_stores = -1, False, set[int]()
-        self._mapped: dict[GroupKey, pa.Table] = {}
+        self._name, self._used_stores = uuid.uuid4().hex, set[int]()
 
-    def __call__(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None) -> list[Part]:
-        is_new_visit = visit != self._visit
-        self._visit = visit
-        if is_new_visit and not self._keeps_all:
-            self._mapped = {key: self._mapped[key] for key in self._access_order.groups(visit) if key in self._mapped}
-
-        missing_by_store: dict[int, dict[GroupKey, np.ndarray]] = defaultdict(dict)
-        for key, rows in wanted.items():
-            if key not in self._mapped:
-                split, group = key
-                missing_by_store[self._owners[split][group]][key] = rows
-
-        calls, self._used_stores = {}, self._used_stores | missing_by_store.keys()
-        for number in self._used_stores if is_new_visit else list(missing_by_store):
-            store, missing = self._stores[number], missing_by_store[number]
-            if missing and not self._is_local[number]:
-                calls[number] = store.rows.remote(missing, visit, self._name, only)
-            else:  # a store hears of a new visit even if nothing is wanted, since it reads ahead of its clients
-                calls[number] = store.references.remote(list(missing), visit, self._name)
-
-        copies: dict[GroupKey, pa.Table] = {}
-        for number, call in calls.items():
-            missing = missing_by_store[number]
-            if not missing:
-                continue
+    def _request(self, missing: dict[GroupKey, np.ndarray], only: str | None, has_moved: bool) -> dict[GroupKey, Part]:
+        by_store: dict[int, dict[GroupKey, np.ndarray]] = defaultdict(dict)
+        for (split, group), rows in missing.items():
+            by_store[self._owners[split][group]][split, group] = rows
+        if has_moved:
+            for number in self._used_stores - by_store.keys():
+                self._stores[number].references.remote([], self._visit, self._name)
+        self._used_stores |= by_store.keys()
+        calls = [
+            self._stores[number].references.remote(list(wanted), self._visit, self._name)
+            if self._is_local[number]
+            else self._stores[number].rows.remote(wanted, self._visit, self._name, only)
+            for number, wanted in by_store.items()
+        ]
+        copies: dict[GroupKey, Part] = {}
+        for (number, wanted), call in zip(by_store.items(), calls, strict=True):
             if self._is_local[number]:
                 references, self._keeps_all = ray.get(call)
-                self._mapped.update(zip(missing, _tables(references), strict=True))
+                self._mapped.update(zip(wanted, _tables(references), strict=True))
             else:
-                copies.update(zip(missing, ray.get(call), strict=True))
-        return [
-            (copies[key], np.arange(len(rows))) if key in copies else (self._mapped[key], rows)
-            for key, rows in wanted.items()
-        ]
+                for (key, rows), table in zip(wanted.items(), ray.get(call), strict=True):
+                    copies[key] = table, np.arange(len(rows))
+        return copies

@@ -10,13 +10,14 @@ from typing import Any, Literal
 import numpy as np
 import ray
 
-from headrace.config.pipeline_settings import PipelineSettings
+from headrace.batching.split import Split
 from headrace.errors import HeadraceError, human_bytes
 from headrace.lake import cache_size
 from headrace.lake.index import Index
 from headrace.lake.storage import Storage
 from headrace.order.access_order import AccessOrder
 from pipelines.cluster.nodes import Node, pinned
+from pipelines.cluster.placement import Placement
 from pipelines.store.owners import NOBODY, assign_owners, owners_in_order
 from pipelines.store.row_store import RowStore
 
@@ -39,39 +40,37 @@ class Stores:
     fingerprints: list[str]  # of each split's index
     limit_bytes: int  # of each store
     read_ahead: int | Literal["auto"]
-    monitor: Any
     by_node: dict[str, Any]  # the `RowStore` actors, by node id
     owners: list[np.ndarray]  # for each split and row group, its store's number in the order of `by_node`
+    monitor: Any = None  # to which the stores send their logs; whoever starts them sets it
 
     @classmethod
     def plan(
         cls,
-        settings: PipelineSettings,
+        splits: Sequence[Split],
         storage: Storage,
-        indexes: Sequence[Index],
-        access_order: AccessOrder,
         nodes: Sequence[Node],
-        monitor: Any,
+        memory_bytes: int | Literal["auto"],
+        read_ahead: int | Literal["auto"],
     ) -> "Stores":
         """Chooses a memory limit that suits these nodes. No store runs until `on` is called."""
-        room = min(map(_room_bytes, nodes))
+        indexes, access_order = [split.index for split in splits], AccessOrder([split.batcher for split in splits])
         return cls(
             access_order=access_order,
             tables=ray.put((indexes, access_order, storage)),
             fingerprints=[index.fingerprint() for index in indexes],
-            limit_bytes=_limit_bytes(settings, access_order, room=room, nodes=len(nodes)),
-            read_ahead=settings.loader.read_ahead,
-            monitor=monitor,
+            limit_bytes=_limit_bytes(memory_bytes, access_order, room=min(map(_room_bytes, nodes)), nodes=len(nodes)),
+            read_ahead=read_ahead,
             by_node={},
             owners=[np.full(len(order.group_bytes), NOBODY) for order in access_order.orders],
         )
 
-    def on(self, nodes: Sequence[Node], *, clients: int, visit: int, throttled: bool = False) -> "Stores":
-        """Returns the stores of exactly these nodes, which begin to read at this visit.
+    def on(self, placement: Placement, *, visit: int) -> "Stores":
+        """Returns the stores of exactly the pool's nodes, which begin to read at this visit.
 
-        A store that already runs on one of the nodes keeps what it can of its row groups. `clients` is the number of
-        actors that may use one store. If `throttled`, the stores read nothing ahead until `lift_throttle` is called.
+        A store that already runs on one of those nodes keeps what it can of its row groups.
         """
+        nodes = placement.nodes
         ids = [node.id for node in nodes]
         running = self._ask_counts([node for node in self.by_node if node in ids])
         by_node = {node.id: self.by_node[node.id] if node.id in running else self._start(node) for node in nodes}
@@ -90,12 +89,8 @@ class Stores:
         )
         for number, (node_id, store) in enumerate(by_node.items()):
             if not (has_same_nodes and node_id in running):
-                store.assign.remote([split_owners == number for split_owners in owners], clients, visit, throttled)
+                store.assign.remote([split_owners == number for split_owners in owners], placement.actors, visit)
         return replace(self, by_node=by_node, owners=owners)
-
-    def lift_throttle(self) -> None:
-        for store in self.by_node.values():
-            store.lift_throttle.remote()
 
     def _start(self, node: Node) -> Any:
         limit = min(self.limit_bytes, _room_bytes(node))
@@ -128,12 +123,11 @@ def _room_bytes(node: Node) -> int:
     return int(OBJECT_STORE_SHARE * node.object_store_bytes)
 
 
-def _limit_bytes(settings: PipelineSettings, access_order: AccessOrder, *, room: int, nodes: int) -> int:
-    """Returns each store's limit: `cache.memory_bytes`, capped by the `room` that the smallest node has for a store.
+def _limit_bytes(asked: int | Literal["auto"], access_order: AccessOrder, *, room: int, nodes: int) -> int:
+    """Returns each store's limit: the `cache.memory_bytes` that was `asked`, capped by the smallest node's `room`.
 
     Raises if the stores together could not hold two shuffle windows.
     """
-    asked = settings.cache.memory_bytes
     limit = room if asked == "auto" else min(asked, room)
     if limit == room and room * nodes < (need := cache_size.bytes_for_two_windows(access_order.orders)):
         raise HeadraceError(

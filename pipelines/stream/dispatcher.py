@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import ray
 
 from headrace.background import in_background
+from headrace.batching.bad_rows import BadRowLog
 from headrace.errors import HeadraceError
 from pipelines.cluster import nodes, preflight
 from pipelines.cluster.monitor import Monitor, forward_logs
@@ -65,28 +66,28 @@ class _Slot:
 class Dispatcher(Monitor):
     """Starts a stream when a rank asks for one, and kills it after a fault or a change of nodes.
 
-    It is the feed's monitor too, which saves a process. The stores need that, so all else comes later, in `serve`.
+    It starts the row stores and the streams, and so owns them: Ray ends them all when the feed's last handle on the
+    dispatcher is dropped. It is the feed's monitor too, which saves a process.
     """
 
-    def __init__(self, *monitor_arguments: Any) -> None:
-        super().__init__(*monitor_arguments)
-        self._lock, self._streams_started = threading.Lock(), 0
-        self._lock.acquire()  # until `serve`
-
-    def serve(
+    def __init__(
         self,
+        bad_row_log: BadRowLog,
         spec: StreamSpec,
         demand: Demand,
         placement: Placement,
         stores: Stores,
         requirements: preflight.Requirements,
     ) -> None:
-        # A handle that keeps nothing alive: the streams and stores end with the last of the feed's own.
-        self._monitor = ray.get_runtime_context().current_actor
+        super().__init__(bad_row_log)
+        self._lock, self._streams_started = threading.Lock(), 0
+        self._monitor = ray.get_runtime_context().current_actor  # a handle that keeps nothing alive
         forward_logs(self._monitor)
         self._demand, self._placement, self._stores = demand, placement, stores
         self._slots = [_Slot(replace(spec, stream=number)) for number in range(spec.streams)]
-        self._lock.release()
+        if not stores.by_node:  # otherwise they are running, and shared with other feeds
+            self._stores = replace(stores, monitor=self._monitor)
+            self._read_from(spec, 0)
         in_background(NodeWatch(demand, placement, requirements).follow, self._move)
 
     @ray.method(concurrency_group="streams")
@@ -125,24 +126,24 @@ class Dispatcher(Monitor):
             slot.handle = None
             self.note_pool(ready=False)
 
+    def _read_from(self, spec: StreamSpec, round_: int) -> None:
+        """Has a row store on each node of the pool, and starts any that is missing at this round's rows."""
+        ticket = next(spec.tickets(round_), None)
+        visit = self._stores.access_order.visit_at(split=ticket.split, step=ticket.step) if ticket else 0
+        self._stores = self._stores.on(self._placement, visit=visit)
+
     def _start(self, number: int, first_round: int) -> StreamHandle:
         slot, placement, streams = self._slots[number], self._placement, len(self._slots)
-        spec, stores = slot.spec, self._stores
-        if slot.has_run or list(stores.by_node) != [
-            node.id for node in placement.nodes
-        ]:  # else they are reading already
-            ticket = next(spec.tickets(first_round))
-            visit = stores.access_order.visit_at(split=ticket.split, step=ticket.step)
-            self._stores = stores.on(placement.nodes, clients=placement.actors, visit=visit)
+        if slot.has_run or list(self._stores.by_node) != [node.id for node in placement.nodes]:
+            self._read_from(slot.spec, first_round)
         share = unreserved_if_busy(placement.share(number, streams), self._demand)
         trainers = placement.trainers if streams > 1 else ()  # a lone stream stays here, and outlives a trainer node
         slot.host, slot.has_run = trainers[number % len(trainers)] if trainers else None, True
-        actor = nodes.pinned(Stream, slot.host, max_concurrency=len(spec.ranks) + 3)
+        actor = nodes.pinned(Stream, slot.host, max_concurrency=len(slot.spec.ranks) + 3)
         self._streams_started += 1
         slot.handle = StreamHandle(
-            self._streams_started, actor.remote(spec, first_round, share, self._stores, self._monitor)
+            self._streams_started, actor.remote(slot.spec, first_round, share, self._stores, self._monitor)
         )
-        slot.spec = replace(spec, throttled=False)  # only the first is throttled
         return slot.handle
 
     def _move(self, placement: Placement) -> None:

@@ -17,28 +17,25 @@ from headrace.order.access_order import AccessOrder
 from headrace.order.tickets import Ticket
 from headrace.samples import stage_clock
 from headrace.samples.base import Batch, widened
-from pipelines.cluster.monitor import count_bad_rows, forward_logs
+from pipelines.cluster.actor_pool import Retries
+from pipelines.cluster.monitor import MonitorClient, forward_logs
 from pipelines.cluster.remote_errors import unwrapped
-from pipelines.cluster.retries import Retries
-from pipelines.store.row_store import StoreClient
+from pipelines.store.row_store import ClusterClient
 from pipelines.store.stores import Stores
 from pipelines.stream import blocks
-from pipelines.stream.spec import StartupThrottle, StreamSpec
-
-_THROTTLE_SECONDS = 30  # the longest that an actor waits for the throttle to lift
+from pipelines.stream.spec import StreamSpec
 
 
 class _Actor:
     """The common part of the pool's actors: a batch builder that fetches its rows from the row stores."""
 
-    def __init__(self, spec: StreamSpec, stores: Stores, monitor: Any, throttle: StartupThrottle | None) -> None:
+    def __init__(self, spec: StreamSpec, stores: Stores, monitor: Any) -> None:
         forward_logs(monitor)
         limit_library_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
         self._splits, self._monitor, self._world_size = ray.get(spec.splits), monitor, spec.world_size
         access_order = AccessOrder([split.batcher for split in self._splits])
-        self._builder = BatchBuilder(self._splits, StoreClient(access_order, stores.by_node, stores.owners))
+        self._builder = BatchBuilder(self._splits, ClusterClient(access_order, stores.by_node, stores.owners))
         self._retries = Retries(monitor, in_flight=spec.prefetch_tickets)
-        self._throttle = throttle
         gc.freeze()  # or the collector walks all of Ray and pandas several times a ticket
         monitor.note_pool.remote(ready=True)
 
@@ -62,9 +59,6 @@ class BuildTicket(_Actor):
 
     def __call__(self, block: pa.Table) -> pa.Table:
         ticket, began = _read_ticket(block), time.process_time()
-        if self._throttle and ticket not in self._throttle.early:
-            ray.wait([self._throttle.lifted], timeout=_THROTTLE_SECONDS)
-            self._throttle = None
         result: list[BuiltBatch] | Exception
         try:
             with stage_clock.timing("augment"):
@@ -86,7 +80,7 @@ class BuildSamples(_Actor):
     def __call__(self, block: pa.Table) -> Batch:
         ticket = _read_ticket(block)
         steps = self._build(ticket)
-        count_bad_rows(self._monitor, [bad_row for step in steps for bad_row in step.bad_rows])
+        MonitorClient(self._monitor).count_bad_rows([bad_row for step in steps for bad_row in step.bad_rows])
         split, samples = self._splits[ticket.split], {}
         batch_size = len(steps[0].batch["valid"])
         for name in steps[0].batch:

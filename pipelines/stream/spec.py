@@ -3,19 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from headrace.order.tickets import StepRange, Ticket
-
-
-class StartupThrottle(NamedTuple):
-    """Limits the pool to a stream's first rounds, until a rank asks for a later one or an early one is late.
-
-    Working far ahead would take the cores from ranks that are still starting on the same nodes.
-    """
-
-    early: frozenset[Ticket]  # the tickets that need not wait
-    lifted: Any  # an object reference that becomes ready when the limit ends
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +21,6 @@ class StreamSpec:
     block_bytes: int  # the estimated size of a built ticket
     prefetch_tickets: int  # how many tickets each actor has in flight
     verbose: bool
-    is_private: bool = False  # whether it runs on a private Ray, with no dashboard or autoscaler to report to
-    throttled: bool = False  # whether the stream begins with a `StartupThrottle`
     streams: int = 1  # each serves consecutive ranks, as many as are on a trainer node
     stream: int | None = None  # the number of the one that this describes, if it is just one
     # Ray stores every ticket of a dataset before it runs the first, so a long stream is cut into segments.

@@ -10,11 +10,10 @@ import pytest
 from deltalake import write_deltalake
 
 import headrace
-from headrace.engine import open_feed
 from headrace.errors import HeadraceError
 from headrace.pipeline.row_check import find_bad_rows
 from tests.support import lakes
-from tests.support.loaders import RECIPE, assert_are_steps, assert_stream_is_the_reference, drain
+from tests.support.loaders import RECIPE, assert_are_steps, assert_stream_is_the_reference, drain, open_feed
 from tests.support.tables import assert_same, encode, joined, photo_table, photos, pixels, raw, snapshot, write
 from tests.support.texts import sentences
 
@@ -72,7 +71,7 @@ def test_a_state_resumes_at_another_world_size_on_a_table_that_has_grown(table, 
         photos(lake, *typed, "seed=1").feed(state=feed.state_dict())
 
 
-@on_both(pytest.mark.slow)
+@on_both(pytest.mark.release)
 def test_s3_is_read_once_by_two_ranks_across_epochs_and_faults(table, s3, upload, engine):
     typed = [*RECIPE, "data.val_fraction=0"]
     pipe = photos(upload(table), engine, *typed, *s3.overrides, "cache.disk_bytes=0", "loader.actors=2")
@@ -89,6 +88,8 @@ def test_workers_live_across_epochs_with_one_thread(table, engine):
     stamps = joined(photos(table, engine, stamping, "loader.actors=1", "train.epochs=3").feed().batches())["image"]
     assert len(np.unique(stamps[:, 0, :2], axis=0)) == 1
     assert stamps[0, 0, 1, 0] == 1
+    if engine == "engine=ray":  # a forked worker has whatever this process has imported
+        assert stamps[0, 0, 1].tolist() == [1, 0, 0], "an actor has imported Torch"
 
 
 @on_both(pytest.mark.slow)
@@ -136,7 +137,7 @@ def test_a_crashing_row_is_replaced_within_the_cap_and_found_by_a_scan(black_row
 @on_both(pytest.mark.release)
 def test_a_crash_that_is_no_rows_fault_is_not_retried_for_ever(table, engine):
     fatal = "task.samples.collate={_target_: tests.support.user_code.fatal_collate}"
-    with pytest.raises(HeadraceError, match=r"Training step 0 kills its (actor|worker) again and again"):
+    with pytest.raises(HeadraceError, match=r"Training step 0 kills its worker again and again"):
         next(raw(table, "[id]", engine, fatal, "loader.actors=1").feed(stop_step=1).batches())
 
 

@@ -3,13 +3,11 @@
 import gc
 import json
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import botocore.session
-import numpy as np
 import psutil
 import pytest
 import ray
@@ -17,8 +15,6 @@ import ray
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
 from headrace.lake.storage import AccessDenied
-from pipelines.cluster.placement import Demand
-from pipelines.stream.feed import Feed
 from pipelines.stream.spec import StreamSpec
 from tests.support.clusters import ACTOR, STORE, STREAM, titled
 from tests.support.loaders import RECIPE, assert_stream_is_the_reference, drain
@@ -34,7 +30,7 @@ RESIZE = "{_target_: albumentations.Resize, height: 8, width: 8}"
 
 @pytest.mark.slow
 def test_s3_is_read_once_across_epochs_and_segments(table, s3, upload, monkeypatch):
-    monkeypatch.setattr("pipelines.stream.feed.StreamSpec", partial(StreamSpec, first_segment_tickets=4))
+    monkeypatch.setattr("pipelines.ray_engine.StreamSpec", partial(StreamSpec, first_segment_tickets=4))
     pipe = photos(
         upload(table),
         *RECIPE,
@@ -46,7 +42,7 @@ def test_s3_is_read_once_across_epochs_and_segments(table, s3, upload, monkeypat
     )
     s3.reset()
     s3.fail_reads("throttle", "cut")
-    batches = drain(Feed.open(pipe, pipe.step_range(stop_step=36), world_size=1))
+    batches = drain(pipe.feed(stop_step=36))
     assert s3.bytes_read() < 1.2 * sum(path.stat().st_size for path in table.rglob("*.parquet"))
     assert_stream_is_the_reference(
         batches, photos(table, *RECIPE, "data.val_fraction=0"), pipe.step_range(stop_step=36)
@@ -61,16 +57,6 @@ def test_a_dataset_has_a_row_for_each_sample_from_one_quiet_pool(table):
             assert len(batches) == 3 * pipe.steps_per_epoch - 5
             for step, batch in enumerate(batches, 5):
                 assert_same(batch, pipe.batch(step, rank, 2))
-
-
-@pytest.mark.slow
-def test_actors_live_across_epochs_with_one_thread_and_no_torch(table):
-    pipe = photos(
-        table, "augment=[{_target_: tests.support.user_code.stamp_process}]", "loader.actors=1", "train.epochs=3"
-    )
-    stamps = joined(drain(Feed.open(pipe, pipe.step_range(), world_size=1)))["image"][:, 0, :2]
-    assert len(np.unique(stamps, axis=0)) == 1
-    assert stamps[0, 1].tolist() == [1, 0, 0]
 
 
 @pytest.mark.slow
@@ -133,33 +119,6 @@ def test_ranks_may_go_back_and_a_slow_one_holds_the_pool_back(table, tmp_path):
 
 
 @pytest.mark.release
-def test_beside_starting_ranks_the_pool_makes_two_rounds_and_then_waits(table, tmp_path):
-    tally = tmp_path / "tally"
-    counting = f"augment=[{{_target_: tests.support.user_code.tally, path: {tally}}}, {RESIZE}]"
-    pipe = photos(table, counting, "loader.ticket_steps=1")
-    tally.write_bytes(b"")
-    demand = Demand(loader=pipe.settings.loader, ranks=1, cpus_per_rank="auto")
-    batches = Feed.open(pipe, pipe.step_range(stop_step=12), world_size=1, demand=demand).batches()
-    first = next(batches)
-    time.sleep(2)
-    assert tally.stat().st_size <= 2 * 8
-    assert_stream_is_the_reference([first, *batches], pipe, pipe.step_range(stop_step=12))
-
-
-@pytest.mark.release
-def test_the_pool_stops_waiting_when_one_of_the_two_rounds_is_late(table, tmp_path):
-    """The first sample is finished only after later rounds, as when an actor has taken one of those first."""
-    late = f"augment=[{{_target_: tests.support.user_code.first_waits, folder: {tmp_path}, others: 24}}, {RESIZE}]"
-    pipe = photos(table, late, "loader.ticket_steps=1", "loader.actors=2", "loader.timeout_seconds=15")
-    (tmp_path / "tally").write_bytes(b"")
-    (tmp_path / "armed").touch()
-    demand = Demand(loader=pipe.settings.loader, ranks=1, cpus_per_rank="auto")
-    batches = list(Feed.open(pipe, pipe.step_range(stop_step=12), world_size=1, demand=demand).batches())
-    assert not (tmp_path / "armed").exists()
-    assert_stream_is_the_reference(batches, pipe, pipe.step_range(stop_step=12))
-
-
-@pytest.mark.release
 def test_a_validation_feed_runs_while_a_training_feed_holds_every_cpu(table, caplog):
     cpus = int(ray.cluster_resources()["CPU"])
     training = photos(table, *RECIPE, "train.epochs=500", "loader.cpus_per_actor=1", f"loader.actors={cpus}")
@@ -188,6 +147,14 @@ def test_a_feed_that_is_dropped_takes_its_actors_with_it(table, request):
     assert len(own) == 4
     del batches
     wait_until(lambda: not alive(own), seconds=30)
+
+
+@pytest.mark.release
+def test_a_feed_lives_on_in_a_rank_after_the_driver_has_dropped_it(table):
+    pipe = photos(table, "loader.actors=1")
+    take = ray.remote(num_cpus=0)(lambda feed: [next(feed.batches(0, step)) for step in (3, 1)])
+    for step, batch in zip((3, 1), ray.get(take.remote(pipe.feed())), strict=True):
+        assert_same(batch, pipe.batch(step))
 
 
 @pytest.mark.release

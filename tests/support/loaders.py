@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from headrace.batching.bad_rows import BadRowLog
+from headrace.engine import make_engine
 from headrace.order.tickets import TRAINING
 from tests.support.tables import assert_same, joined
 
@@ -29,6 +31,12 @@ def assert_are_steps(batches, pipe, steps, rank=0, world_size=1):
         if len(batch["valid"]) < len(valid := expected["valid"]):  # a loader leaves the padding out
             expected = {name: array[valid] for name, array in expected.items()}
         assert_same(arrays(batch), expected)
+
+
+def open_feed(pipe, step_range, *, world_size):
+    """A feed as a run has it, with any validation passes."""
+    engine = make_engine(pipe.settings, pipe.storage)
+    return engine.open_feed(pipe.splits, step_range, world_size=world_size, bad_row_log=BadRowLog(0))
 
 
 def drain(feed):

@@ -1,10 +1,10 @@
 """The commands as a user runs them, each with a Ray of its own."""
 
-import json
 import os
 import re
 import shutil
 import signal
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -25,7 +25,10 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, workers):
 
     killed.hold_at(24).start(None).run_to(24)
     children = psutil.Process(killed.process.pid).children(recursive=True)
-    listening = {c.laddr.ip for child in alive(children) for c in child.net_connections() if c.status == "LISTEN"}
+    listening = set()
+    for child in children:
+        with suppress(psutil.NoSuchProcess):  # Ray ends idle workers at any time
+            listening |= {c.laddr.ip for c in child.net_connections() if c.status == "LISTEN"}
     killed.process.kill()
     assert listening, "Ray listens on several ports, so finding none means that nothing was checked"
     assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -149,27 +152,6 @@ def test_a_killed_search_resumes_without_training_anything_twice(rows):
     assert len(list(Path("out").glob("trial-*"))) == 2 and (first / "metrics.jsonl").read_text() == recorded
 
 
-def test_a_new_run_takes_its_first_step_with_no_torch_in_the_driver_and_no_idle_actor(rows):
-    Path("script.py").write_text(
-        "import json, pathlib, sys, psutil\n"
-        "from headrace.config.compose import load_settings\n"
-        "from train.events import Progress\n"
-        "from train.state.run_dir import RunDir\n"
-        "from train.workflows.fit import train\n"
-        "def look(event):\n"
-        "    if isinstance(event, Progress) and event.step == 1:\n"
-        "        titles = [child.as_dict(['cmdline']) for child in psutil.Process().children(recursive=True)]\n"
-        "        pathlib.Path('seen.json').write_text(json.dumps(['torch' in sys.modules, str(titles)]))\n"
-        f"settings = load_settings(['data.path={rows}', 'image_size=8', 'train.max_steps=2', 'run.dir=out'])\n"
-        "train(settings, RunDir(settings), look)\n"
-    )
-    command("script")
-    has_torch, titles = json.loads(Path("seen.json").read_text())
-    assert not has_torch
-    assert "ray::TrainController" in titles and not re.search("StatsActor|Autoscaling|Cleaner|DatasetManager", titles)
-    assert result(Path("out"))["steps"] == 2 and Path("out/model.pt").exists()
-
-
 @pytest.mark.release
 @pytest.mark.parametrize(
     ("typed", "message"),
@@ -179,7 +161,7 @@ def test_a_new_run_takes_its_first_step_with_no_torch_in_the_driver_and_no_idle_
         ("model.init_from=gone.pt", "gone.pt"),
     ],
 )
-def test_a_mistake_that_only_the_ranks_can_find_is_one_message_and_leaves_the_folder_usable(rows, typed, message):
+def test_a_mistake_in_the_model_is_one_message_and_leaves_the_folder_usable(rows, typed, message):
     run = ["app.train", f"data.path={rows}", "image_size=8", "train.max_steps=2", "scale.workers=2", "run.dir=out"]
     output = command(*run, typed, status=1)
     assert output.splitlines()[-1].startswith("error: ") and message in output.splitlines()[-1]

@@ -19,6 +19,7 @@ def test_an_actor_a_store_and_the_stream_die_in_one_run(running_nodes, run, unbr
     nodes = running_nodes
     nodes.resize(cpu=2, trainers=1)
     run.hold_at(10).start(nodes, "scale.workers=1").run_to(10)
+    run.wait_for(lambda: len(nodes.processes(ACTOR)) == 2)  # the first actor does not wait for the second
     for title in (ACTOR, STORE):
         assert [len(nodes.processes(title, [node])) for node in nodes.cpu + nodes.trainers] == [1, 1, 0]
     assert len(nodes.processes(RANK, nodes.trainers)) == 1

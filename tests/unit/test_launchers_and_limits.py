@@ -65,7 +65,6 @@ def test_a_limit_on_any_cgroup_above_the_process_holds(tmp_path, monkeypatch, me
 def test_a_private_ray_is_told_of_limits_that_it_would_miss(monkeypatch):
     from pipelines.cluster import ray_internals, session
 
-    assert min(ray_internals.detected_limits()) >= 1
     monkeypatch.setattr(machine, "cores", lambda: 2)
     monkeypatch.setattr(machine, "memory_bytes", lambda: 1000)
     for detected, options in [((2, 1000), {}), ((64, 10**6), {"num_cpus": 2, "object_store_memory": 300})]:

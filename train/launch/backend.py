@@ -1,6 +1,6 @@
 """What Ray Train is given: a backend for the ranks of one machine that opens no port, and an object store's files.
 
-Ray Train's controller imports this module, so Torch is imported only in the function that the ranks run.
+Ray Train's controller imports this module, and starts seconds sooner without Torch, which only the ranks import.
 """
 
 import uuid
@@ -11,8 +11,6 @@ from typing import Any
 import ray
 from pyarrow.fs import FSSpecHandler
 from ray.train.backend import Backend, BackendConfig
-
-from train.torch_import import import_torch
 
 
 @dataclass
@@ -29,7 +27,6 @@ class LoopbackConfig(BackendConfig):
 
 
 def _join_process_group(config: LoopbackConfig, url: str, rank: int, world_size: int) -> None:
-    import_torch()
     from torch import distributed
 
     distributed.init_process_group(config.backend, url, config.timeout, world_size=world_size, rank=rank)

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import ray
 
+from headrace.config.targets import user_modules
 from headrace.errors import HeadraceError
 from pipelines.cluster import nodes, preflight
 from train.launch.ranks import Ranks
@@ -48,7 +49,7 @@ def check(job: Job, hosts: Sequence[nodes.Node]) -> None:
     init_from = None if job.step_range.start_step else settings.model.init_from  # a resume reads its checkpoint
     readable = {"model.init_from": (init_from, None)} if init_from else {}
     requirements = preflight.Requirements(
-        storage=run.storage, code=preflight.code_versions(targets, training=True), readable=readable
+        storage=run.storage, code=preflight.code_versions(user_modules(targets), training=True), readable=readable
     )
     preflight.check(hosts, requirements, {f"run.dir={run}": run.url})
 

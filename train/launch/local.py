@@ -5,37 +5,38 @@ tell it of their heartbeats, bad rows and failures through the key-value store a
 """
 
 import os
-import queue
 import subprocess
 import sys
 import tempfile
-import threading
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import distributed
 
-from headrace.background import in_background, until_done
+from headrace.background import in_background
+from headrace.batching.split import Split
 from headrace.config.training_settings import Scale
+from headrace.engine import local_engine
 from headrace.errors import HeadraceError, first_line
 from headrace.loader import gpus
 from headrace.local import launcher, machine
+from headrace.local.engine import LocalEngine
 from headrace.local.launcher import World
-from headrace.local.stream import LocalStream
 from headrace.pipeline.pipeline import Pipeline
-from train.events import Failed, OnEvent, PoolTimed, Progress, Started
+from pipelines.cluster.node import Node
+from train.events import OnEvent, PoolTimed, Started
 from train.launch import termination
-from train.launch.board import Board
-from train.launch.heartbeat import Heartbeat, HeartbeatSender
-from train.launch.outcomes import lost_a_peer, relay
-from train.launch.ranks import Ranks, settle_ranks_on
-from train.launch.watchdog import Watchdog, collective_timeout
+from train.launch.board import StoreBoard
+from train.launch.heartbeat import HeartbeatSender
+from train.launch.outcomes import lost_a_peer, reporting_failure
+from train.launch.ranks import Ranks, settle_ranks
+from train.launch.watch import watch
+from train.launch.watchdog import collective_timeout
 from train.rank.job import Job
 from train.rank.loop import run_rank
 
@@ -44,7 +45,8 @@ _SET_UP_TIMEOUT = timedelta(days=7)  # rank 0 may build a snapshot first; if it 
 
 class _Work(NamedTuple):
     job: Job
-    pipe: Pipeline
+    engine: LocalEngine
+    splits: list[Split]
     ranks: Ranks
 
 
@@ -57,7 +59,7 @@ def settle_local_ranks(scale: Scale) -> Ranks:
         )
     if world.size > 1:
         scale = scale.model_copy(update={"workers": world.ranks_sharing_cores()})
-    here = settle_ranks_on(scale, cpus=[machine.cores()], gpus=torch.cuda.device_count())
+    here = settle_ranks(scale, [Node(cpus=machine.cores(), gpus=torch.cuda.device_count())])
     if here.gpus and (problem := gpus.why_unusable()):
         raise HeadraceError(f"This machine {problem} To train on the CPU, set scale.gpus_per_worker=0.")
     return here._replace(world_size=world.size) if world.size > 1 else here
@@ -70,51 +72,47 @@ def _launchers_store() -> distributed.Store:
     return distributed.PrefixStore(f"headrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def _store_of_job(number: int) -> distributed.Store:
-    return distributed.PrefixStore(f"job {number}", _launchers_store())
+def _stores_of_jobs() -> Iterator[distributed.Store]:
+    """A command may run any number of jobs, one after another, and each has keys of its own."""
+    return (distributed.PrefixStore(f"job {number}", _launchers_store()) for number in count())
 
 
 def _store_of_next_job() -> distributed.Store:
-    """Rank 0's view. A run has one job, or under `data.refresh` one for each epoch."""
-    return next(store for store in map(_store_of_job, count()) if not store.check(["has_job"]))
+    return next(store for store in _stores_of_jobs() if not store.check(["has_job"]))
 
 
 def follow() -> None:
-    """What every rank but 0 does under torchrun: waits for rank 0's jobs, if it has any, and trains on them."""
-    for store in map(_store_of_job, count()):
-        if not _follow(store, launcher.torch_world(), int(os.environ.get("LOCAL_RANK", 0))):
+    """What every rank but 0 does under torchrun: trains on each of rank 0's jobs, until it has no more."""
+    world = launcher.torch_world()
+    for store in _stores_of_jobs():
+        store.wait(["has_job"], _SET_UP_TIMEOUT)
+        if store.get("has_job") == b"no":
+            store.set(f"left/{world.rank}", "")
             return
+        _follow(store, world, int(os.environ.get("LOCAL_RANK", 0)))
         distributed.destroy_process_group()
 
 
 @contextmanager
 def leading() -> Iterator[None]:
-    """What rank 0 does around its command under torchrun. At the end, it lets any ranks go that wait for a job."""
+    """What rank 0 does around its command under torchrun. At the end, it tells the others that no job is left."""
     _launchers_store()
     yield
-    if not _launchers_store().check(["is_last_job"]):
-        store = _store_of_next_job()
-        store.set("has_job", "no")
-        store.wait([f"left/{rank}" for rank in range(1, launcher.torch_world().size)])
+    store = _store_of_next_job()
+    store.set("has_job", "no")
+    store.wait([f"left/{rank}" for rank in range(1, launcher.torch_world().size)])
 
 
-def _follow(store: distributed.Store, world: World, local_rank: int) -> bool:
-    """Trains on one job. Returns whether another may follow."""
-    store.wait(["has_job"], _SET_UP_TIMEOUT)
-    if store.get("has_job") == b"no":
-        store.set(f"left/{world.rank}", "")
-        return False
+def _follow(store: distributed.Store, world: World, local_rank: int) -> None:
+    """Trains on one job. After a failure it leaves in silence, since rank 0 prints the message."""
     with termination.deferred():  # rank 0 needs this one in order to finish its step and save
         work = _join(store, world, None)
-        board = Board(store, work.job, world.size)
+        board = StoreBoard(store, work.job, world.size)
         try:
-            _train(work, world, local_rank, board, lambda event: None, should_stop=lambda: False)
-        except Exception as error:
-            if not lost_a_peer(error):  # otherwise rank 0 has ended, or knows which rank has
-                expected = isinstance(error, HeadraceError)
-                board.post_failure(Failed(world.rank, str(error) if expected else traceback.format_exc(), expected))
+            with reporting_failure(world.rank, board.post):
+                _train(work, world, local_rank, board)
+        except Exception:
             raise SystemExit(1) from None
-    return work.job.settings.data.refresh
 
 
 def _join(store: distributed.Store, world: World, work: _Work | None) -> _Work:
@@ -132,31 +130,17 @@ def _join(store: distributed.Store, world: World, work: _Work | None) -> _Work:
     return message[0]
 
 
-def _train(
-    work: _Work, world: World, local_rank: int, board: Board, on_event: OnEvent, *, should_stop: Callable[[], bool]
-) -> None:
+def _train(work: _Work, world: World, local_rank: int, board: StoreBoard) -> None:
     """One rank's part, from its stream of batches to the end of the job."""
-    job, pipe, ranks = work
-
-    def send_heartbeat(heartbeat: Heartbeat) -> bool:
-        board.post_heartbeat(heartbeat)
-        return should_stop()
-
-    with closing(HeartbeatSender(world.rank, send_heartbeat, world.size)) as heartbeats:
-        splits = pipe.splits if job.step_range.val_steps else [pipe.split]
-        stream = LocalStream(
-            pipe.settings,
-            pipe.storage,
-            splits,
-            job.step_range,
-            world,
-            count_bad_rows=board.count_bad_rows,
-            meanwhile=heartbeats.check,
+    job, engine, splits, ranks = work
+    with closing(HeartbeatSender(world.rank, board.heartbeat, world.size)) as heartbeats:
+        stream = engine.open_stream(
+            splits, job.step_range, world, count_bad_rows=board.count_bad_rows, meanwhile=heartbeats.check
         )
         with closing(stream):
             device = torch.device("cuda", local_rank) if ranks.gpus else torch.device("cpu")
-            run_rank(job, heartbeats.counting(stream), device, on_event, threads=ranks.threads)
-        on_event(PoolTimed(stream.stage_times()))
+            run_rank(job, heartbeats.counting(stream), device, board.post, threads=ranks.threads)
+        board.post(PoolTimed(stream.stage_times()))
 
 
 @contextmanager
@@ -182,7 +166,7 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
     """Runs the job's step range to its end, as rank 0. Raises the first error of any rank."""
     settings, ranks = job.settings, settle_local_ranks(job.settings.scale)
     pipe.split.batcher.rank_batch_size(ranks.world_size)  # raises if the batch does not divide among the ranks
-    world, work = World(0, ranks.world_size), _Work(job, pipe, ranks)
+    world, work = World(0, ranks.world_size), _Work(job, local_engine(pipe.settings, pipe.storage), pipe.splits, ranks)
     on_event(Started(pipe, job.step_range, ranks.world_size, bool(ranks.gpus)))
     with ExitStack() as cleanup:
         sigterm = cleanup.enter_context(termination.deferred())
@@ -190,21 +174,15 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
         store: distributed.Store = distributed.HashStore()
         if launcher.torch_world().size > 1:
             store = _store_of_next_job()
-            if not settings.data.refresh:
-                _launchers_store().set("is_last_job", "")
         elif world.size > 1:
             store, followers = cleanup.enter_context(_own_followers(world.size))
-        board, events, is_over = Board(store, job, world.size), queue.SimpleQueue[Any](), threading.Event()
-        cleanup.callback(is_over.set)  # in a notebook the process lives on, and the thread must not train on
-
-        def should_stop() -> bool:
-            return bool(sigterm.requested_at) or is_over.is_set()
+        board = StoreBoard(store, job, world.size)
 
         def train_rank_0() -> None:
             if world.size > 1:
                 _join(store, world, work)
             try:
-                _train(work, world, 0, board, events.put, should_stop=should_stop)
+                _train(work, world, 0, board)
             except BaseException:
                 if world.size > 1 and ranks.gpus:  # NCCL's orderly end waits for ranks that still wait for this one
                     distributed.distributed_c10d._abort_process_group()
@@ -213,34 +191,18 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
                 if world.size > 1 and distributed.is_initialized():
                     distributed.destroy_process_group()
 
-        watchdog = Watchdog(
-            world_size=world.size,
-            timeout_seconds=settings.loader.timeout_seconds,
-            start_up_seconds=settings.scale.wait_seconds,
-        )
-        training = in_background(train_rank_0)  # so that this thread can end a run whose rank 0 is stuck
-        for _ in until_done([training], 0.1):
-            while not events.empty():
-                relay(event := events.get(), on_event, sigterm)
-                watchdog.has_trained |= isinstance(event, Progress)
-            _check_ranks(board, followers, watchdog)
-            sigterm.check_grace(has_trained=watchdog.has_trained)
-        if (error := training.exception()) and lost_a_peer(error):
-            _check_ranks(board, followers, watchdog)
+        check = partial(_check_alive, followers)
+        error = watch(train_rank_0, board, on_event, sigterm, settings=settings, world_size=world.size, meanwhile=check)
+        if error and lost_a_peer(error):
             raise HeadraceError(f"Lost a rank: {first_line(error)}\nThe same command goes on from the last checkpoint.")
-        training.result()
+        if error:
+            raise error
 
 
-def _check_ranks(board: Board, followers: list[subprocess.Popen[bytes]], watchdog: Watchdog) -> None:
-    """Raises if a rank has failed, died or got stuck."""
-    if failure := board.failure():
-        relay(failure, print)
+def _check_alive(followers: list[subprocess.Popen[bytes]]) -> None:
     for rank, follower in enumerate(followers, 1):
         if follower.poll():
             raise HeadraceError(f"Lost a rank: rank {rank} died. The same command goes on from the last checkpoint.")
-    for heartbeat in board.new_heartbeats():
-        watchdog.note(heartbeat)
-    watchdog.check()
 
 
 def _exit_with_rank_0() -> None:

@@ -28,16 +28,7 @@ def settle_ranks(scale: Scale, nodes: Sequence[Node], *, parts: int = 1, can_gro
     """
     labelled = [node for node in nodes if node.labelled_to_train]
     nodes = labelled or nodes
-    cpus, gpus = [node.cpus for node in nodes], sum(node.gpus for node in nodes)
-    ranks = settle_ranks_on(scale, cpus=cpus, gpus=gpus, parts=parts, can_grow=can_grow)
-    return ranks._replace(labels={ROLE: "train"}) if labelled else ranks
-
-
-def settle_ranks_on(
-    scale: Scale, *, cpus: Sequence[float], gpus: float, parts: int = 1, can_grow: bool = False
-) -> Ranks:
-    """As `settle_ranks`, given each node's `cpus` and the `gpus` of all."""
-    available_gpus = int(gpus) // parts
+    available_gpus = int(sum(node.gpus for node in nodes)) // parts
     gpus = min(1, available_gpus) if scale.gpus_per_worker == "auto" else scale.gpus_per_worker
     default_count = max(1, available_gpus) if gpus else 1
     count = default_count if scale.workers == "auto" else scale.workers
@@ -48,6 +39,6 @@ def settle_ranks_on(
         )
     threads = scale.threads
     if threads == "auto":  # the trained weights depend on the thread count, so it must not follow the pool's size
-        cpus = cpus or [1]
+        cpus = [node.cpus for node in nodes] or [1]
         threads = 1 if gpus else max(1, int(min(max(cpus), sum(cpus) / parts / count)))
-    return Ranks(count, gpus, threads, {})
+    return Ranks(count, gpus, threads, {ROLE: "train"} if labelled else {})

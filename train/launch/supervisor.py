@@ -1,29 +1,26 @@
 """Supervises a job on Ray: starts its feed and ranks, relays their events, and restarts the ranks if one is lost."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from headrace.background import in_background, until_done
 from headrace.batching.bad_rows import BadRowLog
+from headrace.batching.split import Split
+from headrace.engine import ray_engine
 from headrace.errors import HeadraceError, last_line
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import Pipeline
 from pipelines.cluster import nodes, session
-from pipelines.cluster.monitor import events
 from pipelines.cluster.placement import Demand
 from pipelines.cluster.resources import LEAST_CPUS
+from pipelines.ray_engine import RayEngine
 from pipelines.store.stores import Stores
-from pipelines.stream.feed import Feed, connect
-from train.events import OnEvent, PoolTimed, Progress, Started
+from pipelines.stream.feed import RayFeed
+from train.events import OnEvent, PoolTimed, Started
 from train.launch import hosts, termination
-from train.launch.heartbeat import Heartbeat
-from train.launch.outcomes import relay
 from train.launch.ranks import Ranks, settle_ranks
 from train.launch.termination import Termination
-from train.launch.watchdog import Watchdog
+from train.launch.watch import watch
 from train.rank.job import Job
 from train.rank.memory import out_of_memory
 from train.state.checkpoints import Checkpoints
@@ -48,8 +45,9 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent, share: ClusterShare = WH
 
     When a rank is lost, all ranks restart from the last checkpoint, up to `scale.max_restarts` times without a new one.
     """
-    with termination.deferred(partial(connect, pipe)) as sigterm:
-        ranks, feed = _open_feed(job, pipe, share, sigterm)
+    engine: RayEngine = ray_engine(pipe.settings, pipe.storage)
+    with termination.deferred(partial(engine.connect, pipe.splits)) as sigterm:
+        ranks, feed = _open_feed(job, engine, pipe.splits, share, sigterm)
         on_event(Started(pipe, job.step_range, ranks.world_size, bool(ranks.gpus)))
         times_lost = 0
         while cause := _attempt(job, feed, ranks, on_event, sigterm):
@@ -75,11 +73,13 @@ def _steps_left(job: Job, pipe: Pipeline) -> StepRange | None:
     return steps_left(pipe, job.settings.train, Checkpoints(job.run.storage, job.run.url).latest())
 
 
-def _open_feed(job: Job, pipe: Pipeline, share: ClusterShare, sigterm: Termination) -> tuple[Ranks, Feed]:
+def _open_feed(
+    job: Job, engine: RayEngine, splits: list[Split], share: ClusterShare, sigterm: Termination
+) -> tuple[Ranks, RayFeed]:
     """Decides the ranks, and opens the feed that serves them through every restart."""
     settings, can_grow = job.settings, nodes.can_grow(job.settings.ray)
     ranks = settle_ranks(settings.scale, nodes.alive(), parts=share.parts, can_grow=can_grow)
-    pipe.split.batcher.rank_batch_size(ranks.world_size)  # raises if the batch does not divide among the ranks
+    splits[0].batcher.rank_batch_size(ranks.world_size)  # raises if the batch does not divide among the ranks
     if can_grow and settings.scale.gpus_per_worker == "auto" and not ranks.gpus:
         log.warning("No GPU is up, so training is on the CPU. scale.gpus_per_worker=1 asks the autoscaler for GPUs.")
     demand = Demand(
@@ -93,19 +93,14 @@ def _open_feed(job: Job, pipe: Pipeline, share: ClusterShare, sigterm: Terminati
     if can_grow:  # first, since the pool is placed around the ranks' nodes
         cpus = LEAST_CPUS if settings.scale.cpus_per_worker == "auto" else settings.scale.cpus_per_worker
         hosts.wait_for_room(ranks, cpus=cpus, seconds=settings.scale.wait_seconds, meanwhile=sigterm.check)
-    feed = Feed.open(
-        pipe,
-        job.step_range,
-        world_size=ranks.world_size,
-        demand=demand,
-        bad_row_log=BadRowLog(settings.data.max_bad_rows, job.run.bad_rows()),
-        report=job.run.save_bad_rows,
-        stores=share.stores,
+    bad_row_log = BadRowLog(settings.data.max_bad_rows, job.run.bad_rows(), job.run.save_bad_rows)
+    feed = engine.open_feed(
+        splits, job.step_range, world_size=ranks.world_size, bad_row_log=bad_row_log, demand=demand, stores=share.stores
     )
     return ranks, feed
 
 
-def _attempt(job: Job, feed: Feed, ranks: Ranks, on_event: OnEvent, sigterm: Termination) -> str | None:
+def _attempt(job: Job, feed: RayFeed, ranks: Ranks, on_event: OnEvent, sigterm: Termination) -> str | None:
     """Runs the ranks once. Returns None if they finished, or the cause if one of them was lost."""
     settings = job.settings
     feed.warm_up(job.first_step)
@@ -119,39 +114,13 @@ def _attempt(job: Job, feed: Feed, ranks: Ranks, on_event: OnEvent, sigterm: Ter
         hosts.check(job, usable)
     if ranks.gpus:
         hosts.check_gpus(usable)
-    watchdog = Watchdog(
-        world_size=ranks.world_size,
-        timeout_seconds=settings.loader.timeout_seconds,
-        start_up_seconds=settings.scale.wait_seconds,
-    )
-    with rank_group.trainer(job, feed, ranks) as trainer, _stopping_on_error(feed):
-        fitting = in_background(trainer.fit)
-        for _ in until_done([fitting]):
-            for event in events(feed.monitor):
-                if isinstance(event, Heartbeat):
-                    watchdog.note(event)
-                else:
-                    watchdog.has_trained |= isinstance(event, Progress)
-                    relay(event, on_event, sigterm)
-            watchdog.check()
-            sigterm.check_grace(has_trained=watchdog.has_trained)
-            if sigterm.requested_at:
-                feed.monitor.ask_to_stop.remote()
-    if not (error := fitting.exception()):
+    with rank_group.trainer(job, feed, ranks) as trainer:
+        error = watch(trainer.fit, feed.monitor, on_event, sigterm, settings=settings, world_size=ranks.world_size)
+    if not error:
         return None
     if "low on memory" in str(error) or "OutOfMemoryError" in str(error):
         raise HeadraceError(out_of_memory(settings))
     return _describe_loss(error)
-
-
-@contextmanager
-def _stopping_on_error(feed: Feed) -> Iterator[None]:
-    """Asks the ranks to stop if the block raises. In a notebook the cluster lives on, and they would keep training."""
-    try:
-        yield
-    except BaseException:
-        feed.monitor.ask_to_stop.remote()
-        raise
 
 
 def _describe_loss(error: BaseException) -> str:

@@ -17,15 +17,14 @@ from ray.tune.schedulers import ASHAScheduler
 from headrace.background import in_background, until_done
 from headrace.config.extras import require
 from headrace.config.training_settings import RunSettings, Tune
+from headrace.engine import ray_engine
 from headrace.errors import HeadraceError, last_line
 from headrace.lake import folder_lock
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.pipeline.recipe import table_recipe
 from headrace.samples.tables import index_tables
 from headrace.urls import redact_settings
-from pipelines.cluster import monitor, nodes
-from pipelines.cluster.placement import Demand, plan_placement
-from pipelines.stream import feed
+from pipelines.cluster import monitor
 from train.events import Validated, metric_sign
 from train.launch.supervisor import ClusterShare, launch
 from train.rank.metrics_file import read_metrics
@@ -183,14 +182,9 @@ def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, An
     metric = build_objective(probes[0], pipe).monitor if monitored == "auto" else monitored
 
     sign = metric_sign(metric, settings.train.monitor_mode)
-    feed.connect(pipe)
-    monitor_actor = monitor.start(pipe.bad_row_log)
-    placement = plan_placement(
-        Demand(loader=settings.loader, ranks=0),
-        nodes.at_least_one(settings.ray, settings.scale.wait_seconds),
-        shrink_to_fit=True,
-    )
-    stores = feed.start_stores(pipe, pipe.splits, placement, monitor_actor, pipe.step_range())
+    engine = ray_engine(pipe.settings, pipe.storage)
+    engine.connect(pipe.splits)
+    stores = engine.start_shared_stores(pipe.splits, monitor.start(), wait_seconds=settings.scale.wait_seconds)
     cluster = ClusterShare(parts=config.concurrent, stores=stores)
     table = " ".join(split.index.fingerprint() for split in pipe.splits)
     run_trial = partial(_trial, compose=compose, folder=run.url, table=table, metric=metric, cluster=cluster)
@@ -214,7 +208,7 @@ def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, An
         os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # the new output prints its banner whatever `verbose` says
         fitting = in_background(tuner.fit)
         for _ in until_done([fitting]):
-            monitor.events(monitor_actor)  # logs the trials' notices
+            monitor.MonitorClient(stores.monitor).drain()  # logs the trials' notices
         results = list(fitting.result())
     trials = [_summarize_trial(result) for result in results]
     best = _best_trial(trials, sign)
