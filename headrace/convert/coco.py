@@ -10,7 +10,6 @@ import pyarrow as pa
 from headrace.convert.source import BOXES, Chunk, Source, refuse_unclear_names
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
-from headrace.urls import redact_url
 
 _INNER_ANNOTATIONS = ("annotations", "objects", "boxes", "bboxes", "bbox")
 
@@ -22,16 +21,16 @@ def is_coco(document: Any) -> bool:
 def read_coco(storage: Storage, url: str, document: Any, images_folder: str | None) -> Source:
     """Turn a parsed COCO document into rows. Without `images_folder`, the images are looked for near `url`."""
     if not is_coco(document) or not document["images"]:
-        raise HeadraceError(f"{redact_url(url)} is not COCO JSON: it needs `images` and `annotations` lists.")
+        raise HeadraceError(f"{url} is not COCO JSON: it needs `images` and `annotations` lists.")
     try:
-        table = _table(document, redact_url(url))
+        table = _table(document, url)
         declared = [
             tuple(int(float(image.get(side) or 0)) for side in ("width", "height")) for image in document["images"]
         ]
     except KeyError as error:
-        raise HeadraceError(f"{redact_url(url)} has an image, annotation or category without {error}.") from None
+        raise HeadraceError(f"{url} has an image, annotation or category without {error}.") from None
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise HeadraceError(f"{redact_url(url)} has a value of the wrong type: {error}") from None
+        raise HeadraceError(f"{url} has a value of the wrong type: {error}") from None
     names = [name.replace("\\", "/") for name in table["file_name"].to_pylist()]
     folder = images_folder or _find_images(storage, url, names[0])
     urls = [posixpath.join(folder, name) for name in names]
@@ -106,16 +105,10 @@ def _find_images(storage: Storage, url: str, first_name: str) -> str:
     """
     beside, _, name = url.rpartition("/")
     parent, split = beside.rpartition("/")[0], name.removesuffix(".json").rpartition("_")[2]
-    candidates = [
-        beside,
-        f"{beside}/images",
-        f"{parent}/{split}",
-        f"{parent}/images/{split}",
-        f"{parent}/images",
-        parent,
-    ]
+    above = [f"{parent}/{split}", f"{parent}/images/{split}", f"{parent}/images", parent]
+    candidates = [beside, f"{beside}/images", *above]
     matches = [folder for folder in dict.fromkeys(candidates) if storage.exists(posixpath.join(folder, first_name))]
     if len(matches) == 1 or (matches and first_name.startswith("/")):
         return matches[0]
     problem = f"is in both {matches[0]} and {matches[1]}" if matches else f"is not beside {url}"
-    raise HeadraceError(redact_url(f"The image {first_name} {problem}. Name the images' folder with pack.images."))
+    raise HeadraceError(f"The image {first_name} {problem}. Name the images' folder with pack.images.")

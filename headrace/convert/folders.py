@@ -8,12 +8,11 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from headrace.convert.source import Chunk, Source, upright_size
+from headrace.convert.source import Chunk, Source, left_out, upright_size
 from headrace.errors import HeadraceError
 from headrace.lake.partitions import typed
 from headrace.lake.storage import Storage
 from headrace.order.draws import derive, permutation
-from headrace.urls import redact_url
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jif", ".mpo", ".jp2", ".j2k", ".png", ".apng", ".webp", ".gif", ".bmp"),
@@ -53,9 +52,7 @@ def refuse_unreadable_images(root: str, files: Sequence[str]) -> None:
     for path in files:
         if path.lower().endswith(_UNREADABLE_SUFFIXES) and posixpath.splitext(path)[0] not in readable:
             raise HeadraceError(
-                redact_url(
-                    f"{root}/{path} is in a format that cannot be read. Convert it to JPEG or PNG, or move it away."
-                )
+                f"{root}/{path} is in a format that cannot be read. Convert it to JPEG or PNG, or move it away."
             )
 
 
@@ -68,30 +65,26 @@ def read_folder(storage: Storage, root: str, listed: Sequence[str], *, is_chosen
     paths = sorted(images_among(listed) + [path for path in without_suffix if _is_image(storage, f"{root}/{path}")])
     if not paths:
         raise HeadraceError(
-            redact_url(f"pack.source={root} holds no images. Give a folder of them, or a .csv, .jsonl or COCO .json.")
+            f"pack.source={root} holds no images. Give a folder of them, or a .csv, .jsonl or COCO .json."
         )
-    left_out = sorted(set(listed) - set(paths))
-    notes = []
-    if left_out:
-        notes.append(f"Left out {len(left_out):,} file(s) that are hidden or not images, such as {left_out[0]}.")
-
+    notes = left_out(set(listed) - set(paths), "file(s) that are hidden or not images")
     paths = shuffled(paths)
+    texts = [path.encode(errors="replace").decode() for path in paths]
     # macOS decomposes accents in file names, which would make two classes of one.
-    folders = [unicodedata.normalize("NFC", path.encode(errors="replace").decode()).split("/")[:-1] for path in paths]
-    columns = {"path": pa.array([path.encode(errors="replace").decode() for path in paths])}
+    folders = [unicodedata.normalize("NFC", path).split("/")[:-1] for path in texts]
+    columns = {"path": pa.array(texts)}
     splits = [""] * len(paths)
     if _has_splits(root, folders):
         splits = [names.pop(0) for names in folders]
         columns["split"] = pa.array(splits)
         # Where other splits have classes, a split's only folder `images` is none.
-        if labelled := {
-            split for split, names in zip(splits, folders, strict=True) if names[:1] not in ([], ["images"])
-        }:
+        labelled = {split for split, names in zip(splits, folders, strict=True) if names[:1] not in ([], ["images"])}
+        if labelled:
             folders = [names if split in labelled else [] for split, names in zip(splits, folders, strict=True)]
     elif not is_chosen and len({split_kind(names[1]) for names in folders if names[1:]} - {None}) > 1:
         example = next(path for path, names in zip(paths, folders, strict=True) if names[1:] and split_kind(names[1]))
         raise HeadraceError(
-            f"{redact_url(root)} has splits below its top folders, as in {example}, and they would be mixed. Arrange "
+            f"{root} has splits below its top folders, as in {example}, and they would be mixed. Arrange "
             "classes as split/class/image. For images and their masks, give pack.images and pack.masks. To take the "
             "top folders as classes all the same, set pack.format=folder."
         )
@@ -136,5 +129,5 @@ def _check_all_labelled(root: str, paths: list[str], splits: list[str], folders:
     for path, split, names in zip(paths, splits, folders, strict=True):
         if not names and split in labelled_splits:
             raise HeadraceError(
-                redact_url(f"{root}/{path} is in no class folder, though other images are. Move it into one, or away.")
+                f"{root}/{path} is in no class folder, though other images are. Move it into one, or away."
             )

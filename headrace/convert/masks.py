@@ -17,11 +17,10 @@ from headrace.convert.pairing import (
     Folder,
     by_key,
     keys_of,
-    left_out,
     only_image,
     role_of,
 )
-from headrace.convert.source import Chunk, LateColumn, Source, upright_size
+from headrace.convert.source import Chunk, LateColumn, Source, left_out, upright_size
 from headrace.convert.split_lists import Splits
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.masks import read_mask
@@ -55,10 +54,9 @@ def _pair(folder: Folder, config: Pack, *, is_voc: bool) -> tuple[dict[str, str]
     def pictures(files: dict[str, str]) -> dict[str, str]:
         return {url: key for url, key in sorted(files.items()) if url.lower().endswith(IMAGE_SUFFIXES)}
 
-    photos = {folder.url(path): key for path, key in folder.photos().items()}
-    images = pictures(find(config.images, [VOC_IMAGES] if is_voc else IMAGE_FOLDERS)) or (
-        {} if config.images else photos
-    )
+    images = pictures(find(config.images, [VOC_IMAGES] if is_voc else IMAGE_FOLDERS))
+    if not images and not config.images:
+        images = {folder.url(path): key for path, key in folder.photos().items()}
     annotations = find(config.masks, VOC_MASK_FOLDERS if is_voc else MASK_FOLDERS)
     masks = pictures(annotations) or masks_beside_images(images)
     images = {url: key for url, key in images.items() if url not in masks}
@@ -101,8 +99,7 @@ def read_masks(folder: Folder, config: Pack, *, is_voc: bool) -> Source:
             height, width = read_mask(memoryview(content), defaults()["data"]["max_pixels"]).shape
         except BadRow as error:
             raise HeadraceError(f"Cannot pack {url}: {error}.") from None
-        if (size := upright_size(image)) not in (None, (width, height)):
-            assert size
+        if (size := upright_size(image)) and size != (width, height):
             raise HeadraceError(f"{url} is {width}×{height}, but its image, upright, is {size[0]}×{size[1]}. Mend one.")
         return content
 

@@ -23,7 +23,7 @@ from headrace.lake.privacy import keep_private
 from headrace.lake.schema import type_name
 from headrace.lake.storage import Storage
 from headrace.lake.writing import group_length, to_parquet
-from headrace.urls import redact_url, scheme
+from headrace.urls import scheme
 
 _MOST_GROUP_ROWS = 20_000
 
@@ -95,7 +95,7 @@ def _refuse_images_outside(folder: str, chunk: Chunk) -> None:
     confinement = Confinement([folder])
     if outside := next((url for url in chunk.images if url and not confinement.holds(url)), None):
         raise HeadraceError(
-            f"The image {redact_url(outside)} lies outside {redact_url(folder)}, or links out of it. Set pack.images "
+            f"The image {outside} lies outside {folder}, or links out of it. Set pack.images "
             "to the folder of the images or, if you trust pack.source, data.confine_paths=false."
         )
 
@@ -169,7 +169,7 @@ def _read_cells(storage: Storage, source: Source, chunk: Chunk, rows: list[int])
         try:
             image = storage.read(url)
         except FileNotFoundError:
-            raise HeadraceError(redact_url(f"The image {url} does not exist. Check pack.images.")) from None
+            raise HeadraceError(f"The image {url} does not exist. Check pack.images.") from None
         if declared := source.sizes.get(url):
             _check_size(url, image, declared)
         return [image, *(column.value(row, image) for column in source.late)]

@@ -4,10 +4,10 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from headrace.convert.folders import IMAGE_SUFFIXES, images_among, is_visible
-from headrace.convert.source import read_text
+from headrace.convert.source import decode
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 
@@ -39,7 +39,7 @@ class Folder:
         return f"{self.root}/{path}"
 
     def text(self, path: str) -> str:
-        return read_text(self.storage, self.url(path), self.encoding)
+        return decode(self.storage.read(self.url(path)), self.url(path), self.encoding)
 
     def ending_in(self, *suffixes: str) -> list[str]:
         return [path for path in self.files if path.lower().endswith(suffixes)]
@@ -124,8 +124,3 @@ def _only_annotation(folder: Folder, paths: list[str]) -> str:
         if len({folder.storage.read(folder.url(path)) for path in paths}) > 1:
             raise HeadraceError(f"In {folder.root}, {' and '.join(paths)} differ, but are of one image. Keep one.")
     return paths[0]
-
-
-def left_out(paths: Collection[str], why: str) -> list[str]:
-    """A note on these files, if there are any."""
-    return [f"Left out {len(paths):,} {why}, such as {min(paths)}."] if paths else []

@@ -24,7 +24,7 @@ from headrace.convert.yolo import read_yolo
 from headrace.convert.yolo_config import YAML_SUFFIXES, folder_of, read_config
 from headrace.errors import HeadraceError, suggest
 from headrace.lake.storage import Storage
-from headrace.urls import redact_url, scheme
+from headrace.urls import scheme
 
 _FORMATS = {"csv": "csv", "tsv": "csv", "txt": "csv", "jsonl": "jsonl", "ndjson": "jsonl", "json": "json"}
 _FORMATS |= {"yaml": "yolo", "yml": "yolo"}
@@ -36,7 +36,7 @@ _OF_FOLDERS = ("folder", "voc", "yolo", *_OF_MASKS)
 def open_source(storage: Storage, url: str, config: Pack, image_column: str) -> Iterator[Source]:
     """Open `url` in the format that `pack.format` names or, with `auto`, that its name and content suggest."""
     if not storage.exists(url):
-        raise HeadraceError(redact_url(f"pack.source={url} does not exist."))
+        raise HeadraceError(f"pack.source={url} does not exist.")
     kind: str | None = config.format
     if storage.stat(url) is None:
         yield _read_folder(Folder(storage, url, config.encoding), config)
@@ -84,8 +84,7 @@ def _read_file(storage: Storage, url: str, lines: Lines, kind: str, config: Pack
         document = parse_json(text := lines.read(), url)
         if kind == "coco" or is_coco(document) or "\n" in text.strip():
             return read_coco(storage, url, document, config.images)
-    shown = redact_url(url)
-    chunks, notes = read_delimited(lines, shown, config) if kind == "csv" else (read_records(lines, shown), [])
+    chunks, notes = read_delimited(lines, url, config) if kind == "csv" else (read_records(lines, url), [])
     with_images = (_with_images(*chunk, storage, url, config, image_column) for chunk in chunks)
     return Source(with_images, notes, images_folder=config.images or url.rpartition("/")[0])
 
@@ -102,7 +101,7 @@ def _refuse_idle_settings(config: Pack, kind: str) -> None:
 
 def _looks_like_one_object(text: str) -> bool:
     """Tell one JSON object from JSON Lines, where a line that ends an object is followed by one that begins one."""
-    head = "\n".join(map(str.strip, filter(None, map(str.strip, text.splitlines()))))
+    head = "\n".join(filter(None, map(str.strip, text.splitlines())))
     return text.lstrip().startswith("{") and "}\n{" not in head
 
 
@@ -120,21 +119,17 @@ def _with_images(table: pa.Table, locations: list[str], storage: Storage, url: s
             )
         return Chunk(table)
     if table[column].type != pa.string():
-        raise HeadraceError(
-            redact_url(f"In {url}, {column} holds {table[column].type}, not paths. See data.columns.image.")
-        )
+        raise HeadraceError(f"In {url}, {column} holds {table[column].type}, not paths. See data.columns.image.")
     if f"{column}_path" in table.column_names:
-        raise HeadraceError(
-            redact_url(f"In {url}, rename {column}_path: the paths in {column} are kept under that name.")
-        )
+        raise HeadraceError(f"In {url}, rename {column}_path: the paths in {column} are kept under that name.")
     folder, images = config.images or url.rpartition("/")[0], []
     for location, path in zip(locations, table[column].to_pylist(), strict=True):
         path = path and path.strip().replace("\\", "/")
         image = path and (path if "://" in path else posixpath.join(folder, path))
         if image and (scheme(image) != scheme(folder) or not storage.exists(image)):
             raise HeadraceError(
-                redact_url(f"In {url}, {location} names {path[:200]}, but there is no such file in {folder}. ")
-                + "Name the images' folder with pack.images; nothing is downloaded from elsewhere."
+                f"In {url}, {location} names {path[:200]}, but there is no such file in {folder}. "
+                "Name the images' folder with pack.images; nothing is downloaded from elsewhere."
             )
         images.append(image or None)
     return Chunk(table.rename_columns({column: f"{column}_path"}), images)

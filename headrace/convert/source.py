@@ -1,7 +1,7 @@
 """What the readers of `headrace pack` share: the `Source` that they produce, and the reading of text and JSON."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,8 +11,6 @@ import pyarrow as pa
 from headrace.config.mistakes import defaults
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import StoredImage
-from headrace.lake.storage import Storage
-from headrace.urls import redact_url
 
 BOXES = pa.large_list(pa.large_list(pa.float64()))
 
@@ -52,6 +50,11 @@ def upright_size(content: bytes) -> tuple[int, int] | None:
     return None
 
 
+def left_out(paths: Collection[str], why: str) -> list[str]:
+    """A note on these files, if there are any."""
+    return [f"Left out {len(paths):,} {why}, such as {min(paths)}."] if paths else []
+
+
 def refuse_unclear_names(used: Mapping[Any, str], url: str) -> None:
     """Raise unless each class that occurs has a name of its own. `used` has their names by their numbers."""
     numbers: dict[str, Any] = {}
@@ -63,10 +66,6 @@ def refuse_unclear_names(used: Mapping[Any, str], url: str) -> None:
                 f"In {url}, classes {other} and {number} are both named {name}, so they would become one. Rename one "
                 "or, if they are the same, give their objects one number."
             )
-
-
-def read_text(storage: Storage, url: str, encoding: str) -> str:
-    return decode(storage.read(url), url, encoding)
 
 
 def decode(content: bytes, url: str, encoding: str) -> str:
@@ -93,7 +92,7 @@ def decoding(url: str, encoding: str) -> Iterator[None]:
         if isinstance(error, UnicodeDecodeError):  # its position counts from the piece that was being read
             reason = f"{error.reason} in {error.object[max(0, error.start - 20) : error.end + 10]!r}"
         raise HeadraceError(
-            f"{redact_url(url)} is not text in pack.encoding={encoding} ({reason}). Give the encoding it was saved in: "
+            f"{url} is not text in pack.encoding={encoding} ({reason}). Give the encoding it was saved in: "
             "Excel uses cp1252 for CSV, and utf-16 for Unicode Text, which is utf-16-le if it has no BOM."
         ) from None
 
@@ -103,6 +102,4 @@ def parse_json(text: str, url: str, *, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise HeadraceError(
-            f"Line {first_line + error.lineno - 1} of {redact_url(url)} is not JSON: {error.msg}."
-        ) from None
+        raise HeadraceError(f"Line {first_line + error.lineno - 1} of {url} is not JSON: {error.msg}.") from None

@@ -11,9 +11,9 @@ from headrace.convert.folders import split_kind, split_of
 from headrace.convert.pairing import Folder, by_key, key_of
 from headrace.errors import HeadraceError
 
-_LIST = re.compile(r"(?:autosplit_)?(trainval|train|training|test|val|valid|validation)\.txt", re.I)
 # An image in several splits gets the last.
 _PRECEDENCE = ("trainval", "train", "training", "test", "val", "valid", "validation")
+_LIST = re.compile(rf"(?:autosplit_)?({'|'.join(_PRECEDENCE)})\.txt", re.I)
 
 
 class Splits:

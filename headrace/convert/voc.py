@@ -2,17 +2,18 @@
 
 import math
 import re
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from lxml import etree
 
 from headrace.convert.folders import shuffled
-from headrace.convert.pairing import VOC_IMAGES, VOC_MASK_FOLDERS, Folder, left_out, pair_boxes, role_of
-from headrace.convert.source import BOXES, Chunk, Source, decode
+from headrace.convert.pairing import VOC_IMAGES, VOC_MASK_FOLDERS, Folder, pair_boxes, role_of
+from headrace.convert.source import BOXES, Chunk, Source, decode, left_out
 from headrace.convert.split_lists import Splits
 from headrace.errors import HeadraceError
+from headrace.lake.threads import in_parallel
 
 # By a BOM, or in words.
 _STATES_ITS_ENCODING = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|\0?<\0|<\?xml[^>]*encoding")
@@ -45,8 +46,7 @@ def read_voc(folder: Folder) -> Source:
     def read(path: str) -> _Annotation:
         return _Annotation((0, 0), [], [], []) if path in background else _parse(folder, annotations[path])
 
-    with ThreadPoolExecutor(folder.storage.threads) as pool:
-        parsed = list(pool.map(read, paths))
+    parsed = in_parallel(folder.storage.threads, read, paths)
     columns = splits.columns(paths) | {
         "boxes": pa.array([own.boxes for own in parsed], BOXES),
         "label": pa.array([own.labels for own in parsed], pa.list_(pa.string())),
@@ -65,11 +65,9 @@ def read_voc(folder: Folder) -> Source:
 def _parse(folder: Folder, path: str) -> _Annotation:
     def number(element: Any, name: str, default: str = "") -> float:
         text = (element.findtext(name) or "").strip() or default
-        try:
+        with suppress(ValueError):
             if math.isfinite(value := float(text)):
                 return value
-        except ValueError:
-            pass
         raise HeadraceError(f"In {url}, {name} is {text[:40]!r}, not a number.")
 
     content = folder.storage.read(url := folder.url(path))

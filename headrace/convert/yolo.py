@@ -3,18 +3,18 @@
 import math
 import posixpath
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.convert.folders import shuffled
-from headrace.convert.pairing import IMAGE_FOLDERS, Folder, left_out, pair_boxes, role_of
-from headrace.convert.source import BOXES, Chunk, LateColumn, Source, refuse_unclear_names, upright_size
+from headrace.convert.pairing import IMAGE_FOLDERS, Folder, pair_boxes, role_of
+from headrace.convert.source import BOXES, Chunk, LateColumn, Source, left_out, refuse_unclear_names, upright_size
 from headrace.convert.split_lists import Splits
 from headrace.convert.yolo_config import YoloConfig, add_splits, class_names, configs_in
 from headrace.errors import HeadraceError
+from headrace.lake.threads import in_parallel
 
 _SLACK = 0.5  # how far outside its image a coordinate may lie before it is taken for pixels
 
@@ -58,8 +58,7 @@ def read_yolo(folder: Folder, chosen: YoloConfig | None = None) -> Source:
             _parse(line, f"Line {n} of {folder.url(labels[path])}", names, shape) for n, line in lines if line.strip()
         ]
 
-    with ThreadPoolExecutor(folder.storage.threads) as pool:
-        objects = list(pool.map(read, paths))
+    objects = in_parallel(folder.storage.threads, read, paths)
     if names:
         refuse_unclear_names({thing.number: names[thing.number] for own in objects for thing in own}, folder.root)
     classes = [[names[thing.number] if names else thing.number for thing in own] for own in objects]

@@ -9,7 +9,7 @@ import yaml
 
 from headrace.convert.folders import split_kind, split_of
 from headrace.convert.pairing import Folder
-from headrace.convert.source import read_text
+from headrace.convert.source import decode
 from headrace.convert.split_lists import Splits, tails
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
@@ -33,7 +33,7 @@ class YoloConfig(NamedTuple):
 def read_config(storage: Storage, url: str, encoding: str) -> YoloConfig | None:
     """Return None for a YAML file that does not describe a data set, such as a model's or a run's."""
     try:
-        document = yaml.load(read_text(storage, url, encoding), yaml.BaseLoader)  # `no` is a name
+        document = yaml.load(decode(storage.read(url), url, encoding), yaml.BaseLoader)  # `no` is a name
         if not isinstance(document, dict) or "backbone" in document:
             return None
         splits = [(split, place) for key, split in _SPLIT_KEYS.items() for place in _places(document.get(key))]

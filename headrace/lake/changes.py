@@ -1,16 +1,19 @@
 """Compares a run's saved index with the table as it is now."""
 
 import logging
+from contextlib import closing
 from dataclasses import replace
 
 from headrace.errors import HeadraceError
-from headrace.lake.constants import missed_default
 from headrace.lake.deleted_rows import lost_rows
+from headrace.lake.formats.base import UnsupportedFeature
 from headrace.lake.index import Index
 from headrace.lake.listing import NOT_IN_VERSION, Listing, list_table
+from headrace.lake.parquet import ParquetFile
+from headrace.lake.schema import find_field
 from headrace.lake.selection import Selection
 from headrace.lake.storage import Stat, Storage
-from headrace.lake.table_version import UnsupportedFeature
+from headrace.lake.threads import in_parallel
 from headrace.lake.weights import with_weights
 from headrace.urls import redact_url, url_under
 
@@ -22,9 +25,9 @@ def check_unchanged(
 ) -> Index:
     """Check a saved index against the newest version of the selected table, and return it ready to be read.
 
-    It then has that table's root, and its rows' weights.
-    Raises if an indexed file is missing or rewritten. If the index `is_trained_on` from here on, it also raises for
-    rows that the table's log has deleted since, unless the selection asks for the very version that was indexed.
+    It then has that table's root, and its rows' weights. Raises if an indexed file is missing or rewritten. If the
+    index `is_trained_on` from here on, it also raises for rows that the table's log has deleted since, unless the
+    selection asks for the very version that was indexed.
     """
     loss = None
     try:
@@ -50,7 +53,7 @@ def check_unchanged(
                 "Restore the file, or start a new run."
             )
     index = replace(index, root=listing.root)
-    if column := missed_default(storage, index, listing):
+    if column := _missed_default(storage, index, listing):
         raise HeadraceError(
             f"Cannot resume with {selection.quoted_path}: the run reads column {column} as null where the table's "
             "manifests have its value. Start a new run, which reads it."
@@ -82,3 +85,16 @@ def _has_only_left_the_log(storage: Storage, listing: Listing, path: str) -> boo
         return listing.ignored[path] == NOT_IN_VERSION
     is_outside_the_root = url_under(listing.root, path) == path
     return is_outside_the_root and listing.table_version is not None and storage.exists(path)
+
+
+def _missed_default(storage: Storage, index: Index, listing: Listing) -> str | None:
+    """Return a column that a saved index reads as null in some file, although the log has a value for it."""
+
+    def missed(number: int) -> str | None:
+        file = index.files[number]
+        names = (listing.defaults[file.path].keys() & index.schema.names) - index.constants(number).keys()
+        with closing(ParquetFile(storage, index.root, file, index.column_mapping)) as parquet:
+            return next((name for name in names if not find_field(parquet.open().schema, name)), None)
+
+    numbers = [number for number, file in enumerate(index.files) if file.path in listing.defaults]
+    return next(filter(None, in_parallel(storage.threads, missed, numbers)), None)

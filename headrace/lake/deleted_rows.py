@@ -14,8 +14,8 @@ import pyarrow as pa
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.listing import Listing
-from headrace.lake.parquet import ParquetSource
-from headrace.lake.reader import Reader
+from headrace.lake.parquet import ParquetFile
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 
 _MOST_COMPARED_ROWS, _MOST_COMPARED_BYTES = 5_000_000, 4 * 2**30  # beyond these, a resume would wait for minutes
@@ -49,13 +49,11 @@ def lost_rows(storage: Storage, index: Index, listing: Listing, *, may_read_rows
 def _gone_from_their_files(index: Index, listing: Listing) -> dict[int, np.ndarray]:
     """Return, by row group, which of its kept rows the table no longer reads from there."""
     live, gone = {file.path for file in listing.files}, {}
-    groups = zip(*(index.column(name).tolist() for name in ("file", "first_row", "rows")), strict=True)
-    for group, (file, first_row, rows) in enumerate(groups):
+    for group, file in enumerate(index.column("file")):
         if (path := index.files[file].path) not in live:
-            gone[group] = np.broadcast_to(True, rows)
+            gone[group] = np.broadcast_to(True, index.column("rows")[group])
         elif path in listing.deleted_rows:
-            kept = index.kept(group)
-            gone[group] = np.isin(first_row + (np.arange(rows) if kept is None else kept), listing.deleted_rows[path])
+            gone[group] = np.isin(index.row_numbers(group), listing.deleted_rows[path])
     return {group: is_gone for group, is_gone in gone.items() if is_gone.any()}
 
 
@@ -65,7 +63,7 @@ def _count_missing(
     """Count the gone rows that have no equal, in the index's columns, among the new files."""
     rows, size = (int(index.column(name)[list(gone)].sum()) for name in ("rows", "bytes"))
     _check_size(rows, size)
-    reader, missing = Reader(index, storage), Counter[int]()
+    reader, missing = Source(index, storage), Counter[int]()
     for group, is_gone in gone.items():
         missing.update(_hashes(reader.read(group).select(index.schema.names), is_gone))
     for number in new_files:
@@ -91,11 +89,11 @@ def _row_groups(storage: Storage, index: Index, listing: Listing, number: int) -
     keys = {
         f.name: listing.partitions[f.name][number].cast(f.type) for f in index.schema if f.name in listing.partitions
     }
-    with closing(ParquetSource(storage, listing.root, file, index.column_mapping).open()) as source:
-        for group in range(source.metadata.num_row_groups):
-            if rows := source.metadata.row_group(group).num_rows:
+    with closing(ParquetFile(storage, listing.root, file, index.column_mapping).open()) as parquet:
+        for group, rows in enumerate(parquet.group_rows):
+            if rows:
                 is_deleted = np.isin(first_row + np.arange(rows), listing.deleted_rows.get(file.path, ()))
-                yield source.read(group, index.schema, keys), ~is_deleted
+                yield parquet.read(group, index.schema, keys), ~is_deleted
             first_row += rows
 
 

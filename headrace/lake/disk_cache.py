@@ -46,7 +46,7 @@ class DiskCache:
         if not self._limit_bytes:
             return None
         path = self._path(key)
-        try:
+        with suppress(OSError):
             entry = memoryview(path.read_bytes())
             with suppress(OSError):
                 os.utime(path, (time.time(),) * 2)
@@ -54,8 +54,6 @@ class DiskCache:
             if entry[-_CHECKSUM_BYTES:] == _checksum(content):
                 return content
             path.unlink()
-        except OSError:
-            pass
         return None
 
     def put(self, key: str, content: bytes | memoryview) -> None:

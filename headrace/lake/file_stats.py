@@ -12,17 +12,8 @@ from headrace.lake import hub
 from headrace.lake.clients import OBJECT_STORES, is_denial
 
 # The first that a file has is its version. GCS's etag, unlike its generation, changes with the file's metadata too.
-_VERSION_FIELDS = (
-    "generation",
-    "ETag",
-    "etag",
-    "blob_id",
-    "mtime",
-    "LastModified",
-    "modificationTime",
-    "modify",
-    "created",
-)
+_TAGS = ("generation", "ETag", "etag", "blob_id")
+_VERSION_FIELDS = (*_TAGS, "mtime", "LastModified", "modificationTime", "modify", "created")
 _NO_SUCH_PATH = (errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 

@@ -51,21 +51,15 @@ def locked(storage: Storage, folder: str, subject: str, *, wait: bool = False) -
             log.info(f"Waiting for another job to finish with {subject}")
         has_said = True
 
-    with (
-        _on_disk(storage, folder, subject, when_busy)
-        if scheme(folder) == "file"
-        else _leased(storage, folder, subject, when_busy) as check
-    ):
+    with (_on_disk if scheme(folder) == "file" else _leased)(storage, folder, subject, when_busy) as check:
         yield check
 
 
 @contextmanager
 def _on_disk(storage: Storage, folder: str, subject: str, when_busy: Callable[[], None]) -> Iterator[Check]:
     """A folder that was made just for the lock, and has stayed empty, is removed again."""
-    lock, made = (
-        filelock.FileLock(f"{folder}/{_NAME}"),
-        [p for p in (Path(folder), *Path(folder).parents) if not p.exists()],
-    )
+    lock = filelock.FileLock(f"{folder}/{_NAME}")
+    made = [path for path in (Path(folder), *Path(folder).parents) if not path.exists()]
     while not lock.is_locked:
         try:
             storage.make_folder(Path(folder))
@@ -122,6 +116,9 @@ class _Lease:
         except (ValueError, TypeError):
             return {}
 
+    def _is_ours(self, number: int) -> bool:
+        return (self._read(number) or {}).get("id") == self._id
+
     def take(self, when_busy: Callable[[], None]) -> None:
         while self._number < 0:
             numbers = self._numbers()
@@ -163,18 +160,18 @@ class _Lease:
                 fs.pipe_file(path, self._content())  # a server without conditional writes
 
         self._storage.call(f"{self._folder}/{number}", create)
-        if (self._read(number) or {}).get("id") == self._id:  # also after a retry of a write that had succeeded
+        if self._is_ours(number):  # also after a retry of a write that had succeeded
             self._number = number
 
     def renew_until(self, is_over: threading.Event) -> None:
         url = f"{self._folder}/{self._number}"
         while not is_over.wait(RENEW_SECONDS):
             with suppress(HeadraceError, OSError):  # in an outage, no other job can take over either
-                if self._numbers()[-1:] != [self._number] or (self._read(self._number) or {}).get("id") != self._id:
+                if self._numbers()[-1:] != [self._number] or not self._is_ours(self._number):
                     self._is_lost = True
                     return
                 self._storage.call(url, lambda fs, path: fs.pipe_file(path, self._content()))
-        if (self._read(self._number) or {}).get("id") == self._id:
+        if self._is_ours(self._number):
             self._storage.remove(url)
 
     def check(self) -> None:

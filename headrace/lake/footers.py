@@ -1,23 +1,18 @@
-"""Reads every file's footer for what the types of a table depend on, without holding all the footers at once."""
+"""Settles the types of a table's columns from its files' footers, without holding all of those at once."""
 
 import json
 import threading
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection
 
 import pyarrow as pa
 
-from headrace.errors import HeadraceError
-from headrace.lake.declared_schema import as_declared, refuse_unmatched
+from headrace.errors import HeadraceError, suggest
+from headrace.lake.column_mapping import DROPPED, FIELD_ID
 from headrace.lake.listing import Listing
-from headrace.lake.parquet import FOOTER_BUDGET_BYTES, NotParquet, ParquetSource
-from headrace.lake.schema import find_field
+from headrace.lake.parquet import FOOTER_BUDGET_BYTES, NotParquet, ParquetFile
+from headrace.lake.schema import as_declared, column_names, find_field, type_name, unify
+from headrace.lake.selection import Selection
 from headrace.urls import redact_url
-
-
-class Footer(NamedTuple):
-    schema: pa.Schema  # one object for all files that agree
-    has_rows: bool
 
 
 class Footers:
@@ -25,50 +20,51 @@ class Footers:
 
     def __init__(self, label: str | None) -> None:
         self._label, self._lock = label, threading.Lock()
-        self._footers: dict[ParquetSource, Footer] = {}
-        self._schemas: dict[bytes, pa.Schema] = {}
+        self.schemas: dict[ParquetFile, pa.Schema] = {}  # one object for all files that agree
+        self._distinct: dict[bytes, pa.Schema] = {}
+        self._has_rows: dict[ParquetFile, bool] = {}
         self._class_names: dict[tuple[str, ...], str] = {}  # with a file that has them
         self._held_bytes = self._largest_bytes = 0
 
-    def add(self, source: ParquetSource) -> bool:
+    def add(self, file: ParquetFile) -> bool:
         """Return whether the file is parquet. The first files stay open, for the scan that follows."""
         try:
-            metadata = source.open().metadata
+            metadata = file.open().metadata
         except NotParquet:
             return False
-        if source.file.path.encode(errors="replace").decode() != source.file.path:
-            raise HeadraceError(f"The name of {source.url} is not UTF-8. Rename it.")
-        has_rows = any(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
-        key, names = source.schema.remove_metadata().serialize().to_pybytes(), _class_names(source.schema, self._label)
+        if file.path.encode(errors="replace").decode() != file.path:
+            raise HeadraceError(f"The name of {file.url} is not UTF-8. Rename it.")
+        has_rows = any(file.group_rows)
+        key, names = file.schema.remove_metadata().serialize().to_pybytes(), _class_names(file.schema, self._label)
         with self._lock:
-            self._footers[source] = Footer(self._schemas.setdefault(key, source.schema), has_rows)
-            self._class_names |= {} if names is None or not has_rows else {names: source.url}
+            self.schemas[file], self._has_rows[file] = self._distinct.setdefault(key, file.schema), has_rows
+            self._class_names |= {} if names is None or not has_rows else {names: file.url}
             self._held_bytes += metadata.serialized_size
             self._largest_bytes = max(self._largest_bytes, metadata.serialized_size)
-            if self._held_bytes > FOOTER_BUDGET_BYTES and len(self._footers) > 1:
-                source.close()
+            if self._held_bytes > FOOTER_BUDGET_BYTES and len(self.schemas) > 1:
+                file.close()
         return True
 
     def most_threads(self, allowed: int) -> int:
         """Return how many files may be open at once, judging by the largest footer so far."""
         return min(allowed, max(2, FOOTER_BUDGET_BYTES // max(1, self._largest_bytes)))
 
-    def schema(self, source: ParquetSource) -> pa.Schema:
-        return self._footers[source].schema
-
-    def distinct_schemas(self, sources: Iterable[ParquetSource], listing: Listing) -> dict[str, pa.Schema]:
+    def distinct_schemas(self, files: Collection[ParquetFile], listing: Listing) -> dict[str, pa.Schema]:
         """Return each distinct schema, as any log declares it, by the URL of the first of these files that has it.
 
         Files without rows are left out, if there are others: writers often give them a guessed schema.
         """
-        sources = list(sources)
-        first: dict[tuple[int, int], ParquetSource] = {}
-        for source in [source for source in sources if self._footers[source].has_rows] or sources:
-            first.setdefault((id(self.schema(source)), listing.origin(source.file.path)[0]), source)
+        first: dict[tuple[int, int], ParquetFile] = {}
+        for file in list(filter(self._has_rows.get, files)) or files:
+            first.setdefault((id(self.schemas[file]), listing.origin(file.path)[0]), file)
         schemas = {}
-        for (_, origin), source in first.items():
-            url, stored, declared = redact_url(source.url), self.schema(source), listing.declared_schemas.get(origin)
-            refuse_unmatched(url, stored, listing.column_mapping)
+        for (_, origin), file in first.items():
+            url, stored, declared = redact_url(file.url), self.schemas[file], listing.declared_schemas.get(origin)
+            if listing.column_mapping and all(DROPPED in f.name and FIELD_ID not in (f.metadata or {}) for f in stored):
+                raise HeadraceError(  # they would all be taken for null
+                    f"The columns of {url} have no field ids, nor any name that its table maps to a column. Rewrite "
+                    "that file, or for Iceberg set the table's schema.name-mapping.default."
+                )
             schemas[url] = stored if declared is None else as_declared(stored, declared)
         return schemas
 
@@ -90,20 +86,63 @@ class Footers:
         floats = [field.name for field in settled if pa.types.is_floating(field.type)]
         integers = {
             id(schema): [name for name in floats if _has_type(schema, name, pa.types.is_integer)]
-            for schema in self._schemas.values()
+            for schema in self._distinct.values()
         }
-        for source, footer in self._footers.items():
-            for name in integers[id(footer.schema)]:
-                groups = range(source.open().metadata.num_row_groups)
-                statistics = [source.statistics(group, name) for group in groups]
+        for file, schema in self.schemas.items():
+            for name in integers[id(schema)]:
+                groups = range(file.open().metadata.num_row_groups)
+                statistics = [file.statistics(group, name) for group in groups]
                 if any(stats and stats.has_min_max and max(-stats.min, stats.max) > 2**53 for stats in statistics):
-                    other = next(s for s, f in self._footers.items() if _has_type(f.schema, name, pa.types.is_floating))
+                    other = next(f for f, own in self.schemas.items() if _has_type(own, name, pa.types.is_floating))
                     raise HeadraceError(
-                        f"Column {name} is a float in {other.url}, but in {source.url} it holds integers too large "
+                        f"Column {name} is a float in {other.url}, but in {file.url} it holds integers too large "
                         "for one. Rewrite one of them, or leave it out with a glob or a filter on a partition key."
                     )
-            if integers[id(footer.schema)]:
-                source.close()
+            if integers[id(schema)]:
+                file.close()
+
+
+def known_names(listing: Listing, schemas: dict[str, pa.Schema]) -> list[str]:
+    return list(dict.fromkeys([*listing.partitions, *(name for s in schemas.values() for name in column_names(s))]))
+
+
+def settle_types(selection: Selection, listing: Listing, schemas: dict[str, pa.Schema]) -> pa.Schema:
+    """Return one type for each needed or filtered column. Raises if a column is missing or unfit for its use."""
+    asked_by = dict.fromkeys(selection.filter.columns, selection.filter.label) if selection.filter else {}
+    asked_by |= dict.fromkeys(selection.optional, "data.keep")
+    required = (
+        {selection.share_key: "data.val_key", **selection.required} if selection.share_key else selection.required
+    )
+    asked_by |= {name: f"{setting}={name}" for name, setting in required.items()}
+    fields = []
+    for name, setting in asked_by.items():
+        if name in listing.partitions:
+            fields.append(pa.field(name, listing.partitions[name].type))
+            continue
+        if not (unified := unify(name, schemas)):
+            known = known_names(listing, schemas)
+            is_filter = selection.filter and setting == selection.filter.label
+            column = f"column {name}" + (", nor one that it matches," if set("*?[") & set(name) else "")
+            raise HeadraceError(
+                f"{setting}: there is no {column} in {selection.quoted_path}. {suggest(name, known)}"
+                + (f" For the text, write '{name}'." if is_filter else "")
+                + (f" For several, write [{name}]." if setting == "data.keep" and "," in name else "")
+            )
+        lacking = next((path for path, schema in schemas.items() if not find_field(schema, name)), None)
+        if lacking and name in required:
+            having = next(path for path, schema in schemas.items() if find_field(schema, name))
+            raise HeadraceError(
+                f"{setting}: column {name} is in {having} but not in {lacking}. "
+                "Leave that file out with a glob or a filter on a partition key."
+            )
+        if name == selection.label and "struct" in str(unified.type):
+            raise HeadraceError(f"{setting} holds {type_name(unified.type)}. Name one of its fields, as {name}.field.")
+        if name == selection.label and selection.balance and pa.types.is_nested(unified.type):
+            raise HeadraceError(
+                f"sampling.balance needs one label a row, but {setting} holds lists. Use sampling.weight."
+            )
+        fields.append(unified)
+    return pa.schema(fields)
 
 
 def _has_type(schema: pa.Schema, name: str, is_type: Callable[[pa.DataType], bool]) -> bool:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from fsspec.utils import glob_translate
 
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Stat, Storage
+from headrace.lake.threads import in_parallel
 from headrace.urls import scheme
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -19,6 +19,7 @@ _DATA_FILE = re.compile(r"\.parq|(^|/)[^./]+$")  # Hive gives its files no exten
 class Found(NamedTuple):
     """What a file, folder or glob resolves to. Files are keyed by their paths under `root`."""
 
+    quoted_path: str  # as `setting=path`, for messages
     root: str
     matches: dict[str, Stat]
     everything: dict[str, Stat]  # under the root, unless the path named one file
@@ -27,6 +28,7 @@ class Found(NamedTuple):
 
 def find(storage: Storage, path: str, setting: str) -> Found:
     """Resolve a file, folder or glob. A name that exists is taken as it is, whatever signs it holds."""
+    quoted = f"{setting}={path}"
     try:
         stat = storage.stat(path)
     except FileNotFoundError:
@@ -38,20 +40,21 @@ def find(storage: Storage, path: str, setting: str) -> Found:
             stats = {}
         is_meant = partial(_matches, pattern)
         stats |= _with_versions(storage, root, {name: stat for name, stat in stats.items() if is_meant(name)})
-        return Found(root, {name: stat for name, stat in stats.items() if is_meant(name)}, stats, is_meant)
+        return Found(quoted, root, {name: stat for name, stat in stats.items() if is_meant(name)}, stats, is_meant)
     if stat is None:
         stats = _with_versions(storage, path, storage.walk(path))
-        return Found(path, stats, stats)
+        return Found(quoted, path, stats, stats)
     root, _, name = path.rpartition("/")
-    return Found(root, {name: stat._replace(version=stat.version or storage.hashed_version(path))}, {})
+    return Found(
+        quoted, root, {name: stat._replace(version=stat.version or storage.hashed_version(path))}, {}, name.__eq__
+    )
 
 
 def _with_versions(storage: Storage, root: str, stats: dict[str, Stat]) -> dict[str, Stat]:
     """Hash the data files to which their storage gives no version. By size alone, a rewrite could go unseen."""
     names = [name for name, stat in stats.items() if not stat.version and stat.size and _DATA_FILE.search(name)]
-    with ThreadPoolExecutor(storage.threads) as pool:
-        hashes = pool.map(storage.hashed_version, [f"{root}/{name}" for name in names])
-        return stats | {name: Stat(stats[name].size, version) for name, version in zip(names, hashes, strict=True)}
+    hashes = in_parallel(storage.threads, storage.hashed_version, [f"{root}/{name}" for name in names])
+    return stats | {name: Stat(stats[name].size, version) for name, version in zip(names, hashes, strict=True)}
 
 
 def _above_wildcards(storage: Storage, path: str, setting: str) -> str:

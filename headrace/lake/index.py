@@ -137,6 +137,11 @@ class Index:
         mask = self.groups["mask"][group].as_py()
         return None if mask is None else np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8)))
 
+    def row_numbers(self, group: int) -> np.ndarray:
+        """Return the numbers that a row group's kept rows have in their file."""
+        kept = self.kept(group)
+        return self.column("first_row")[group] + (np.arange(self.column("rows")[group]) if kept is None else kept)
+
     def locate(self, row_id: int) -> tuple[str, int]:
         """Return the redacted URL of a row's file, and the row's number in that file."""
         if not 0 <= row_id < self.num_rows:

@@ -1,8 +1,7 @@
 """Builds a table's index: lists and prunes its files, reads their footers, settles the types and scans the rows."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections import Counter, defaultdict
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,20 +11,19 @@ import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
 from headrace.lake import file_order
-from headrace.lake.column_types import known_names, settle_types
-from headrace.lake.constants import defaults_in_use, refuse_stored_keys
-from headrace.lake.footers import Footers
+from headrace.lake.footers import Footers, known_names, settle_types
 from headrace.lake.index import GROUPS, Index, Weighting
 from headrace.lake.labels import Label, read_labels, with_class_names
 from headrace.lake.listing import NOT_IN_VERSION, NOT_PARQUET, DataFile, Listing, list_table
-from headrace.lake.parquet import ParquetSource
-from headrace.lake.scan import Query, scan_file
-from headrace.lake.schema import expand_patterns
+from headrace.lake.parquet import NotParquet, ParquetFile
+from headrace.lake.scan import FileScan
+from headrace.lake.schema import expand_patterns, find_field
 from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
 from headrace.lake.threads import in_parallel
 from headrace.lake.weights import with_weights
 from headrace.order.mixing import GroupCounts
+from headrace.urls import url_under
 
 
 @dataclass(frozen=True)
@@ -43,98 +41,105 @@ class IndexedTable:
 def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     """Index the selected rows and columns of a table. Raises if there is no parquet file or no row is kept."""
     listing = list_table(storage, selection.path, selection.path_setting, selection.version)
-    refuse_stored_keys(storage, listing, selection)
+    _refuse_stored_keys(storage, listing, selection)
     unpruned = _prune(listing, selection)
     if selection.in_reading_order:
-        unpruned = _in_reading_order(listing, unpruned)
-    sources = {
-        number: ParquetSource(storage, listing.root, listing.files[number], listing.column_mapping)
-        for number in unpruned
-    }
+        keys = file_order.sort_keys([file.path for file in listing.files])
+        unpruned.sort(key=lambda number: (listing.origin(listing.files[number].path)[0], keys[number]))
+    files = {n: ParquetFile(storage, listing.root, listing.files[n], listing.column_mapping) for n in unpruned}
     footers = Footers(selection.label)
     threads = partial(footers.most_threads, storage.threads)
-    has_footer = dict(zip(sources, in_parallel(threads, footers.add, sources.values()), strict=True))
-    not_parquet = {source.file.path for number, source in sources.items() if not has_footer[number]}
-    listing = replace(listing, ignored=listing.ignored | dict.fromkeys(not_parquet, NOT_PARQUET))
-    sources = {number: source for number, source in sources.items() if source.file.path not in not_parquet}
-    if not sources:
+    for number, is_parquet in zip(unpruned, in_parallel(threads, footers.add, files.values()), strict=True):
+        if not is_parquet:
+            listing.ignored[files.pop(number).path] = NOT_PARQUET
+    if not files:
         raise HeadraceError(_no_files_message(listing, selection))
 
-    schemas = footers.distinct_schemas(sources.values(), listing)
-    optional = expand_patterns(selection.optional, known_names(listing, schemas), selection.never_matched)
-    optional += [name for name in selection.if_present if name in known_names(listing, schemas)]
-    selection = replace(selection, optional=tuple(optional))
-    needed = tuple(dict.fromkeys([*selection.required, *selection.optional]))
-    share_key = selection.share_key if selection.share != (0, 1) else None
-    hashed = {share_key: "data.val_key"} if share_key else {}
-    schema = settle_types(replace(selection, required={**hashed, **selection.required}), listing, schemas)
+    schemas = footers.distinct_schemas(files.values(), listing)
+    selection = _made_definite(selection, known_names(listing, schemas))
+    schema = settle_types(selection, listing, schemas)
     footers.check_widening(schema)
     if (class_names := footers.class_names()) is not None:
         selection = replace(selection, minus_one_is_null=True, classes=None)  # its names are matched, not its numbers
-    partitions = {key: values for key, values in listing.partitions.items() if schema.get_field_index(key) >= 0}
-    defaults = defaults_in_use(listing, {number: footers.schema(source) for number, source in sources.items()}, schema)
-    query = Query(
-        schema=schema,
-        filter=selection.filter,
-        share=selection.share,
-        share_key=share_key,
-        needed=needed,
-        label=selection.label,
-    )
-    stored = _scan_files(threads, sources, partitions, defaults, query, listing, selection.without)
+    partitions = {key: values.take(list(files)) for key, values in listing.partitions.items() if key in schema.names}
+    defaults = _defaults_in_use(listing, {file.path: footers.schemas[file] for file in files.values()}, schema)
+
+    def scan(place: int, file: ParquetFile) -> pa.Table:
+        constants = {key: values[place] for key, values in partitions.items()}
+        constants |= {name: values[place] for name, values in defaults.items() if values[place].is_valid}
+        left_out = [rows.get(file.path, np.empty(0, np.int64)) for rows in (listing.deleted_rows, selection.without)]
+        with closing(file):
+            name = listing.origin(file.path)[1]
+            return FileScan(file, selection, schema, name, constants, np.sort(np.concatenate(left_out))).result()
+
+    scans = in_parallel(threads, lambda pair: scan(*pair), enumerate(files.values()))
+    stored = pa.concat_tables(scans).append_column("file", [np.repeat(np.arange(len(scans)), list(map(len, scans)))])
     groups = stored if stored["rows"].to_numpy().all() else stored.filter(pc.greater(stored["rows"], 0))
     found_rows = int(stored["stored_rows"].to_numpy().sum())
     if not groups.num_rows:
         raise HeadraceError(_no_rows_message(selection, found_rows))
 
-    files = [source.file for source in sources.values()]
+    indexed = [listing.files[number] for number in files]
     labels, label_counts = _count_labels(groups, selection)
-    strata = _strata(groups, files, len(labels), label_counts)
+    groups = groups.append_column("stratum", [_strata(groups, indexed, len(labels), label_counts)])
     with_nulls = set(pc.list_flatten(groups["with_nulls"]).unique().to_pylist())
+    schema = pa.schema([field.with_nullable(field.name in with_nulls) for field in schema])
     balanced = selection.label if selection.balance else None
     weighting = Weighting(selection.weight, balanced, selection.classes, selection.minus_one_is_null)
     index = Index(
         root=listing.root,
-        files=files,
-        partitions={key: values.take(list(sources)) for key, values in partitions.items() if key in needed},
-        defaults={name: values.take(list(sources)) for name, values in defaults.items() if name in needed},
-        groups=groups.append_column("stratum", pa.array(strata)).select(GROUPS.names).cast(GROUPS).combine_chunks(),
-        schema=pa.schema([schema.field(name).with_nullable(name in with_nulls) for name in needed]),
-        share=None if share_key or selection.share == (0, 1) else selection.share,
+        files=indexed,
+        partitions=partitions,
+        defaults=defaults,
+        groups=groups.select(GROUPS.names).cast(GROUPS).combine_chunks(),
+        schema=with_class_names(schema, selection.label, class_names) if class_names and selection.label else schema,
+        share=None if selection.share_key or selection.share == (0, 1) else selection.share,
         weighting=weighting if weighting.column or weighting.label else None,
         found_rows=found_rows,
         pruned_files=len(listing.files) - len(unpruned),
-        other_files=sorted({file.path for file in listing.files} - {file.path for file in files}),
+        other_files=sorted(file.path for number, file in enumerate(listing.files) if number not in files),
         table_version=listing.table_version,
         column_mapping=listing.column_mapping,
-    )
-    if class_names and selection.label:
-        index = replace(index, schema=with_class_names(index.schema, selection.label, class_names))
+    ).only(selection.needed)
     return IndexedTable(with_weights(storage, index), listing, schemas, selection.label, labels, label_counts)
 
 
-def _scan_files(
-    threads: Callable[[], int],
-    sources: dict[int, ParquetSource],
-    partitions: dict[str, pa.Array],
-    defaults: dict[str, pa.Array],
-    query: Query,
-    listing: Listing,
-    without: Mapping[str, np.ndarray],
-) -> pa.Table:
-    """Join the files' scans, adding a `file` column that counts them from 0. `sources` is keyed by listing offset."""
+def _made_definite(selection: Selection, columns: list[str]) -> Selection:
+    """Return the selection with just the columns that are read from this table, each by its name."""
+    optional = expand_patterns(selection.optional, columns, selection.never_matched)
+    optional += [name for name in selection.if_present if name in columns]
+    share_key = selection.share_key if selection.share != (0, 1) else None
+    return replace(selection, optional=tuple(optional), share_key=share_key)
 
-    def scan_one(number: int) -> pa.Table:
-        with closing(sources[number]) as source:
-            partition = {key: values[number] for key, values in partitions.items()}
-            partition |= {name: values[number] for name, values in defaults.items() if values[number].is_valid}
-            path, none = source.file.path, np.empty(0, np.int64)
-            left_out = np.sort(np.concatenate([listing.deleted_rows.get(path, none), without.get(path, none)]))
-            return scan_file(source, listing.origin(path)[1], partition, query, left_out)
 
-    scans = in_parallel(threads, scan_one, sources)
-    file_of_group = np.repeat(np.arange(len(scans)), [len(scan) for scan in scans])
-    return pa.concat_tables(scans).append_column("file", pa.array(file_of_group))
+def _defaults_in_use(listing: Listing, stored: dict[str, pa.Schema], wanted: pa.Schema) -> dict[str, pa.Array]:
+    """Return the log's value for each wanted column that some of these files lack, with null for the other files."""
+    defaults: dict[str, list[pa.Scalar | None]] = defaultdict(lambda: [None] * len(stored))
+    for place, (path, schema) in enumerate(stored.items()):
+        for name, value in listing.defaults.get(path, {}).items():
+            if wanted.get_field_index(name) >= 0 and not find_field(schema, name):
+                defaults[name][place] = value.cast(wanted.field(name).type)
+    return {name: pa.array(values, wanted.field(name).type) for name, values in defaults.items()}
+
+
+def _refuse_stored_keys(storage: Storage, listing: Listing, selection: Selection) -> None:
+    """Raise if a selected column is a partition key of some files only, and others store it. It would read as null."""
+    if listing.table_version is not None:
+        return
+    selected = {*selection.required, selection.share_key, *(selection.filter.columns if selection.filter else ())}
+    selected.update(expand_patterns(selection.optional, list(listing.partitions), selection.never_matched))
+    for key in [key for key in listing.partitions if key in selected]:
+        for number in np.flatnonzero(listing.partitions[key].is_null()):
+            file = listing.files[number]
+            if f"/{key}=" in url_under(listing.root, file.path):
+                continue
+            parquet = ParquetFile(storage, listing.root, file, listing.column_mapping)
+            with suppress(NotParquet), closing(parquet.open()):
+                if find_field(parquet.schema, key):
+                    raise HeadraceError(
+                        f"{key} is a partition key of some files of {selection.quoted_path}, but a column stored in "
+                        f"{file.path}. Leave one kind out with a glob, or make each kind one of data.parquets."
+                    )
 
 
 def _strata(groups: pa.Table, files: list[DataFile], num_labels: int, label_counts: GroupCounts) -> np.ndarray:
@@ -160,11 +165,6 @@ def _prune(listing: Listing, selection: Selection) -> list[int]:
             f"{selection.filter.label} matches no partition of {selection.quoted_path}.{''.join(hints)}"
         )
     return unpruned
-
-
-def _in_reading_order(listing: Listing, numbers: list[int]) -> list[int]:
-    keys = file_order.sort_keys([file.path for file in listing.files])
-    return sorted(numbers, key=lambda number: (listing.origin(listing.files[number].path)[0], keys[number]))
 
 
 def _no_files_message(listing: Listing, selection: Selection) -> str:

@@ -3,38 +3,34 @@
 import mimetypes
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from headrace.config.extras import require
 from headrace.errors import HeadraceError
-from headrace.lake import delta, delta_log, table_formats
 from headrace.lake.column_mapping import ColumnMapping
+from headrace.lake.formats import FORMATS
+from headrace.lake.formats.base import TableFormat, TableVersion
 from headrace.lake.globbing import Found, find
-from headrace.lake.iceberg_metadata import current_metadata
-from headrace.lake.partitions import is_hidden_folder, is_partition, partition_columns
+from headrace.lake.logs import tables_with
+from headrace.lake.partitions import is_hidden_folder, partition_columns
 from headrace.lake.storage import BROKEN_LINK, Stat, Storage
-from headrace.lake.table_formats import Table
-from headrace.lake.table_version import TableVersion
+from headrace.lake.threads import in_parallel
 from headrace.urls import url_under
 
 UNFINISHED = "_partial"  # the folder in which `pack` writes its files on an object store
 # Some of the reasons for which a file is ignored.
 _EMPTY, NOT_PARQUET, NOT_IN_VERSION = "empty", "not parquet", "not in this version of the table"
 _MARKER = "hidden or a writer's marker"
-_DELETES = (".bin", ".puffin", "-deletes.parquet")  # how the names of the files that list deleted rows end
 
 # A file with such a name is meant to hold rows, so it is an error if it is empty or of another format.
 DATA_NAME = re.compile(
     r"(\.(parquet|parq|pq|orc|avro)(\.(gz|gzip|snappy|zst|zstd|part|incomplete|crdownload))?|(^|/)part-\d[\w-]*)$"
 )
-_RANDOM_PREFIX = re.compile(r"[A-Za-z0-9]{2}")  # the folders in which a Delta table with column mapping puts its files
 # Media files beside a table are too many to open, so they are told by name: by Python's table, not the machine's.
 _MIME_TYPES = mimetypes.MimeTypes()
 
@@ -55,7 +51,7 @@ class Listing:
     files: list[DataFile]
     partitions: dict[str, pa.Array]  # a value for each file
     ignored: dict[str, str]  # the reason, by path
-    # The rest comes from the log of a Delta or an Iceberg table. See `TableVersion`.
+    # The rest comes from the table's log, if it has one. See `TableVersion`.
     table_version: int | None = None
     deleted_rows: dict[str, np.ndarray] = field(default_factory=dict)  # by path
     column_mapping: ColumnMapping | None = None
@@ -73,8 +69,8 @@ class Listing:
 def list_table(storage: Storage, path: str | Sequence[str], setting: str, version: int | None = None) -> Listing:
     """List a table's data files without opening them. Several paths make one table.
 
-    It follows the log of a Delta table, an Iceberg table or a Spark stream, and refuses Hudi tables, wherever in one
-    the path points. `setting` is the name under which errors quote `path`. `version` is by default the newest.
+    It follows the log of any table format, wherever in the table the path points. `setting` is the name under which
+    errors quote `path`. `version` is by default the newest.
     """
     if isinstance(path, str):
         listing = _list_path(storage, path, setting, version)
@@ -88,89 +84,48 @@ def list_table(storage: Storage, path: str | Sequence[str], setting: str, versio
 
 
 def _list_path(storage: Storage, path: str, setting: str, version: int | None) -> Listing:
-    if path.startswith(table_formats.CATALOG) or table_formats.ICEBERG_METADATA.fullmatch(path.rpartition("/")[2]):
-        iceberg = _iceberg(f"{setting}={path}")
-        metadata_url = iceberg.ask_catalog(path) if path.startswith(table_formats.CATALOG) else path
-        folder, snapshot = iceberg.read_version(storage, metadata_url, version)
-        stats = storage.walk(folder)
-        return _of_version(storage, Table(table_formats.ICEBERG, folder), snapshot, Found(folder, stats, stats))
-    root, stats, everything, _ = found = find(storage, path, setting)
-    is_one_file = bool(stats) and not everything
-    if is_one_file:
-        found = found._replace(is_meant=stats.__contains__)
-    ignored = {} if is_one_file else _not_data(stats)
+    for kind in FORMATS:
+        if logged := kind.look_up(storage, path, version):
+            stats = storage.walk(logged.table)
+            return _of_version(storage, kind, logged, Found(f"{setting}={path}", logged.table, stats, stats))
+    found = find(storage, path, setting)
+    root, stats, everything = found.root, found.matches, found.everything
+    ignored = _not_data(stats) if everything else {}  # a file that is asked for by name is meant
     if broken := [name for name, reason in ignored.items() if reason == BROKEN_LINK.version]:
         raise HeadraceError(f"{root}/{broken[0]} is a link to nothing. Fetch what it stands for, or remove it.")
     if any(name.startswith(f"{UNFINISHED}/") for name in everything) and "_SUCCESS" not in everything:
         raise HeadraceError(f"{setting}={path} is still being packed, or its packing was cut short. Pack it anew.")
     names = sorted(stats.keys() - ignored.keys())
-    if is_one_file:
-        tables = list(filter(None, [table_formats.table_around(storage, root)]))
-    else:
-        tables = _tables_with(storage, root, names, everything)
-    table_formats.refuse_links(storage, root, names, tables)
     of_version = None
-    for table in tables:
-        if table.format == table_formats.SPARK_STREAM:
-            own = [url for name in names if (url := f"{root}/{name}").startswith(f"{table.url}/")]
-            left_out = table_formats.uncommitted(storage, table, own)
-            ignored |= {url.removeprefix(f"{root}/"): "not committed by the Spark stream" for url in left_out}
-        elif logged := _read_log(storage, table, found, version, f"{setting}={path}"):
-            of_version = _of_version(storage, table, logged, found)
+    for kind, table in tables_with(storage, root, names, everything):
+        if kind.has_versions and len(table) > len(root):
+            raise HeadraceError(
+                f"{root} holds the {kind.name} table {table.removeprefix(root + '/')}. Point at one {kind.name} table "
+                "at a time, or list several, so that its log is honoured."
+            )
+        if logged := kind.read_version(storage, table, version, found):
+            of_version = _of_version(storage, kind, logged, found)
+        own = [url for name in names if (url := f"{root}/{name}").startswith(f"{table}/")]
+        for url in kind.uncommitted(storage, table, own):
+            ignored[url.removeprefix(f"{root}/")] = f"not committed by the {kind.name}"
     names = [name for name in names if name not in ignored]
     files = [DataFile(name, *stats[name]) for name in names]
     return of_version or Listing(root, files, partition_columns(root, names), ignored)
 
 
-def _iceberg(needed_by: str) -> Any:
-    require("pyiceberg", needed_by)
-    from headrace.lake import iceberg
-
-    return iceberg
-
-
-def _read_log(storage: Storage, table: Table, found: Found, version: int | None, source: str) -> TableVersion | None:
-    """Return a version of the table around the found files, or None if they are merely in a folder inside its own."""
-    if table.format == table_formats.HUDI:
-        raise HeadraceError(
-            f"{source} reads {table.url}, an {table.format} table, whose files include replaced and deleted rows. "
-            "Headrace does not read its log; export it as parquet, Delta or Iceberg."
-        )
-    if len(table.url) > len(found.root):
-        raise HeadraceError(
-            f"{found.root} holds the {table.format} table {table.url.removeprefix(found.root + '/')}. Point at one "
-            f"{table.format} table at a time, or list several, so that its log is honoured."
-        )
-    if table.format == table_formats.ICEBERG:
-        return _iceberg(source).read_version(storage, current_metadata(storage, table.url), version)[1]
-    listed = found.everything if table.url == found.root and found.everything else None
-    logged = delta.read_version(storage, table.url, version, listed)
-    return logged if _is_deltas_own(storage, table.url, logged, found.root) else None
-
-
-def _is_deltas_own(storage: Storage, table: str, version: TableVersion, folder: str) -> bool:
-    """Return whether a folder is one in which a Delta table keeps its files, or has kept them."""
-    below = folder.removeprefix(table).split("/")[1:]
-    if all(map(is_partition, below)) or any(url.startswith(f"{folder}/") for url in version.files):
-        return True
-    if version.column_mapping and _RANDOM_PREFIX.fullmatch("/".join(below)):
-        return True
-    return any(f"{table}/{path}".startswith(f"{folder}/") for path in delta_log.removed_files(storage, table))
-
-
-def _of_version(storage: Storage, table: Table, version: TableVersion, found: Found) -> Listing:
+def _of_version(storage: Storage, kind: TableFormat, version: TableVersion, found: Found) -> Listing:
     """List those files of a version that the user's path means. For the whole table, some may lie outside it."""
-    root, is_whole = found.root, found.root == table.url and found.matches is found.everything
+    root, is_whole = found.root, found.root == version.table and found.matches is found.everything
     names = [url.removeprefix(f"{root}/") for url in version.files]
     outside = [name for name, url in zip(names, version.files, strict=True) if name == url]
     places = {name: place for place, name in enumerate(names) if found.is_meant(name)}
     if not is_whole:
         places, outside = {name: places[name] for name in places.keys() - set(outside)}, []
-    with ThreadPoolExecutor(storage.threads) as pool:
-        stats = found.matches | dict(zip(outside, pool.map(partial(_stat_if_there, storage), outside), strict=True))
+    looked_up = in_parallel(storage.threads, partial(_stat_if_there, storage), outside)
+    stats = found.matches | dict(zip(outside, looked_up, strict=True))
     if missing := sorted(name for name in places if not stats.get(name)):
-        raise HeadraceError(f"The {table.format} table {table.url} lists {missing[0]}, which is missing.")
-    names, log_folder = sorted(places), f"{table.log_url.removeprefix(root + '/')}/"
+        raise HeadraceError(f"The {kind.name} table {version.table} lists {missing[0]}, which is missing.")
+    names, log_folder = sorted(places), f"{version.table}/{kind.log_folder}/".removeprefix(f"{root}/")
     taken = pa.array([places[name] for name in names], pa.int64())
     return Listing(
         root,
@@ -178,7 +133,7 @@ def _of_version(storage: Storage, table: Table, version: TableVersion, found: Fo
         {key: values.take(taken) for key, values in version.partitions.items()},
         ignored={
             name: _MARKER
-            if name.startswith(log_folder) or name.endswith(_DELETES)
+            if name.startswith(log_folder) or name.endswith(kind.delete_suffixes)
             else _why_not_data(name, stat) or NOT_IN_VERSION
             for name, stat in found.matches.items()
             if name not in places
@@ -245,20 +200,6 @@ def _joined(listings: dict[str, Listing], setting: str) -> Listing:
         defaults={moved(part, path): values for part in parts for path, values in part.defaults.items()},
         origins=origins,
     )
-
-
-def _tables_with(storage: Storage, root: str, names: list[str], everything: dict[str, Stat]) -> list[Table]:
-    """Return the tables that `root` lies in, or that hold any of its files in `names`."""
-    tables = [
-        table
-        for table in table_formats.tables_within(root, everything)
-        if table.url == root or any(f"{root}/{name}".startswith(f"{table.url}/") for name in names)
-    ]
-    if tables and tables[0].url == root:
-        return tables
-    parent, _, name = root.rpartition("/")
-    around = table_formats.table_around(storage, parent, name)
-    return [around, *tables] if around else tables
 
 
 def _not_data(stats: dict[str, Stat]) -> dict[str, str]:

@@ -12,12 +12,8 @@ from headrace.urls import scheme
 
 def stored_rows(index: Index, file: int) -> np.ndarray:
     """Return the numbers, within one of the index's files, of the rows that it keeps."""
-    first_rows, counts = index.column("first_row"), index.column("rows")
-    pieces = [np.empty(0, np.int64)]
-    for group in range(*np.searchsorted(index.column("file"), [file, file + 1])):
-        kept = index.kept(group)
-        pieces.append(first_rows[group] + (np.arange(counts[group]) if kept is None else kept))
-    return np.concatenate(pieces)
+    groups = range(*np.searchsorted(index.column("file"), [file, file + 1]))
+    return np.concatenate([np.empty(0, np.int64), *map(index.row_numbers, groups)])
 
 
 def _location(index: Index, file: int) -> str:

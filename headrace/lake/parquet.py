@@ -39,24 +39,24 @@ class NotParquet(Exception):
 class _RemoteFile(io.RawIOBase):
     """A remote file as Arrow sees it. Each read is one byte range, from the disk cache or from storage."""
 
-    def __init__(self, source: "ParquetSource") -> None:
-        self._source, self._position = source, 0
+    def __init__(self, file: "ParquetFile") -> None:
+        self._file, self._position = file, 0
         self.fetched: dict[str, bytes] = {}  # the ranges that came from storage, by cache key
 
     def readable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._source.file.size)[whence]
+        self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position
 
     def read_buffer(self, count: int) -> pa.Buffer:
-        source, start = self._source, self._position
-        self._position = end = min(start + count, source.file.size)
-        key = f"{source.identity} {start}-{end}"
-        content = source.storage.cache.get(key)
+        file, start = self._file, self._position
+        self._position = end = min(start + count, file.size)
+        key = f"{file.identity} {start}-{end}"
+        content = file.storage.cache.get(key)
         if content is None and end > start:
-            content = self.fetched[key] = source.storage.read(source.url, start, end)  # type: ignore[assignment]
+            content = self.fetched[key] = file.storage.read(file.url, start, end)  # type: ignore[assignment]
         return pa.py_buffer(content or b"")
 
     def read(self, size: int = -1) -> bytes:
@@ -68,13 +68,13 @@ class _ReadBegun(Exception):
 
 
 class _NoContent(_RemoteFile):
-    """A file of the right size, of which nothing can be read. See `ParquetSource.check`."""
+    """A file of the right size, of which nothing can be read. See `ParquetFile.check`."""
 
     def read_buffer(self, count: int) -> NoReturn:
         raise _ReadBegun(_ReadBegun.MESSAGE)
 
 
-class ParquetSource:
+class ParquetFile:
     """One listed version of a parquet file, local or remote. Call `open` before anything else.
 
     Bytes from storage are returned or cached only once a check, made after reading them, shows that the file is still
@@ -84,7 +84,8 @@ class ParquetSource:
     def __init__(
         self, storage: Storage, root: str, file: DataFile, column_mapping: ColumnMapping | None = None
     ) -> None:
-        self.storage, self.file, self.column_mapping = storage, file, column_mapping
+        self.storage, self.column_mapping = storage, column_mapping
+        self.path, self.size, self.version = file
         self.url = url_under(root, file.path)
         self.remote = scheme(self.url) != "file"
         self.identity = f"{self.url} {file.size} {file.version}"
@@ -111,7 +112,7 @@ class ParquetSource:
 
     def _check_unchanged(self) -> None:
         try:
-            change = None if self.storage.is_unchanged(self.url, Stat(*self.file[1:])) else "rewritten"
+            change = None if self.storage.is_unchanged(self.url, Stat(self.size, self.version)) else "rewritten"
         except FileNotFoundError:
             change = "removed"
         if change:
@@ -139,7 +140,7 @@ class ParquetSource:
             raise
         if not self.remote or file.fetched:
             self._check_unchanged()
-        if self.remote and self.file.version:
+        if self.remote and self.version:
             for key, content in file.fetched.items():
                 self.storage.cache.put(key, content)
 
@@ -157,7 +158,7 @@ class ParquetSource:
         return HeadraceError(f"Cannot read {self.url}: {reason}.{way_out}")
 
     def _read_footer(self, file: Any) -> pq.FileMetaData:
-        size = self.file.size
+        size = self.size
         file.seek(max(0, size - _TAIL_BYTES))
         tail = file.read(_TAIL_BYTES)
         length = int.from_bytes(tail[-8:-4], "little") + 8  # the footer, its 4-byte length and the magic number
@@ -170,9 +171,9 @@ class ParquetSource:
     def _no_footer_error(self, head: bytes) -> Exception:
         if head == b"PARE":
             return OSError("it is encrypted")
-        if not self.file.size:
+        if not self.size:
             return OSError("it is empty, so its rows are missing. Restore it, or remove it or leave it out with a glob")
-        if head == _MAGIC or DATA_NAME.search(self.file.path):
+        if head == _MAGIC or DATA_NAME.search(self.path):
             return OSError("it has no parquet footer. It is cut short, still being written, or not parquet")
         return NotParquet()
 
@@ -192,9 +193,14 @@ class ParquetSource:
         )
         return reader
 
-    def leaves(self, name: str) -> list[int]:
-        """Return the numbers of the column chunks that store a column. There are none if the file lacks it."""
-        return self._leaves.get(name, [])
+    @property
+    def group_rows(self) -> list[int]:
+        """The number of rows in each row group."""
+        return [self.metadata.row_group(group).num_rows for group in range(self.metadata.num_row_groups)]
+
+    def leaves(self, *names: str) -> list[int]:
+        """Return the ascending numbers of the column chunks that store these columns, if the file has them."""
+        return sorted({leaf for name in names for leaf in self._leaves.get(name, ())})
 
     def check(self, names: Iterable[str]) -> None:
         """Raise if the footer's entry for a chunk of these columns is damaged or encrypted.
@@ -202,14 +208,12 @@ class ParquetSource:
         pyarrow 27 would abort the process on a look at such an entry. But it raises while it plans a read of them all,
         so this plans one, and lets it fail at the first byte.
         """
-        leaves = sorted({leaf for name in names for leaf in self.leaves(name)} - self._checked_leaves)
+        leaves = [leaf for leaf in self.leaves(*names) if leaf not in self._checked_leaves]
         if not leaves:
             return
-        groups = [n for n in range(self.metadata.num_row_groups) if self.metadata.row_group(n).num_rows]
+        groups = np.flatnonzero(self.group_rows).tolist()
         try:  # the reader keeps its error, so a name for it here would make a cycle through C++
-            next(
-                self._reader(_NoContent(self), pre_buffer=True).iter_batches(1, groups, leaves, use_threads=False), None
-            )
+            list(self._reader(_NoContent(self), pre_buffer=True).iter_batches(1, groups, leaves, use_threads=False))
         except (OSError, ValueError, pa.ArrowException, _ReadBegun) as error:
             if _ReadBegun.MESSAGE not in str(error):
                 raise self._unreadable(error) from None
@@ -220,7 +224,7 @@ class ParquetSource:
         self.check(names)
         row_group, chunks = self.metadata.row_group(group), []
         stored = pq.ParquetSchema(self.metadata)  # `metadata.schema` makes a cycle, which would outlive `close`
-        for leaf in sorted({leaf for name in names for leaf in self.leaves(name)}):
+        for leaf in self.leaves(*names):
             chunks.append(row_group.column(leaf))
             if chunks[-1].physical_type != stored.column(leaf).physical_type:  # `statistics` would abort
                 raise self._unreadable(OSError("its footer gives a column two types, so it is damaged"))
@@ -233,33 +237,30 @@ class ParquetSource:
     def stored_bytes(self, group: int, names: Sequence[str]) -> int:
         """Return the uncompressed size of these columns in a row group, less any checksums that Headrace wrote."""
         size = sum(chunk.total_uncompressed_size for chunk in self.chunks(group, names))
-        if self._checksum_bytes is None:
-            return size
-        return size - sum(
-            self._checksum_bytes[group][leaf] for leaf in {n for name in names for n in self.leaves(name)}
+        return (
+            size if self._checksum_bytes is None else size - int(self._checksum_bytes[group, self.leaves(*names)].sum())
         )
 
     @cached_property
-    def _checksum_bytes(self) -> list[list[int]] | None:
+    def _checksum_bytes(self) -> np.ndarray | None:
         text = (self.metadata.metadata or {}).get(CHECKSUM_BYTES.encode())
         try:
-            sizes = np.array(json.loads(text), np.int64) if text else None
+            sizes = np.array(json.loads(text or "[]"), np.int64)
         except (ValueError, OverflowError) as error:
             raise self._unreadable(error) from None
-        is_ours = sizes is not None and sizes.shape == (self.metadata.num_row_groups, self.metadata.num_columns)
-        return sizes.tolist() if sizes is not None and is_ours else None
+        return sizes if sizes.shape == (self.metadata.num_row_groups, self.metadata.num_columns) else None
 
     def read(
-        self, group: int, schema: pa.Schema, partition: Mapping[str, pa.Scalar], *, keep_dictionaries: bool = False
+        self, group: int, schema: pa.Schema, constants: Mapping[str, pa.Scalar], *, keep_dictionaries: bool = False
     ) -> pa.Table:
         """Read a row group's columns, in the types of `schema`.
 
-        A partition key wins over a stored column of its name. A column that the file lacks is all null. With
+        A constant, such as a partition key, wins over a stored column. A column that the file lacks is all null. With
         `keep_dictionaries`, text and bytes that are stored as a dictionary stay one: see `schema.expanded`.
         """
         num_rows = self.metadata.row_group(group).num_rows
-        stored = [f for f in schema if f.name not in partition and find_field(self.schema, f.name)]
-        columns = {name: pa.repeat(partition[name], num_rows) for name in schema.names if name in partition}
+        stored = [f for f in schema if f.name not in constants and find_field(self.schema, f.name)]
+        columns = {name: pa.repeat(constants[name], num_rows) for name in schema.names if name in constants}
         if stored:
             self.check(field.name for field in stored)
             with self._open_file() as file:
@@ -273,7 +274,7 @@ class ParquetSource:
         return pa.table(arrays, names=schema.names)
 
     def _read_in_slices(self, file: Any, group: int, fields: list[pa.Field]) -> dict[str, pa.ChunkedArray]:
-        leaves = sorted({leaf for field in fields for leaf in self.leaves(field.name)})
+        leaves = self.leaves(*(field.name for field in fields))
         reader = self._reader(file)
         batches = reader.iter_batches(self._slice_rows(group, fields), [group], leaves, use_threads=False)
         renamed = (renamed_batch(batch, self.column_mapping) for batch in batches)
@@ -302,6 +303,9 @@ class ParquetSource:
         size = sum(chunk.total_uncompressed_size for chunk in self.chunks(group, [f.name for f in fields]))
         rows = max(1, self.metadata.row_group(group).num_rows * _SLICE_BYTES // max(size, _SLICE_BYTES))
         return min(rows, _SLICE_ROWS_WITH_BLOBS) if any("binary" in str(f.type) for f in fields) else rows
+
+
+ParquetSource = ParquetFile
 
 
 def _is_all_in_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.urls import scheme
 
@@ -42,17 +42,20 @@ def keep_private(storage: Storage, out: str, sources: Iterable[str | None], *, i
 
 
 def files_read(storage: Storage, settings: PipelineSettings, indexes: Sequence[Index]) -> Iterator[str]:
-    """Yield the URLs of the files of these splits, and then of a sample of the image files that their cells name."""
-    for index in indexes:
-        yield from map(index.url, range(len(index.files)))
     for index in indexes:
         for name, table in (index.sources or {"": index}).items():
             data = settings.by_source()[name].data if name else settings.data
-            root = data.image_root or table.root
-            for column in {data.columns.get(role, role) for role in ("image", "mask")} & set(table.schema.names):
-                for path in _sampled_paths(storage, table.only([column])):
-                    path = path.removeprefix("file://").removeprefix("file:")
-                    yield os.path.join(root, path) if scheme(root) == "file" else root  # noqa: PTH118
+            columns = {data.columns.get(role, role) for role in ("image", "mask")}
+            yield from files_behind(storage, table, columns, data.image_root or table.root)
+
+
+def files_behind(storage: Storage, index: Index, path_columns: Iterable[str], root: str) -> Iterator[str]:
+    """Yield the URLs of a table's files, and of a sample of the files that these columns name, starting from `root`."""
+    yield from map(index.url, range(len(index.files)))
+    for column in set(path_columns) & set(index.schema.names):
+        for path in _sampled_paths(storage, index.only([column])):
+            path = path.removeprefix("file://").removeprefix("file:")
+            yield os.path.join(root, path) if scheme(root) == "file" else root  # noqa: PTH118
 
 
 def _sampled_paths(storage: Storage, index: Index) -> Iterator[str]:
@@ -63,7 +66,7 @@ def _sampled_paths(storage: Storage, index: Index) -> Iterator[str]:
     )
     if kind != pa.large_string() and (not is_struct or index.column("bytes").sum() > _MOST_ROW_BYTES * index.num_rows):
         return
-    reader, groups = Reader(index, storage), range(0, len(rows), len(rows) // _SAMPLED_GROUPS + 1)
+    reader, groups = Source(index, storage), range(0, len(rows), len(rows) // _SAMPLED_GROUPS + 1)
     step = int(rows[list(groups)].sum()) // _SAMPLED_PATHS + 1
     for group in groups:
         for cell in filter(None, reader.read(group)[0][::step].to_pylist()):

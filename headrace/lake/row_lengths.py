@@ -9,7 +9,7 @@ import pyarrow as pa
 from headrace.lake.disk_cache import DiskCache
 from headrace.lake.schema import expanded
 
-LENGTHS = "\0lengths"  # the column in which a `Reader` gives them
+LENGTHS = "\0lengths"  # the column in which a `Source` gives them
 
 
 @dataclass(frozen=True)

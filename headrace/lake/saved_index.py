@@ -84,7 +84,7 @@ class _Changes:
 
 def _archive(indexes: Sequence[Index], sources: list[str]) -> bytes:
     files, other_files, groups, masks, shares = (_Pool() for _ in range(5))
-    headers, parts = [], {}
+    headers, parts = [], dict[str, bytes | memoryview]()
     offsets: dict[str, list[np.ndarray]] = defaultdict(list)  # in a pool, for each index
     constants: dict[str, dict[int, pa.Array]] = defaultdict(dict)  # by column, and then by the index's place
     for place, index in enumerate(indexes):
@@ -225,8 +225,9 @@ def _from_pools(parts: dict[str, bytes]) -> list[Index]:
 
 
 def _from_format_1(facts: dict[str, Any], parts: dict[str, bytes]) -> Index:
+    facts["files"] = [DataFile(*file) for file in facts["files"]]
     return Index(
-        **facts | {"files": [DataFile(*file) for file in facts["files"]]},
+        **facts,
         partitions=_columns(parts["partitions"]),
         defaults=_columns(parts["defaults"]) if "defaults" in parts else {},
         row_weights=np.frombuffer(parts["weights"], "<f4") if "weights" in parts else None,

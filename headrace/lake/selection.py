@@ -33,6 +33,11 @@ class Selection:
     balance: bool = False
 
     @property
+    def needed(self) -> tuple[str, ...]:
+        """The columns that the index has, once any patterns are expanded."""
+        return tuple(dict.fromkeys([*self.required, *self.optional]))
+
+    @property
     def quoted_path(self) -> str:
         """The path as messages quote it: `setting=path`, redacted."""
         path = self.path if isinstance(self.path, str) else f"[{', '.join(self.path)}]"

@@ -4,8 +4,7 @@ import glob
 import logging
 import os
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial, reduce
 from hashlib import file_digest
 from operator import and_
@@ -79,9 +78,7 @@ class Storage:
 
         def worth_retrying(state: tenacity.RetryCallState) -> bool:
             error = state.outcome.exception() if state.outcome else None
-            if not isinstance(error, Exception) or is_mistake(error):
-                return False
-            if is_denial(error) and may_be_denied:
+            if not isinstance(error, Exception) or is_mistake(error) or (may_be_denied and is_denial(error)):
                 return False
             if is_denial(error):  # once, with a new client, in case the credentials have been renewed
                 fsspec.get_filesystem_class(scheme(url)).clear_instance_cache()
@@ -183,7 +180,8 @@ class Storage:
                 fs.pipe_file(path, bytes(content))
                 return
             folder, _, name = path.rpartition("/")
-            with _removed_on_error(fs, f"{folder}/.{name}.{uuid.uuid4().hex}.tmp") as draft:
+            draft = f"{folder}/.{name}.{uuid.uuid4().hex}.tmp"
+            try:
                 if scheme(url) == "file":
                     self._write_to_disk(Path(draft), content, self._mode_at(Path(path)))
                 else:
@@ -191,6 +189,10 @@ class Storage:
                     with fs.open(draft, "wb") as file:
                         file.write(content)
                 fs.mv(draft, path)
+            except BaseException:
+                if fs.exists(draft):
+                    fs.rm_file(draft)
+                raise
 
         try:
             self.call(url, put)
@@ -216,13 +218,3 @@ class Storage:
         elif self.exists(url):  # fsspec would take the name for a pattern
             for file in [url] if self.stat(url) else [f"{url}/{name}" for name in self.walk(url)]:
                 self.call(file, lambda fs, path: fs.rm_file(path))
-
-
-@contextmanager
-def _removed_on_error(fs: fsspec.AbstractFileSystem, path: str) -> Iterator[str]:
-    try:
-        yield path
-    except BaseException:
-        if fs.exists(path):
-            fs.rm_file(path)
-        raise

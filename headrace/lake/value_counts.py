@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.lake.index import Index, from_bytes, to_bytes
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.lake.threads import in_parallel
 
@@ -25,7 +25,7 @@ def count_values(storage: Storage, index: Index, field: pa.Field) -> pa.Table:
     key = repr(("values", _VERSION, index.root, index.fingerprint()))
     if (cached := storage.cache.get(key)) is not None:
         return from_bytes(cached)
-    reader = Reader(index, storage)
+    reader = Source(index, storage)
 
     def count(group: int) -> pa.Table:
         counted = pc.value_counts(reader.read(group)[field.name].drop_null())

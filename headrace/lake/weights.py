@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index, Weighting
 from headrace.lake.labels import read_labels
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.lake.threads import in_parallel
 
@@ -49,7 +49,7 @@ def _read_columns(storage: Storage, index: Index, how: Weighting) -> tuple[list[
 
     Classes count from 1, with 0 for no label. A column that is not used is a single 1.
     """
-    reader = Reader(index.only([name for name in index.schema.names if name in (how.column, how.label)]), storage)
+    reader = Source(index.only([name for name in index.schema.names if name in (how.column, how.label)]), storage)
     one = np.ones(1, np.uint8)
 
     def read(group: int) -> tuple[np.ndarray, pa.Array, np.ndarray]:

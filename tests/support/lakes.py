@@ -17,7 +17,7 @@ from pyiceberg.expressions.literals import literal
 from pyiceberg.typedef import Record
 from pyroaring import BitMap64
 
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from tests.support.tables import raw
 
 _ALPHANUMERIC = string.digits + string.ascii_uppercase + string.ascii_lowercase
@@ -31,7 +31,7 @@ def delta_rows(table):
 def assert_reads_as(path, expected):
     """A table has these columns and rows, in any order."""
     pipe = raw(path, "['*']")
-    index, reader = pipe.split.index, Reader(pipe.split.index, pipe.storage)
+    index, reader = pipe.split.index, Source(pipe.split.index, pipe.storage)
     found = pa.concat_tables(map(reader.read, range(index.groups.num_rows)))
     assert sorted(found.column_names) == sorted(expected.column_names)
     found = found.select(expected.column_names)

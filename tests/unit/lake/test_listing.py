@@ -5,6 +5,7 @@ import os
 from collections import Counter
 
 import fsspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.fs
 import pytest
@@ -12,6 +13,8 @@ from deltalake import write_deltalake
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 from headrace.errors import HeadraceError
+from headrace.lake.formats import FORMATS
+from headrace.lake.formats.base import TableFormat, TableVersion
 from headrace.lake.partitions import partition_folder
 from tests.support.tables import column, raw, write
 
@@ -28,6 +31,29 @@ def test_hudi_and_a_damaged_iceberg_table_are_refused_from_anywhere_in_them(tmp_
     write(tmp_path / "t/data/2024/01/0.parquet", {"id": [1]})
     with pytest.raises(HeadraceError, match=f"Apache {name} table"):
         raw(f"{tmp_path}/t{within}", "[id]")
+
+
+class Ledger(TableFormat):
+    """Each version is a JSON file that maps the data files to their deleted rows."""
+
+    name, log_folder = "Ledger", "_ledger"
+
+    def read_version(self, storage, table, version, found):
+        number = version or max(map(int, storage.walk(f"{table}/_ledger")))
+        files = json.loads(storage.read(f"{table}/_ledger/{number}"))
+        deleted = {f"{table}/{name}": np.array(rows, np.int64) for name, rows in files.items()}
+        return TableVersion(table, number, list(deleted), pa.schema({"id": pa.int64()}), deleted_rows=deleted)
+
+
+def test_a_new_table_format_is_one_class_and_one_entry(tmp_path, monkeypatch):
+    for module in ("listing", "logs"):
+        monkeypatch.setattr(f"headrace.lake.{module}.FORMATS", (*FORMATS, Ledger()))
+    write(tmp_path / "a/0.parquet", {"id": [0, 1]})
+    write(tmp_path / "b/0.parquet", {"id": [2, 3]})
+    touch(tmp_path / "_ledger/1", json.dumps({"a/0.parquet": []}))
+    touch(tmp_path / "_ledger/2", json.dumps({"a/0.parquet": [0], "b/0.parquet": []}))
+    assert (column(tmp_path, "id"), column(tmp_path / "a", "id")) == ([1, 2, 3], [1])
+    assert column(tmp_path, "id", "data.version=1") == [0, 1]
 
 
 def test_a_neighbours_log_does_not_matter(tmp_path, caplog):

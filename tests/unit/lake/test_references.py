@@ -15,7 +15,7 @@ from pyiceberg import types
 from pyiceberg.transforms import BucketTransform
 
 from headrace.errors import HeadraceError
-from headrace.lake.index import Index
+from headrace.lake.saved_index import load_index, save_index
 from headrace.pipeline.history import index_as_text
 from tests.support import lakes
 from tests.support.tables import raw, write
@@ -127,7 +127,7 @@ def test_a_value_from_the_manifest_is_filtered_on_and_saved_with_the_index(tmp_p
     lakes.import_file(table, tmp_path / "hive.parquet", pa.table({"id": [3], "lang": ["en"]}))
     pipe = raw(table.location(), "[id,lang]", "data.filter=lang = 'en'")
     assert sorted(pipe.batch(0)["id"][:2]) == [1, 3]
-    index, loaded = pipe.split.index, Index.load(pipe.split.index.save())
+    index, loaded = pipe.split.index, load_index(save_index(pipe.split.index))
     assert (loaded.defaults, loaded.fingerprint()) == (index.defaults, index.fingerprint())
     table.append(pa.table({"id": [4], "lang": ["en"]}))
     later, state = raw(table.location(), "[id,lang]", "data.filter=lang = 'en'"), pipe.pins() | {"step": 0}

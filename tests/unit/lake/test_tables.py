@@ -10,7 +10,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from headrace.errors import HeadraceError
-from headrace.lake.index import Index
+from headrace.lake.saved_index import load_index, save_index
 from tests.support.tables import column, epoch, raw, write
 
 
@@ -158,7 +158,7 @@ def test_a_file_that_changes_under_a_pipeline_is_noticed(tmp_path):
 
 def test_a_saved_index_locates_the_same_rows(table):
     index = raw(table, "[id,label]", "data.filter=id % 7 = 0").split.index
-    loaded = Index.load(index.save())
+    loaded = load_index(save_index(index))
     assert [loaded.locate(row) for row in range(18)] == [
         (f"{table}/label={i // 30}/0.parquet", i % 30) for i in range(0, 120, 7)
     ]

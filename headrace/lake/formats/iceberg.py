@@ -1,15 +1,43 @@
-"""Finds the current metadata file of an Iceberg table in its folder, where there is no catalog to ask."""
+"""Finds the current metadata file of an Apache Iceberg table: from its catalog, or else in its folder."""
 
 import gzip
 import json
+import re
 from collections import defaultdict
+from types import ModuleType
 from typing import NamedTuple
 
+from headrace.config.extras import require
 from headrace.errors import HeadraceError, first_line
+from headrace.lake.formats.base import TableFormat, TableVersion
+from headrace.lake.globbing import Found
 from headrace.lake.storage import Storage
-from headrace.lake.table_formats import CATALOG, ICEBERG_METADATA
 
+_CATALOG = "iceberg://"  # begins the path of a table that is looked up in a catalog
+_NUMBERED = re.compile(r"v?(?P<number>\d+)(-[\w-]+)?(\.gz)?\.metadata\.json(\.gz)?")
 _HINT = "version-hint.text"
+
+
+class Iceberg(TableFormat):
+    name, log_folder, data_folder = "Apache Iceberg", "metadata", "data"
+    log_file, delete_suffixes = re.compile(r"[^/]*\.metadata\.json(\.gz)?"), (".puffin", "-deletes.parquet")
+
+    def read_version(self, storage: Storage, table: str, version: int | None, found: Found) -> TableVersion:
+        return _snapshots(found.quoted_path).read_version(storage, _current_metadata(storage, table), version)
+
+    def look_up(self, storage: Storage, path: str, version: int | None) -> TableVersion | None:
+        if not path.startswith(_CATALOG) and not _NUMBERED.fullmatch(path.rpartition("/")[2]):
+            return None
+        snapshots = _snapshots(path)
+        metadata_url = snapshots.ask_catalog(path) if path.startswith(_CATALOG) else path
+        return snapshots.read_version(storage, metadata_url, version)
+
+
+def _snapshots(needed_by: str) -> ModuleType:
+    require("pyiceberg", needed_by)
+    from headrace.lake.formats import iceberg_snapshot
+
+    return iceberg_snapshot
 
 
 class _Metadata(NamedTuple):
@@ -22,11 +50,11 @@ class _Metadata(NamedTuple):
     last_ms: int
 
 
-def current_metadata(storage: Storage, table: str) -> str:
+def _current_metadata(storage: Storage, table: str) -> str:
     """Return the URL of the file that the table's hint names, or else of the last file of the folder's latest table."""
     folder = f"{table}/metadata"
     names = storage.walk(folder)
-    numbers = {name: int(match["number"]) for name in names if (match := ICEBERG_METADATA.fullmatch(name))}
+    numbers = {name: int(match["number"]) for name in names if (match := _NUMBERED.fullmatch(name))}
     if _HINT in names and (hint := storage.read(f"{folder}/{_HINT}").decode(errors="replace").strip()):
         candidates = [name for name in names if hint.isdecimal() and numbers.get(name) == int(hint)]
         candidates = candidates or [name for name in (hint, f"{hint}.metadata.json") if name in names]
@@ -45,7 +73,7 @@ def current_metadata(storage: Storage, table: str) -> str:
 def _ambiguous(table: str, found: str) -> HeadraceError:
     return HeadraceError(
         f"The Apache Iceberg table {table} has {found}, so only its catalog knows the current one. "
-        f"Give the metadata file's path, or {CATALOG}CATALOG/NAMESPACE.TABLE."
+        f"Give the metadata file's path, or {_CATALOG}CATALOG/NAMESPACE.TABLE."
     )
 
 

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 from uuid import UUID
 
@@ -23,10 +22,10 @@ from pyiceberg.transforms import IdentityTransform
 
 from headrace.errors import HeadraceError, first_line
 from headrace.lake.column_mapping import Column
+from headrace.lake.formats.base import TableVersion, UnsupportedFeature
 from headrace.lake.schema import plain_type
 from headrace.lake.storage import Storage
-from headrace.lake.table_formats import CATALOG
-from headrace.lake.table_version import TableVersion, UnsupportedFeature
+from headrace.lake.threads import in_parallel
 from headrace.urls import url_under
 
 # Files are ruled out by partition values of these types. Those of any type stand in for a column that a file lacks.
@@ -43,12 +42,12 @@ def _plain_url(location: str) -> str:
 
 def ask_catalog(url: str) -> str:
     """Return the URL of the current metadata file of `iceberg://CATALOG/NAMESPACE.TABLE`."""
-    catalog, _, name = url.removeprefix(CATALOG).partition("/")
+    catalog, _, name = url.partition("://")[2].partition("/")
     try:
         return _plain_url(load_catalog(catalog).load_table(name).metadata_location)
     except Exception as error:  # each kind of catalog has its own
         raise HeadraceError(
-            f"Cannot find {url}: {first_line(error).rstrip('.')}. Write it as {CATALOG}CATALOG/NAMESPACE.TABLE, "
+            f"Cannot find {url}: {first_line(error).rstrip('.')}. Write it as iceberg://CATALOG/NAMESPACE.TABLE, "
             "with the catalog set up in .pyiceberg.yaml or in PYICEBERG_CATALOG__ variables."
         ) from None
 
@@ -92,14 +91,14 @@ class _Files(FileIO):
     delete = new_output
 
 
-def read_version(storage: Storage, metadata_url: str, snapshot_id: int | None) -> tuple[str, TableVersion]:
-    """Return the table's folder and one of its snapshots, by default the current one."""
+def read_version(storage: Storage, metadata_url: str, snapshot_id: int | None) -> TableVersion:
+    """Read one of the table's snapshots, by default the current one."""
     try:
         metadata = FromInputFile.table_metadata(_File(storage, metadata_url))
         above, recorded_folder = metadata_url.rpartition("/")[0], _plain_url(metadata.location)
         folder = above.removesuffix("/metadata") if above.endswith("/metadata") else recorded_folder
         files = _Files(storage, recorded_folder=recorded_folder, folder=folder)
-        return folder, _read_snapshot(metadata, files, snapshot_id, folder, storage.threads)
+        return _read_snapshot(metadata, files, snapshot_id, folder, storage.threads)
     except (HeadraceError, MemoryError):
         raise
     except Exception as error:
@@ -129,6 +128,7 @@ def _read_snapshot(metadata: Any, files: _Files, snapshot_id: int | None, folder
     name_mapping, urls = metadata.name_mapping(), [files.url(task.file.file_path) for task in tasks]
     keys, defaults = _values_outside_files(metadata.specs(), schema, [task.file for task in tasks])
     return TableVersion(
+        table=folder,
         number=snapshot.snapshot_id if snapshot else None,
         files=urls,
         partitions=keys,
@@ -173,11 +173,8 @@ def _values_outside_files(
         ]
         kind = schema_to_pyarrow(field.field_type, include_field_ids=False)
         column = pa.array([value.bytes if isinstance(value, UUID) else value for value in values], plain_type(kind))
-        if (
-            field in schema.fields
-            and str(field.field_type) in _KEY_TYPES
-            and all(field_id in p for p in places.values())
-        ):
+        is_key_of_all = field in schema.fields and all(field_id in own for own in places.values())
+        if is_key_of_all and str(field.field_type) in _KEY_TYPES:
             keys[name] = column
             continue
         for own, value in zip(defaults, column, strict=True):
@@ -201,8 +198,7 @@ def _deleted_rows(tasks: list[Any], files: _Files, threads: int) -> dict[str, np
         return {path.as_py(): own.values.to_numpy() for path, own in zip(paths, positions, strict=True)}
 
     delete_files = {file.file_path: file for task in tasks for file in task.delete_files}
-    with ThreadPoolExecutor(threads) as pool:
-        contents = dict(zip(delete_files, pool.map(read, delete_files.values()), strict=True))
+    contents = dict(zip(delete_files, in_parallel(threads, read, delete_files.values()), strict=True))
     deleted_rows = {}
     for task in tasks:
         path, applying = task.file.file_path, [contents[file.file_path] for file in task.delete_files]

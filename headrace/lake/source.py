@@ -1,0 +1,126 @@
+"""The part of a pipeline that lists a table's row groups and reads one."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.lake.index import Index
+from headrace.lake.parquet import FOOTER_BUDGET_BYTES, ParquetFile
+from headrace.lake.row_lengths import LENGTHS
+from headrace.lake.schema import expanded, has_dictionary
+from headrace.lake.storage import Storage
+from headrace.urls import scheme
+
+SOURCE = "\0source"
+_CACHED_FOOTERS = 512
+_SAMPLED_ROWS = 32
+_LEAST_SAVED_BYTES = 2**18
+_LEAST_SAVING = 4  # times
+
+
+@dataclass(frozen=True)
+class Source:
+    """An index's row groups, read by number: each with the index's columns and its kept rows, in one piece.
+
+    If the index has `lengths`, they come as the column `LENGTHS`. If it joins several tables, the column `SOURCE` has
+    the offset of the group's own among them. Any thread may read.
+    """
+
+    index: Index
+    storage: Storage
+
+    @property
+    def groups(self) -> pa.Table:
+        """A row for each row group, with its number of rows and its size. See `index.GROUPS`."""
+        return self.index.groups
+
+    @cached_property
+    def _readers(self) -> list["_TableReader"]:
+        return [_TableReader(table, self.storage) for table in self.index.tables]
+
+    @cached_property
+    def _first_groups(self) -> list[int]:
+        return [0, *accumulate(table.groups.num_rows for table in self.index.tables)]
+
+    def read(self, group: int) -> pa.Table:
+        return self._read(group, compact=False)
+
+    def read_compact(self, group: int) -> pa.Table:
+        """As `read`, for a cache. Text and bytes that repeat a lot stay dictionaries, for `gather` to expand.
+
+        Windows are sized by the footers, which count such a value once. This keeps their memory near that size.
+        """
+        return self._read(group, compact=True)
+
+    def _read(self, group: int, *, compact: bool) -> pa.Table:
+        source = bisect_right(self._first_groups, group) - 1
+        reader, group = self._readers[source], group - self._first_groups[source]
+        index, table, added = reader.index, reader.read_compact(group) if compact else reader.read(group), {}
+        if index.lengths:
+            added[LENGTHS] = index.lengths.of(index.group_identity(group), table)
+        if self.index.sources:
+            added[SOURCE] = np.full(index.column("rows")[group], source, np.int16)
+        return pa.table([*table.columns, *added.values()], [*table.column_names, *added]) if added else table
+
+
+class _TableReader:
+    """Reads one table, and remembers the footers of the files that it read last."""
+
+    def __init__(self, index: Index, storage: Storage) -> None:
+        self.index, self._storage = index, storage
+        self._files: dict[int, ParquetFile] = {}  # by file, the most recently used last
+        self._footer_bytes: dict[int, int] = {}
+        self._lock = threading.Lock()
+        self._values_repeat = True  # whether they did in the last row group that was read compactly
+
+    def _open(self, file: int) -> ParquetFile:
+        index = self.index
+        with self._lock:
+            parquet = self._files.pop(file, None)
+            self._files[file] = parquet = parquet or ParquetFile(
+                self._storage, index.root, index.files[file], index.column_mapping
+            )
+        size = parquet.open().metadata.serialized_size
+        with self._lock:
+            if file in self._files and file not in self._footer_bytes:
+                self._footer_bytes[file] = size
+                while len(self._files) > 2 and (
+                    len(self._files) > _CACHED_FOOTERS or sum(self._footer_bytes.values()) > FOOTER_BUDGET_BYTES
+                ):
+                    oldest = next(iter(self._files))
+                    del self._files[oldest]
+                    self._footer_bytes.pop(oldest, None)
+        return parquet
+
+    def read(self, group: int, *, keep_dictionaries: bool = False) -> pa.Table:
+        index = self.index
+        file, number = (int(index.column(name)[group]) for name in ("file", "number"))
+        table = self._open(file).read(number, index.schema, index.constants(file), keep_dictionaries=keep_dictionaries)
+        table, kept = table.combine_chunks(), index.kept(group)
+        return table if kept is None or not table.num_columns else table.take(kept)
+
+    def read_compact(self, group: int) -> pa.Table:
+        table = self.read(group, keep_dictionaries=self._values_repeat)
+        if not any(has_dictionary(field.type) for field in table.schema):
+            self._values_repeat = _is_large_saving(table.nbytes, int(self.index.column("bytes")[group]))
+            return table
+        sample = table.take(list(range(0, table.num_rows, -(-table.num_rows // _SAMPLED_ROWS))))
+        plain_bytes = expanded(sample).nbytes * table.num_rows // sample.num_rows
+        self._values_repeat = is_worth_it = _is_large_saving(plain_bytes, table.nbytes)
+        return table if is_worth_it else expanded(table)
+
+
+def count_threads(indexes: Iterable[Index], storage: Storage, *, cores: int) -> int:
+    """Return how many row groups to read at once. Reads from a disk wait for the CPU, and each takes memory."""
+    is_on_disk = all(scheme(table.root) == "file" for index in indexes for table in index.tables)
+    return min(storage.threads, cores + 1) if is_on_disk else storage.threads
+
+
+def _is_large_saving(plain_bytes: int, compact_bytes: int) -> bool:
+    return plain_bytes > max(_LEAST_SAVING * compact_bytes, compact_bytes + _LEAST_SAVED_BYTES)
