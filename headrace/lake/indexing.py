@@ -83,6 +83,7 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     labels, label_counts = _count_labels(groups, selection)
     groups = groups.append_column("stratum", [_strata(groups, indexed, len(labels), label_counts)])
     with_nulls = set(pc.list_flatten(groups["with_nulls"]).unique().to_pylist())
+    with_nulls.discard(selection.weight)  # `with_weights` refuses any among the kept rows
     schema = pa.schema([field.with_nullable(field.name in with_nulls) for field in schema])
     balanced = selection.label if selection.balance else None
     weighting = Weighting(selection.weight, balanced, selection.classes, selection.minus_one_is_null)

@@ -60,6 +60,12 @@ def test_weights_are_read_again_from_the_pinned_rows_of_a_table_that_has_changed
     assert check_unchanged(storage, loaded, selection).weights.tobytes() == index.weights.tobytes()
 
 
+def test_kept_weights_stay_integers_if_only_rows_that_are_left_out_lack_one(tmp_path):
+    path = write(tmp_path / "t.parquet", {"id": [0, 1], "w": [None, 2]})
+    pipe = raw(path, "[w]", "data.filter=id = 1", "sampling.weight=w", "shuffle.enabled=true")
+    assert pipe.batch(0)["w"].dtype == np.int64
+
+
 def test_a_class_labels_minus_one_weighs_nothing_after_a_resume_too(tmp_path, storage):
     path = labelled(tmp_path / "t.parquet", [0, 1, 1, -1], names=["0", "1"])
     selection = Selection(path=str(path), required={"label": "label"}, label="label", balance=True)
