@@ -164,13 +164,19 @@ def _run(command: Callable[[CommandLine], object], arguments: argparse.Namespace
     except SystemExit as request:  # Ray turns SIGTERM into this
         status = request.code if isinstance(request.code, int) else 1
     except Exception as error:
-        if type(error).__name__ in ("ActorUnavailableError", "ActorDiedError", "LocalRayletDiedError"):
+        if _has_lost_ray(error):
             print(f"error: Ray has lost a process on the driver's node, or has stopped: {error}", file=sys.stderr)
         elif cure_for(error):
             print(f"error: {safe_to_show(last_line(error))}.{cure_for(error)}", file=sys.stderr)
         else:
             print(safe_to_show(traceback.format_exc()), end="", file=sys.stderr)
     _exit_now(status)
+
+
+def _has_lost_ray(error: Exception) -> bool:
+    if not (ray := sys.modules.get("ray.exceptions")):  # a command that needs no Ray never imports it
+        return False
+    return isinstance(error, ray.ActorUnavailableError | ray.ActorDiedError | ray.LocalRayletDiedError)
 
 
 def _exit_now(status: int) -> NoReturn:

@@ -81,7 +81,7 @@ class Display:
         elif isinstance(event, PoolTimed):
             self.stage_times = event.stage_times
         elif isinstance(event, Validated):
-            epochs = (event.step + self._step_range.step_shift) / self._step_range.steps_per_epoch
+            epochs = (event.step - self._step_range.first_step_of(0)) / self._step_range.steps_per_epoch
             log.info(f"Epoch {epochs:.4g}: validation {scores(event.metrics)}")
 
     def _start(self, event: Started) -> None:

@@ -17,7 +17,7 @@ from headrace.images.augment import Augmenter
 from headrace.images.codecs import pillow
 from headrace.images.codecs.decode import UPRIGHT, Cell, StoredImage, may_have_16_bits
 from headrace.images.codecs.depth import BitDepth, WatchedDepth
-from headrace.images.evaluation import fit, stretch
+from headrace.images.evaluation import fit
 from headrace.images.live import as_targets, expanded
 from headrace.images.normalize import split_off_normalize
 from headrace.images.ops import TransformError
@@ -38,10 +38,7 @@ class Preprocess:
         self._settings, self._facts = settings, facts
         if not (size := facts.get("image_size")):
             return
-        is_detector = facts["task"] == "detect"
-        listed = settings.val_augment
-        if listed is None:  # the first release recorded none
-            listed = (stretch if is_detector else fit)(*np.broadcast_to(size, 2).tolist())
+        listed = fit(*np.broadcast_to(size, 2).tolist()) if settings.val_augment is None else settings.val_augment
         self._augmenter = Augmenter(
             split_off_normalize(expanded(listed, "val_augment"), "val_augment")[0],
             "val_augment",
@@ -49,8 +46,7 @@ class Preprocess:
             max_pixels=settings.data.max_pixels,
             depth=BitDepth(settings.data.image_bits),
         )
-        # torchvision's detectors normalise for themselves.
-        self._normalizer = Normalizer([0] * 3, [1] * 3) if is_detector else Normalizer(facts["mean"], facts["std"])
+        self._normalizer = Normalizer(facts["mean"], facts["std"])
 
     def __call__(self, images: Any) -> torch.Tensor:
         if not self._facts.get("image_size"):

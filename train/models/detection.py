@@ -7,7 +7,7 @@ from torch import nn
 
 from headrace.config.training_settings import Model
 from headrace.errors import HeadraceError, suggest
-from train.models.vision import SMALL_CNN, conv_block
+from train.models.vision import SMALL_CNN, conv_block, image_sides
 
 
 def check_detector(config: Model) -> None:
@@ -28,10 +28,9 @@ def detector(config: Model, facts: Mapping[str, Any]) -> nn.Module:
     """Builds a detector, which takes images in 0..1 and normalises them itself. Its class 0 is the background."""
     from torchvision import models
 
-    size = facts["image_size"] if isinstance(facts["image_size"], list) else [facts["image_size"]]
     args: dict[str, Any] = {"num_classes": len(facts["classes"]) + 1}
     if not config.name.startswith("ssd"):  # SSD models resize to a fixed size of their own
-        args |= {"min_size": min(size), "max_size": max(size)}
+        args |= {"min_size": min(image_sides(facts)), "max_size": max(image_sides(facts))}
     args |= {"image_mean": facts["mean"], "image_std": facts["std"]} | config.args
     if config.name != SMALL_CNN:
         backbone_weights = "DEFAULT" if config.pretrained else None

@@ -16,6 +16,11 @@ from train.models.hub import from_hub
 SMALL_CNN = "cnn"
 
 
+def image_sides(facts: Mapping[str, Any]) -> list[int]:
+    """The height and width of the task's images."""
+    return np.broadcast_to(facts["image_size"], 2).tolist()
+
+
 def conv_block(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
 
@@ -76,10 +81,9 @@ def check_image_model(config: Model) -> None:
 
 def image_model(config: Model, facts: Mapping[str, Any], outputs: int | None = None) -> nn.Module:
     """Builds a model of normalised N×3×H×W floats, with an output for each class. With 0 it gives features."""
-    size = facts["image_size"] if isinstance(facts["image_size"], list) else [facts["image_size"]] * 2
     name, num_classes = timm_name(config.name), len(facts["classes"]) if outputs is None else outputs
     if name == SMALL_CNN:
-        return small_cnn(num_classes, image_size=min(size), **config.args)
+        return small_cnn(num_classes, image_size=min(image_sides(facts)), **config.args)
     head_facts = facts if outputs is None else {**facts, "classes": []}
     if name is None:
         kind, options = "AutoModelForImageClassification", {"num_labels": num_classes} | config.args
@@ -110,7 +114,7 @@ def timm_model(name: str, config: Model, facts: Mapping[str, Any], **args: Any) 
     """Builds it for the task's image size."""
     import timm
 
-    size = np.broadcast_to(facts["image_size"], 2).tolist()
+    size = image_sides(facts)
     args["pretrained"] = config.pretrained
     defaults = timm.models.get_pretrained_cfg(name) if ":" not in name else None
     if defaults and defaults.fixed_input_size and list(defaults.input_size[1:]) != size:

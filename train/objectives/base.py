@@ -30,6 +30,10 @@ class Objective(ABC):
     monitor = "loss"  # the metric that picks the best epoch
     predict_settings: tuple[str, ...] = ()  # those of the section `predict` that act, besides `out` and `file_rows`
     predicts_positions = False  # whether `predict` needs the batch's `frame` and `stored_size`
+    uses_text_model = False  # whether `model.text` acts
+    model_normalises = False  # whether the model takes images in 0..1, and applies their mean and std itself
+    has_background_class = False  # whether the model's output 0 is one, before those of the classes
+    pretrained_changes_layers = False  # whether a saved model can only be rebuilt under its own `model.pretrained`
 
     def __init__(self, model: Model, facts: Mapping[str, Any]) -> None:
         self.config, self.facts = model, facts
@@ -43,6 +47,10 @@ class Objective(ABC):
     def num_outputs(self) -> int:
         """What a user's model is given as `num_classes`."""
         return len(self.facts["classes"])
+
+    def facts_with_one_more_output(self) -> Mapping[str, Any] | None:
+        """The facts under which the model's head is one output wider, or None if the table does not decide that."""
+        return {**self.facts, "classes": [*self.facts["classes"], "one more"]} if self.facts["classes"] else None
 
     def check_model(self) -> None:  # noqa: B027
         """Raises, before any model is built, if `model.name` is unknown."""

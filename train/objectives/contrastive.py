@@ -16,11 +16,10 @@ from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
 from train.models.hub import logits_of
 from train.models.matching import EMBEDDING_WIDTH, DualEncoder, Projected
-from train.models.text import check_text_model, text_model
 from train.models.vision import image_model
 from train.objectives.base import as_column
+from train.objectives.image_text import OnImagesAndTexts
 from train.objectives.on_images import OnImages
-from train.objectives.text import token_inputs
 
 _VALIDATION_CANDIDATES = 1024
 
@@ -132,19 +131,12 @@ class ViewMatcher(Matcher):
         return functional.normalize(torch.stack(vectors, dim=1).float(), dim=2), 1 / self._temperature
 
 
-class CaptionMatcher(Matcher):
-    """CLIP. `model.name` is the image model, `model.text` the text model. A user's own must act as `DualEncoder`."""
-
-    def check_model(self) -> None:
-        super().check_model()
-        check_text_model(self.config.text, self.facts)
+class CaptionMatcher(OnImagesAndTexts, Matcher):
+    """CLIP. A user's own model must act as `DualEncoder` does."""
 
     def build_model(self) -> nn.Module:
-        text = text_model(self.config.text, self.facts, pretrained=self.config.pretrained, num_classes=EMBEDDING_WIDTH)
+        text = self.build_text_model()  # first, since the order decides what each draws from the seed
         return DualEncoder(image_model(self.config, self.facts, EMBEDDING_WIDTH), text)
-
-    def inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
-        return *super().inputs(batch), *token_inputs(batch)
 
     def embed(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, Any]:
         images, texts, scale = model(*self.inputs(batch))

@@ -52,7 +52,7 @@ class Detector(Objective):
 
     monitor = "map"
     predict_settings = ("min_score",)
-    predicts_positions = True
+    predicts_positions = model_normalises = has_background_class = pretrained_changes_layers = True
 
     def __init__(self, model: Model, facts: Mapping[str, Any]) -> None:
         require("pycocotools", "task=detect")
@@ -111,9 +111,8 @@ class Detector(Objective):
         least, rows = _LEAST_SCORE if options.min_score is None else options.min_score, []
         for found, frame, size in zip(model(list(_images(batch))), batch["frame"], batch["stored_size"], strict=True):
             (origin, end), extent = frame.view(2, 2), size.flip(0)
-            corners = ((found["boxes"].view(-1, 2, 2) - origin) / (end - origin)).clamp(0, 1).sort(
-                dim=1
-            ).values * extent
+            shares = (found["boxes"].view(-1, 2, 2) - origin) / (end - origin)  # of the stored image's sides
+            corners = shares.clamp(0, 1).sort(dim=1).values * extent
             kept = (found["scores"] > least) & (found["labels"] > 0) & (corners[:, 1] > corners[:, 0]).all(dim=1)
             rows.append((found["labels"][kept] - 1, found["scores"][kept], corners[kept].flatten()))
         labels, scores, numbers = map(torch.cat, zip(*rows, strict=True))

@@ -7,6 +7,7 @@ from headrace.loader.device import Tensors
 from train.models.hub import logits_of
 from train.models.text import check_text_model, text_model
 from train.objectives.classify import Classifier
+from train.objectives.on_images import OnImages
 from train.objectives.text import token_inputs
 
 
@@ -19,19 +20,25 @@ class SummedLogits(nn.Module):
         return logits_of(self.image(image)) + logits_of(self.text(input_ids, attention_mask=attention_mask))
 
 
-class CatalogueClassifier(Classifier):
-    """Classifies rows that have an image and a text. `model.name` is the image model, `model.text` the text model."""
+class OnImagesAndTexts(OnImages):
+    """An objective with two models: `model.name` for each row's image, and `model.text` for its text."""
 
-    predict_settings = ("top",)
+    uses_text_model = True
 
     def check_model(self) -> None:
         super().check_model()
         check_text_model(self.config.text, self.facts)
 
-    def build_model(self) -> nn.Module:
-        config, num_classes = self.config, len(self.facts["classes"])
-        text = text_model(config.text, self.facts, pretrained=config.pretrained, num_classes=num_classes)
-        return SummedLogits(super().build_model(), text)
+    def build_text_model(self) -> nn.Module:
+        return text_model(self.config.text, self.facts, pretrained=self.config.pretrained, num_classes=self.num_outputs)
 
     def inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
         return *super().inputs(batch), *token_inputs(batch)
+
+
+class CatalogueClassifier(OnImagesAndTexts, Classifier):
+    predict_settings = ("top",)
+
+    def build_model(self) -> nn.Module:
+        text = self.build_text_model()  # first, since the order decides what each draws from the seed
+        return SummedLogits(super().build_model(), text)

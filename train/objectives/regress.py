@@ -27,18 +27,19 @@ class _InLabelUnits:
 
     def __call__(self, model: nn.Module, inputs: Any, output: Any) -> torch.Tensor:
         values = logits_of(output).float()
-        return values.view(len(values), *np.shape(self.mean)) * values.new_tensor(self.std) + values.new_tensor(
-            self.mean
-        )
+        values = values.view(len(values), *np.shape(self.mean))
+        return values * values.new_tensor(self.std) + values.new_tensor(self.mean)
 
 
 class Regressor(OnImages):
-    monitor = "loss"
     predict_settings = ("embeddings",)
 
     @property
     def num_outputs(self) -> int:
         return np.size(self.facts["label_mean"])
+
+    def facts_with_one_more_output(self) -> Mapping[str, Any]:
+        return {**self.facts, **dict.fromkeys(("label_mean", "label_std"), [1.0] * (self.num_outputs + 1))}
 
     def build_model(self) -> nn.Module:
         return image_model(self.config, self.facts, self.num_outputs)
@@ -60,10 +61,8 @@ class Regressor(OnImages):
 
     def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
         errors = self._errors(model, batch)
-        centred = (
-            batch["label"][batch["valid"]].view(-1, self.num_outputs).cpu().double().numpy() - self.facts["label_mean"]
-        )
-        wide = errors.cpu().double().numpy()
+        labels = batch["label"][batch["valid"]].view(-1, self.num_outputs)
+        centred, wide = labels.cpu().double().numpy() - self.facts["label_mean"], errors.cpu().double().numpy()
         sums = {"absolute": np.abs(wide), "squared": wide**2, "labels": centred, "squared_labels": centred**2}
         return {"loss": self._loss(errors), "terms": batch["valid"].sum()} | {k: v.sum(axis=0) for k, v in sums.items()}
 

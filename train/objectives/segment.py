@@ -80,9 +80,8 @@ class Segmenter(OnImages):
 
     def _stored_mask(self, scores: torch.Tensor, frame: torch.Tensor, height: int, width: int) -> np.ndarray:
         """The class of each of the stored image's pixels. Those that the model did not see are `ignore`."""
-        ends = (
-            frame.view(2, 2).float() / frame.new_tensor(scores.shape[:0:-1]).float() * 2 - 1
-        )  # as `grid_sample` counts
+        # `grid_sample` counts from −1 to 1 across the scores.
+        ends = frame.view(2, 2).float() / frame.new_tensor(scores.shape[:0:-1]).float() * 2 - 1
         xs, ys = (
             ends[0, axis].lerp(ends[1, axis], (torch.arange(side, device=ends.device) + 0.5) / side)
             for axis, side in enumerate((width, height))

@@ -32,7 +32,7 @@ def start_from(model: nn.Module, saved: Mapping[str, Any], objective: Objective)
     _check_architecture(objective, before, shapes_of(model), trained, set(head))
     loaded = {name: trained[name] for name in common - head.keys()}
     for name in common & head.keys() if shared else ():
-        loaded[name] = _carried(name, current[name], trained[name], head[name], before, facts)
+        loaded[name] = _carried(name, current[name], trained[name], head[name], before, objective)
     model.load_state_dict(loaded, strict=False)
     if head and shared:
         log.info(
@@ -56,13 +56,10 @@ def _with_positions_resized(model: nn.Module, trained: Mapping[str, torch.Tensor
 
 def _growing_tensors(model: nn.Module, objective: Objective) -> dict[str, Growth]:
     """The head's tensors, which show when the model is built with one output more."""
-    facts, wider = objective.facts, copy.copy(objective)
-    if "label_mean" in facts:
-        wider.facts = {**facts, **dict.fromkeys(("label_mean", "label_std"), [1.0] * (objective.num_outputs + 1))}
-    elif facts["classes"]:
-        wider.facts = {**facts, "classes": [*facts["classes"], "one more"]}
-    else:
+    if (facts := objective.facts_with_one_more_output()) is None:
         return {}
+    wider = copy.copy(objective)
+    wider.facts = facts
     shapes = shapes_of(model)
     return {
         name: tuple(wide - own for wide, own in zip(shape, shapes[name], strict=True))
@@ -99,20 +96,15 @@ def _guessed_head(
 
 
 def _carried(
-    name: str,
-    fresh: torch.Tensor,
-    trained: torch.Tensor,
-    growth: Growth,
-    before: Mapping[str, Any],
-    facts: Mapping[str, Any],
+    name: str, fresh: torch.Tensor, trained: torch.Tensor, growth: Growth, before: Mapping[str, Any], now: Objective
 ) -> torch.Tensor:
     """One of a head's tensors, with the trained rows of the classes that both models have."""
-    shared, added = shared_classes(before, facts), len(facts["classes"]) - len(before["classes"])
+    shared, added = shared_classes(before, now.facts), len(now.facts["classes"]) - len(before["classes"])
     axes = [axis for axis, step in enumerate(growth) if step]
     expected = [size - added * step for size, step in zip(fresh.shape, growth, strict=True)]
     if len(axes) != 1 or list(trained.shape) != expected or len(fresh.movedim(axes[0], 0)) % growth[axes[0]]:
         return fresh  # it has no rows that belong to one class
-    if facts["task"] == "detect":  # torchvision's class 0 is the background
+    if now.has_background_class:
         shared = {0: 0} | {new + 1: old + 1 for new, old in shared.items()}
     are_adjacent = "bbox_pred" in name  # Faster R-CNN's four numbers of a box for each class
     return with_shared_rows(
@@ -140,7 +132,7 @@ def _check_architecture(
     config = before.get("model_config", {})
     if "image_size" in before and "vocab_size" in before:
         settings["model.text"] = config.get("text")
-    if before["task"] == "detect":
+    if objective.pretrained_changes_layers:
         settings["model.pretrained"] = config.get("pretrained")
     listed = " ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
     raise HeadraceError(f"model.init_from holds another architecture{evidence}. It was saved with {listed}.")

@@ -14,7 +14,7 @@ import torch
 import yaml
 
 from headrace.config.extras import optional
-from headrace.config.training_settings import RunSettings
+from headrace.config.training_settings import Logging
 from headrace.errors import first_line
 from headrace.images.contact_sheet import contact_sheet
 from headrace.loader.device import Tensors
@@ -36,7 +36,8 @@ class Dashboards:
     Their files are written on this node. For a remote `run.dir`, `flush` copies them there at each checkpoint.
     """
 
-    def __init__(self, settings: RunSettings, run: RunDir, learner: Learner, cleanup: ExitStack) -> None:
+    def __init__(self, config: Logging, run: RunDir, learner: Learner, cleanup: ExitStack, *, run_yaml: str) -> None:
+        """`run_yaml` has the run's settings, for Weights & Biases to show."""
         self._run, self._learner = run, learner
         self._is_remote = scheme(run.url) != "file"
         self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._is_remote else run.url)
@@ -45,20 +46,20 @@ class Dashboards:
         self._writer = self._wandb = None
         self._metrics_file = MetricsFile(run, learner.step)
         cleanup.callback(self.flush)
-        if settings.logging.tensorboard:
+        if config.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             # A resumed run hides what was logged after its checkpoint.
             writer = SummaryWriter(self._folder / "tensorboard", purge_step=learner.step + 1 if learner.step else 0)
             self._writer = cleanup.enter_context(writer)
-        if settings.logging.wandb:
+        if config.wandb:
             options = {"project": "headrace", "name": run.url.rpartition("/")[2], "resume": "allow"}
             options |= {"id": sha256(f"{run}{run.record()}".encode()).hexdigest()[:16], "dir": str(self._folder)}
             wandb = optional("wandb", "logging.wandb=true")
             # wandb's own metadata would record the command line, secrets included.
             quiet = wandb.Settings(silent=True, x_disable_meta=True, console="off")
-            config = yaml.safe_load(settings.as_yaml())
-            self._wandb = wandb.init(**{**options, "settings": quiet, "config": config, **settings.logging.wandb_args})
+            shown = yaml.safe_load(run_yaml)
+            self._wandb = wandb.init(**{**options, "settings": quiet, "config": shown, **config.wandb_args})
             cleanup.callback(self._wandb.finish)
 
     def log(self, event: Progress | Validated) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from headrace.config.training_settings import RunSettings
+from headrace.config.training_settings import RunSettings, Train
 from headrace.errors import HeadraceError, suggest
 from headrace.loader.device import Tensors
 from headrace.order.draws import derive
@@ -29,7 +29,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, _DTYPES[precision], enabled=precision != "fp32")
 
 
-def _seed(*parts: int | str) -> None:
+def _seed_generators(*parts: int | str) -> None:
     """Seeds the global generators. Doing so at every step makes dropout repeatable with no random state to save."""
     key = int(derive(*parts)[0])
     seed_globals(key)
@@ -37,10 +37,13 @@ def _seed(*parts: int | str) -> None:
         torch.cuda.manual_seed(key)
 
 
-def _accumulate(sums: dict[str, Any], more: Mapping[str, Any]) -> None:
-    """Adds each of `more` to the entry of the same name in `sums`, in place."""
-    for name, value in more.items():
-        sums[name] = sums[name] + value if name in sums else value
+def _total(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Adds up the entries of each name, in order."""
+    sums: dict[str, Any] = {}
+    for part in parts:
+        for name, value in part.items():
+            sums[name] = sums[name] + value if name in sums else value
+    return sums
 
 
 def _each_source(batch: Tensors) -> list[tuple[int, Tensors]]:
@@ -62,29 +65,25 @@ class Learner:
 
     def __init__(
         self,
-        settings: RunSettings,
         objective: Objective,
-        device: torch.device,
+        model: torch.nn.Module,
+        updater: Updater,
+        config: Train,
         *,
-        total_steps: int,
-        start: Mapping[str, Any] | None = None,
+        seed: int,
+        batch_size: int,
     ) -> None:
-        """Builds the model on `device`. `start` is the content of a `model.pt` to take the first weights from."""
-        self._settings, self.objective, self.device = settings, objective, device
+        self.objective, self.model, self.updater = objective, model, updater
+        self._config, self._seed, self._batch_size = config, seed, batch_size
+        self.device = next(model.parameters()).device
         self.rank = distributed.get_rank() if distributed.is_initialized() else 0
         self._world_size = distributed.get_world_size() if distributed.is_initialized() else 1
-        _seed(settings.seed, "weights")
-        self.model = weights.starting_model(objective, start)
-        self._frozen_norms = weights.freeze(self.model, settings.model.freeze)
-        self.model.to(device)
-        if not any(parameter.ndim > 4 for parameter in self.model.parameters()):
-            self.model.to(memory_format=torch.channels_last)
-        self.updater = Updater(settings, self.model, device, total_steps)
-        self._is_layout_settled = not settings.model.target  # Headrace's own models all take channels-last
+        self._frozen_norms = weights.frozen_norms(model)
+        self._is_layout_settled = not objective.config.target  # Headrace's own models all take channels-last
         self.step = 0  # the number of steps done
         self.validated: Validated | None = None  # the latest validation
-        self.best: dict[str, Any] | None = None  # the metric, value and step of the best validation that ended an epoch
-        self._counts = torch.zeros(len(objective.counters), dtype=torch.int64, device=device)
+        self.best: dict[str, Any] | None = None  # the metric, value, step and epoch of the best epoch's validation
+        self._counts = torch.zeros(len(objective.counters), dtype=torch.int64, device=self.device)
 
     @property
     def final_model(self) -> torch.nn.Module:
@@ -94,7 +93,7 @@ class Learner:
     @cached_property
     def _training_model(self) -> Any:
         """What a step calls. All ranks must first ask for it together. Its wrappers stay out of every saved file."""
-        return torch.compile(self._shared_model()) if self._settings.train.compile else self._shared_model()
+        return torch.compile(self._shared_model()) if self._config.compile else self._shared_model()
 
     def _shared_model(self) -> torch.nn.Module:
         if self._world_size == 1:
@@ -106,8 +105,8 @@ class Learner:
 
     def _settle_layout(self, batch: Tensors) -> None:
         """Tries a user's model on its first batch of images, and gives up channels-last if it calls `view` on that."""
-        is_settled, self._is_layout_settled = self._is_layout_settled, True
-        if is_settled or not batch.keys() & {"image", "view_0"}:
+        self._is_layout_settled = True
+        if not batch.keys() & {"image", "view_0"}:
             return
         try:
             with torch.no_grad(), self.autocast():
@@ -145,14 +144,14 @@ class Learner:
         self._counts = self._counts.new_tensor([state["counts"][name] for name in self.objective.counters])
 
     def autocast(self) -> torch.autocast:
-        return autocast(self.device, self._settings.train.precision)
+        return autocast(self.device, self._config.precision)
 
     def train_step(self, batch: Tensors) -> torch.Tensor:
         """Trains on this rank's part of a step, and returns the global batch's mean loss. Every rank must call it."""
-        _seed(self._settings.seed, "step", self.step, self.rank)
+        _seed_generators(self._seed, "step", self.step, self.rank)
         if not self._is_layout_settled:
             self._settle_layout(batch)
-            _seed(self._settings.seed, "step", self.step, self.rank)
+            _seed_generators(self._seed, "step", self.step, self.rank)
         self._training_model.train()
         for module in self._frozen_norms:
             module.eval()
@@ -164,7 +163,7 @@ class Learner:
             distributed.all_reduce(sums)
         self._counts += sums[2:].long()
         global_terms = sums[1].clamp(min=1)
-        weight = self.objective.step_weight(sums[1], self._settings.loader.batch_size)
+        weight = self.objective.step_weight(sums[1], self._batch_size)
         self.updater.learn(total * self._world_size / global_terms, self.step, weight)
         self.step += 1
         return sums[0] / global_terms
@@ -181,20 +180,25 @@ class Learner:
         sources = self.objective.facts.get("sources", [])
         by_source: list[dict[str, Any]] = [{} for _ in sources or [None]]
         for batch in batches:
-            self._settle_layout(batch)
+            if not self._is_layout_settled:
+                self._settle_layout(batch)
             for source, own in _each_source(batch) if sources else [(0, batch)]:
                 with self.autocast():
                     sums = {"rows": own["valid"].sum(), **self.objective.evaluate(self.final_model, own)}
-                _accumulate(by_source[source], sums)
-        by_source, totals = [self._sum_over_ranks(sums) for sums in by_source], dict[str, Any]()
-        for sums in by_source:
-            _accumulate(totals, sums)
-        rows, scored = totals.pop("rows"), {name: sums for name, sums in zip(sources, by_source, strict=False) if sums}
-        source_rows, metrics = {name: sums.pop("rows") for name, sums in scored.items()}, self.objective.metrics(totals)
-        for source, sums in scored.items():
-            metrics |= {f"{source}/{name}": value for name, value in self.objective.metrics(sums).items()}
-        self.validated = Validated(self.step, rows, metrics, source_rows or None, self.objective.per_class(totals))
+                by_source[source] = _total([by_source[source], sums])
+        self.validated = self._scores(sources, [self._sum_over_ranks(sums) for sums in by_source])
         return self.validated
+
+    def _scores(self, sources: list[str], by_source: list[dict[str, Any]]) -> Validated:
+        """Turns the sums of each source into metrics. Without `data.sources`, there is one entry and no name."""
+        totals = _total(by_source)
+        rows = totals.pop("rows")
+        metrics, source_rows = self.objective.metrics(totals), {}
+        for source, sums in zip(sources, by_source, strict=False):
+            if sums:
+                source_rows[source] = sums.pop("rows")
+                metrics |= {f"{source}/{name}": value for name, value in self.objective.metrics(sums).items()}
+        return Validated(self.step, rows, metrics, source_rows or None, self.objective.per_class(totals))
 
     def _wait_for_ranks(self) -> None:
         distributed.all_reduce(token := self._counts.new_zeros(1))
@@ -207,14 +211,11 @@ class Learner:
         if self._world_size > 1:
             gathered = [None] * self._world_size
             distributed.all_gather_object(gathered, rank_sums)
-        totals: dict[str, Any] = {}
-        for part in gathered:
-            _accumulate(totals, part)
-        return totals
+        return _total(gathered)
 
-    def note_epoch(self, validated: Validated) -> bool:
-        """Returns whether this epoch's validation is the best so far, and if so records it in `best`."""
-        config = self._settings.train
+    def note_epoch(self, validated: Validated, epoch: int) -> bool:
+        """Returns whether the validation after so many epochs is the best so far, and if so records it in `best`."""
+        config = self._config
         name = self.objective.monitor if config.monitor == "auto" else config.monitor
         if name not in validated.metrics:
             raise HeadraceError(f"train.monitor={name} is not a metric. {suggest(name, validated.metrics)}")
@@ -224,8 +225,25 @@ class Learner:
         # A resume may monitor another metric, whose values cannot be compared with the saved best.
         if self.best and self.best["metric"] == name and sign * value <= sign * self.best["value"]:
             return False
-        self.best = {"metric": name, "value": value, "step": self.step}
+        self.best = {"metric": name, "value": value, "step": self.step, "epoch": epoch}
         return True
 
 
-build_learner = Learner
+def build_learner(
+    settings: RunSettings,
+    objective: Objective,
+    device: torch.device,
+    *,
+    total_steps: int,
+    start: Mapping[str, Any] | None = None,
+) -> Learner:
+    """Builds the model on `device`. `start` is the content of a `model.pt` to take the first weights from."""
+    _seed_generators(settings.seed, "weights")
+    model = weights.starting_model(objective, start)
+    weights.freeze(model, settings.model.freeze)
+    model.to(device)
+    if not any(parameter.ndim > 4 for parameter in model.parameters()):
+        model.to(memory_format=torch.channels_last)
+    config = settings.train
+    updater = Updater(model, config, optimizer=settings.optimizer, schedule=settings.schedule, total_steps=total_steps)
+    return Learner(objective, model, updater, config, seed=settings.seed, batch_size=settings.loader.batch_size)

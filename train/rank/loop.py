@@ -11,13 +11,14 @@ from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors, on_device
 from headrace.order.tickets import TRAINING
 from headrace.samples.base import Batch
-from train.events import OnEvent, Progress, Stopped, StopRequested, out_of_patience
+from train.events import OnEvent, Progress, Stopped, StopRequested
 from train.rank.job import Job
-from train.rank.learner import Learner
+from train.rank.learner import Learner, build_learner
 from train.rank.memory import explaining_memory
 from train.rank.recorder import Recorder
 from train.rank.weights import check_nothing_is_left_random, read_model_file
 from train.state.checkpoints import Checkpoints
+from train.state.patience import out_of_patience
 
 _PROGRESS_SECONDS = 0.25
 
@@ -61,7 +62,7 @@ def _load_learner(job: Job, device: torch.device) -> Learner:
     if not checkpoint and job.step_range.stop_step:  # a run begins, where `evaluate` has no steps
         check_nothing_is_left_random(job.objective, start)
     total_steps = job.step_range.first_step_of(settings.train.epochs)
-    learner = Learner(settings, job.objective, device, total_steps=total_steps, start=start)
+    learner = build_learner(settings, job.objective, device, total_steps=total_steps, start=start)
     if checkpoint:
         learner.restore(checkpoint)
     return learner
@@ -75,9 +76,10 @@ def _fit(learner: Learner, batches: Iterator[Tensors], job: Job, recorder: Recor
         if split != TRAINING:
             validated = learner.validate(islice(batches, len(steps)))
             # Only whole epochs compete for best.pt, so that stopping mid-epoch changes nothing that follows.
-            recorder.save(best=step_range.ends_epoch(learner.step) and learner.note_epoch(validated))
+            epoch = step_range.epoch_of(learner.step)
+            recorder.save(best=step_range.ends_epoch(learner.step) and learner.note_epoch(validated, epoch))
             recorder.report(validated)
-            if out_of_patience(learner.best, learner.step, step_range.steps_per_epoch, config.patience):
+            if out_of_patience(learner.best, learner.step, step_range, config.patience):
                 return False
             continue
         for step in steps:

@@ -21,7 +21,8 @@ def read_metrics(run: RunDir) -> list[dict[str, Any]]:
     records = []
     for line in (run.read(_NAME) or b"").splitlines():
         with suppress(ValueError, TypeError, KeyError):
-            records += [record] if (record := json.loads(line))["step"] >= 0 else []
+            if (record := json.loads(line))["step"] >= 0:
+                records.append(record)
     return records
 
 

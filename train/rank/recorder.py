@@ -19,8 +19,11 @@ class Recorder:
     def __init__(self, job: Job, learner: Learner, on_event: OnEvent | None, cleanup: ExitStack) -> None:
         self._job, self._learner, self._on_event = job, learner, on_event
         self._checkpoints = Checkpoints(job.run.storage, job.run.url)
-        writes_files = bool(on_event and job.step_range.stop_step)
-        self._dashboards = Dashboards(job.settings, job.run, learner, cleanup) if writes_files else None
+        self._dashboards = None
+        if on_event and job.step_range.stop_step:
+            self._dashboards = Dashboards(
+                job.settings.logging, job.run, learner, cleanup, run_yaml=job.settings.as_yaml()
+            )
 
     def report(self, event: Progress | Validated) -> None:
         if self._dashboards:  # first, since a search may stop the run on hearing of the event

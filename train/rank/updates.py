@@ -11,7 +11,7 @@ from torch import nn
 
 from headrace.config.section import Target
 from headrace.config.targets import instantiate, resolve
-from headrace.config.training_settings import RunSettings
+from headrace.config.training_settings import Train
 from headrace.errors import HeadraceError
 from headrace.pipeline.recipe import as_json
 from train.rank.average import Average
@@ -24,24 +24,28 @@ class Updater:
     `train.schedules`.
     """
 
-    def __init__(self, settings: RunSettings, model: nn.Module, device: torch.device, total_steps: int) -> None:
-        self._config, self._total_steps = settings.train, total_steps
+    def __init__(
+        self, model: nn.Module, config: Train, *, optimizer: Target, schedule: Target, total_steps: int
+    ) -> None:
+        """`model` must be on its device already. `total_steps` is the length of the run, which the schedule spans."""
+        self._config, self._total_steps = config, total_steps
+        self._total_updates = math.ceil(total_steps / config.accumulate)
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._optimizer = instantiate(settings.optimizer, "optimizer", self._groups(model))
-        self.average = Average(model, settings.train.ema_decay) if settings.train.ema_decay else None
+        device = next(model.parameters()).device
+        self._optimizer = instantiate(optimizer, "optimizer", self._groups(model))
+        self.average = Average(model, config.ema_decay) if config.ema_decay else None
         self._group_weight = torch.zeros((), device=device)  # the mean weight of the group's steps, so far
         self._base_rates = [group["lr"] for group in self._optimizer.param_groups]
-        self._scaler = torch.amp.GradScaler(device.type, enabled=settings.train.precision == "fp16")
-        is_torch_scheduler = inspect.isclass(resolve(settings.schedule, "schedule"))
-        self._scheduler = (
-            instantiate(self._with_total_updates(settings.schedule), "schedule", self._optimizer)
-            if is_torch_scheduler
-            else None
-        )
-        self._chosen = json.dumps(
-            as_json({"schedule": settings.schedule, "optimizer": settings.optimizer}), sort_keys=True
-        )
-        self._rate_factor = None if is_torch_scheduler else instantiate(settings.schedule, "schedule")
+        self._scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
+        self._scheduler_settings = json.dumps(as_json({"schedule": schedule, "optimizer": optimizer}), sort_keys=True)
+        self._scheduler: Any = None
+        self._rate_factor: Any = None
+        if inspect.isclass(kind := resolve(schedule, "schedule")):
+            takes = inspect.signature(kind).parameters
+            lengths = {name: self._total_updates for name in ("total_steps", "T_max") if name in takes}
+            self._scheduler = instantiate(lengths | schedule, "schedule", self._optimizer)
+        else:
+            self._rate_factor = instantiate(schedule, "schedule")
 
     def _groups(self, model: nn.Module) -> list[Any]:
         """The optimizer's parameters. Norms and biases are those of one axis, and those that a timm model names."""
@@ -53,19 +57,10 @@ class Updater:
             for name in getattr(module, "no_weight_decay", tuple)()
         }
         spared = {name for name, parameter in self._parameters.items() if parameter.ndim < 2 or name in named}
-        groups: list[dict[str, Any]] = [{"params": []}, {"params": [], "weight_decay": 0.0}]
-        for name, parameter in self._parameters.items():
-            groups[name in spared]["params"].append(parameter)
-        return groups
-
-    @property
-    def _total_updates(self) -> int:
-        return math.ceil(self._total_steps / self._config.accumulate)
-
-    def _with_total_updates(self, schedule: Target) -> Target:
-        """Gives a Torch scheduler the run's number of updates, if it takes one and the user has not set it."""
-        parameters = inspect.signature(resolve(schedule, "schedule")).parameters
-        return {name: self._total_updates for name in ("total_steps", "T_max") if name in parameters} | schedule
+        return [
+            {"params": [p for name, p in self._parameters.items() if name not in spared]},
+            {"params": [p for name, p in self._parameters.items() if name in spared], "weight_decay": 0.0},
+        ]
 
     @property
     def rate(self) -> float:
@@ -121,16 +116,20 @@ class Updater:
             "group_weight": self._group_weight.item(),
             "scaler": self._scaler.state_dict(),
             "scheduler": self._scheduler and self._scheduler.state_dict(),
-            "scheduler_settings": self._chosen,
+            "scheduler_settings": self._scheduler_settings,
+            "total_updates": self._total_updates,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         """Loads what `state` returned, from a checkpoint that also has its `step`.
 
         The optimizer's settings come from the config, so that a resume may change them. Under a Torch scheduler they
-        come from the checkpoint, unless the scheduler is new. It is then advanced to that step.
+        come from the checkpoint. But a scheduler that is new, or whose run has changed its length, starts afresh and is
+        advanced to that step.
         """
-        if self._scheduler and state["scheduler"] and state["scheduler_settings"] in (None, self._chosen):
+        has_same_settings = state["scheduler_settings"] in (None, self._scheduler_settings)
+        has_same_length = state["total_updates"] in (None, self._total_updates)
+        if self._scheduler and state["scheduler"] and has_same_settings and has_same_length:
             self._optimizer.load_state_dict(state["optimizer"])
             self._scheduler.load_state_dict(state["scheduler"])
         else:

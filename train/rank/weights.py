@@ -101,15 +101,15 @@ def _matching(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(matching))
 
 
-def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
-    """Freezes the parameters that the patterns name.
-
-    Returns the frozen modules that keep running statistics, which must stay in evaluation mode.
-    """
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
     parameters = dict(model.named_parameters())
     for name in _matching(model, patterns):
         parameters[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise HeadraceError("model.freeze leaves nothing to train. Narrow its patterns.")
+
+
+def frozen_norms(model: nn.Module) -> list[nn.Module]:
+    """The frozen modules that keep running statistics, which must stay in evaluation mode."""
     with_statistics = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
     return [module for module in with_statistics if module.weight is not None and not module.weight.requires_grad]

@@ -1,12 +1,13 @@
 """Saves and finds a run's checkpoints: plain tensors and numbers, written atomically.
 
-Torch is imported only to read or write a file, so the driver of a new run looks for checkpoints without it.
+Torch is imported only to read or write a file, so that a mistake in the settings shows before that wait.
 """
 
 import io
 import logging
 import re
 import zipfile
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from headrace import migrate
@@ -88,23 +89,25 @@ def check_best(run: RunDir, state: dict[str, Any]) -> None:
         log.warning(error)
 
 
+def _oldest_first(names: Iterable[str]) -> list[str]:
+    """Those of the names that are checkpoints'."""
+    steps = {name: int(match[1]) for name in names if (match := _CHECKPOINT_NAME.fullmatch(name))}
+    return sorted(steps, key=steps.__getitem__)
+
+
 class Checkpoints:
     """A run's `checkpoints` folder. Each file is named after its `step`, the number of batches trained on."""
 
     def __init__(self, storage: Storage, run_dir: str) -> None:
         self._storage, self._folder = storage, f"{run_dir}/checkpoints"
 
-    def _sorted_by_step(self, names: list[str]) -> list[str]:
-        """Returns the names that are checkpoints, oldest first."""
-        return sorted(
-            filter(_CHECKPOINT_NAME.fullmatch, names),
-            key=lambda name: int(name.removeprefix("step-").removesuffix(".pt")),
-        )
+    def _url(self, step: int) -> str:
+        return f"{self._folder}/step-{step:09d}.pt"
 
     def latest(self) -> dict[str, Any] | None:
         """Loads the newest sound checkpoint, and sets aside any damaged ones after it. Raises if all are damaged."""
         damaged: dict[str, Damaged] = {}
-        for name in reversed(self._sorted_by_step(list(self._storage.walk(self._folder)))):
+        for name in reversed(_oldest_first(self._storage.walk(self._folder))):
             try:
                 state = self._load(f"{self._folder}/{name}", way_out="")
             except Damaged as error:
@@ -134,13 +137,10 @@ class Checkpoints:
         """
         return self._load(self._url(step), way_out="Run the command again.")
 
-    def _url(self, step: int) -> str:
-        return f"{self._folder}/step-{step:09d}.pt"
-
     def save(self, state: dict[str, Any]) -> None:
         """Writes a checkpoint, and removes all but the latest few."""
         save_tensors(self._storage, self._url(state["step"]), state)
         names = list(self._storage.walk(self._folder))
         drafts = [name for name in names if name.startswith(".step-")]  # left by a kill during a write
-        for name in self._sorted_by_step(names)[:-_KEPT_CHECKPOINTS] + drafts:
+        for name in _oldest_first(names)[:-_KEPT_CHECKPOINTS] + drafts:
             self._storage.remove(f"{self._folder}/{name}")

@@ -10,11 +10,10 @@ import re
 from typing import Any
 
 import numpy as np
-import yaml
 
-from headrace.config.mistakes import defaults
 from headrace.config.pipeline_settings import Task, Text
 from headrace.config.section import Target
+from headrace.config.shipped import built_in_task, defaults
 from headrace.config.targets import arguments, resolve, walk
 from headrace.config.training_settings import Model, RunSettings
 from headrace.errors import HeadraceError
@@ -43,8 +42,9 @@ def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
     if target != settings.model.target:
         raise HeadraceError(f"model.init_from was trained with model._target_={target or 'null'}. Set that.")
     task, decoding = _task(settings.task, saved), saved.get("decoding", {})
-    # A torchvision detector's layers depend on whether its backbone was pretrained.
-    model = {"init_from": settings.model.init_from, **({} if task.name == "detect" else {"pretrained": False})}
+    model: dict[str, Any] = {"init_from": settings.model.init_from}
+    if not (task.objective and getattr(resolve(task.objective, "task.objective"), "pretrained_changes_layers", False)):
+        model["pretrained"] = False  # the saved weights replace the published ones
     data = _unless_changed(settings, "data", image_bits=decoding.get("image_bits"))
     table = settings.data.model_copy(update=data | {"refresh": False})
     if table.is_auto("box_format") and saved.get("box_format"):  # it stays `auto`, as this table's fields may differ
@@ -66,7 +66,8 @@ def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
         tokenizer = settings.text.tokenizer or saved["tokenizer"]
         check_saved_tokenizer(tokenizer, saved)
         changes["text"] = Text.model_validate(
-            {name: saved[name] for name in Text.model_fields if name in saved}
+            defaults()["text"]
+            | {name: saved[name] for name in Text.model_fields if name in saved}
             | {"tokenizer": tokenizer, "bucket": False, "max_length": _max_length(settings.text, saved)}
         )
     return settings.model_copy(update=changes)
@@ -92,32 +93,35 @@ def _unless_changed(settings: RunSettings, section: str, **saved: Any) -> dict[s
     }
 
 
-def _shipped_task(name: Any) -> Task | None:
-    path = next((path for path in application.folder("conf").glob("task/*.yaml") if path.stem == name), None)
-    config: Any = yaml.safe_load(path.read_text()) if path else {}
-    return Task.model_validate({"model": None} | config.get("task", config)) if config else None
-
-
 def _task(given: Task, saved: dict[str, Any]) -> Task:
-    task = given if given.name == saved.get("task") else _shipped_task(saved.get("task"))
-    if not task:
+    """The saved task: a built-in one by its name, if the user has left `task` alone, and otherwise the user's."""
+    if given.name == saved.get("task"):
+        task = given
+    elif not (built_in := built_in_task(saved.get("task"))):
         raise HeadraceError(
             f"The model was trained with task={saved.get('task')}, which is not one of Headrace's. Set that as you did "
             "for training: by its config, or with task.name and task.samples._target_."
         )
-    if task is not given and given != _shipped_task("classify"):
+    elif given != Task.model_validate(built_in_task("classify")):
         raise HeadraceError(f"model.init_from was trained with task={saved.get('task')}. Set that.")
-
-    def completed(target: Target | None, recorded: dict[str, Any]) -> Target | None:
-        if not str((target or {}).get("_target_")).startswith(("headrace.", "train.objectives.")):
-            return target
-        assert target
-        plain = {name: value for name, value in arguments(recorded).items() if not any(walk(value))}
-        return target | plain | {name: value for name, value in target.items() if value is not None}
-
-    samples = completed(task.samples, saved.get("task_arguments", {}))
-    objective = completed(task.objective, saved.get("objective_arguments", {}))
+    else:
+        task = Task.model_validate(built_in)
+    samples = _with_arguments(task.samples, saved.get("task_arguments", {}), "task.samples")
+    objective = _with_arguments(task.objective, saved.get("objective_arguments", {}), "task.objective")
     return task.model_copy(update={"samples": samples, "objective": objective})
+
+
+def _with_arguments(target: Target | None, recorded: dict[str, Any], setting: str) -> Target | None:
+    """Fills in the recorded arguments that the target takes, that the user has not set, and that name no code."""
+    if not (target and recorded):
+        return target
+    parameters = inspect.signature(resolve(target, setting)).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return target | {
+        name: value
+        for name, value in arguments(recorded).items()
+        if (takes_any or name in parameters) and target.get(name) is None and not any(walk(value))
+    }
 
 
 def _is_safe(transforms: Any) -> bool:

@@ -22,8 +22,9 @@ def saved_objective(settings: RunSettings, saved: dict[str, Any]) -> Objective:
 
 
 def open_model(settings: RunSettings) -> tuple[nn.Module, RunSettings, dict[str, Any]]:
-    """Returns the module of `model.init_from`, and the settings and facts with which it was trained."""
+    """Returns the module of `model.init_from`, and the settings and facts by which to preprocess its inputs."""
     saved = read_model_file(Storage(settings.storage, settings.cache), str(settings.model.init_from))
     settings = as_trained(settings, saved)
     objective = saved_objective(settings, saved)
-    return load_trained(objective.create_model(), saved), settings, dict(objective.facts)
+    unnormalised = {"mean": [0] * 3, "std": [1] * 3} if objective.model_normalises else {}
+    return load_trained(objective.create_model(), saved), settings, {**objective.facts, **unnormalised}

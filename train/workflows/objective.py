@@ -8,6 +8,7 @@ from headrace.errors import HeadraceError
 from headrace.imports import application
 from headrace.pipeline.pipeline import Pipeline
 from headrace.samples.task_columns import columns_read
+from headrace.urls import redact_settings
 from train.state import trained_rows
 from train.workflows.checks import check_optimizer, check_ranks
 
@@ -19,18 +20,14 @@ def build_objective(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any]
     """Builds the task's model half, with the facts of its data half. Those of a `saved` model win."""
     facts = objective_facts(settings, pipe, saved)
     check_ranks(settings, pipe)
-    return _build(settings, facts)
+    return instantiate(settings.task.objective or {}, "task.objective", settings.model, facts)
 
 
 def checked_objective(settings: RunSettings, facts: dict[str, Any]) -> "Objective":
     """Builds the objective for training, and checks the optimizer that is to train it."""
-    objective = _build(settings, facts)
+    objective = instantiate(settings.task.objective or {}, "task.objective", settings.model, facts)
     check_optimizer(settings)
     return objective
-
-
-def _build(settings: RunSettings, facts: dict[str, Any]) -> "Objective":
-    return instantiate(settings.task.objective or {}, "task.objective", settings.model, facts)
 
 
 def objective_facts(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -47,12 +44,17 @@ def objective_facts(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any]
 def _how_it_was_trained(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]:
     """The facts by which `model.pt` alone is enough to read another table, and to give back its kind of labels."""
     columns, given = columns_read(settings.each_table()[0]), arguments(settings.task.objective or {})
+    redacted = redact_settings(given)  # an argument that holds a secret is left out
     assert pipe.tables
     facts: dict[str, Any] = {
         "columns": columns,
         "trained_rows": trained_rows.record(pipe.tables.indexes[0], settings.data.val_fraction, settings.data.val_key),
         "trained_on_sample": application.is_bundled(settings.data.path),
-        "objective_arguments": {name: value for name, value in given.items() if isinstance(value, int | float | str)},
+        "objective_arguments": {
+            name: value
+            for name, value in given.items()
+            if isinstance(value, int | float | str) and value == redacted[name]
+        },
     }
     if "label" in columns:
         kind = pipe.split.index.schema.field(columns["label"]).type

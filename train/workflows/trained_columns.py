@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from headrace.config.mistakes import defaults
+from headrace.config.shipped import defaults
 from headrace.config.training_settings import RunSettings
 from headrace.lake.indexing import index_table
 from headrace.lake.schema import find_field
