@@ -54,7 +54,8 @@ def validation_line(result: dict[str, Any]) -> str:
     for source, own in {"": result, **result.get("sources", {})}.items():
         metrics = {k.removeprefix("val_"): v for k, v in own.items() if k.startswith("val_") and isinstance(v, float)}
         if "val_rows" in own:
-            lines.append(f"Validation on {own['val_rows']:,} {unit}{source and f' of {source}'}: {scores(metrics)}.")
+            of_source = f" of {source}" if source else ""
+            lines.append(f"Validation on {own['val_rows']:,} {unit}{of_source}: {scores(metrics)}.")
     return "\n".join(lines)
 
 

@@ -29,10 +29,11 @@ class _Lines(tqdm):
 def bar(total: int, *, initial: int = 0, unit: str = "step", quiet_seconds: float = 0) -> tqdm:
     """Nothing is shown of work that is over within `quiet_seconds`."""
     on_terminal = sys.stderr.isatty()
+    drawn = "|{bar}| " if on_terminal else ""
     return (tqdm if on_terminal else _Lines)(
         total=total,
         initial=initial,
-        bar_format=unit + " {n_fmt}/{total_fmt} " + "|{bar}| " * on_terminal + "{elapsed}<{remaining}{postfix}",
+        bar_format=unit + " {n_fmt}/{total_fmt} " + drawn + "{elapsed}<{remaining}{postfix}",
         mininterval=_BAR_SECONDS if on_terminal else _LINE_SECONDS,
         maxinterval=_LINE_SECONDS,
         miniters=0,

@@ -39,13 +39,13 @@ class Pack(Section):
     out: Location | None
     format: Literal["auto", "folder", "coco", "coco_masks", "voc", "voc_masks", "yolo", "masks", "csv", "jsonl"]
     images: Location | None
-    masks: Location | None = None
+    masks: Location | None
     partition_by: Names
     row_group_bytes: Annotated[Size, Field(gt=0)]
     file_bytes: Annotated[Size, Field(gt=0)]
     encoding: str
     delimiter: str | None
-    quoting: bool | Auto = "auto"
+    quoting: bool | Auto
     skip_lines: NonNegativeInt
     types: dict[str, Literal["text", "integer", "float"]]
 
@@ -53,19 +53,19 @@ class Pack(Section):
 class Predict(Section):
     """Settings of the `predict` command."""
 
-    out: Location | None = None
-    top: PositiveInt = 5
-    min_score: Annotated[float, Field(ge=0, le=1)] | None = None
-    embeddings: bool = False
-    file_rows: PositiveInt | Auto = "auto"
+    out: Location | None
+    top: PositiveInt
+    min_score: Annotated[float, Field(ge=0, le=1)] | None
+    embeddings: bool
+    file_rows: PositiveInt | Auto
 
 
 class Prune(Section):
     """Settings of the `cache` command."""
 
-    cache: bool = False
-    snapshots: bool = False
-    older_than_days: Annotated[float, Field(ge=0)] = 0
+    cache: bool
+    snapshots: bool
+    older_than_days: Annotated[float, Field(ge=0)]
 
 
 class Settings(RunSettings):
@@ -75,6 +75,6 @@ class Settings(RunSettings):
     cluster: Cluster
     describe: Describe
     pack: Pack
-    predict: Predict = Predict()
-    prune: Prune = Prune()
+    predict: Predict
+    prune: Prune
     tune: Tune

@@ -86,7 +86,8 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
     shipped = application.folder("conf")
     primary, secondary = shipped, folder
     if folder and (saved := _read_saved_config(folder / f"{name}.yaml")):
-        ConfigStore.instance().store(name := "_headrace_saved_config", saved)
+        name = "_headrace_saved_config"
+        ConfigStore.instance().store(name, saved)
     elif folder and name != "config" and (folder / f"{name}.yaml").exists():
         primary, secondary = folder, shipped
     search_path = [f"hydra.searchpath=['file://{secondary}']"] if secondary else []
@@ -120,12 +121,12 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
 
 def _read_saved_config(path: Path) -> Any:
     """The settings in a run's `config.yaml`, with the defaults of those that it lacks. None for any other file."""
-    with suppress(OSError, yaml.YAMLError, UnicodeDecodeError):  # Hydra reports these, if it reads the file
+    with suppress(OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException):  # left for Hydra to report
         saved = migrate.current_names(yaml.safe_load(path.read_text()))
         if isinstance(saved, dict) and "defaults" not in saved and saved.keys() >= {"task", "shuffle", "loader", "run"}:
-            task = saved["task"]
+            task = saved["task"] if isinstance(saved["task"], dict) else {}
             for half, target in built_in_targets(task.get("name")).items():
-                if task.get(half) is not None:
+                if isinstance(task.get(half), dict):
                     task[half].setdefault("_target_", target)
             return OmegaConf.merge({key: value for key, value in defaults().items() if key != "defaults"}, saved)
     return None

@@ -48,9 +48,9 @@ class Train(Section):
     precision: Literal["fp32", "bf16", "fp16"]
     accumulate: PositiveInt
     clip_grad_norm: PositiveFloat | None
-    decay_norms_and_biases: bool = True
-    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
-    compile: bool = False
+    decay_norms_and_biases: bool
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None
+    compile: bool
     monitor: str
     monitor_mode: Literal["auto", "min", "max"]
     patience: PositiveInt | None

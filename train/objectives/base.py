@@ -81,7 +81,7 @@ class Objective(ABC):
             ) from None
 
     def description(self) -> dict[str, Any]:
-        """Returns what `model.pt` records beside the weights, which is no secret of `model.args`."""
+        """Returns what `model.pt` records beside the weights. Secrets in `model.args` are left out."""
         config = redact_settings(self.config.model_dump(by_alias=True))
         config["args"] = {name: value for name, value in config["args"].items() if value != HIDDEN}
         model = {"model_name": self.config.label, "model_args": config["args"], "model_config": config}
@@ -113,7 +113,7 @@ class Objective(ABC):
         raise NotImplementedError
 
     def labels(self, numbers: Any) -> pa.Array:
-        """The classes of some class numbers, as the training table had them."""
+        """Turns class numbers into labels, of the type that the training table stored."""
         labels = pa.array(self.facts["classes"]).take(pa.array(numbers, pa.int64()))
         with suppress(KeyError, ValueError, pa.ArrowException):  # a type that has no name, such as a decimal
             return labels.cast(pa.type_for_alias(self.facts["label_type"].removeprefix("large_")))

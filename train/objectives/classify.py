@@ -27,7 +27,6 @@ class Classifier(OnImages):
 
     monitor = "accuracy"
     predict_settings: tuple[str, ...] = ("top", "embeddings")
-    _smoothing, _is_binary, _threshold = 0.0, False, 0.0
 
     def __init__(
         self,

@@ -92,16 +92,14 @@ class Learner:
 
     @cached_property
     def _training_model(self) -> Any:
-        """What a step calls. All ranks must first ask for it together. Its wrappers stay out of every saved file."""
-        return torch.compile(self._shared_model()) if self._config.compile else self._shared_model()
-
-    def _shared_model(self) -> torch.nn.Module:
-        if self._world_size == 1:
-            return self.model
-        # Looking for unused parameters also stops DDP from regrouping gradients after its first step,
-        # which would give a resumed run another order of addition.
-        ids = [self.device] if self.device.type == "cuda" else None
-        return DistributedDataParallel(self.model, device_ids=ids, find_unused_parameters=True)
+        """The model inside DDP and `torch.compile`, which no saved file sees. All ranks must first read it together."""
+        model = self.model
+        if self._world_size > 1:
+            # Looking for unused parameters also stops DDP from regrouping gradients after its first step,
+            # which would give a resumed run another order of addition.
+            ids = [self.device] if self.device.type == "cuda" else None
+            model = DistributedDataParallel(model, device_ids=ids, find_unused_parameters=True)
+        return torch.compile(model) if self._config.compile else model
 
     def _settle_layout(self, batch: Tensors) -> None:
         """Tries a user's model on its first batch of images, and gives up channels-last if it calls `view` on that."""
@@ -109,6 +107,7 @@ class Learner:
         if not batch.keys() & {"image", "view_0"}:
             return
         try:
+            _seed_generators(self._seed, "step", self.step, self.rank)  # a lazy module draws its weights here
             with torch.no_grad(), self.autocast():
                 self.objective.loss(self.model.eval(), batch)
         except Exception as error:  # any other error is for the real step to show, if it has it too
@@ -119,7 +118,7 @@ class Learner:
                     model.register_forward_pre_hook(_with_contiguous_inputs)
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """Those of `final_model`."""
+        """The state dict of `final_model`, on the CPU."""
         return _on_cpu(self.final_model)
 
     def state(self) -> dict[str, Any]:
@@ -148,10 +147,9 @@ class Learner:
 
     def train_step(self, batch: Tensors) -> torch.Tensor:
         """Trains on this rank's part of a step, and returns the global batch's mean loss. Every rank must call it."""
-        _seed_generators(self._seed, "step", self.step, self.rank)
         if not self._is_layout_settled:
             self._settle_layout(batch)
-            _seed_generators(self._seed, "step", self.step, self.rank)
+        _seed_generators(self._seed, "step", self.step, self.rank)
         self._training_model.train()
         for module in self._frozen_norms:
             module.eval()

@@ -17,7 +17,7 @@ _SECONDS_APART = 10  # for the lines of training
 
 
 def read_metrics(run: RunDir) -> list[dict[str, Any]]:
-    """Leaves out a line that a kill has cut short."""
+    """Returns the file's records, without any line that a kill has cut short."""
     records = []
     for line in (run.read(_NAME) or b"").splitlines():
         with suppress(ValueError, TypeError, KeyError):
@@ -50,7 +50,7 @@ class MetricsFile:
         self._write_whole()
 
     def add_progress(self, event: Progress, scalars: dict[str, float]) -> None:
-        """Most of these are skipped, so a line's speeds are measured since the last that was written."""
+        """Writes a line if one is due, and otherwise holds it for `flush`. Its speeds cover the time since the last."""
         self._hold_back(event.step, scalars | speeds(self._written_progress, event))
         self._latest_progress = event
         if time.monotonic() > self._due_at:

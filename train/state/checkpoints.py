@@ -42,14 +42,15 @@ def save_model(run: RunDir, name: str, weights: dict[str, "torch.Tensor"], descr
 
 
 def _verify(content: io.BytesIO) -> None:
-    """Torch's files are zip archives with a checksum for each tensor, which `torch.load` does not look at."""
+    """Checks each tensor against its checksum in the zip archive, which `torch.load` does not do."""
     if content.read(2) == b"PK":
         archive = zipfile.ZipFile(content)
         members = archive.infolist()
         damaged = [member.filename for member in members if member.external_attr & _FOLDER_ATTRIBUTE]
-        has_checksums = any(member.CRC for member in members)
-        if name := min(damaged) if damaged else has_checksums and archive.testzip():
-            raise ValueError(f"{name} fails its checksum")
+        if not damaged and any(member.CRC for member in members):  # other programs may save without checksums
+            damaged = list(filter(None, [archive.testzip()]))
+        if damaged:
+            raise ValueError(f"{min(damaged)} fails its checksum")
     content.seek(0)
 
 
@@ -77,7 +78,7 @@ def load_tensors(storage: Storage, url: str, *, way_out: str) -> dict[str, Any]:
 
 
 def check_best(run: RunDir, state: dict[str, Any]) -> None:
-    """Warns if the `best.pt` of which a checkpoint tells is gone or damaged."""
+    """Warns if the checkpoint `state` records a best epoch, but its `best.pt` is gone or damaged."""
     if not state["best"]:
         return
     way_out = "Only a better epoch will write it again."

@@ -85,6 +85,7 @@ def _max_length(given: Text, saved: dict[str, Any]) -> int:
 
 
 def _unless_changed(settings: RunSettings, section: str, **saved: Any) -> dict[str, Any]:
+    """Those of a section's saved values whose settings the user has left at their defaults."""
     own, usual = getattr(settings, section), defaults()[section]
     return {
         name: value
@@ -134,6 +135,7 @@ def _is_safe(transforms: Any) -> bool:
 
 
 def _transforms(settings: RunSettings, saved: dict[str, Any]) -> dict[str, Any]:
+    """The changes to the settings that give the model its images as its validation did."""
     size, recorded = saved["image_size"], saved.get("validation_transforms")
     normalize = {"_target_": "albumentations.Normalize", "mean": saved["mean"], "std": saved["std"]}
     changes: dict[str, Any] = {"augment": (*stretch(*(size if isinstance(size, list) else [size] * 2)), normalize)}

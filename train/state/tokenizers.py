@@ -13,7 +13,7 @@ _FILES = ("tokenizer*", "vocab*", "*.model")
 
 
 def vocabulary_digest(tokenizer: str) -> str:
-    """Stands for the id of every token. Tokens that were added afterwards do not count, since they move no other."""
+    """A hash of every token's id. Tokens that were added afterwards do not count, since they renumber no other."""
     ids = load_tokenizer(tokenizer).backend_tokenizer.get_vocab(with_added_tokens=False)
     return sha256(json.dumps(ids, sort_keys=True).encode()).hexdigest()[:12]
 
