@@ -21,7 +21,7 @@ MOVED_TARGETS = {
     "train.tasks.text.TextClassifier": "train.objectives.text.TextClassifier",
 }
 # Settings that older recipes lack, each with the value that gives the batches of those runs.
-_BEFORE_THEY_EXISTED = {
+_BEFORE_THEY_EXISTED: Stored = {
     "batch_mix": None,
     "batch_steps": [],
     "data.classes": None,
@@ -64,7 +64,7 @@ def checkpoint(saved: Stored) -> Stored:
 
 def model(saved: Stored) -> Stored:
     """The content of a `model.pt` or a `best.pt`."""
-    missing = {"columns": {}, "trained_on_sample": saved.get("classes") == _SAMPLE_CLASSES}
+    missing: Stored = {"columns": {}, "trained_on_sample": saved.get("classes") == _SAMPLE_CLASSES}
     if saved.get("task") == "detect" and "val_augment" not in saved and (size := saved.get("image_size")):
         height, width = size if isinstance(size, list) else (size, size)
         missing["validation_transforms"] = [{"_target_": "albumentations.Resize", "height": height, "width": width}]

@@ -38,6 +38,8 @@ def test_a_name_from_the_manuals_prose_is_where_the_changelog_says(name):
 @pytest.mark.parametrize("name", SHOWN_METHODS)
 def test_a_documented_method_keeps_its_parameters(name):
     kind = getattr(headrace, name.rpartition(".")[2])
+    if inspect.isfunction(kind):  # it is called as the class was
+        kind = inspect.signature(kind).return_annotation
     for method in SHOWN_METHODS[name]:
         before = MEMBERS[name][method].removesuffix(" objects").split()  # which no manual showed
         assert list(inspect.signature(getattr(kind, method)).parameters)[: len(before)] == before, method

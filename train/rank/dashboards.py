@@ -20,7 +20,7 @@ from headrace.images.contact_sheet import contact_sheet
 from headrace.loader.device import Tensors
 from headrace.urls import scheme
 from train.events import Progress, Validated
-from train.rank.learner import Learner
+from train.rank.learner import RankLearner
 from train.rank.metrics_file import MetricsFile, speeds
 from train.state.run_dir import RunDir
 
@@ -36,7 +36,9 @@ class Dashboards:
     Their files are written on this node. For a remote `run.dir`, `flush` copies them there at each checkpoint.
     """
 
-    def __init__(self, config: Logging, run: RunDir, learner: Learner, cleanup: ExitStack, *, run_yaml: str) -> None:
+    def __init__(
+        self, config: Logging, run: RunDir, learner: RankLearner, cleanup: ExitStack, *, run_yaml: str
+    ) -> None:
         """`run_yaml` has the run's settings, for Weights & Biases to show."""
         self._run, self._learner = run, learner
         self._is_remote = scheme(run.url) != "file"

@@ -60,7 +60,7 @@ def _on_cpu(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
 
 
-class Learner:
+class RankLearner:
     """One rank's model, its optimizer, and the progress that a checkpoint saves with them."""
 
     def __init__(
@@ -234,7 +234,7 @@ def build_learner(
     *,
     total_steps: int,
     start: Mapping[str, Any] | None = None,
-) -> Learner:
+) -> RankLearner:
     """Builds the model on `device`. `start` is the content of a `model.pt` to take the first weights from."""
     _seed_generators(settings.seed, "weights")
     model = weights.starting_model(objective, start)
@@ -244,4 +244,7 @@ def build_learner(
         model.to(memory_format=torch.channels_last)
     config = settings.train
     updater = Updater(model, config, optimizer=settings.optimizer, schedule=settings.schedule, total_steps=total_steps)
-    return Learner(objective, model, updater, config, seed=settings.seed, batch_size=settings.loader.batch_size)
+    return RankLearner(objective, model, updater, config, seed=settings.seed, batch_size=settings.loader.batch_size)
+
+
+Learner = build_learner

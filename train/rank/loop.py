@@ -13,7 +13,7 @@ from headrace.order.tickets import TRAINING
 from headrace.samples.base import Batch
 from train.events import OnEvent, Progress, Stopped, StopRequested
 from train.rank.job import Job
-from train.rank.learner import Learner, build_learner
+from train.rank.learner import RankLearner, build_learner
 from train.rank.memory import explaining_memory
 from train.rank.recorder import Recorder
 from train.rank.weights import check_nothing_is_left_random, read_model_file
@@ -53,7 +53,7 @@ def run_rank(
             on_event(Stopped(learner.step))
 
 
-def _load_learner(job: Job, device: torch.device) -> Learner:
+def _load_learner(job: Job, device: torch.device) -> RankLearner:
     """Builds the learner, from the checkpoint if the job resumes, and otherwise from any `model.init_from`."""
     settings, run, start_step = job.settings, job.run, job.step_range.start_step
     checkpoint = Checkpoints(run.storage, run.url).at(start_step) if start_step else None
@@ -68,7 +68,7 @@ def _load_learner(job: Job, device: torch.device) -> Learner:
     return learner
 
 
-def _fit(learner: Learner, batches: Iterator[Tensors], job: Job, recorder: Recorder) -> bool:
+def _fit(learner: RankLearner, batches: Iterator[Tensors], job: Job, recorder: Recorder) -> bool:
     """Runs the phases of the step range. Returns True if it ran them all, and False if `train.patience` ended it."""
     step_range, config = job.step_range, job.settings.train
     seconds = wait_seconds = reported_at = 0.0

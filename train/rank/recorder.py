@@ -6,7 +6,7 @@ from headrace.loader.device import Tensors
 from train.events import OnEvent, Progress, Validated
 from train.rank.dashboards import Dashboards
 from train.rank.job import Job
-from train.rank.learner import Learner
+from train.rank.learner import RankLearner
 from train.state.checkpoints import Checkpoints, save_model
 
 
@@ -16,7 +16,7 @@ class Recorder:
     For a job that only evaluates, it reports events but writes nothing.
     """
 
-    def __init__(self, job: Job, learner: Learner, on_event: OnEvent | None, cleanup: ExitStack) -> None:
+    def __init__(self, job: Job, learner: RankLearner, on_event: OnEvent | None, cleanup: ExitStack) -> None:
         self._job, self._learner, self._on_event = job, learner, on_event
         self._checkpoints = Checkpoints(job.run.storage, job.run.url)
         self._dashboards = None
