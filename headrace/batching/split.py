@@ -57,7 +57,7 @@ class Split:
     @property
     def is_thread_safe(self) -> bool:
         """Whether threads of one process may build its batches at once."""
-        return self.samples.is_thread_safe and not self.batch_steps
+        return self.samples.is_thread_safe and self.batch_steps.is_thread_safe
 
     @property
     def reads_only_declared_columns(self) -> bool:

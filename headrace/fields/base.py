@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
-from headrace.config.targets import code_digests
 from headrace.samples.base import Maker, SplitTable
 
 
@@ -110,13 +109,12 @@ class Field(Maker):
         return f"{self.data_prefix}columns.{role or self.name}={self.columns()[role] if role else self.column}"
 
     def recipe(self) -> dict[str, Any]:
-        """Each attribute that changes the batches, under its setting's key, and the code of the user's transforms."""
+        """Each attribute that changes the batches, under its setting's key."""
         recipe = {}
         for own in dataclasses.fields(self):
             declared = own.metadata.get("setting", Setting(f"fields.{self.name}.{own.name}"))
             is_elsewhere = declared.is_shared or "role" in own.metadata  # the pipeline's recipe has those
             matters = not declared.speed_only and (not declared.matters_if or getattr(self, declared.matters_if))
             if own.compare and matters and not is_elsewhere:
-                recipe[declared.key] = value = getattr(self, own.name)
-                recipe |= {f"the code of {name}": code for name, code in code_digests(value, declared.key).items()}
+                recipe[declared.key] = getattr(self, own.name)
         return recipe

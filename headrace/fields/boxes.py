@@ -132,7 +132,9 @@ class ImageWithBoxes(Image):
         for _, rows in islice(table.read_in_order(_PROBED_ROWS), _MOST_PROBES):
             boxes = self._read_boxes(rows)[0]
             if (present := boxes.labels != NO_BOX).any():
-                sizes, is_turned = self.headers(rows)
+                images, sizes = self.headers(rows)
+                is_turned = np.zeros(len(rows), bool)
+                is_turned[images.places] = [images[number].is_turned for number in range(len(images))]
                 present &= sizes.all(axis=1, keepdims=True)
                 stored, own_sizes = boxes.stored[present], sizes[np.nonzero(present)[0]]
                 is_turned = is_turned[np.nonzero(present)[0]]
@@ -216,8 +218,7 @@ class ImageWithBoxes(Image):
         return {self.column: images, self.boxes: boxes}, bad
 
     def static_recipe(self) -> dict[str, Any]:
-        if self.snapshot_steps:
-            raise HeadraceError("snapshot.steps would move images from under their boxes. Use snapshot.size alone.")
+        self.refuse_moving_snapshot_steps("boxes")
         return super().static_recipe() | {"boxes": [self.boxes, self.box_format]}
 
     def recipe(self) -> dict[str, Any]:

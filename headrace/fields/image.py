@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -16,14 +17,15 @@ from headrace.config.targets import as_plain, code_digests
 from headrace.errors import HeadraceError
 from headrace.fields.base import Field, found, setting
 from headrace.images import device_decode, static
-from headrace.images.annotations import Annotations
+from headrace.images.annotations import Annotations, Points
 from headrace.images.augment import Augmenter
 from headrace.images.cells import CellReader
 from headrace.images.codecs.depth import BitDepth
 from headrace.images.confinement import listed_folders
 from headrace.images.deep_tables import uses_16_bits
 from headrace.images.evaluation import Evaluation, fit, like_training, stretch
-from headrace.images.fast_path import fast_ops, transform_name
+from headrace.images.fast_path import fast_ops
+from headrace.images.libraries.origin import albumentations_name
 from headrace.images.live import as_targets, expanded
 from headrace.images.normalize import Normalize, split_off_normalize
 from headrace.images.ops import Resize, TransformError
@@ -152,7 +154,7 @@ class Image(Field):
         """The second half of opening: builds the transforms of the setting `key`, and finds the size that they give."""
         listed, normalize = split_off_normalize(expanded(transforms, key), key)
         entries = annotations(next(table.read_in_order(1))[1])[0].entries if annotations else ()
-        if "bboxes" not in entries and any("BBox" in (transform_name(target) or "") for target in listed):
+        if "bboxes" not in entries and any("BBox" in (albumentations_name(target) or "") for target in listed):
             raise HeadraceError(f"{key} crops around boxes, which only task=detect has. Choose another.")
         augmenter = Augmenter(
             listed, key, fast=self.fast_path, max_pixels=self.max_pixels, entries=entries, depth=BitDepth(self.bits)
@@ -219,7 +221,7 @@ class Image(Field):
 
     @cached_property
     def is_thread_safe(self) -> bool:
-        return not any(augmenter.per_image_transforms for augmenter in self.augmenters)
+        return all(augmenter.is_thread_safe for augmenter in self.augmenters)
 
     @property
     def _is_raw(self) -> bool:
@@ -261,13 +263,12 @@ class Image(Field):
             raise RowFailure(error.place, self.augmenter.setting, str(error)) from error
         return Made({self.name: images}, bad)
 
-    def headers(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Each stored image's upright height and width (N×2, zeros if it is bad), and whether EXIF swaps the two."""
-        sizes, is_turned = np.zeros((len(rows), 2), np.int64), np.zeros(len(rows), bool)
+    def headers(self, rows: Rows) -> tuple[StoredImages, np.ndarray]:
+        """The images whose headers are good, and each row's upright height and width (N×2), or zeros if it is bad."""
         images = StoredImages(self.cells(rows), max_pixels=self.max_pixels, fast=True, depth=BitDepth(self.bits))
+        sizes = np.zeros((len(rows), 2), np.int64)
         sizes[images.places] = images.sizes
-        is_turned[images.places] = [images[number].is_turned for number in range(len(images))]
-        return sizes, is_turned
+        return images, sizes
 
     def recipe(self) -> dict[str, Any]:
         return super().recipe() | {"image_size": list(self.size)}
@@ -303,6 +304,20 @@ class Image(Field):
             "code": code_digests(self.snapshot_steps, "snapshot.steps"),
             "data": data if self.bits == 16 else [*data, self.bits],  # released snapshots lack the default
         }
+
+    def refuse_moving_snapshot_steps(self, annotations: str) -> None:
+        """Raises unless `snapshot.steps` change only colours, as judged on a small image and a large one."""
+        steps = Augmenter(self.snapshot_steps, "snapshot.steps", fast=False, max_pixels=2**31, entries=Points.entries)
+        for shape in [(32, 48, 3), (1200, 800, 3)] if self.snapshot_steps else ():
+            points, stays = Points(np.array([[[3, 7]]])), False
+            with suppress(TransformError):
+                ((_, image),) = steps.each([np.zeros(shape, np.uint8)], derive("probe"), points)
+                stays = getattr(image, "shape", None) == shape and np.allclose(points.points, [3, 7])
+            if not stays:
+                raise HeadraceError(
+                    f"snapshot.steps would move images from under their {annotations}. Keep only the steps that change "
+                    "colours, and resize with snapshot.size."
+                )
 
     def files_recipe(self, name: str, cells: CellReader) -> dict[str, FileVersions]:
         """The part of a static recipe that changes with the files behind a column's paths. It is empty without any."""

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import BadRow, HeadraceError
+from headrace.errors import BadRow
 from headrace.fields.base import column_of, found, setting
 from headrace.fields.image import Image
 from headrace.images import mask_classes
@@ -122,7 +122,7 @@ class ImageWithMask(Image):
 
     def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
         """Returns the snapshot's images, and the masks as PNGs of the same size, with the values that they had."""
-        (images, scales, bad), cells, (sizes, _) = self.shrunk(rows), self.mask_cells(rows), self.headers(rows)
+        (images, scales, bad), cells, (_, sizes) = self.shrunk(rows), self.mask_cells(rows), self.headers(rows)
         masks = Masks(len(rows), lambda place: self._read(cells[place]), self.meaning.ignore)
         masks.start(list(range(len(rows))), sizes)
         masks.follow(Geometry.of(whole(sizes), np.rint(sizes * scales[:, ::-1]).astype(np.int64)))
@@ -139,8 +139,7 @@ class ImageWithMask(Image):
         return {self.column: images, self.mask: encoded}, bad
 
     def static_recipe(self) -> dict[str, Any]:
-        if self.snapshot_steps:
-            raise HeadraceError("snapshot.steps would move images from under their masks. Use snapshot.size alone.")
+        self.refuse_moving_snapshot_steps("masks")
         own = {"mask": self.mask} | ({"soft_edges": True} if self.meaning.soft_edges else {})
         return super().static_recipe() | own | self.files_recipe("mask files", self.mask_cells)
 

@@ -40,15 +40,19 @@ def configured(field: SomeField, context: Context) -> SomeField:
     )
 
 
-def ImageColumn(
-    context: Context,
-    training: Image | None = None,
-    *,
-    evaluation: Evaluation = fit,
-    annotations: ReadAnnotations | None = None,
-) -> Image:
-    """The `Image` field of `data.columns.image`, opened, for a `Samples` to build on. See `Image.open_with`."""
-    return configured(Image(name="image"), context).open_with(context.table, training, evaluation, annotations)
+class ImageColumn(Image):
+    """The field of `data.columns.image`, already open, for a `Samples` to build on. See `Image.open_with`."""
+
+    def __init__(
+        self,
+        context: Context,
+        training: Image | None = None,
+        *,
+        evaluation: Evaluation = fit,
+        annotations: ReadAnnotations | None = None,
+    ) -> None:
+        field = configured(Image(name="image"), context).open_with(context.table, training, evaluation, annotations)
+        vars(self).update(vars(field))
 
 
 class FieldSamples(Samples):

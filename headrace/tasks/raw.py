@@ -1,6 +1,5 @@
 """The raw task: the columns in `data.keep`, as they are or through the user's own transforms and collation."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from headrace.samples.global_random import generators_restored, seed_generators
 from headrace.samples.kept_columns import KeptColumns
 from headrace.samples.rows import Rows
 from headrace.samples.task_columns import kept_fields
+from headrace.transforms.base import Transform
 
 Sample = dict[str, Any]
 _SAMPLES = "\0samples"  # the array in which `make` hands the samples' dicts to `collate`
@@ -53,7 +53,8 @@ class Raw(Samples):
         collate: Callable[[list[Sample]], Batch] | None = None,
     ) -> None:
         super().__init__(context)
-        self._transforms = [(transform, "rng" in inspect.signature(transform).parameters) for transform in steps]
+        self._transforms = [Transform.of(step) for step in steps]
+        self._seeds_globals = not all(transform.is_thread_safe for transform in self._transforms)
         self._collate = collate or (stack if steps else None)
         self._kept = KeptColumns(kept_fields(context.settings, context.index), context.settings.data)
         self.cost, self.gil_share = Cost(0.05e-6, 0), 0.1
@@ -96,11 +97,11 @@ class Raw(Samples):
         return Made({_SAMPLES: samples}, bad)
 
     def _apply(self, sample: Sample, key: int) -> Sample:
-        if self._transforms:
+        if self._seeds_globals:
             seed_generators(key)
-            rng = np.random.default_rng(key)
-        for transform, takes_rng in self._transforms:
-            sample = transform(sample, rng=rng) if takes_rng else transform(sample)
+        rng = np.random.default_rng(key) if self._transforms else None
+        for transform in self._transforms:
+            sample = transform(sample, rng=rng)
             if not isinstance(sample, dict):
                 raise TypeError(f"a transform returned {type(sample).__name__}, not the sample's dict")
         return sample

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from headrace import engine
+from headrace import engine, load
 from headrace.errors import HeadraceError
 from headrace.fields import Image
 from headrace.pipeline.pipeline import build_pipeline
-from tests.support.tables import assert_same, difference, encode, epoch, photo_table, photos, snapshot, write
+from tests.support.tables import assert_same, difference, encode, epoch, photo_table, photos, pixels, snapshot, write
 
 
 def test_a_raw_snapshot_at_full_size_gives_the_batches_of_its_source(table, jobs_here):
@@ -155,3 +155,40 @@ def test_a_snapshot_that_recorded_no_files_serves_until_they_change_and_then_onl
     repaint(tmp_path / "t")
     assert build_pipeline(old.settings, epochs=1, tables=old.tables).split.index.root == old.split.index.root
     assert photos(path, "snapshot.enabled=true").batch(0)["image"].mean() == pytest.approx(200, abs=2)
+
+
+@pytest.mark.parametrize("task", ["detect", "segment"])
+def test_steps_may_change_the_colours_under_boxes_and_masks_but_not_move_them(tmp_path, jobs_here, task):
+    row = {"image": encode(pixels(0), "PNG"), "mask": encode(np.eye(40, 48, dtype=np.uint8), "PNG")}
+    row |= {"boxes": [[2, 3, 10, 20]], "label": ["a"]}
+    path = write(tmp_path / "t.parquet", {name: [value] * 8 for name, value in row.items()})
+    typed = [f"task={task}", "augment=none", "snapshot.enabled=true", "snapshot.format=raw"]
+    plain = photos(path, *typed).batch(0)
+    inverted = photos(path, *typed, "snapshot.steps=[{_target_: albumentations.InvertImg, p: 1}]").batch(0)
+    assert difference(255 - inverted.pop("image"), plain.pop("image")) < 1
+    assert_same(inverted, plain)
+    with pytest.raises(HeadraceError, match="would move images from under their"):
+        photos(path, *typed, "snapshot.steps=[{_target_: albumentations.HorizontalFlip, p: 1}]")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["data.path=t", "task=text", "shuffle.lanes=2"],
+        ["data.path=t", "task=text", "sampling.weight=w", "sampling.balance=true"],
+        ["data.path=t", "task=text", "text.bucket=true"],
+        ["data.path=t", "task=text", "data.refresh=true", "data.val_key=id"],
+        ["data.path=t", "task=clm", "text.eos_id=3"],
+        ["data.sources.a={path: t/a.parquet, weight: 3}", "data.sources.b={path: t/b.parquet, weight: 1}", "task=mlm"],
+    ],
+)
+def test_a_snapshot_leaves_the_batches_of_any_order_as_they_are(jobs_here, tokenizer, settings):
+    for name, ids in {"a": range(24), "b": range(24, 48)}.items():
+        texts = [" ".join(f"w{n % 7}" for n in range(id_, id_ + 1 + id_ % 5)) for id_ in ids]
+        columns = {"id": ids, "text": texts, "label": np.array(ids) % 3, "w": 1 + np.array(ids) % 2}
+        write(Path(f"t/{name}.parquet"), columns, 12)
+    typed = [f"text.tokenizer={tokenizer}", "text.max_length=8", "loader.batch_size=4", "data.val_fraction=0.25"]
+    source, stored = (load(*settings, *typed, f"snapshot.enabled={enabled}") for enabled in (False, True))
+    for step in (0, 3, source.steps_per_epoch):
+        assert_same(stored.batch(step), source.batch(step))
+    assert_same(stored.validation.batch(0), source.validation.batch(0))
