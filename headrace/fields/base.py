@@ -8,6 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from headrace.samples.base import Maker, SplitTable
 
+# Decorates a method whose value follows from an open field's attributes, such as its `cost`. It may stand in for a plain
+# attribute of `Maker`, which the type checker would not allow a property.
+derived: Any = cached_property
+
 
 class Setting(NamedTuple):
     """How an attribute of a field stands to the setting that gives its value."""
@@ -63,8 +67,8 @@ class Field(Maker):
         """
         return self
 
-    @cached_property
-    def padding(self) -> Mapping[str, Any]:  # type: ignore[override]
+    @derived
+    def padding(self) -> Mapping[str, Any]:
         return {self.name: self.padding_value}
 
     @classmethod

@@ -1,7 +1,6 @@
 """The field of an image and its bounding boxes, for object detection."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import column_of, found, setting
+from headrace.fields.base import derived, column_of, found, setting
 from headrace.fields.image import Image
 from headrace.images import box_formats
 from headrace.images.boxes import FORMATS, NO_BOX, Boxes, Format
@@ -74,7 +73,7 @@ class ImageWithBoxes(Image):
             field._check_format(table)
         return field
 
-    @cached_property
+    @derived
     def padding(self) -> dict[str, Any]:
         padding = {self.name: 0, "boxes": 0, "box_labels": NO_BOX, "clipped_boxes": 0, "dropped_boxes": 0}
         # All sources must give the same arrays, though only some may have flags.

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +14,7 @@ from headrace.config.section import Target
 from headrace.config.shipped import defaults
 from headrace.config.targets import as_plain, code_digests
 from headrace.errors import HeadraceError
-from headrace.fields.base import Field, found, setting
+from headrace.fields.base import derived, Field, found, setting
 from headrace.images import device_decode, static
 from headrace.images.annotations import Annotations, Points
 from headrace.images.augment import Augmenter
@@ -106,8 +105,8 @@ class Image(Field):
         `annotations` reads from rows whatever is to follow the images, such as boxes or masks.
         """
         field = self.with_cells(table, training)
-        own = ("val_augment", training.validation_transforms) if training else ("augment", field.augment)
-        field = field.with_transforms(table, training, *own, evaluation, annotations)
+        key, listed = ("val_augment", training.validation_transforms) if training else ("augment", field.augment)
+        field = field.with_transforms(table, training, key, listed, evaluation, annotations)
         if not training and not table.source:
             field._warn_of_size()
         return field
@@ -219,7 +218,7 @@ class Image(Field):
     def augmenters(self) -> list[Augmenter]:
         return [self.augmenter]
 
-    @cached_property
+    @derived
     def is_thread_safe(self) -> bool:
         return all(augmenter.is_thread_safe for augmenter in self.augmenters)
 
@@ -235,18 +234,18 @@ class Image(Field):
         decode_seconds = 0 if self._is_raw else 5e-9 * self.stored_bytes
         return Cost(25e-6 + 6e-9 * pixels + decode_seconds + transform_seconds, 3 * pixels)
 
-    @cached_property
+    @derived
     def cost(self) -> Cost:
         return self.image_cost
 
-    @cached_property
+    @derived
     def gil_share(self) -> float:
         if self.decode == "device" or any(augmenter.per_image_transforms for augmenter in self.augmenters):
             return 1.0
         calls = sum(1 + sum(op.seconds > 0 for op in augmenter.ops) / 2 for augmenter in self.augmenters)
         return min(1.0, _PYTHON_SECONDS * calls / self.cost.seconds)
 
-    @cached_property
+    @derived
     def hint_bytes(self) -> int:
         is_worth_hints = self.stored_bytes > _HINTED_BYTES and self.cells.embeds_files and self.fast_path
         # Only training crops at random, and a raw snapshot holds no JPEGs.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 import cv2
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import BadRow
-from headrace.fields.base import column_of, found, setting
+from headrace.fields.base import derived, column_of, found, setting
 from headrace.fields.image import Image
 from headrace.images import mask_classes
 from headrace.images.cells import CellReader
@@ -78,11 +78,11 @@ class ImageWithMask(Image):
         is_white = self._survey(table, mask_classes.GLANCED_MASKS).seen in ([0, WHITE], [WHITE])
         return replace(meaning, white_is_one=meaning.white_is_one or is_white)
 
-    @cached_property
+    @derived
     def padding(self) -> dict[str, Any]:
         return {self.name: 0, "mask": self.meaning.ignored if self.meaning else WHITE}
 
-    @cached_property
+    @derived
     def cost(self) -> Cost:
         seconds, size = self.image_cost
         return Cost(2 * seconds, size + self.size[0] * self.size[1] * self.meaning.dtype.itemsize)

@@ -1,13 +1,12 @@
 """The field of masked language modelling."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import found, setting
+from headrace.fields.base import derived, found, setting
 from headrace.fields.text import CHUNK_ROWS, Text
 from headrace.order.draws import Keys, derive, short_draws
 from headrace.samples import buffers
@@ -40,11 +39,11 @@ class MaskedText(Text):
         is_ordinary = ~np.isin(np.arange(field.vocab_size), field.special_ids)
         return replace(field, is_ordinary=is_ordinary, ordinary_ids=np.flatnonzero(is_ordinary))
 
-    @cached_property
+    @derived
     def padding(self) -> dict[str, Any]:
         return super().padding | {"labels": IGNORED}
 
-    @cached_property
+    @derived
     def cost(self) -> Cost:
         seconds, size = super().cost
         return Cost(seconds + 2e-6, 2 * size)

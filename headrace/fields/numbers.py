@@ -1,7 +1,6 @@
 """The field of a number, or a list of numbers, to predict for each row."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import Field, found
+from headrace.fields.base import derived, Field, found
 from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys
 from headrace.samples.base import Cost, Made, SplitTable
@@ -27,7 +26,7 @@ class Numbers(Field):
 
     cost, gil_share, is_thread_safe = Cost(0, 0), 0.0, True
 
-    @cached_property
+    @derived
     def labels_are_classes(self) -> bool:
         return self.name != "label"
 

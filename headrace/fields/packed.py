@@ -1,13 +1,12 @@
 """What the two fields that pack sequences for a causal language model have in common."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import setting
+from headrace.fields.base import derived, setting
 from headrace.fields.tokens import Tokens
 from headrace.order.draws import Keys
 from headrace.samples.base import Batch, Cost, Made
@@ -44,11 +43,11 @@ class PackedTokens(Tokens):
     def _id_limit(self) -> int:
         return min(self.vocab_size or 2**31, 2**31)
 
-    @cached_property
+    @derived
     def padding(self) -> dict[str, Any]:
         return {"input_ids": self.pad_id, "labels": IGNORED, "position_ids": 0}
 
-    @cached_property
+    @derived
     def cost(self) -> Cost:
         is_copied = not self.holds_text and not self.keeps_rows_whole
         return Cost(self.max_length * (_SECONDS_TO_COPY if is_copied else _SECONDS_TO_TOKENISE), 12 * self.max_length)

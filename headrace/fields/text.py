@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.lib.stride_tricks import sliding_window_view
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import column_of, found, setting
+from headrace.fields.base import derived, column_of, found, setting
 from headrace.fields.tokens import OUTSIDE, Tokens
 from headrace.kernel import columns as kernel
 from headrace.kernel import library
@@ -55,16 +54,16 @@ class Text(Tokens):
             cut_rows.check(table, names, field.vocabulary, self.max_length)
         return field
 
-    @cached_property
+    @derived
     def padding(self) -> dict[str, Any]:
         padding = {"input_ids": self.pad_id or 0, "attention_mask": 0}
         return padding | ({"token_type_ids": 0} if self.pair else {})
 
-    @cached_property
+    @derived
     def narrow(self) -> tuple[str, ...]:
         return tuple(name for name in self.padding if name != "attention_mask")
 
-    @cached_property
+    @derived
     def cost(self) -> Cost:
         seconds, size = 60e-6 if self.holds_text else 0.5e-6, (self._id_type.itemsize + 1) * self.max_length
         return Cost(2 * seconds, size + self.max_length) if self.pair else Cost(seconds, size)
@@ -73,7 +72,7 @@ class Text(Tokens):
     def _id_limit(self) -> int:
         return self.vocab_size or 2**63
 
-    @cached_property
+    @derived
     def _id_type(self) -> np.dtype:
         count = max([self._id_limit, *(1 + special_id for special_id in self.special_ids)])
         return np.min_scalar_type(-count)  # a signed type that holds -n also holds n - 1
@@ -83,7 +82,7 @@ class Text(Tokens):
         """The stored id that is nothing but padding, if there is one."""
         return self.pad_id if self.may_be_padded and not self.vocabulary.pad_is_also_a_token else None
 
-    @cached_property
+    @derived
     def encoder(self) -> Any:
         encoder = self.vocabulary.new_tokenizer()
         encoder.enable_truncation(self.max_length, direction="left" if self.vocabulary.truncates_left else "right")

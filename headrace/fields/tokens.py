@@ -1,14 +1,13 @@
 """What the fields of tokens have in common."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import pyarrow as pa
 
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError
-from headrace.fields.base import Field, found, setting
+from headrace.fields.base import derived, Field, found, setting
 from headrace.kernel import library
 from headrace.lake.schema import is_list, type_name
 from headrace.samples.base import SplitTable
@@ -53,11 +52,11 @@ class Tokens(Field):
         """Leaves the encoder out of a pickle: each process builds it from the vocabulary's definition."""
         return {name: value for name, value in vars(self).items() if name != "encoder"}
 
-    @cached_property
+    @derived
     def encoder(self) -> Any:
         return self.vocabulary.new_tokenizer()
 
-    @cached_property
+    @derived
     def gil_share(self) -> float:
         return 0.2 if library.find() and not self.holds_text else 1.0
 

@@ -1,12 +1,11 @@
 """The field of several views of each image, for contrastive learning."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 from headrace.config.targets import as_plain
 from headrace.errors import HeadraceError
-from headrace.fields.base import found, setting
+from headrace.fields.base import derived, found, setting
 from headrace.fields.image import Image
 from headrace.images.live import as_targets
 from headrace.images.ops import TransformError
@@ -43,11 +42,11 @@ class Views(Image):
             raise HeadraceError("The lists of views end with different Normalize steps. Give all the same one.")
         return replace(each[0], each=each, snapshot_size=max(view.snapshot_size or 0 for view in each) or None)
 
-    @cached_property
+    @derived
     def padding(self) -> dict[str, Any]:
         return {f"view_{number}": 0 for number in range(len(self.each) or 2)}
 
-    @cached_property
+    @derived
     def cost(self) -> Cost:
         return Cost(*map(sum, zip(*(view.image_cost for view in self.each), strict=True)))
 

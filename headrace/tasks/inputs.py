@@ -1,12 +1,12 @@
 """The data halves of `headrace predict`. They read no label, and mark a bad row instead of leaving it out."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from headrace.fields import Image, Text
+from headrace.fields.base import derived
 from headrace.fields.samples import FieldSamples
 from headrace.images.annotations import Points
 from headrace.images.evaluation import fit
@@ -30,7 +30,7 @@ class _Framed(Image):
     def open(self, table: SplitTable, training: Self | None) -> Self:
         return self.open_with(table, training, fit, lambda rows: (_corners(rows), None))
 
-    @cached_property
+    @derived
     def padding(self) -> dict[str, Any]:
         return {"image": 0, "frame": np.array([0, 0, 1, 1]), "stored_size": 0}
 
