@@ -51,10 +51,6 @@ class Split:
         return tuple(field.name for field in self.kept.fields)
 
     @property
-    def has_built_in_task(self) -> bool:
-        return self.samples.declares_inputs
-
-    @property
     def is_thread_safe(self) -> bool:
         """Whether threads of one process may build its batches at once."""
         return self.samples.is_thread_safe and self.batch_steps.is_thread_safe

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from headrace.samples.base import Maker, SplitTable
 
-# Decorates a method whose value follows from an open field's attributes, such as its `cost`. It may stand in for a plain
-# attribute of `Maker`, which the type checker would not allow a property.
+# Decorates a method whose value follows from an open field's attributes, such as its `cost`. It may stand in for a
+# plain attribute of `Maker`, which the type checker would not allow a property.
 derived: Any = cached_property
 
 

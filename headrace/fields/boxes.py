@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import derived, column_of, found, setting
+from headrace.fields.base import column_of, derived, found, setting
 from headrace.fields.image import Image
 from headrace.images import box_formats
 from headrace.images.boxes import FORMATS, NO_BOX, Boxes, Format

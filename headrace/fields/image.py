@@ -14,7 +14,7 @@ from headrace.config.section import Target
 from headrace.config.shipped import defaults
 from headrace.config.targets import as_plain, code_digests
 from headrace.errors import HeadraceError
-from headrace.fields.base import derived, Field, found, setting
+from headrace.fields.base import Field, derived, found, setting
 from headrace.images import device_decode, static
 from headrace.images.annotations import Annotations, Points
 from headrace.images.augment import Augmenter

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import BadRow
-from headrace.fields.base import derived, column_of, found, setting
+from headrace.fields.base import column_of, derived, found, setting
 from headrace.fields.image import Image
 from headrace.images import mask_classes
 from headrace.images.cells import CellReader

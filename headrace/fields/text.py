@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.lib.stride_tricks import sliding_window_view
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import derived, column_of, found, setting
+from headrace.fields.base import column_of, derived, found, setting
 from headrace.fields.tokens import OUTSIDE, Tokens
 from headrace.kernel import columns as kernel
 from headrace.kernel import library

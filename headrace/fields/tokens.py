@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError
-from headrace.fields.base import derived, Field, found, setting
+from headrace.fields.base import Field, derived, found, setting
 from headrace.kernel import library
 from headrace.lake.schema import is_list, type_name
 from headrace.samples.base import SplitTable

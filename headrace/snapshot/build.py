@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace import engine, migrate
+from headrace import migrate
 from headrace.batching.bad_rows import BadRowLog
 from headrace.config.pipeline_settings import PipelineSettings
+from headrace.engine import make_engine
 from headrace.errors import Damaged, HeadraceError
 from headrace.images.paths import FileVersions
 from headrace.lake import folder_lock
@@ -155,16 +156,17 @@ def _build(settings: PipelineSettings, parts: Parts, recipe: dict[str, Any]) -> 
     progress = f", going on after {done} of {len(numbers)} parts" if done else ""
     log.info(f"Building the {parts.split} snapshot in {redact_url(parts.folder)}{progress}")
 
-    run_job = partial(engine.run_table_job, settings, indexes=[parts.index], writes=True)
+    engine = make_engine(settings, parts.storage)
+    run_job = partial(engine.run_table_job, reads=[parts.index], snapshot_dir=settings.snapshot.dir)
     bad_row_log = BadRowLog(parts.max_bad_rows)
-    for bad_rows in run_job(parts.convert, to_convert, "Parts converted"):
+    for bad_rows in run_job(parts.convert, to_convert, heading="Parts converted"):
         bad_row_log.add(bad_rows)
     if bad_row_log.bad_rows:
         log.warning(
             f"{len(bad_row_log.bad_rows):,} bad row(s) are marked as such in the snapshot, and count when trained on."
         )
     if parts.spread:
-        list(run_job(lambda number, _: parts.collect(number), missing, "Parts spread"))
+        list(run_job(lambda number, _: parts.collect(number), missing, heading="Parts spread"))
     _write_manifest(parts, recipe)
     parts.storage.remove(f"{parts.folder}/{STAGING}")
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from headrace import engine, load
+from headrace import load
+from headrace.batching.engine import Engine
 from headrace.errors import HeadraceError
 from headrace.fields import Image
 from headrace.pipeline.pipeline import build_pipeline
@@ -55,12 +56,12 @@ def test_sources_and_steps_rebuild_it_and_other_settings_do_not(tmp_path, jobs_h
 
 @pytest.mark.parametrize("spread", [False, True])
 def test_an_interrupted_snapshot_is_not_whole_and_goes_on(table, jobs_here, monkeypatch, caplog, spread):
-    def interrupted(_, work, todo, what, **more):
+    def interrupted(engine, work, todo, **more):
         yield from (work(n, False) for n in todo[:5])
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine, "run_table_job", interrupted)
+        patch.setattr(Engine, "run_table_job", interrupted)
         snapshot(table, f"snapshot.spread={spread}")
     assert not list(Path("snapshots").glob("*/_snapshot.json"))
     with caplog.at_level(logging.INFO, "headrace"):
