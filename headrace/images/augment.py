@@ -1,7 +1,7 @@
 """Decodes stored images and runs a list of transforms on them."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -60,8 +60,8 @@ class Augmenter:
         entries: tuple[str, ...] = (),
         depth: BitDepth | None = None,
     ) -> None:
-        self.setting, self._fast, self._max_pixels, self._entries = setting, fast, max_pixels, entries
-        self._depth = depth
+        self.setting, self._max_pixels, self._entries = setting, max_pixels, entries
+        self.open = partial(StoredImages, max_pixels=max_pixels, fast=fast, depth=depth)  # reads the headers of cells
         self.ops: list[Op] = []
         self.per_image_transforms = list(transforms)
         while fast and self.per_image_transforms:
@@ -129,10 +129,6 @@ class Augmenter:
                 yield from ((place, image) for place, image in zip(places, images, strict=True) if place not in bad)
         yield from ((place, BadRow(reason)) for place, reason in bad.items())
 
-    def open(self, cells: Sequence[Cell]) -> StoredImages:
-        """Reads the headers."""
-        return StoredImages(cells, max_pixels=self._max_pixels, fast=self._fast, depth=self._depth)
-
     def draw(self, images: StoredImages, keys: Keys, annotations: Annotations | None) -> DrawnViews:
         """Draws the views of one image or more, and moves the annotations through the fast path."""
         places, sizes, ops = images.places, images.sizes, self.ops
@@ -192,9 +188,11 @@ class Augmenter:
         flips, later_ops = drawn.flips()
         goes_by_image = all(isinstance(op, PixelOp) for op, _ in later_ops) and not self.per_image_transforms
         chunk_bytes = out.nbytes if out is not None and goes_by_image else _CHUNK_BYTES
-        for part in _chunk_slices(views.window[:, 2:], places, within, chunk_bytes):
+        sizes = views.window[:, 2:]  # a chunk has one size and consecutive places
+        is_break = np.diff(sizes[within], axis=0).any(axis=1) | (np.diff(places[within]) != 1)
+        for part in runs(within, is_break, lambda first: chunk_bytes // (3 * int(sizes[first].prod()))):
             chunk_places = places[part].tolist()
-            shape = (len(chunk_places), *views.window[part.start, 2:].tolist(), 3)
+            shape = (len(chunk_places), *sizes[part.start].tolist(), 3)
             if shape[1] * shape[2] > max(self._max_pixels, 0 if out is None else out[0].size):
                 reason = f"resizing gives it {shape[2]}×{shape[1]} pixels, more than data.max_pixels={self._max_pixels}"
                 bad |= dict.fromkeys(chunk_places, reason)
@@ -239,11 +237,8 @@ class Augmenter:
         return finished
 
 
-def _chunk_slices(sizes: np.ndarray, places: np.ndarray, within: slice, chunk_bytes: int) -> Iterator[slice]:
-    """Splits images into runs of one size and consecutive places, each at most `chunk_bytes` or one image."""
-    size_changes = np.diff(sizes[within], axis=0).any(axis=1)
-    skips_a_place = np.diff(places[within]) != 1
-    breaks = within.start + np.flatnonzero(size_changes | skips_a_place) + 1
-    for first, end in pairwise([within.start, *breaks.tolist(), within.stop]):
-        length = max(1, chunk_bytes // (3 * int(sizes[first].prod())))
+def runs(within: slice, is_break: np.ndarray, most: Callable[[int], int]) -> Iterator[slice]:
+    """Splits a range after each entry that `is_break` marks, and further so that a run has at most `most(first)`."""
+    for first, end in pairwise([within.start, *(within.start + np.flatnonzero(is_break) + 1).tolist(), within.stop]):
+        length = max(1, most(first))
         yield from (slice(start, min(start + length, end)) for start in range(first, end, length))

@@ -1,4 +1,4 @@
-"""The fast path's operations on geometry: crops, resizes, flips, padding and cutout. `pixel_ops.py` has the others.
+"""The fast path's operations on geometry: crops, resizes, flips and padding. `pixel_ops.py` has the others.
 
 Each makes its random draws for many images at once, from one key for each image.
 The draws have the distributions of the libraries' own, though not the same numbers.
@@ -18,7 +18,7 @@ from headrace.order.draws import Keys, derive, uniform
 
 Colour = tuple[int, int, int]
 
-_CROP_ATTEMPTS = 10
+SHAPE_ATTEMPTS = 10
 _SMALL_IMAGE_BYTES = 2**16
 
 
@@ -60,6 +60,13 @@ def _sizes(images: np.ndarray) -> Sizes:
 def integers_up_to(largest: np.ndarray, draws: np.ndarray) -> np.ndarray:
     """Turns uniform draws in [0, 1) into uniform integers from 0 to `largest`, inclusive."""
     return ((largest + 1) * draws).astype(np.int64)
+
+
+def drawn_shapes(sizes: Sizes, draws: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float]) -> np.ndarray:
+    """N×K×2 sides, from N×2K draws. `scale` bounds their share of an image, and `ratio` the second over the first."""
+    areas = sizes.prod(axis=1, keepdims=True) * np.interp(draws[:, ::2], (0, 1), scale)
+    ratios = np.exp(np.interp(draws[:, 1::2], (0, 1), np.log(ratio)))
+    return np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2))).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -105,10 +112,6 @@ class Resize(Op):
     interpolation: int | tuple[int, ...]  # a filter of `resize.py`, or several to draw one from
 
     @property
-    def fixed_size(self) -> tuple[int, int] | None:
-        return None if isinstance(self.size, int) else self.size
-
-    @property
     def least_size(self) -> tuple[int, int]:
         """A height and a width that every result reaches."""
         return (self.size, self.size) if isinstance(self.size, int) else self.size
@@ -138,7 +141,9 @@ class Resize(Op):
         return out
 
     def size_after(self, size: tuple[int, int] | None) -> tuple[int, int] | None:
-        return self.fixed_size or (tuple(self.sizes(np.array([size]))[0].tolist()) if size else None)
+        if size:
+            return tuple(self.sizes(np.array([size]))[0].tolist())
+        return None if isinstance(self.size, int) else self.size
 
     def geometry(self, sizes: Sizes, keys: Keys) -> Geometry:
         regions = self.regions(sizes, keys)
@@ -173,9 +178,8 @@ class ResizeToFrame(Resize):
 
     covers: bool
 
-    @property
-    def fixed_size(self) -> None:
-        return None
+    def size_after(self, size: tuple[int, int] | None) -> tuple[int, int] | None:
+        return super().size_after(size) if size else None
 
     @property
     def least_size(self) -> tuple[int, int]:
@@ -217,10 +221,8 @@ class RandomResizedCrop(Resize):
 
     def regions(self, sizes: Sizes, keys: Keys) -> Regions:
         """Places the first of ten drawn shapes that fits, or else takes the centre at the nearest allowed ratio."""
-        draws = uniform(keys, 2 + 2 * _CROP_ATTEMPTS)
-        areas = sizes.prod(axis=1, keepdims=True) * np.interp(draws[:, 2::2], (0, 1), self.scale)
-        ratios = np.exp(np.interp(draws[:, 3::2], (0, 1), np.log(self.ratio)))
-        shapes = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2))).astype(np.int64)
+        draws = uniform(keys, 2 + 2 * SHAPE_ATTEMPTS)
+        shapes = drawn_shapes(sizes, draws[:, 2:], self.scale, self.ratio)
         fits = ((shapes > 0) & (shapes <= sizes[:, None])).all(axis=2)
         drawn = shapes[np.arange(len(sizes)), fits.argmax(axis=1)]
         largest_allowed = np.stack([sizes[:, 1] / self.ratio[0], sizes[:, 0] * self.ratio[1]], axis=1)
@@ -313,38 +315,3 @@ class PadForCrop(Pad):
 
     def is_idle_after(self, op: Op) -> bool:
         return isinstance(op, Resize) and bool(np.all(np.greater_equal(op.least_size, self.least)))
-
-
-@dataclass(frozen=True)
-class Cutout(Op):
-    """Paints random rectangles (holes) on each image with probability `p`.
-
-    `holes`, `heights` and `widths` are ranges. Sides are in pixels if the heights reach 1, else shares of the image.
-    """
-
-    holes: tuple[int, int]
-    heights: tuple[float, float]
-    widths: tuple[float, float]
-    fill: Colour
-    p: float
-
-    can_be_followed = False  # albumentations drops the boxes that holes hide
-
-    def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
-        fewest, most = self.holes
-        size = np.array(images.shape[1:3])
-        draws = uniform(keys, 2 + 4 * most)
-        counts = np.where(draws[:, 0] < self.p, fewest + integers_up_to(np.array(most - fewest), draws[:, 1]), 0)
-        places, holes = np.nonzero(np.arange(most) < counts[:, None])
-        draws = draws[:, 2:].reshape(len(keys), most, 4)[places, holes]
-        smallest, largest = np.transpose([self.heights, self.widths])
-        if self.heights[1] >= 1:
-            smallest, largest = np.minimum(smallest, size).astype(np.int64), np.minimum(largest, size).astype(np.int64)
-            shapes = smallest + integers_up_to(largest - smallest, draws[:, :2])
-        else:
-            shapes = np.minimum((size * (smallest + (largest - smallest) * draws[:, :2])).astype(np.int64), size)
-        corners = integers_up_to(size - shapes, draws[:, 2:])
-        fill = self.fill[0] if len(set(self.fill)) == 1 else np.array(self.fill, np.uint8)
-        for place, top, left, bottom, right in np.column_stack([places, corners, corners + shapes]).tolist():
-            images[place, top:bottom, left:right] = fill
-        return images

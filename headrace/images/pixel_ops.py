@@ -9,11 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.images.adjustments import Adjustment, Recolour
-from headrace.images.ops import Op, integers_up_to
+from headrace.images.ops import SHAPE_ATTEMPTS, Colour, Op, drawn_shapes, integers_up_to
 from headrace.kernel import pixels
 from headrace.order.draws import Keys, derive, normal, short_draws, uniform
 
-_ERASE_ATTEMPTS = 10
 _NOISE_BITS = 12
 
 
@@ -140,10 +139,8 @@ class Erase(PixelOp):
     per_pixel: bool = False
 
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
-        size, draws = np.array(images[0].shape[:2]), uniform(keys, 3 + 2 * _ERASE_ATTEMPTS)
-        areas = size.prod() * np.interp(draws[:, 3::2], (0, 1), self.scale)
-        ratios = np.exp(np.interp(draws[:, 4::2], (0, 1), np.log(self.ratio)))
-        tried = np.rint(np.sqrt(np.stack([areas * ratios, areas / ratios], axis=2))).astype(np.int64)
+        size, draws = np.array(images[0].shape[:2]), uniform(keys, 3 + 2 * SHAPE_ATTEMPTS)
+        tried = drawn_shapes(size[None], draws[:, 3:], self.scale, self.ratio)[..., ::-1]
         fits = (tried < size).all(axis=2)
         shapes = tried[np.arange(len(keys)), fits.argmax(axis=1)]
         corners, levels = integers_up_to(size - shapes, draws[:, 1:3]), _noise_table(self.fill, self.spread)
@@ -172,4 +169,39 @@ class EraseSeveral(PixelOp):
             share = replace(self.one, p=1, scale=(smallest / count, largest / count))
             for number in range(count):
                 share.apply(images[place][None], derive(keys[place : place + 1], "rectangle", number))
+        return images
+
+
+@dataclass(frozen=True)
+class Cutout(Op):
+    """Paints random rectangles (holes) on each image with probability `p`.
+
+    `holes`, `heights` and `widths` are ranges. Sides are in pixels if the heights reach 1, else shares of the image.
+    """
+
+    holes: tuple[int, int]
+    heights: tuple[float, float]
+    widths: tuple[float, float]
+    fill: Colour
+    p: float
+
+    can_be_followed = False  # albumentations drops the boxes that holes hide
+
+    def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
+        fewest, most = self.holes
+        size = np.array(images.shape[1:3])
+        draws = uniform(keys, 2 + 4 * most)
+        counts = np.where(draws[:, 0] < self.p, fewest + integers_up_to(np.array(most - fewest), draws[:, 1]), 0)
+        places, holes = np.nonzero(np.arange(most) < counts[:, None])
+        draws = draws[:, 2:].reshape(len(keys), most, 4)[places, holes]
+        smallest, largest = np.transpose([self.heights, self.widths])
+        if self.heights[1] >= 1:
+            smallest, largest = np.minimum(smallest, size).astype(np.int64), np.minimum(largest, size).astype(np.int64)
+            shapes = smallest + integers_up_to(largest - smallest, draws[:, :2])
+        else:
+            shapes = np.minimum((size * (smallest + (largest - smallest) * draws[:, :2])).astype(np.int64), size)
+        corners = integers_up_to(size - shapes, draws[:, 2:])
+        fill = self.fill[0] if len(set(self.fill)) == 1 else np.array(self.fill, np.uint8)
+        for place, top, left, bottom, right in np.column_stack([places, corners, corners + shapes]).tolist():
+            images[place, top:bottom, left:right] = fill
         return images

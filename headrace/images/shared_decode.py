@@ -1,13 +1,12 @@
 """Makes several views of each image, each with transforms of its own, from one decode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from headrace.images.augment import Augmenter, DrawnViews
+from headrace.images.augment import Augmenter, DrawnViews, runs
 from headrace.images.codecs.decode import Box, Cell
 from headrace.images.stored import StoredImages
 from headrace.images.views import Views, shrunk
@@ -63,16 +62,6 @@ def _render_in_kernel(
         return jpeg.render(images.files.only(np.all(fits, axis=0)), views, *outs, places=images.places)
 
 
-def _parts(is_rendered: np.ndarray, most_held: int) -> Iterator[tuple[slice, bool]]:
-    """Splits the images into runs that are rendered, and runs of at most `most_held` that are not."""
-    start = 0
-    for rendered, run in groupby(is_rendered.tolist()):
-        end = start + len(list(run))
-        length = end - start if rendered else most_held
-        yield from ((slice(first, min(first + length, end)), rendered) for first in range(start, end, length))
-        start = end
-
-
 def make_views(
     augmenters: Sequence[Augmenter], sizes: Sequence[tuple[int, int]], cells: Sequence[Cell], keys: Keys
 ) -> tuple[list[np.ndarray], dict[int, str]]:
@@ -85,8 +74,9 @@ def make_views(
         shrinks = np.min([own.views.shrinks for own in drawn], axis=0)
         is_rendered = _render_in_kernel(images, drawn, shrinks, outs)
         regions = _regions(images, [own.views for own in drawn], shrinks)
-        most_held = max(1, _HELD_PIXELS // int(images.sizes.prod(axis=1).mean()))
-        for part, rendered in _parts(is_rendered, most_held):
+        most = np.where(is_rendered, len(images), _HELD_PIXELS // int(images.sizes.prod(axis=1).mean()))
+        for part in runs(slice(0, len(images)), np.diff(is_rendered), most.item):
+            rendered = is_rendered.item(part.start)
             for augmenter, own, out in zip(augmenters, drawn, outs, strict=True):
                 augmenter.fill(out, own._replace(stored_images=regions), part, None, bad, is_rendered=rendered)
             regions[part] = [None] * (part.stop - part.start)

@@ -8,7 +8,6 @@ import pyarrow as pa
 import simplejpeg
 
 from headrace.config.pipeline_settings import Snapshot
-from headrace.config.section import Target
 from headrace.config.targets import instantiate, walk
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import BAD_ROW_MARK, Cell, StoredImage
@@ -27,10 +26,11 @@ def refuse_random_transforms(config: Snapshot) -> None:
     image = np.random.default_rng(0).integers(0, 256, (side + 88, side + 288, 3), np.uint8)
     for target in config.steps:
         transform = PerImageTransforms([target], _SETTING)
+        parts = [instantiate(own, _SETTING) for own in walk(target) if albumentations_name(own)]
         try:
             first = transform(image, 0)
             differs = (not np.array_equal(first, transform(image, key)) for key in range(1, _TRIALS))
-            is_random = any(map(_has_probability, walk(target))) or any(differs)
+            is_random = any(getattr(own, "p", 1) < 1 for own in parts) or any(differs)
         except ValueError as error:
             raise HeadraceError(f"{_SETTING} failed on a trial image: {error}.") from None
         if is_random:
@@ -39,11 +39,6 @@ def refuse_random_transforms(config: Snapshot) -> None:
                 "Move it to augment, or give it p=1 and fixed arguments."
             )
         image = first
-
-
-def _has_probability(target: Target) -> bool:
-    """Whether the target is an albumentations transform that is applied only some of the time."""
-    return bool(albumentations_name(target)) and getattr(instantiate(target, _SETTING), "p", 1) < 1
 
 
 def convert(

@@ -7,6 +7,7 @@ from typing import IO
 
 import cv2
 import numpy as np
+from numpy.lib import format as npy
 from PIL import Image
 
 from headrace.errors import BadRow
@@ -39,34 +40,30 @@ def load(data: memoryview, max_pixels: int) -> np.ndarray:
         archive = zipfile.ZipFile(file)
         (member,) = archive.infolist()
         file, size = archive.open(member), member.file_size
-    is_version_1 = np.lib.format.read_magic(file)[0] == 1
-    shape, _, dtype = (np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0)(
-        file
-    )
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
     if dtype.hasobject:
         raise ValueError("it holds pickled objects")
     _check_image(shape, dtype, max_pixels)
     if math.prod(shape) * dtype.itemsize > size:
         raise ValueError("it is cut short")
     file.seek(0)
-    return np.lib.format.read_array(file, allow_pickle=False)
+    return npy.read_array(file, allow_pickle=False)
 
 
 def as_rgb(pixels: np.ndarray, max_pixels: int, depth: BitDepth) -> np.ndarray:
     """Converts grey, RGB or RGBA pixels, with channels last or first, to uint8 H×W×3. Floats must be in 0 to 1."""
-    pixels = (
-        pixels.transpose(1, 2, 0) if _check_image(pixels.shape, pixels.dtype, max_pixels) else np.atleast_3d(pixels)
-    )
-    if (pixels.dtype.kind, pixels.dtype.itemsize) == ("u", 2) or (
-        pixels.dtype == np.int16 and depth.bits < 16 and pixels.min() >= 0
-    ):
+    channels_first = _check_image(pixels.shape, pixels.dtype, max_pixels)
+    pixels = pixels.transpose(1, 2, 0) if channels_first else np.atleast_3d(pixels)
+    is_uint16 = (pixels.dtype.kind, pixels.dtype.itemsize) == ("u", 2)  # of either byte order
+    if is_uint16 or (pixels.dtype == np.int16 and depth.bits < 16 and pixels.min() >= 0):
         pixels = depth.reduced(pixels)
     elif pixels.dtype == np.int8:  # Spark has no unsigned byte
         pixels = pixels.view(np.uint8)
     elif pixels.dtype != np.uint8:
         white = 1 if pixels.dtype.kind == "f" else 255
         if not (pixels.min() >= 0 and pixels.max() <= white):
-            hint = "; if none is negative, set data.image_bits" * (pixels.dtype == np.int16)
+            hint = "; if none is negative, set data.image_bits" if pixels.dtype == np.int16 else ""
             raise BadRow(f"its {pixels.dtype} pixels are outside 0 to {white}{hint}")
         pixels = np.rint(pixels * (255 / white))
     pixels = np.ascontiguousarray(pixels, np.uint8)

@@ -35,6 +35,15 @@ UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    return pixels if orientation == 1 else UPRIGHT[orientation](pixels)
+
+
+def refuse_marked(cell: memoryview) -> None:
+    if cell[: len(BAD_ROW_MARK)] == BAD_ROW_MARK:
+        raise BadRow(f"in the snapshot's source, {bytes(cell[len(BAD_ROW_MARK) :][:400]).decode(errors='replace')}")
+
+
 class NamedFile(bytes):
     """The content of a file that a cell names. That could be any file, so no message may quote from it."""
 
@@ -78,9 +87,8 @@ class StoredImage:
         elif bytes(cell[:6]).startswith(arrays.MAGICS):
             with bad_if_it_fails(cell, "its bytes are not an array of pixels"):
                 self._pixels = arrays.as_rgb(arrays.load(cell, max_pixels), max_pixels, self._depth)
-        elif cell[: len(BAD_ROW_MARK)] == BAD_ROW_MARK:
-            raise BadRow(f"in the snapshot's source, {bytes(cell[len(BAD_ROW_MARK) :][:400]).decode(errors='replace')}")
         else:
+            refuse_marked(cell)
             with bad_if_it_fails(cell, _UNDECODABLE):
                 size, self._orientation = pillow.read_size(cell, max_pixels)
         if self._pixels is not None:
@@ -108,27 +116,22 @@ class StoredImage:
         """
         top, left, height, width = box
         pixels = png.decode(self._data) if self._is_plain_png else self._pixels
-        if self._jpeg_header:
+        if header := self._jpeg_header:
             half = shrink // 2
             rows = slice((top + half) // shrink, (top + height + half) // shrink)
             columns = slice((left + half) // shrink, (left + width + half) // shrink)
             with suppress(ValueError):  # then Pillow decides, from the whole file, whatever the crop
-                if self._orientation != 1:
-                    whole = jpeg.decode(
-                        self._data, self._jpeg_header, rows=self._jpeg_header.height, shrink=shrink, out=None
-                    )
-                    return UPRIGHT[self._orientation](whole)[rows, columns]
-                if out is None:
-                    return jpeg.decode_region(self._data, self._jpeg_header, rows, columns, shrink=shrink)
-                return jpeg.decode(self._data, self._jpeg_header, rows=height, shrink=shrink, out=out)
+                if self._orientation == 1 and out is None:
+                    return jpeg.decode_region(self._data, header, rows, columns, shrink=shrink)
+                out = out if self._orientation == 1 else None
+                whole = jpeg.decode(self._data, header, rows=header.height, shrink=shrink, out=out)
+                return upright(whole, self._orientation)[rows, columns]
         if pixels is None:
             with bad_if_it_fails(self._data, _UNDECODABLE):
                 pixels = pillow.decode(self._data, self.height * self.width, self._depth)
-            pixels = pixels if self._orientation == 1 else UPRIGHT[self._orientation](pixels)
+            pixels = upright(pixels, self._orientation)
             if pixels.shape[:2] != (self.height, self.width):
                 raise BadRow("the image's size is not what its header says")
-        if height == self.height and width == self.width:
-            return pixels
         return pixels[top : top + height, left : left + width]
 
 
@@ -147,7 +150,7 @@ def bad_if_it_fails(data: memoryview, reason: str) -> Iterator[None]:
         raise
     except UnidentifiedImageError:
         start = f" (they start with {bytes(data[:16])!r})" if len(data) else " (there are none)"
-        raise BadRow(f"its bytes are not an image{start * may_quote}") from None
+        raise BadRow(f"its bytes are not an image{start if may_quote else ''}") from None
     except Exception as error:
         if "out of memory" in str(error).lower():
             raise MemoryError from None

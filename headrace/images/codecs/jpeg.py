@@ -18,7 +18,6 @@ class Header(NamedTuple):
     height: int
     width: int
     height_offset: int  # where the frame header stores the height; 0 if decoding cannot stop early
-    scan_offset: int  # just after the marker that starts the first scan
     exif: bytes | None
 
 
@@ -60,7 +59,7 @@ def read_header(data: memoryview) -> Header | None:
     # Decoding can stop early only if the first scan is sequential and holds every component.
     can_stop_early = data[frame + 1] != _PROGRESSIVE and data[offset + 4] == data[frame + 9]
     height_offset = frame + 5 if can_stop_early else 0
-    header = Header(height, width, height_offset, offset + 2, exif) if height and width else None
+    header = Header(height, width, height_offset, exif) if height and width else None
     if offset < _MAX_CACHED_BYTES:
         _last_header[0] = data[: offset + 5].tobytes(), header
     return header

@@ -4,7 +4,7 @@ import numpy as np
 
 from headrace.errors import BadRow
 from headrace.images.codecs import arrays, pillow
-from headrace.images.codecs.decode import BAD_ROW_MARK, UPRIGHT, Cell, bad_if_it_fails
+from headrace.images.codecs.decode import Cell, bad_if_it_fails, refuse_marked, upright
 
 MOST_VALUES = 2**16
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads the levels of such a PNG over 0 to 255
@@ -16,8 +16,7 @@ def read_mask(cell: Cell, max_pixels: int, *, may_be_lossy: bool = False) -> np.
         raise cell
     if isinstance(cell, np.ndarray):
         return _checked(cell)
-    if cell[: len(BAD_ROW_MARK)] == BAD_ROW_MARK:
-        raise BadRow(f"in the snapshot's source, {bytes(cell[len(BAD_ROW_MARK) :][:400]).decode(errors='replace')}")
+    refuse_marked(cell)
     with bad_if_it_fails(cell, "its mask cannot be decoded"):
         if bytes(cell[:6]).startswith(arrays.MAGICS):
             return _checked(arrays.load(cell, max_pixels))
@@ -31,7 +30,7 @@ def read_mask(cell: Cell, max_pixels: int, *, may_be_lossy: bool = False) -> np.
             )
         step = _STRETCHED.get(str(image.tile[0].args), 1) if image.tile else 1
         values = _checked(np.asarray(image) // step if step > 1 else np.asarray(image))
-    return values if orientation == 1 else UPRIGHT[orientation](values)
+    return upright(values, orientation)
 
 
 def palette_numbers(cell: Cell, max_pixels: int) -> dict[str, int]:

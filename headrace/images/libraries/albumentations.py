@@ -20,6 +20,7 @@ from headrace.images.libraries.registry import (
     flip,
     margins,
 )
+from headrace.images.pixel_ops import Cutout
 
 FACTORIES = Factories()
 Interpolation = Literal[0, 1, 2, 3, 4, 5, 6]  # cv2.INTER_*
@@ -103,4 +104,4 @@ def _coarse_dropout(
     fill: Fill = 0,
     p: Share = 0.5,
 ) -> list[ops.Op]:
-    return [ops.Cutout(num_holes_range, hole_height_range, hole_width_range, colour(fill), p)]
+    return [Cutout(num_holes_range, hole_height_range, hole_width_range, colour(fill), p)]
