@@ -14,7 +14,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from enum import Enum
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from hashlib import sha256
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -75,26 +75,27 @@ def _is_secret(name: Any, value: Any) -> bool:
     return isinstance(value, str) and redact_settings({name: ""})[name] == HIDDEN
 
 
+def _is_users(module: str, home: str) -> bool:
+    """Whether a module's code counts. An installed package's does only if it is `home`, the transform's own."""
+    package = module.partition(".")[0]
+    if package in (*LIBRARIES, "numpy", "tokenizers", "transformers") or package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(module) or sys.modules.get(package), "__file__", None) or ""
+    is_installed = "/site-packages/" in file or "/dist-packages/" in file
+    return package in (home, "__main__") if is_installed else not application.is_own_file(file)
+
+
 class _Walk:
     """One pass over all that a callable uses. It adds to `state` the owner and key of whatever is written."""
 
     def __init__(self, root: Any, state: dict[tuple[int, Any], Any]) -> None:
         module = str(getattr(innermost(root), "__module__", ""))
-        self._package, self._state = module.partition(".")[0], state
+        self._is_users, self._state = cache(partial(_is_users, home=module.partition(".")[0])), state
         # Paths are taken relative to the code, which may move.
         file = getattr(sys.modules.get(module), "__file__", None) if self._is_users(module) else None
         self._folder = (file or "").rpartition("/")[0]
         self._digests: dict[tuple[Any, ...], tuple[str, Any]] = {}  # each keeps its objects, and so their ids, alive
         self._depth = 0
-
-    def _is_users(self, module: str) -> bool:
-        """Whether a module's code counts. An installed package's does only if the transform itself is from there."""
-        package = module.partition(".")[0]
-        if package in (*LIBRARIES, "numpy", "tokenizers", "transformers") or package in sys.stdlib_module_names:
-            return False
-        file = getattr(sys.modules.get(module) or sys.modules.get(package), "__file__", None) or ""
-        is_installed = "/site-packages/" in file or "/dist-packages/" in file
-        return package in (self._package, "__main__") if is_installed else not application.is_own_file(file)
 
     def digest(self, value: Any) -> str:
         if type(value) is str:
@@ -111,7 +112,7 @@ class _Walk:
             self._depth += 1
             try:
                 text = repr(list(parts(*values)))
-            except Exception:  # what does not pickle, such as a lock or a connection, has no value to compare
+            except Exception:  # a value that cannot be read, such as a tensor without data, counts by its class
                 text = _name(type(values[0]))
             self._depth -= 1
             self._digests[key] = sha256(text.encode()).hexdigest(), values
@@ -132,8 +133,6 @@ class _Walk:
             return [value.__qualname__, self.digest(value.__self__)]
         if isinstance(value, property | cached_property):
             return [self.digest(_getter(value))]
-        if isinstance(value, staticmethod | classmethod) or "__wrapped__" in getattr(value, "__dict__", ()):
-            return [self.digest(value.__wrapped__)]
         if _is_resource(value) or (id(value), _WHOLE) in self._state:
             return []
         if isinstance(value, bytes | bytearray):
@@ -150,6 +149,8 @@ class _Walk:
         if isinstance(value, set | frozenset):
             return ["set", *sorted(map(self.digest, value))]
         if not self._is_users(kind.__module__):
+            if isinstance(value, staticmethod | classmethod) or "__wrapped__" in getattr(value, "__dict__", ()):
+                return [self.digest(value.__wrapped__)]
             if isinstance(value, Mapping):
                 return self._entries(value, value.items())
             if isinstance(value, tuple | MutableSequence):
@@ -186,27 +187,31 @@ class _Walk:
     def _class(self, kind: type, left_out: str | None = None) -> list[str]:
         if not self._is_users(kind.__module__):
             return [_name(kind)]
-        members = [(name, own) for name, own in vars(kind).items() if name[:2] != "__" or inspect.isfunction(own)]
+        members = {name: own for name, own in vars(kind).items() if name[:2] != "__" or inspect.isfunction(own)}
+        counted = [pair for pair in members.items() if pair[0] not in (left_out, "__annotate_func__")]
         bases = [self._once(self._class, base, left_out) for base in kind.__bases__]
-        return [*bases, *self._entries(kind, (pair for pair in members if pair[0] != left_out), are_named=True)]
+        return [*bases, *self._entries(kind, counted, are_named=True)]
 
     def _object(self, value: Any) -> Iterator[str]:
         """Its class, and what a pickle would hold of it, less its state."""
         kind = type(value)
         self._find_state(value, ["__call__", "forward"])
         yield self._once(self._class, kind, "__init__")  # whose work shows in the attributes
-        reduced: Any = copyreg.dispatch_table.get(kind, lambda own: own.__reduce_ex__(4))(value)
+        try:
+            reduced: Any = copyreg.dispatch_table.get(kind, lambda own: own.__reduce_ex__(4))(value)
+        except Exception:  # the user's attributes count all the same
+            reduced = None, (), vars(value) if self._is_users(kind.__module__) else None
         if isinstance(reduced, str):
             yield reduced
             return
         _, arguments, attributes, items, entries = (*reduced, None, None, None)[:5]
         yield self.digest([[own for own in arguments if own is not kind], list(items or ())])
         yield from self._entries(value, entries or ())
-        for own in attributes if isinstance(attributes, tuple) else [attributes or {}]:  # a dict, and one of slots
+        for own in attributes if isinstance(attributes, tuple) else [attributes]:  # a dict, and one of slots
             if isinstance(own, dict):
                 stored = [pair for pair in own.items() if not _getter(inspect.getattr_static(kind, str(pair[0]), None))]
                 yield from self._entries(value, stored, are_named=True)
-            else:
+            elif own is not None:
                 yield self.digest(own)
 
     def _find_state(self, value: Any, names: list[str]) -> None:

@@ -73,6 +73,7 @@ DEPEND_ON_THE_VALUE = [
     "class C:\n BY = VALUE\n @functools.cached_property\n def by(self): return self.BY\n"
     " def __call__(self, x): return self.by\nf = C()",
     callable_class("self.by = VALUE", "return vars(self)"),
+    callable_class("self.by = VALUE", "return vars(self)", "class C:\n __getstate__ = lambda self: 1 / 0"),
     callable_class("self.by = VALUE", "return id(self)", "class C:\n __slots__ = ['by']"),
     callable_class(
         "self.by = VALUE", "return super().__call__(x)", "class B:\n __call__ = lambda b, x: b.by\nclass C(B):"
@@ -142,7 +143,8 @@ class Step:
     def __call__(self, x):
         # COMMENT
         try: LOG.info(os.environ.get("PYTHONHASHSEED"), HERE, __name__, NUMBERS)
-        finally: return np.abs(x) in {"p", "q", "r"} or self
+        except OSError: pass
+        return np.abs(x) in {"p", "q", "r"} or self
 steps = [Step(frozenset(WORDS)), lambda x: x]
 print(fingerprint(lambda x: [step(x) for step in steps]))
 assert "torch" not in sys.modules
