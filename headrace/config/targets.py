@@ -150,7 +150,8 @@ def recipe_entries(setting: str, value: Any, saved: Mapping[str, Any] | None = N
     To compare with a recipe that was `saved`, pass that. Version 0.1 saved an object's `repr` and a hash of its source,
     and the entries then take that form too.
     """
-    saved, live = saved or {}, [target[INSTANCE] for target in walk(value) if INSTANCE in target]
+    saved, named = saved or {}, [{"_target_": own["_target_"]} for own in walk(value) if INSTANCE not in own]
+    live = [target for target in walk(value) if isinstance(target.get(INSTANCE), Transform)]
     has_reprs = any(target.get(INSTANCE) for target in walk(saved.get(setting)))
 
     def printed(own: Any) -> str | None:
@@ -158,10 +159,10 @@ def recipe_entries(setting: str, value: Any, saved: Mapping[str, Any] | None = N
         return None if is_left_out else re.sub(r" at 0x\w+|__mp_main__\.|__main__\.", "", repr(own))
 
     plain = json.loads(json.dumps(value, default=printed))
-    named = [{"_target_": target["_target_"]} for target in walk(value) if INSTANCE not in target]
     code = {name: fingerprint(own) for name, own in _users_code(named, setting)}
-    code |= {f"{own.name} (object {number} in {setting})": own.fingerprint for number, own in enumerate(live, 1)}
-    for name, digest in code_digests(value, setting).items() if saved else ():
+    for number, target in enumerate(live, 1):
+        code[f"{target['_target_']} (object {number} in {setting})"] = target[INSTANCE].fingerprint
+    for name, digest in code_digests([named, live], setting).items() if saved else ():
         if len(saved.get(f"the code of {name}", "")) == _SOURCE_DIGITS:
             code[name] = digest
     return {setting: plain} | {f"the code of {name}": digest for name, digest in code.items()}

@@ -223,7 +223,7 @@ class RandomResizedCrop(Resize):
         """Places the first of ten drawn shapes that fits, or else takes the centre at the nearest allowed ratio."""
         draws = uniform(keys, 2 + 2 * SHAPE_ATTEMPTS)
         shapes = drawn_shapes(sizes, draws[:, 2:], self.scale, self.ratio)
-        fits = ((shapes > 0) & (shapes <= sizes[:, None])).all(axis=2)
+        fits = np.asarray(((shapes > 0) & (shapes <= sizes[:, None])).all(axis=2))
         drawn = shapes[np.arange(len(sizes)), fits.argmax(axis=1)]
         largest_allowed = np.stack([sizes[:, 1] / self.ratio[0], sizes[:, 0] * self.ratio[1]], axis=1)
         centred = np.clip(np.rint(largest_allowed).astype(np.int64), 1, sizes)

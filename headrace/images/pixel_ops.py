@@ -141,7 +141,7 @@ class Erase(PixelOp):
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
         size, draws = np.array(images[0].shape[:2]), uniform(keys, 3 + 2 * SHAPE_ATTEMPTS)
         tried = drawn_shapes(size[None], draws[:, 3:], self.scale, self.ratio)[..., ::-1]
-        fits = (tried < size).all(axis=2)
+        fits = np.asarray((tried < size).all(axis=2))
         shapes = tried[np.arange(len(keys)), fits.argmax(axis=1)]
         corners, levels = integers_up_to(size - shapes, draws[:, 1:3]), _noise_table(self.fill, self.spread)
         for place in np.flatnonzero((draws[:, 0] < self.p) & fits.any(axis=1)).tolist():

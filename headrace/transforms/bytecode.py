@@ -91,7 +91,7 @@ def _uses(code: CodeType) -> Iterator[Use]:
 
 def _path(listed: list[Instruction], load: int) -> tuple[tuple[Step, ...], str | None]:
     """The steps from the variable that instruction number `load` loads, and any assignment to the last."""
-    path, end = [], load + 1
+    path, end = list[Step](), load + 1
     while True:
         first, second = listed[end], listed[min(end + 1, len(listed) - 1)]
         if first.name == "LOAD_ATTR":

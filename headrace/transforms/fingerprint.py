@@ -205,7 +205,7 @@ class _Walk:
             yield reduced
             return
         _, arguments, attributes, items, entries = (*reduced, None, None, None)[:5]
-        yield self.digest([[own for own in arguments if own is not kind], list(items or ())])
+        yield self.digest([[own for own in arguments or () if own is not kind], list(items or ())])
         yield from self._entries(value, entries or ())
         for own in attributes if isinstance(attributes, tuple) else [attributes]:  # a dict, and one of slots
             if isinstance(own, dict):
@@ -257,6 +257,7 @@ class _Walk:
         yield self.digest([code, *map(bound.arguments.pop, own_copies)])  # so writing to `**options` is no state
         if "super" in code.co_names:
             yield self.digest(given[:1])
+        owner: Any
         for variable, is_global, path, assignment in uses(code):
             if is_global and not variable.startswith("__"):  # `__name__` and `__file__` differ between processes
                 owner, first = function.__globals__, Step(variable, is_item=True)

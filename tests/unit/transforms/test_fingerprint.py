@@ -214,6 +214,7 @@ def test_a_recipe_names_the_object_that_changed_and_holds_none_of_its_values():
 
     saved = recipe_entries("augment", listed("private"))
     assert "private" not in json.dumps(saved)
+    assert recipe_entries("augment", saved["augment"], saved) == {"augment": saved["augment"]}
     assert changes(saved, listed("private")) == []
     (line,) = changes(saved, listed("other"))
     assert "functools.partial (object 2 in augment) changed" in line and "run.accept_changed_code=true" in line
