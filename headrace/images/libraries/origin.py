@@ -1,4 +1,4 @@
-"""Tells which library a transform is from. Nothing else goes by the name of a module."""
+"""Tells which library an image transform is from, so that it can be put on the fast path or adapted."""
 
 from functools import partial
 from typing import Any
