@@ -14,7 +14,7 @@ from headrace.samples.base import Batch
 from train.launch.local import settle_local_ranks
 from train.launch.ranks import Ranks, settle_ranks
 from train.objectives.base import Objective
-from train.rank.learner import Learner
+from train.rank.learner import build_learner
 from train.rank.memory import explaining_memory
 from train.workflows.objective import build_objective
 
@@ -23,7 +23,7 @@ def steps_per_second(settings: RunSettings, objective: Objective, batch: Batch, 
     """Times training on one batch that stays on the device, for `seconds`, after a warm-up of the same length."""
     device = torch.device("cuda" if torch.cuda.is_available() and settings.scale.gpus_per_worker else "cpu")
     torch.backends.cudnn.benchmark = "image_size" in objective.facts
-    learner = Learner(settings, objective, device, total_steps=10**9)
+    learner = build_learner(settings, objective, device, total_steps=10**9)
     tensors = to_device(batch, device, objective.facts.get("image_size"))
     for _ in ("warm-up", "timed"):
         began, first_step = time.perf_counter(), learner.step
