@@ -8,7 +8,6 @@ import tempfile
 import time
 import tracemalloc
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,9 @@ import ray
 from benchmarks.commands import bench, run
 from benchmarks.storage import peak_bytes
 from headrace import load
-from headrace.order.plan import Plan
+from headrace.order.base import RowGroups
+from headrace.order.batcher import Batcher
+from headrace.order.shuffled import Share, Shuffled
 from tests.support.clusters import Nodes
 from tests.support.s3 import serve
 
@@ -73,24 +74,15 @@ def plan(_):
     rng, groups = np.random.default_rng(0), 100_000
     rows = rng.multinomial(1_500_000_000, rng.dirichlet(np.full(groups, 10.0)))
     for name, row_bytes in [("short rows", 100), ("photos", 110_000)]:
-        made_up = Plan(
-            group_rows=rows,
-            group_bytes=rows * row_bytes,
-            group_strata=np.arange(groups) // 100,
-            seed=0,
-            shuffle=True,
-            window_bytes=512 * 2**20,
-            window_rows=1_000_000,
-            batch_size=4096,
-            drop_last=True,
-        )
+        table = RowGroups(rows, rows * row_bytes, np.arange(groups) // 100)
 
-        def find(step, made_up=made_up):
-            fresh, began = replace(made_up), time.perf_counter()
-            fresh.picks(*fresh.positions(step=int(step), steps=1, rank=3, world_size=8))
+        def find(step, table=table):
+            order = Shuffled(share=Share.of(table), seed=0, window_bytes=512 * 2**20, window_rows=1_000_000)
+            began = time.perf_counter()
+            order.picks(*Batcher(order, 4096, drop_last=True).positions(step=int(step), steps=1, rank=3, world_size=8))
             return time.perf_counter() - began
 
-        seconds = max(map(find, rng.integers(0, 90 * made_up.steps_per_epoch, 10)))
+        seconds = max(map(find, rng.integers(0, 90 * rows.sum() // 4096, 10)))
         tracemalloc.start()
         find(0)
         print(f"plan, {name}: any step in {seconds:.2f} s and {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB")

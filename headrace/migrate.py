@@ -1,6 +1,7 @@
 """Brings what an earlier release stored to today's form, when it is opened. Today's own files pass unchanged."""
 
 from collections.abc import Container
+from itertools import count
 from typing import Any
 
 Stored = dict[str, Any]
@@ -54,7 +55,31 @@ def current_names(value: Any) -> Any:
 
 def recipe(saved: Stored) -> Stored:
     """The recipe in a `run.json`, a loader's state or a folder of predictions."""
-    return _BEFORE_THEY_EXISTED | current_names(saved)
+    recipe = _BEFORE_THEY_EXISTED | current_names(saved)
+    if "data.max_pixels" not in recipe:  # then it is a release's, which read images from anywhere by default
+        recipe.pop("data.confine_paths", None)
+    return recipe
+
+
+def state(saved: Stored) -> Stored:
+    """A loader's or a feed's state. Version 1 had an archive for each split, and for each change of the table."""
+    known = recipe(saved["recipe"])
+    if saved["version"] != 1:
+        return saved | {"recipe": known}
+    tables = {name: f"data.sources.{name}" for name in known["data.sources"]} or {"": "data"}
+    validated = [
+        name for name, key in tables.items() if any(known[f"{key}.val_{way}"] for way in ("path", "filter", "fraction"))
+    ]
+    first = {"first_epoch": 0, "first_step": 0, "rows": saved["indexes"][0]}
+    history, offsets = saved.get("history", {"periods": [first], "settled_epochs": 1}), count()
+    phases = [old | {"rows": [[name, next(offsets)] for name in tables], "starts": {}} for old in history["periods"]]
+    validation = [[name, next(offsets)] for name in validated] or None
+    return saved | {
+        "version": 2,
+        "recipe": known,
+        "indexes": [*(old["rows"] for old in history["periods"]), *saved["indexes"][1:]],
+        "history": {"phases": phases, "validation": validation, "settled_epochs": history["settled_epochs"]},
+    }
 
 
 def checkpoint(saved: Stored) -> Stored:

@@ -13,14 +13,14 @@ from benchmarks.loaders import on_ray
 from benchmarks.loaders.common import buffer_rows, collate, matrix, sample
 from benchmarks.workloads import CORES
 from headrace.config.compose import load_settings
-from pipelines.cluster.session import connect
+from pipelines.cluster.session import join_or_start
 
 _MOST_BOXES = 100
 
 
 def start_ray():
     """With the settings that make Headrace's own Ray quick."""
-    connect(load_settings(["ray.address=null"]))
+    join_or_start(load_settings(["ray.address=null"]).ray)
     ray.data.DataContext.get_current().enable_progress_bars = False
 
 

@@ -11,7 +11,7 @@ from headrace.lake.reader import SOURCE
 from headrace.order.draws import Keys
 from headrace.samples import buffers
 from headrace.samples.base import Batch, Cost, Made, RowFailure, Samples
-from headrace.samples.packed import PackedSamples, Runs
+from headrace.samples.packed import Runs
 from headrace.samples.rows import Rows
 
 _MAY_DIFFER = ("label_mean", "label_std")  # facts that only scale the model, for which the first source's will do
@@ -21,7 +21,7 @@ _OF_THE_FIRST = (
 )  # fmt: skip
 
 
-class BySource(PackedSamples):
+class BySource(Samples):
     """Stands for the tasks of a split's sources, which it takes by name. The first finishes every batch."""
 
     def __init__(self, tasks: Mapping[str, Samples]) -> None:

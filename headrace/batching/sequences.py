@@ -1,56 +1,61 @@
-"""Makes a ticket's packed sequences from the pieces that a plan names."""
-
-from collections.abc import Callable, Sequence
+"""Makes a ticket's samples where each is a sequence, packed from the pieces that an order names."""
 
 import numpy as np
 
+from headrace.batching.bad_rows import BadRowRecord
+from headrace.batching.ticket_samples import SampleMaker, TicketSamples
 from headrace.order.base import Pieces
+from headrace.order.draws import derive
 from headrace.samples import buffers
 from headrace.samples.base import Batch
-from headrace.samples.packed import PackedSamples, Runs
-from headrace.samples.rows import Rows
+from headrace.samples.packed import Runs
 
 
-def make_sequences(
-    samples: PackedSamples, pieces: Sequence[Pieces], gather: Callable[[list[Pieces]], Rows], *, count: int, width: int
-) -> tuple[Batch, list[tuple[int, int, str]]]:
-    """Returns the arrays of `count` sequences, and each bad piece's sequence, row id and reason.
+class PackedSequences(SampleMaker):
+    def make(self, epoch: int, positions: np.ndarray, *, steps: int, size: int, isolate_crashes: bool) -> TicketSamples:
+        """A sequence's `row_id` is that of its first piece. One that no piece reaches is not `valid`."""
+        split, count, width = self._split, steps * size, self._order.sequence_length
+        flat = {name: buffers.empty((count * width,), np.int32) for name in split.samples.narrow}
+        pieces = self._order.pieces(epoch, positions) if len(positions) else Pieces.joined([])
+        pieces = Pieces(*np.stack(pieces)[:, np.argsort(pieces.targets, kind="stable")])
+        sequences, first_row_ids = pieces.targets // width, np.full(count, -1)
+        bad_rows: list[list[BadRowRecord]] = [[] for _ in range(steps)]
+        if len(sequences):
+            for piece, reason in sorted(self._pack(epoch, positions[sequences], pieces, flat).items()):
+                bad_rows[sequences[piece] // size].append(split.bad_row(int(pieces.row_ids[piece]), reason))
+            is_first = np.diff(sequences, prepend=-1) > 0
+            first_row_ids[sequences[is_first]] = pieces.row_ids[is_first]
+        self._pad(flat, _gaps(pieces, count, width))
+        arrays = {name: array.reshape(count, width) for name, array in flat.items()}
+        keys = derive(split.seed, "sequence", epoch if split.training else 0, np.resize(positions, count))
+        return TicketSamples(
+            {"row_id": first_row_ids, "valid": first_row_ids >= 0, **arrays}, keys, [{}] * steps, bad_rows
+        )
 
-    A sequence's `row_id` is that of its first token. One that no piece reaches is not `valid`.
-    """
-    flat = {name: buffers.empty((count * width,), np.int32) for name in samples.narrow}
-    first_row_ids, filled = np.full(count, -1), np.zeros(count, np.int64)
-    bad_pieces = []
-    if pieces:
-        wanted, runs, row_ids = _each_row_once(pieces)
-        bad = samples.pack(gather(wanted), runs, flat)
-        sequences, offsets = np.divmod(runs.targets, width)
-        first_row_ids[sequences[offsets == 0]] = row_ids[offsets == 0]
-        np.add.at(filled, sequences, runs.counts)
-        _pad(samples, flat, runs.take(np.array(list(bad), np.int64)))
-        bad_pieces = [(int(sequences[run]), int(row_ids[run]), bad[run]) for run in sorted(bad, key=runs.targets.item)]
-    if (short := np.flatnonzero(filled < width)).size:
-        _pad(samples, flat, Runs(short, short, width - filled[short], short * width + filled[short]))
-    arrays = {name: array.reshape(count, width) for name, array in flat.items()}
-    return {"row_id": first_row_ids, "valid": first_row_ids >= 0, **arrays}, bad_pieces
+    def _pack(self, epoch: int, positions: np.ndarray, pieces: Pieces, flat: Batch) -> dict[int, str]:
+        """Copies pieces, each of which is for one of `positions`, and returns the reason why each bad one is bad."""
+        window_starts, num_rows = self._order.window_starts(epoch), self._order.num_rows
+        windows = window_starts.searchsorted(positions, "right") - 1
+        distinct, places = np.unique(windows * num_rows + pieces.row_ids, return_inverse=True)
+        rows = self._gather(distinct % num_rows, window_starts[distinct // num_rows], epoch=epoch)
+        runs = Runs(places, *pieces[1:])
+        bad = self._split.samples.pack(rows, runs, flat)
+        self._pad(flat, runs.take(np.array(list(bad), np.int64)))
+        return bad
+
+    def _pad(self, flat: Batch, runs: Runs) -> None:
+        """Each run becomes a document of padding, to which no other token attends."""
+        if len(runs.counts):
+            offsets, targets = runs.expanded()
+            for name, array in flat.items():
+                array[targets] = offsets if name == "position_ids" else self._split.samples.padding[name]
 
 
-def _each_row_once(pieces: Sequence[Pieces]) -> tuple[list[Pieces], Runs, np.ndarray]:
-    """Returns the distinct rows of each window, the runs that refer to those, and each run's row id."""
-    wanted, places, gathered = [], [], 0
-    for of_window in pieces:
-        distinct, inverse = np.unique(of_window.row_ids, return_inverse=True)
-        wanted.append(of_window._replace(row_ids=distinct))
-        places.append(gathered + inverse)
-        gathered += len(distinct)
-    _, *fields = zip(*pieces, strict=True)
-    row_ids, starts, counts, targets = map(np.concatenate, fields)
-    return wanted, Runs(np.concatenate(places), starts, counts, targets), row_ids
-
-
-def _pad(samples: PackedSamples, flat: Batch, runs: Runs) -> None:
-    """Each run becomes a document of padding, to which no other token attends."""
-    if len(runs.counts):
-        offsets, targets = runs.expanded()
-        for name, array in flat.items():
-            array[targets] = offsets if name == "position_ids" else samples.padding[name]
+def _gaps(pieces: Pieces, count: int, width: int) -> Runs:
+    """The parts of so many sequences that no piece fills. The pieces are sorted by their targets."""
+    if pieces.counts.sum() == count * width:
+        return Runs(*np.empty((4, 0), np.int64))
+    edges = np.arange(count + 1) * width
+    starts = np.sort(np.concatenate([edges[:-1], pieces.targets + pieces.counts]))
+    ends = np.sort(np.concatenate([edges[1:], pieces.targets]))
+    return Runs(starts, starts, ends - starts, starts).take(np.flatnonzero(ends > starts))

@@ -9,9 +9,11 @@ from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.batch_mix import BatchMix
 from headrace.batching.batch_steps import BatchSteps
 from headrace.lake.index import Index
-from headrace.order.base import BasePlan
+from headrace.order.base import Order
+from headrace.order.batcher import Batcher
 from headrace.samples.base import Cost, Samples
 from headrace.samples.kept_columns import KeptColumns
+from headrace.samples.tables import source_of
 
 _BATCH_STEP_SECONDS = 0.001  # for each call
 
@@ -21,7 +23,7 @@ class Split:
     """One split's rows, their order and its task. Together they decide its batches."""
 
     index: Index
-    plan: BasePlan
+    batcher: Batcher
     samples: Samples
     kept: KeptColumns
     batch_steps: BatchSteps
@@ -34,12 +36,8 @@ class Split:
     pads: bool = True  # whether every batch has the full size, or leaves out the rows that are not valid
 
     @property
-    def order(self) -> BasePlan:
-        return self.plan
-
-    @property
-    def batcher(self) -> BasePlan:
-        return self.plan
+    def order(self) -> Order:
+        return self.batcher.order
 
     @property
     def name(self) -> str:
@@ -74,7 +72,7 @@ class Split:
     def cost(self) -> Cost:
         """A guess at what one sample costs, with its kept columns and `batch_steps`."""
         task, kept = self.samples.cost, self.kept.cost
-        stored_bytes = int(self.plan.group_bytes.sum()) // self.plan.num_rows if self.keep else 0
+        stored_bytes = int(self.order.group_bytes.sum()) // self.order.num_rows if self.keep else 0
         seconds = task.seconds + kept.seconds + _BATCH_STEP_SECONDS * len(self.batch_steps) / self.batcher.batch_size
         return Cost(seconds, max(self.measured_bytes, task.bytes + max(kept.bytes, stored_bytes)) + 16)
 
@@ -93,7 +91,7 @@ class Split:
     def sources_of(self, row_ids: np.ndarray) -> np.ndarray:
         """The offset in `sources` of each row's own, or −1 for padding."""
         first_row_ids = np.cumsum([0, *(index.num_rows for index in self.index.tables)])
-        numbers = np.array([-1, *map(self.sources.index, self.index.sources)])
+        numbers = np.array([-1, *(self.sources.index(source_of(key, self.sources)) for key in self.index.sources)])
         return numbers[np.searchsorted(first_row_ids, row_ids, side="right")]
 
     def bad_row(self, row_id: int, reason: str) -> BadRowRecord:

@@ -4,7 +4,6 @@ import mmap
 import pickle
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,8 @@ from headrace.batching.split import Split
 from headrace.batching.threads import limit_library_threads
 from headrace.lake.reader import Reader
 from headrace.lake.storage import Storage
-from headrace.order.plan import Plan
+from headrace.order.batcher import Batcher
+from headrace.order.shuffled import Share, Shuffled
 from headrace.order.tickets import Ticket
 
 _ROWS, _SECONDS = 4, 10
@@ -29,10 +29,11 @@ def bytes_of_a_sample(split: Split, storage: Storage) -> int:
     if is_known or split.order.sequence_length:
         return 0
     table, rows = Reader(split.index, storage).read_compact(0), min(_ROWS, int(split.order.group_rows[0]))
-    groups = {f"group_{name}": split.index.column(name)[:1] for name in ("rows", "bytes")}
-    order: dict[str, Any] = {"seed": split.seed, "shuffle": False, "window_bytes": 1, "window_rows": None}
-    plan = Plan(**groups, **order, group_strata=np.zeros(1), batch_size=rows, drop_last=True)  # type: ignore[arg-type]
-    builder = BatchBuilder([replace(split, plan=plan)], lambda wanted, *_: [(table, own) for own in wanted.values()])
+    first = Shuffled(
+        share=Share.of(split.order.table, range(1)), seed=0, enabled=False, window_bytes=1, window_rows=None
+    )
+    trial = replace(split, batcher=Batcher(first, rows, drop_last=True))
+    builder = BatchBuilder([trial], lambda wanted, *_: [(table, own) for own in wanted.values()])
     result = np.frombuffer(mmap.mmap(-1, 8), np.int64)
 
     def measure() -> None:

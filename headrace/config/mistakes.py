@@ -9,7 +9,7 @@ from hydra.errors import MissingConfigException
 from pydantic import ValidationError
 
 from headrace.config.numbers import NOT_A_NUMBER
-from headrace.config.pipeline_settings import Source, Task
+from headrace.config.pipeline_settings import SourceTable, Task
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError, suggest
 from headrace.migrate import MOVED_TARGETS
@@ -51,7 +51,7 @@ def _no_such_setting(key: str) -> str:
     known = [*names, *_GROUP_SETTINGS, "augment", "model", "task", "optimizer", "schedule", "experiment"]
     section, _, last = key.rpartition(".")
     if section.startswith("data.sources."):
-        return f"There is no setting {key}. {suggest(last, list(Source.model_fields))}"
+        return f"There is no setting {key}. {suggest(last, list(SourceTable.model_fields))}"
     same_last_part = [name for name in known if name.rpartition(".")[2] == _ELSEWHERE_CALLED.get(last, last)]
     siblings = [name for name in known if name.startswith(f"{section}.")]
     if same_last_part:

@@ -35,7 +35,7 @@ _BOX_FORMAT_ALIASES = {"xywh": "coco", "xyxy": "voc", "pascal_voc": "voc"}
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class Source(Section):
+class SourceTable(Section):
     """One table of `data.sources`. Its filters add to those of `data`, and its other settings replace theirs."""
 
     path: Locations
@@ -61,6 +61,12 @@ def _both(first: str | None, second: str | None) -> str | None:
 
 class Data(Section):
     may_be_auto = ("image_bits", "box_format")
+    outside_recipe = (
+        *("path", "is_stand_in"),  # a table may move, and the index pins its files
+        "max_bad_rows",  # which only decides when a run stops
+        # A task records those that it reads:
+        *("columns", "image_root", "confine_paths", "image_bits", "image_shape", "box_format", "max_pixels"),
+    )
 
     path: Locations | None
     val_path: Locations | None
@@ -71,7 +77,7 @@ class Data(Section):
     keep: Names
     # Settings that came after the first release have defaults here too, for whole configs that were saved without them.
     version: NonNegativeInt | None = None
-    sources: dict[str, Source] = Field(default_factory=dict)
+    sources: dict[str, SourceTable] = Field(default_factory=dict)
     refresh: bool = False
     val_key: str | None = None
     classes: Classes | None = None
@@ -91,6 +97,10 @@ class Data(Section):
     max_bad_rows: NonNegativeInt
     is_stand_in: bool = Field(False, exclude=True)  # no table was named, so the bundled sample took its place
     _source_name: str | None = PrivateAttr(None)
+
+    def recipe(self, key: str) -> dict[str, Any]:
+        weights = {f"{key}.sources.{name}.weight": source.schedule for name, source in self.sources.items()}
+        return super().recipe(key) | {f"{key}.sources": list(self.sources), **weights}
 
     def setting(self, name: str) -> str:
         """The full name of a setting, as the user wrote it: under `data`, or under the source that this stands for."""
@@ -120,10 +130,8 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _one_table_or_sources(self) -> Self:
-        if self.refresh and (self.sources or self.version is not None):
-            raise ValueError(
-                "data.refresh follows one table's newest files, so leave out data.sources and data.version"
-            )
+        if self.refresh and self.version is not None:
+            raise ValueError("data.refresh follows the table's newest files, so leave out data.version")
         if not self.sources and self.path is None:
             raise ValueError("give data.path or data.sources")
         for name in ("path", "val_path", "version") if self.sources else ():
@@ -173,6 +181,10 @@ class Task(Section):
     objective: Target | None
     model: str | None
 
+    def recipe(self, key: str) -> dict[str, Any]:
+        """The other two are the model's half."""
+        return {key: self.name, f"{key}.samples": self.samples}
+
 
 class Text(Section):
     may_be_auto = ("max_length",)
@@ -197,6 +209,9 @@ class BatchMix(Section):
     def is_on(self) -> bool:
         return bool(self.mixup or self.cutmix)
 
+    def recipe(self, key: str) -> dict[str, Any]:
+        return {key: self.model_dump() if self.is_on else None}
+
 
 class Sampling(Section):
     balance: bool
@@ -215,6 +230,11 @@ class Shuffle(Section):
 
 class Loader(Section):
     may_be_auto = ("drop_last",)
+    outside_recipe = (
+        *("fast_path", "decode"),  # a task that decodes images records these
+        *("actors", "cpus_per_actor", "on_trainer_nodes", "ticket_steps", "prefetch_tickets", "read_ahead"),
+        "timeout_seconds",
+    )
 
     batch_size: PositiveInt
     drop_last: bool = True
@@ -245,6 +265,7 @@ class Storage(Section):
 
 class Snapshot(Section):
     may_be_auto = ("size",)
+    outside_recipe = ("dir",)
 
     enabled: bool
     dir: Location
@@ -253,6 +274,12 @@ class Snapshot(Section):
     format: Literal["jpeg", "raw"]
     quality: Annotated[int, Field(ge=1, le=100)]
     spread: bool
+
+    def recipe(self, key: str) -> dict[str, Any]:
+        recipe = super().recipe(key) if self.enabled else {f"{key}.enabled": False}
+        if self.is_auto("size"):  # the task then chooses it, and records it
+            recipe.pop(f"{key}.size", None)
+        return recipe
 
 
 class Ray(Section):
@@ -263,6 +290,11 @@ class Ray(Section):
 
 class PipelineSettings(Section):
     """All that is needed to build batches, without the settings of a model or of training."""
+
+    outside_recipe = (
+        *("image_size", "augment", "val_augment", "views", "text"),  # a task records those that it reads
+        *("cache", "storage", "engine", "ray"),
+    )
 
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     data: Data
@@ -289,6 +321,11 @@ class PipelineSettings(Section):
         """Without a shuffle, the same last rows would be dropped in every epoch."""
         is_in_order = "shuffle" in info.data and not info.data["shuffle"].enabled
         return loader.with_chosen(drop_last=False) if is_in_order and loader.is_auto("drop_last") else loader
+
+    @property
+    def accepts_changed_code(self) -> bool:
+        """`run.accept_changed_code`, in settings that have that section."""
+        return getattr(getattr(self, "run", None), "accept_changed_code", False)
 
     def by_source(self) -> dict[str, Self]:
         """The settings of each of `data.sources`, as if it were the only table."""

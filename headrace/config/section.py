@@ -85,6 +85,12 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
     # These accept `auto`. They then hold the field's default, which Headrace checks against the table or replaces.
     may_be_auto: ClassVar[tuple[str, ...]] = ()
+    # These are not part of `recipe`. Each changes no batch, or is recorded in another way.
+    outside_recipe: ClassVar[tuple[str, ...]] = ()
+
+    def recipe(self, key: str) -> dict[str, Any]:
+        """The settings that a resume must keep, by their full names, given that of the section."""
+        return {f"{key}.{name}": value for name, value in self if name not in self.outside_recipe}
 
     @model_validator(mode="before")
     @classmethod

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from headrace.config.command_settings import Pack
-from headrace.config.mistakes import defaults
+from headrace.config.shipped import defaults
 from headrace.convert.folders import IMAGE_SUFFIXES, is_visible, shuffled
 from headrace.convert.pairing import (
     IMAGE_FOLDERS,

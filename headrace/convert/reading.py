@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from headrace.config.command_settings import Pack
-from headrace.config.mistakes import defaults
+from headrace.config.shipped import defaults
 from headrace.convert.coco import is_coco, read_coco
 from headrace.convert.coco_masks import with_masks
 from headrace.convert.delimited import read_delimited

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from headrace.config.mistakes import defaults
+from headrace.config.shipped import defaults
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import StoredImage
 

@@ -13,8 +13,6 @@ from headrace.images.libraries.registry import Share
 from headrace.images.ops import Op
 from headrace.images.pixel_ops import PixelOp, Sometimes
 
-transform_name = albumentations_name
-
 
 def fast_ops(target: Target) -> list[Op] | None:
     """Returns the operations that do a transform's work, or None if it, or one of its arguments, has no fast path."""

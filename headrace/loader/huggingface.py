@@ -29,7 +29,7 @@ class Trainer(transformers.Trainer):
     def __init__(self, model: Any = None, args: Any = None, *, pipe: Any, **options: Any) -> None:
         if replaced := sorted(options.keys() & {"train_dataset", "eval_dataset", "data_collator"}):
             raise HeadraceError(f"{replaced[0]} has no use here, since the batches come from `pipe`. Leave it out.")
-        if pipe.history:
+        if pipe.refreshes:
             raise HeadraceError("The Trainer fixes the length of an epoch, so it cannot follow data.refresh.")
         validation_rows = pipe.validation and range(pipe.validation.num_samples)  # the base class only counts them
         super().__init__(model, args, train_dataset=range(pipe.num_samples), eval_dataset=validation_rows, **options)

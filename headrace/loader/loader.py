@@ -18,6 +18,7 @@ from headrace.batching.bad_rows import BadRowLog, BadRowRecord
 from headrace.batching.split import Split
 from headrace.batching.stage_times import STARVED_SHARE, data_verdict
 from headrace.config.pipeline_settings import PipelineSettings
+from headrace.engine import local_engine
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 from headrace.loader.device import Tensors, as_tensors, converted
@@ -25,7 +26,7 @@ from headrace.loader.gpus import why_unusable
 from headrace.loader.images import Normalizer
 from headrace.loader.lightning import load_pending_state
 from headrace.local import launcher
-from headrace.local.stream import LocalStream
+from headrace.local.stream import RankStream
 from headrace.order.tickets import StepRange
 from headrace.samples.base import Batch
 
@@ -259,9 +260,7 @@ class Loader:
                 raise HeadraceError(f"device={str(self._device)!r}: this machine {problem}")
             pipe, count_bad_rows = self.pipe, partial(_count_and_tell, self._bad_row_log)
             endless = replace(pipe.step_range(), start_step=step, stop_step=sys.maxsize)
-            stream = LocalStream(
-                pipe.settings,
-                pipe.storage,
+            stream = local_engine(pipe.settings, pipe.storage).open_stream(
                 [replace(pipe.split, pads=self._pad)],
                 endless,
                 self._world(),
@@ -293,7 +292,7 @@ class _Running:
     """A running stream whose batches are being turned into tensors, and the clock of the loop that takes them."""
 
     def __init__(
-        self, stream: LocalStream, step: int, pipe: PipelineLike, device: torch.device, *, normalize: bool
+        self, stream: RankStream, step: int, pipe: PipelineLike, device: torch.device, *, normalize: bool
     ) -> None:
         self.stream, self.step, self._settings, self._pid = stream, step, pipe.settings, os.getpid()
         if device.type == "cuda" and device.index is None:

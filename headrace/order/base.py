@@ -1,167 +1,216 @@
-"""What every plan has in common: epochs of positions, cut into steps and among ranks, and windows of row groups."""
+"""What every order is: a map from the positions of an epoch to samples, and to the row groups that they need.
+
+Orders nest. `Shuffled` reads a table, and each of the others wraps one order or several:
+
+    Bucketed( Lanes( Mixture( Packed( Weighted( Shuffled )), … ), … ))
+
+Row ids and the numbers of row groups are those of the whole split at every level, so no wrapper translates them.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from headrace.errors import HeadraceError
 from headrace.order.draws import Keys
 
 # Given some row groups, returns the number of tokens in each of their rows, end to end.
 ReadLengths = Callable[[np.ndarray], np.ndarray]
+NEVER = 2**40  # an epoch or a step that no run reaches
 
 
-@dataclass(frozen=True)
-class Picks:
-    """Rows of one window, each with the key of its random draws."""
+@dataclass(frozen=True, eq=False)
+class RowGroups:
+    """The sizes of a split's row groups. A row id is a row's number among the rows that the filters keep."""
 
-    window: int
+    rows: np.ndarray
+    bytes: np.ndarray
+    strata: np.ndarray  # equal for neighbours that have the same folder and the same commonest label
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The first row id of each row group, then the number of rows."""
+        return np.concatenate([[0], np.cumsum(self.rows)])
+
+
+class Picks(NamedTuple):
+    """Rows, each with the key of its random draws."""
+
     row_ids: np.ndarray
     keys: Keys
 
 
 class Pieces(NamedTuple):
-    """Runs of tokens from rows of one window, and where each goes in some packed sequences. All are int64."""
+    """Runs of tokens from rows, and where each goes in some packed sequences. All are int64."""
 
-    window: int
     row_ids: np.ndarray
     starts: np.ndarray  # in the row
     counts: np.ndarray
     targets: np.ndarray  # in the sequences that were asked for, laid end to end
 
+    @classmethod
+    def joined(cls, pieces: Sequence["Pieces"]) -> "Pieces":
+        return cls(*np.concatenate([np.empty((4, 0), np.int64), *map(np.stack, pieces)], axis=1))
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class BasePlan(ABC):
-    """The order of a split's samples in every epoch. A sample is a row, or a sequence that is packed from rows.
 
-    A row id is a row's number among the rows that the filters keep.
+class Progress(NamedTuple):
+    """How far a mixture has got in one source."""
+
+    epoch: int  # the source's own
+    position: int  # in that epoch
+    drawn: int  # samples, since the run began
+    epoch_samples: int  # in an epoch on the source's newest files
+
+
+class Order(ABC):
+    """The order of samples in every epoch, as a function of the seed. A sample is a row, or a packed sequence.
+
+    An epoch's positions are cut into *windows*. A cache holds the row groups of a window while it is being read.
     """
 
-    group_rows: np.ndarray  # this and the next have an entry for each row group
-    group_bytes: np.ndarray
-    batch_size: int  # of the global batch
-    drop_last: bool
-    sequence_length: int = 0  # in tokens, if rows are packed
-    step_shift: int = 0  # see `StepRange`
+    @property
+    def parts(self) -> Sequence["Order"]:
+        """The orders that this one wraps. Unless it says otherwise, it has the table and the samples of the first."""
+        return ()
 
-    @cached_property
-    def group_starts(self) -> np.ndarray:
-        """The first row id of each row group, then the number of rows."""
-        return np.concatenate([[0], np.cumsum(self.group_rows)])
+    @property
+    def table(self) -> RowGroups:
+        return self.parts[0].table
+
+    @property
+    def group_rows(self) -> np.ndarray:
+        return self.table.rows
+
+    @property
+    def group_bytes(self) -> np.ndarray:
+        return self.table.bytes
 
     @property
     def num_rows(self) -> int:
-        return int(self.group_starts[-1])
+        return int(self.table.starts[-1])
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.parts[0].is_shuffled
+
+    @property
+    def sequence_length(self) -> int:
+        """The tokens in a sample if rows are packed, and otherwise 0."""
+        return self.parts[0].sequence_length if self.parts else 0
 
     @property
     def num_samples(self) -> int:
         """The number of positions in an epoch."""
-        return self.num_rows
+        return self.parts[0].num_samples
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return self._steps_for(self.num_samples)
+    @abstractmethod
+    def picks(self, epoch: int, positions: np.ndarray) -> Picks:
+        """The rows at these ascending positions."""
 
-    def _steps_for(self, samples: int) -> int:
-        whole, tail = divmod(samples, self.batch_size)
-        return whole + 1 if tail and not self.drop_last else whole
-
-    @property
-    def dropped_rows(self) -> int:
-        """Samples left out at the tail of each epoch."""
-        return self.num_samples % self.batch_size if self.drop_last else 0
-
-    def place_of(self, step: int) -> tuple[int, int]:
-        """A step's epoch, and its number in that epoch."""
-        return divmod(step + self.step_shift, self.steps_per_epoch)
-
-    def rank_batch_size(self, world_size: int) -> int:
-        """The size of one rank's part of the global batch. Raises if the ranks cannot have equal parts."""
-        if world_size < 1:
-            raise HeadraceError(f"world_size={world_size} must be at least 1.")
-        size, rest = divmod(self.batch_size, world_size)
-        if rest:
-            choices = " or ".join(str(n * world_size) for n in (size, size + 1) if n)
-            raise HeadraceError(
-                f"loader.batch_size={self.batch_size} does not divide among {world_size} ranks; try {choices}."
-            )
-        return size
-
-    def check_rank(self, rank: int, world_size: int) -> None:
-        """Raises unless the batch divides among this many ranks, and this is one of them."""
-        self.rank_batch_size(world_size)
-        if not 0 <= rank < world_size:
-            raise HeadraceError(f"There is no rank {rank} of {world_size}; ranks count from 0.")
-
-    def positions(self, *, step: int, steps: int, rank: int, world_size: int) -> tuple[int, np.ndarray]:
-        """The epoch, and a rank's positions in it, for `steps` steps from `step` on.
-
-        The steps must lie in one epoch. Positions past its last sample are left out, and the caller pads the batch.
-        """
-        size = self.rank_batch_size(world_size)
-        if step < 0 or not 0 <= rank < world_size:
-            raise HeadraceError(f"There is no step {step} for rank {rank} of {world_size}; both count from 0.")
-        epoch, first = self.place_of(step)
-        offsets = np.arange(first, first + steps) * self.batch_size + rank * size
-        positions = (offsets[:, None] + np.arange(size)).ravel()
-        return epoch, positions[positions < self.num_samples]
+    def pieces(self, epoch: int, positions: np.ndarray) -> Pieces:
+        """In place of `picks`, if rows are packed: what the sequences at these ascending positions are made of."""
+        raise TypeError("This order does not pack rows.")
 
     def is_filler(self, positions: np.ndarray) -> np.ndarray | None:
-        """A mask of the positions that hold no sample, if the plan has any before its end. Their picks are dropped."""
-        return None
-
-    def groups_of(self, ranks: range, world_size: int) -> np.ndarray:
-        """A mask of the row groups from which these ranks ever draw."""
-        return np.ones(len(self.group_rows), bool)
-
-    @property
-    def groups_by_lane(self) -> np.ndarray | None:
-        """All row groups, from those of the first ranks to those of the last, or None if every rank draws from all."""
+        """A mask of the positions that hold no sample, if there are any before the end. Their picks are dropped."""
         return None
 
     def reading_lengths(self, read: ReadLengths) -> Self:
-        """The plan to build batches with. One that needs its rows' lengths reads them a window at a time."""
+        """The order to build batches with. One that needs its rows' lengths reads them a window at a time."""
         return self
 
-    @abstractmethod
-    def picks(self, epoch: int, positions: np.ndarray) -> list[Picks]:
-        """The rows at these ascending positions, window by window."""
-
-    def pieces(self, epoch: int, positions: np.ndarray) -> list[Pieces]:
-        """In place of `picks`, if rows are packed: what the sequences at these positions are made of."""
-        raise TypeError("This plan does not pack rows.")
-
-    @abstractmethod
     def following(self, epoch: int, position: int) -> Iterator[Picks]:
-        """Yields the candidates to replace a bad row at this position, each once."""
+        """Yields the rows that may replace a bad one, each once: those after it in its window, then those before."""
+        seen = set(self.picks(epoch, np.array([position])).row_ids)
+        for other in self._neighbours(epoch, position):
+            pick = self.picks(epoch, np.array([other]))
+            if pick.row_ids[0] not in seen:
+                seen.add(pick.row_ids[0])
+                yield pick
+
+    def _neighbours(self, epoch: int, position: int) -> Iterator[int]:
+        window = self.window_range(epoch, self.window_at(epoch, position))
+        return chain(range(position + 1, window.stop), range(window.start, position))
 
     def end_of_run(self, epoch: int, position: int) -> int:
         """The position up to which `following` simply yields the rows of the next positions."""
         return position + 1
 
-    @cached_property
+    # What a cache needs to know.
+
     @abstractmethod
-    def num_windows(self) -> int: ...
+    def window_starts(self, epoch: int) -> np.ndarray:
+        """The first position of each window, then the epoch's length. Every epoch has as many windows."""
+
+    @abstractmethod
+    def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        """The row groups that the positions from `start` up to `stop` may need, in table order."""
+
+    @abstractmethod
+    def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
+        """The first epoch and position, from these on, that may need a row group."""
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """All row groups that it ever draws from, in table order."""
+        return np.unique(np.concatenate([part.groups for part in self.parts]))
+
+    @cached_property
+    def num_windows(self) -> int:
+        return len(self.window_starts(0)) - 1
 
     @property
-    @abstractmethod
     def largest_window_bytes(self) -> int:
         """A cache of twice this size has room for the window in use and for the next."""
+        return sum(part.largest_window_bytes for part in self.parts)
 
-    @abstractmethod
-    def window_at(self, epoch: int, position: int) -> int: ...
+    def window_at(self, epoch: int, position: int) -> int:
+        return min(int(self.window_starts(epoch).searchsorted(position, "right")), self.num_windows) - 1
 
-    @abstractmethod
+    def window_range(self, epoch: int, window: int) -> range:
+        return range(*self.window_starts(epoch)[window : window + 2].tolist())
+
     def window_groups(self, epoch: int, window: int) -> np.ndarray:
-        """The row groups that a window needs, in table order."""
+        positions = self.window_range(epoch, window)
+        return self.groups_between(epoch, positions.start, positions.stop)
 
-    @abstractmethod
-    def next_use(self, group: int, epoch: int, window: int) -> tuple[int, int]:
-        """The first epoch and window, from these on, that needs a row group."""
+    # Which ranks read what.
 
+    @property
+    def lanes(self) -> Sequence["Order"]:
+        """The order behind each equal part of a global batch."""
+        return [self]
 
-Order = Batcher = BasePlan
+    def groups_of(self, ranks: range, world_size: int) -> np.ndarray:
+        """A mask of the row groups from which these ranks ever draw."""
+        count, used = len(self.lanes), np.zeros(len(self.group_rows), bool)
+        for lane in self.lanes[ranks.start * count // world_size : -(-ranks.stop * count // world_size)]:
+            used[lane.groups] = True
+        return used
+
+    @cached_property
+    def groups_by_lane(self) -> np.ndarray | None:
+        """All row groups, from those of the first ranks to those of the last, or None if every rank draws from all."""
+        if len(self.lanes) == 1:
+            return None
+        joined = np.concatenate([lane.groups for lane in self.lanes])
+        return joined[np.sort(np.unique(joined, return_index=True)[1])]
+
+    # What a report or a timeline needs to know.
+
+    def progress(self, step: int) -> list[list[Progress]]:
+        """How far each source has got before a step, lane by lane. It is empty if no sources are mixed."""
+        return [lane for part in self.parts for lane in part.progress(step)]
+
+    def source_shares(self) -> dict[int, np.ndarray]:
+        """Each source's share of a batch, from each step on at which a weight changes."""
+        return self.parts[0].source_shares() if self.parts else {}
+
+    def packing_totals(self) -> Counter[str]:
+        """The `tokens`, `sequences` and `rows_too_long` of one pass over every table, if rows are packed."""
+        return sum((part.packing_totals() for part in self.parts), Counter())

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 
-def histogram(lengths: np.ndarray, capacity: int) -> np.ndarray:
+def histogram(lengths: np.ndarray, capacity: int, weights: np.ndarray | None = None) -> np.ndarray:
     """How many examples have each length up to `capacity`. Longer ones count as empty, which are not packed."""
-    return np.bincount(np.where(lengths > capacity, 0, lengths), minlength=capacity + 1)
+    return np.bincount(np.where(lengths > capacity, 0, lengths), weights, minlength=capacity + 1)
 
 
 def count_sequences(counts: np.ndarray) -> int:

@@ -16,20 +16,27 @@ _TURN, _PERIOD = 701_408_733, 1_134_903_170  # neighbouring Fibonacci numbers; a
 
 
 class Interleave:
-    """`weights` has, for each source, its weight from each step on. Every source has one for step 0."""
+    """`weights` has, for each source, its weight from each step on. Every source has one for step 0.
 
-    def __init__(self, weights: Sequence[Mapping[int, float]], batch_size: int) -> None:
-        self.changes = sorted({step for schedule in weights for step in schedule})  # the first step of each phase
-        self._cuts = []  # for each phase, in parts of a sample
+    If the batch is one of several lanes, each moves the cuts by another fraction of a sample. The lanes then round
+    in turn, and together have each source's share to within one sample too.
+    """
+
+    def __init__(self, weights: Sequence[Mapping[int, float]], batch_size: int, lane: int = 0, lanes: int = 1) -> None:
+        self.batch_size, moved = batch_size, lane * _PERIOD // lanes
+        self.changes = sorted(
+            {step for schedule in weights for step in schedule}
+        )  # the steps at which a weight changes
+        self._cuts = []  # from each of those on, in parts of a sample
         for step in self.changes:
             current = (Fraction(schedule[max(at for at in schedule if at <= step)]) for schedule in weights)
             sums = [Fraction(), *accumulate(current)]
-            self._cuts.append([round(total / sums[-1] * batch_size * _PERIOD) for total in sums])
+            self._cuts.append([moved + round(total / sums[-1] * batch_size * _PERIOD) for total in sums])
 
     @property
     def shares(self) -> np.ndarray:
-        """Each source's share of a batch, with a row for each phase."""
-        return np.diff(np.array(self._cuts) / self._cuts[0][-1])
+        """Each source's share of a batch, with a row for each of `changes`."""
+        return np.diff(self._cuts) / (self.batch_size * _PERIOD)
 
     def counts(self, step: int) -> list[int]:
         """How many samples of a step's batch come from each source."""

@@ -1,90 +1,114 @@
-"""A plan whose global batch is equal parts, each drawn from row groups of its own, so that a node reads only a few.
+"""An order whose global batch is equal parts, each drawn from row groups of its own, so that a node reads only a few.
 
-The row groups are dealt to the lanes once, as to windows. The lanes are then laid end to end and cut to equal numbers
-of rows, so two neighbours may share a row group. Each lane is shuffled like a table, in windows of its own.
+The row groups are dealt to the lanes once, as to windows. The lanes are then laid end to end and cut to equal sizes, so
+two neighbours may share a row group. Each lane has an order of its own, of any kind.
 
     a global batch   |   lane 0    |   lane 1    |   lane 2    |   lane 3    |
     ranks            |  0   |  1   |  2   |  3   |  4   |  5   |  6   |  7   |
     nodes            |             0             |             1             |
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple, Self
 
 import numpy as np
 
 from headrace.order import windows
-from headrace.order.base import BasePlan, Picks
+from headrace.order.base import NEVER, Order
+from headrace.order.combined import Combined, Route, windows_of_steps
 from headrace.order.draws import derive
-from headrace.order.memo import recent
-from headrace.order.plan import Plan
+from headrace.order.shuffled import Share, Shuffled
+
+# Given some row groups, yields each with the size of each of its rows, in any order.
+RowSizes = Callable[[np.ndarray], Iterator[tuple[int, np.ndarray]]]
 
 
-class Lane(NamedTuple):
-    """A lane's plan counts only its own row groups and rows."""
+def cut_into_lanes(whole: Shuffled, count: int, row_sizes: RowSizes | None = None) -> list[Share]:
+    """Cuts a table into shares with equal numbers of rows, or with `row_sizes`, such as weights or tokens, equal sums.
 
-    plan: Plan
-    groups: np.ndarray  # the table's number of each, ascending
-    first_row_ids: np.ndarray  # the table's id of the first row that the lane has of each
+    Where such a sum is reached inside a row, both lanes have a part of that row.
+    """
+    table, groups = whole.table, whole.groups
+    sizes = table.rows[groups].astype(np.float64)
+    for group, of_rows in row_sizes(groups) if row_sizes else ():
+        sizes[groups.searchsorted(group)] = of_rows.sum(dtype=np.float64)
+    if whole.enabled:
+        runs = windows.split_into_runs(table.strata[groups], count)
+        dealt = np.argsort(windows.deal(sizes, runs, count, derive(whole.seed, "lanes")), kind="stable")
+        groups, sizes = groups[dealt], sizes[dealt]
+    ends = np.cumsum(table.rows[groups])
+    starts = ends - table.rows[groups]
+    # Each cut is a row's number in the dealt table, and the part of that row which lies before the cut.
+    cuts = [(int(ends[-1]) * lane // count, 0.0) for lane in range(count + 1)]
+    if row_sizes:
+        cuts[1:-1] = _equal_cuts(groups, starts, sizes, count, row_sizes)
 
-    def row_ids(self, own_row_ids: np.ndarray) -> np.ndarray:
-        groups = np.searchsorted(self.plan.group_starts, own_row_ids, side="right") - 1
-        return own_row_ids - self.plan.group_starts[groups] + self.first_row_ids[groups]
+    def row_id(number: int) -> int:
+        member = ends.searchsorted(number, "right")
+        return int(table.starts[groups[member]] + number - starts[member])
 
-
-def _deal(whole: Plan, count: int) -> Iterator[Lane]:
-    lane_of = np.arange(len(whole.group_rows))
-    if whole.shuffle:
-        runs = windows.split_into_runs(whole.group_strata, count)
-        lane_of = windows.deal(whole.group_rows.astype(float), runs, count, derive(whole.seed, "lanes"))
-    order = np.argsort(lane_of, kind="stable")
-    ends = np.cumsum(whole.group_rows[order])
-    starts = ends - whole.group_rows[order]
-    for number, (start, end) in enumerate(pairwise(np.arange(count + 1) * whole.num_rows // count)):
-        own = np.arange(np.searchsorted(ends, start, side="right"), np.searchsorted(starts, end))
-        own = own[np.argsort(order[own])]
-        groups, firsts = order[own], np.maximum(starts[own], start)
-        plan = replace(
-            whole,
-            group_rows=np.minimum(ends[own], end) - firsts,
-            group_bytes=whole.group_bytes[groups],
-            group_strata=whole.group_strata[groups],
-            seed=int(derive(whole.seed, "lane", number)[0]) >> 1,
-            batch_size=whole.batch_size // count,
+    shares = []
+    for (first, part_before), (last, part_of_last) in pairwise(cuts):
+        end, partial_rows = last + (part_of_last > 0), {}
+        if part_before:
+            partial_rows[row_id(first)] = (part_before, 1.0)
+        if part_of_last:
+            partial_rows[row_id(last)] = (part_before if first == last else 0.0, part_of_last)
+        own = np.arange(ends.searchsorted(first, "right"), starts.searchsorted(end))
+        own = own[np.argsort(groups[own])]
+        firsts = np.maximum(starts[own], first)
+        share = Share(
+            table=table,
+            groups=groups[own],
+            first_row_ids=table.starts[groups[own]] + firsts - starts[own],
+            rows=np.minimum(ends[own], end) - firsts,
+            partial_rows=partial_rows,
         )
-        yield Lane(plan, groups, whole.group_starts[groups] + firsts - starts[own])
+        shares.append(share)
+    return shares
+
+
+def _equal_cuts(
+    groups: np.ndarray, first_rows: np.ndarray, sizes: np.ndarray, count: int, row_sizes: RowSizes
+) -> Iterator[tuple[int, float]]:
+    ends = np.cumsum(sizes)
+    wanted = ends[-1] * np.arange(1, count) / count
+    members = ends.searchsorted(wanted)
+    of_rows = dict(row_sizes(np.unique(groups[members])))
+    for member, size in zip(members, wanted, strict=True):
+        row_ends = np.concatenate([[0], np.cumsum(of_rows[groups[member]], dtype=np.float64)])
+        within = min(size - (ends[member - 1] if member else 0), row_ends[-1])
+        row = int(row_ends.searchsorted(within)) - 1
+        whole_rows, part = divmod((within - row_ends[row]) / (row_ends[row + 1] - row_ends[row]), 1)
+        yield int(first_rows[member] + row + whole_rows), float(part)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Lanes(BasePlan):
-    """A window here is a stretch of steps in which no lane moves on by over half a window of its own."""
+class Lanes(Combined):
+    """The numbers of samples in its `orders` may differ by one."""
 
-    lanes: Sequence[Lane]
-    seed: int
+    batch_size: int
+    drop_last: bool
 
-    @classmethod
-    def of(cls, whole: Plan, count: int) -> Self:
-        """`count` must divide the batch size, and be no more than the rows."""
-        shared = {
-            name: getattr(whole, name) for name in ("group_rows", "group_bytes", "batch_size", "drop_last", "seed")
-        }
-        return cls(lanes=list(_deal(whole, count)), **shared)
+    @property
+    def lanes(self) -> Sequence[Order]:
+        return self.orders
 
     @property
     def _part(self) -> int:
-        return self.batch_size // len(self.lanes)
-
-    @property
-    def num_samples(self) -> int:
-        """Without `drop_last`, each lane's part of the last batch is filled up by itself. See `is_filler`."""
-        return self.num_rows if self.drop_last else self._steps_for(self.num_rows) * self.batch_size
+        return self.batch_size // len(self.orders)
 
     @cached_property
-    def _lane_rows(self) -> np.ndarray:
-        return np.array([lane.plan.num_rows for lane in self.lanes])
+    def _lane_samples(self) -> np.ndarray:
+        return np.array([lane.num_samples for lane in self.orders])
+
+    @cached_property
+    def num_samples(self) -> int:
+        """Without `drop_last`, each lane's part of the last batch is filled up by itself. See `is_filler`."""
+        samples = int(self._lane_samples.sum())
+        return samples if self.drop_last else -(-samples // self.batch_size) * self.batch_size
 
     def _in_lanes(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The lane of each position, and its position there."""
@@ -93,85 +117,39 @@ class Lanes(BasePlan):
 
     def is_filler(self, positions: np.ndarray) -> np.ndarray:
         lanes, own = self._in_lanes(positions)
-        return own >= self._lane_rows[lanes]
+        return own >= self._lane_samples[lanes]
 
-    def groups_of(self, ranks: range, world_size: int) -> np.ndarray:
-        count, used = len(self.lanes), np.zeros(len(self.group_rows), bool)
-        for lane in self.lanes[ranks.start * count // world_size : -(-ranks.stop * count // world_size)]:
-            used[lane.groups] = True
-        return used
-
-    @cached_property
-    def groups_by_lane(self) -> np.ndarray:
-        joined = np.concatenate([lane.groups for lane in self.lanes])
-        return joined[np.sort(np.unique(joined, return_index=True)[1])]
+    def _routes(self, epoch: int, positions: np.ndarray) -> Iterator[Route]:
+        """A filler repeats its lane's last sample."""
+        lanes, own = self._in_lanes(positions)
+        own = np.minimum(own, self._lane_samples[lanes] - 1)
+        for lane in np.unique(lanes).tolist():
+            places = np.flatnonzero(lanes == lane)
+            yield Route(self.orders[lane], epoch, own[places], places)
 
     @cached_property
-    def _window_steps(self) -> int:
-        steps = [
-            plan.num_rows // plan.num_windows // self._part // 2 for plan, *_ in self.lanes if plan.num_windows > 1
+    def _window_starts(self) -> np.ndarray:
+        drawn = [self._part] * len(self.orders)
+        return windows_of_steps(self.orders, drawn, samples=self.num_samples, batch_size=self.batch_size)
+
+    def window_starts(self, epoch: int) -> np.ndarray:
+        return self._window_starts
+
+    def _own_position(self, lane: Order, position: int) -> int:
+        """A lane's first position in the step that holds a position."""
+        return min(position // self.batch_size * self._part, lane.num_samples - 1)
+
+    def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        own_stop = -(-stop // self.batch_size) * self._part
+        each = [
+            lane.groups_between(epoch, self._own_position(lane, start), min(own_stop, lane.num_samples))
+            for lane in self.orders
         ]
-        return max(1, min([self.steps_per_epoch, *steps]))
+        return np.unique(np.concatenate(each))
 
-    @cached_property
-    def num_windows(self) -> int:
-        return max(1, -(-self.steps_per_epoch // self._window_steps))
-
-    @cached_property
-    def largest_window_bytes(self) -> int:
-        return sum(lane.plan.largest_window_bytes for lane in self.lanes)
-
-    def window_at(self, epoch: int, position: int) -> int:
-        return position // self.batch_size // self._window_steps
-
-    def _picks(self, epoch: int, window: int, row_ids: np.ndarray) -> Picks:
-        return Picks(window, row_ids, derive(self.seed, "sample", epoch, row_ids))
-
-    def picks(self, epoch: int, positions: np.ndarray) -> list[Picks]:
-        (numbers, own), row_ids = self._in_lanes(positions), np.empty(len(positions), np.int64)
-        own = np.minimum(own, self._lane_rows[numbers] - 1)
-        for number in np.unique(numbers).tolist():
-            lane, is_own = self.lanes[number], numbers == number
-            row_ids[is_own] = lane.row_ids(
-                np.concatenate([pick.row_ids for pick in lane.plan.picks(epoch, own[is_own])])
-            )
-        of_window = positions // self.batch_size // self._window_steps
-        runs = np.split(np.arange(len(positions)), np.flatnonzero(np.diff(of_window)) + 1)
-        return [self._picks(epoch, int(of_window[run[0]]), row_ids[run]) for run in runs]
-
-    def following(self, epoch: int, position: int) -> Iterator[Picks]:
-        """A bad row is replaced from its own lane."""
-        number, own = map(int, self._in_lanes(np.int64(position)))  # type: ignore[arg-type]
-        for pick in self.lanes[number].plan.following(epoch, own):
-            yield self._picks(epoch, self.window_at(epoch, position), self.lanes[number].row_ids(pick.row_ids))
-
-    def _own_range(self, plan: Plan, window: int) -> tuple[int, int]:
-        """The positions of a lane that a window here takes. That is never none, since a filler repeats the last."""
-        start, stop = (min(n * self._window_steps, self.steps_per_epoch) * self._part for n in (window, window + 1))
-        return min(start, plan.num_rows - 1), max(1, min(stop, plan.num_rows))
-
-    @recent(4)
-    def window_groups(self, epoch: int, window: int) -> np.ndarray:
-        groups = [
-            own_groups[plan.window_groups(epoch, own_window)]
-            for plan, own_groups, _ in self.lanes
-            for own_window in plan.windows_between(epoch, *self._own_range(plan, window))
-        ]
-        return np.unique(np.concatenate(groups))
-
-    @cached_property
-    def _lane_spans(self) -> np.ndarray:
-        """For each row group: the first lane that has rows of it, and one past the last."""
-        spans = np.tile([len(self.lanes), 0], (len(self.group_rows), 1))
-        for number, lane in enumerate(self.lanes):
-            spans[lane.groups, 0], spans[lane.groups, 1] = np.minimum(spans[lane.groups, 0], number), number + 1
-        return spans
-
-    def next_use(self, group: int, epoch: int, window: int) -> tuple[int, int]:
-        uses = []
-        for plan, groups, _ in self.lanes[slice(*self._lane_spans[group])]:
-            own_window = plan.window_at(epoch, self._own_range(plan, window)[0])
-            next_epoch, own_window = plan.next_use(int(np.searchsorted(groups, group)), epoch, own_window)
-            first = plan.window_range(next_epoch, own_window).start // self._part // self._window_steps
-            uses.append(max((epoch, window), (next_epoch, min(first, self.num_windows - 1))))
+    def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
+        uses = [(NEVER, 0)]
+        for lane in (self.orders[number] for number in self._parts_that_read(group)):
+            next_epoch, own = lane.next_use(group, epoch, self._own_position(lane, position))
+            uses.append(max((epoch, position), (next_epoch, own // self._part * self.batch_size)))
         return min(uses)

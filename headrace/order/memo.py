@@ -8,8 +8,11 @@ from weakref import WeakKeyDictionary
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def recent(size: int) -> Callable[[Method], Method]:
-    """Caches a method's `size` newest results for each object. Unlike `lru_cache`, it keeps no object alive."""
+def recent(size: int | Callable[[Any], int]) -> Callable[[Method], Method]:
+    """Caches a method's `size` newest results for each object. Unlike `lru_cache`, it keeps no object alive.
+
+    `size` may be a function of the object.
+    """
 
     def decorate(method: Method) -> Method:
         results: WeakKeyDictionary[object, dict[tuple[object, ...], Any]] = WeakKeyDictionary()
@@ -19,7 +22,8 @@ def recent(size: int) -> Callable[[Method], Method]:
             entries = results.get(self, {})
             if args not in entries:
                 entries = {**entries, args: method(self, *args)}
-                results[self] = dict(list(entries.items())[-size:])  # replaced whole, so threads need no lock
+                kept = size(self) if callable(size) else size
+                results[self] = dict(list(entries.items())[-kept:])  # replaced whole, so threads need no lock
             return entries[args]
 
         return cast(Method, cached)

@@ -1,12 +1,12 @@
-"""Estimates how well a plan mixes a table's labels, from the label counts of its row groups."""
+"""Estimates how well an order mixes a table's labels, from the label counts of its row groups."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from headrace.order.lanes import Lanes
-from headrace.order.plan import Plan
+from headrace.order.arrangement import Arrangement
+from headrace.order.shuffled import Windowed
 
 GOOD = 0.9  # the least `Mixing.share` that counts as mixing well
 _COMMON = 0.5  # a class is common if a full shuffle puts it in this share of the batches
@@ -20,14 +20,14 @@ class Mixing:
     """Expected numbers of distinct labels in a batch."""
 
     full_shuffle: float  # if the whole table were one window
-    mean: float  # under the plan, over a sample of its windows
-    last_window: float  # under the plan, at the end of the epoch
+    mean: float  # under the order, over a sample of its windows
+    last_window: float  # under the order, at the end of the epoch
     part_share: float  # as `share`, for one lane's part of a batch
     least_share: float  # as `share`, for the one common class that is missing most often
 
     @property
     def share(self) -> float:
-        """The plan's mean as a fraction of a full shuffle's."""
+        """The mean as a fraction of a full shuffle's."""
         return self.mean / self.full_shuffle if self.full_shuffle else 1.0
 
 
@@ -49,28 +49,28 @@ def _chance_of_absence(counts: GroupCounts, groups: np.ndarray, classes: int, dr
     return (1 - np.pad(rows, (0, classes - len(rows))) / (rows.sum() or 1)) ** draws
 
 
-def _sampled_windows(plan: Plan) -> list[np.ndarray]:
+def _sampled_windows(order: Windowed, batch_size: int, *, by_position: bool) -> list[np.ndarray]:
     """The row groups at evenly spaced points of the first epoch, the last at its end."""
-    layout = plan.layout(0)
+    layout, windows = order.layout(0), order.num_windows
     # Windows smaller than a batch share it, so they are judged together.
-    span = max(1, plan.batch_size * plan.num_windows // plan.num_rows)
-    ends = np.linspace(min(span, plan.num_windows), plan.num_windows, _SAMPLED_WINDOWS).astype(int)
-    if plan.weights is not None:  # windows then differ in length
-        ends = np.searchsorted(layout.starts, np.linspace(1, plan.num_rows, _SAMPLED_WINDOWS))
-    return [np.concatenate(layout.groups[max(0, end - span) : end]) for end in ends]
+    span = max(1, batch_size * windows // order.num_samples)
+    ends = np.linspace(min(span, windows), windows, _SAMPLED_WINDOWS).astype(int)
+    if by_position:  # for windows that differ in length
+        ends = np.searchsorted(layout.starts, np.linspace(1, order.num_samples, _SAMPLED_WINDOWS))
+    return [order.groups[np.concatenate(layout.members[max(0, end - span) : end])] for end in ends]
 
 
-def measure(plan: Plan, counts: GroupCounts, lanes: int = 1) -> Mixing:
-    """Estimates the mixing in the first epoch of a shuffled plan, if it is cut into so many lanes."""
-    everything, part = np.arange(len(counts)), plan.batch_size // lanes
-    parts = [(lane.plan, lane.groups) for lane in Lanes.of(plan, lanes).lanes] if lanes > 1 else [(plan, everything)]
+def measure(table: Arrangement, counts: GroupCounts) -> Mixing:
+    """Estimates the mixing in the first epoch of a shuffled table."""
+    everything, part = np.arange(len(counts)), table.batch_size // table.lanes
     classes = len(class_counts(counts))
     absent, in_a_part = np.ones((_SAMPLED_WINDOWS, classes)), 0.0
-    for own, groups in parts:
-        chances = np.array([_chance_of_absence(counts, groups[some], classes, part) for some in _sampled_windows(own)])
-        absent, in_a_part = absent * chances, in_a_part + (1 - chances).sum(axis=1).mean() / lanes
+    for lane in table.rows():
+        sampled = _sampled_windows(lane, part, by_position=table.weights is not None)
+        chances = np.array([_chance_of_absence(counts, groups, classes, part) for groups in sampled])
+        absent, in_a_part = absent * chances, in_a_part + (1 - chances).sum(axis=1).mean() / table.lanes
     distinct = (1 - absent).sum(axis=1).tolist()
-    best, best_part = (1 - _chance_of_absence(counts, everything, classes, n) for n in (plan.batch_size, part))
+    best, best_part = (1 - _chance_of_absence(counts, everything, classes, n) for n in (table.batch_size, part))
     shares = (1 - absent.mean(axis=0))[best >= _COMMON] / best[best >= _COMMON]
     return Mixing(
         full_shuffle=float(best.sum()),
@@ -81,23 +81,24 @@ def measure(plan: Plan, counts: GroupCounts, lanes: int = 1) -> Mixing:
     )
 
 
-def is_good(plan: Plan, counts: GroupCounts, lanes: int = 1) -> bool:
+def is_good(table: Arrangement, counts: GroupCounts) -> bool:
     """Whether batches hold about the labels that a full shuffle gives them.
 
     Weights can crowd all the draws of a rare class into one window, so with those each common class is judged too.
     """
-    if plan.num_windows == 1:
+    if table.shuffled.num_windows == 1:
         return True
-    mixing = measure(plan, counts, lanes)
-    return mixing.share >= GOOD and (plan.weights is None or mixing.least_share >= GOOD)
+    mixing = measure(table, counts)
+    return mixing.share >= GOOD and (table.weights is None or mixing.least_share >= GOOD)
 
 
-def window_that_mixes(plan: Plan, counts: GroupCounts, lanes: int = 1) -> Plan:
-    """Doubles the plan's window until it mixes well or holds the whole table, and returns that plan."""
-    while not is_good(plan, counts, lanes):
-        windows_by_bytes = plan.group_bytes.sum() / plan.window_bytes
-        if plan.window_rows and plan.num_rows / plan.window_rows > windows_by_bytes:  # rows are the tighter limit
-            plan = replace(plan, window_rows=2 * plan.window_rows)
+def window_that_mixes(table: Arrangement, counts: GroupCounts) -> Arrangement:
+    """Doubles the window until it mixes well or holds the whole table."""
+    while not is_good(table, counts):
+        order = table.shuffled
+        windows_by_bytes = order.group_bytes.sum() / order.window_bytes
+        if order.window_rows and order.num_rows / order.window_rows > windows_by_bytes:  # rows are the tighter limit
+            table = replace(table, shuffled=replace(order, window_rows=2 * order.window_rows))
         else:
-            plan = replace(plan, window_bytes=2 * plan.window_bytes)
-    return plan
+            table = replace(table, shuffled=replace(order, window_bytes=2 * order.window_bytes))
+    return table

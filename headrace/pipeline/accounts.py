@@ -1,42 +1,36 @@
-"""Works out from a plan what a number of steps has read: each source's share, and how full the sequences are."""
+"""Works out from an order what a number of steps has read: each source's share, and how full the sequences are."""
 
 from typing import Any
 
 from headrace.batching.split import Split
-from headrace.order.by_length import Packed
-from headrace.order.sources import Mixture
 
 
 def of_sources(split: Split, steps: int) -> dict[str, dict[str, Any]]:
     """For each source, by name: its size and version, and the samples, share and epochs of the first `steps` steps."""
-    plan = split.plan
-    if not isinstance(plan, Mixture):
-        return {}
-    drawn = plan.interleave.counts_before(steps)
+    by_source = dict(zip(split.sources, zip(*split.order.progress(steps), strict=True), strict=True))
+    drawn = {name: sum(lane.drawn for lane in lanes) for name, lanes in by_source.items()}
     return {
         name: {
-            "rows": index.num_rows,
-            "table_version": index.table_version,
-            "samples": samples,
-            "share": samples / max(1, sum(drawn)),
-            "epochs": samples / own.num_samples,
+            "rows": split.index.sources[name].num_rows,
+            "table_version": split.index.sources[name].table_version,
+            "samples": drawn[name],
+            "share": drawn[name] / max(1, sum(drawn.values())),
+            "epochs": drawn[name] / sum(lane.epoch_samples for lane in lanes),
         }
-        for (name, index), own, samples in zip(split.index.sources.items(), plan.plans, drawn, strict=True)
+        for name, lanes in by_source.items()
     }
 
 
 def of_packing(split: Split) -> dict[str, Any]:
     """The tokens and sequences of one pass over every table, and the share of padding. Empty unless rows are packed."""
-    plans = split.plan.plans if isinstance(split.plan, Mixture) else [split.plan]
-    if not (packed := [plan for plan in plans if isinstance(plan, Packed)]):
+    if not (totals := split.order.packing_totals()):
         return {}
-    tokens, sequences = sum(int(plan.group_tokens.sum()) for plan in packed), sum(plan.num_samples for plan in packed)
     return {
-        "tokens": tokens,
-        "sequences": sequences,
-        "padding": 1 - tokens / (sequences * split.plan.sequence_length),
-        "sequences_dropped_at_tail": split.plan.dropped_rows,
-        "rows_too_long": sum(plan.rows_too_long for plan in packed),
+        "tokens": totals["tokens"],
+        "sequences": totals["sequences"],
+        "padding": 1 - totals["tokens"] / (totals["sequences"] * split.order.sequence_length),
+        "sequences_dropped_at_tail": split.batcher.dropped_rows,
+        "rows_too_long": totals["rows_too_long"],
     }
 
 

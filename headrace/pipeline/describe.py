@@ -9,8 +9,8 @@ import numpy as np
 
 from headrace.batching.lane_advice import tables_read
 from headrace.batching.split import Split
-from headrace.config.mistakes import defaults
 from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError, human_bytes, printable
 from headrace.lake.column_mapping import DROPPED
 from headrace.lake.indexing import IndexedTable, index_table
@@ -19,14 +19,13 @@ from headrace.lake.schema import find_field, plain_type, type_name
 from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
 from headrace.order import mixing
-from headrace.order.lanes import Lanes
-from headrace.order.sources import Mixture
+from headrace.order.batcher import Batcher
 from headrace.pipeline import accounts, idle_settings, transform_costs, window_size
-from headrace.pipeline.splits import build_samples, build_splits, count_lanes, make_plan
+from headrace.pipeline.orders import arrangement
+from headrace.pipeline.splits import build_samples, build_splits
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Context
 from headrace.samples.label_column import ClassNumbers
-from headrace.samples.packed import PackedSamples
 from headrace.samples.tables import Tables, check_splits, kept_apart, tables_of
 from headrace.samples.task_columns import selections, stored_classes, task_class
 from headrace.urls import redact_url
@@ -46,7 +45,7 @@ def describe(settings: PipelineSettings, *, epochs: int = 1, max_steps: int | No
 
 def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> Iterator[str]:
     storage, each, problems = Storage(settings.storage, settings.cache), [], []
-    is_packed = issubclass(task_class(settings), PackedSamples)
+    is_packed = task_class(settings).packs_rows
     for own in settings.each_table():
         results = [_index_present_columns(storage, selection) for selection in selections(own)]
         each.append([table for table, _ in results])
@@ -62,7 +61,7 @@ def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> I
             check_splits(settings, storage, each, trains=False)
             tables = tables_of(settings, each)
             if is_packed or settings.data.sources:
-                yield from _plan_of_run(_training_split(settings, storage, tables), epochs, max_steps)
+                yield from _steps_of_run(_training_split(settings, storage, tables), epochs, max_steps)
             else:
                 yield from _task(settings, storage, tables)
         except HeadraceError as error:
@@ -88,9 +87,10 @@ def _one_table(
         yield ""
     if classes:
         yield from [*_classes(tables, classes), ""]
-    plan = make_plan(settings, tables[0].index, training=True)
     if not is_packed and not of:
-        yield f"Epoch: {plan.steps_per_epoch:,} steps of {plan.batch_size:,}, {plan.dropped_rows:,} tail rows dropped"
+        order, size = arrangement(settings, tables[0].index, training=True).shuffled, settings.loader.batch_size
+        batcher = Batcher(order, size, settings.loader.drop_last)
+        yield f"Epoch: {batcher.steps_per_epoch:,} steps of {size:,}, {batcher.dropped_rows:,} tail rows dropped"
     yield from _shuffle(settings, storage, tables[0])
     yield from [""] if of else []
 
@@ -118,17 +118,17 @@ def _task(settings: PipelineSettings, storage: Storage, tables: Tables) -> Itera
     yield from transform_costs.lines(samples, context)
 
 
-def _plan_of_run(split: Split, epochs: int, max_steps: int | None) -> Iterator[str]:
-    plan = split.plan
-    length = f" sequences of {plan.sequence_length:,} tokens" if plan.sequence_length else ""
-    yield f"Epoch: {plan.steps_per_epoch:,} steps of {plan.batch_size:,}{length}"
+def _steps_of_run(split: Split, epochs: int, max_steps: int | None) -> Iterator[str]:
+    batcher, width = split.batcher, split.order.sequence_length
+    length = f" sequences of {width:,} tokens" if width else ""
+    yield f"Epoch: {batcher.steps_per_epoch:,} steps of {batcher.batch_size:,}{length}"
     if packing := accounts.of_packing(split):
         yield accounts.packing_line(packing)
-    if isinstance(plan, Mixture):
-        for step, shares in zip(plan.interleave.changes, plan.interleave.shares, strict=True):
+    if split.sources:
+        for step, shares in split.order.source_shares().items():
             named = zip(split.sources, shares, strict=True)
             yield f"Shares from step {step:,}: {', '.join(f'{name} {100 * share:.4g}%' for name, share in named)}"
-        steps = min(epochs * plan.steps_per_epoch, max_steps or sys.maxsize)
+        steps = min(epochs * batcher.steps_per_epoch, max_steps or sys.maxsize)
         yield f"In the {steps:,} steps of a run:"
         yield from (f"  {accounts.source_line(*source)}" for source in accounts.of_sources(split, steps).items())
 
@@ -217,23 +217,21 @@ def _rows_by_class(table: IndexedTable, classes: list[Label]) -> np.ndarray:
 
 
 def _shuffle(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> Iterator[str]:
-    plan = make_plan(settings, table.index, training=True)
-    lanes = count_lanes(settings, plan)
-    counts = window_size.label_counts(settings, storage, table) if plan.shuffle else []
-    window = window_size.choose(settings, plan, counts)
-    plan = replace(plan, window_bytes=window.shuffle.window_bytes, window_rows=window.shuffle.window_rows)
-    own = plan
+    rows = arrangement(settings, table.index, training=True)
+    counts = window_size.label_counts(settings, storage, table) if rows.shuffled.enabled else []
+    window = window_size.choose(settings, rows, counts)
+    rows = arrangement(settings.model_copy(update={"shuffle": window.shuffle}), table.index, training=True)
+    own, lanes = (orders := rows.rows())[0], rows.lanes
     if lanes > 1:
-        cut = Lanes.of(plan, lanes)
-        read, own = tables_read(plan, cut), cut.lanes[0].plan
-        yield f"Lanes: {lanes:,} of {own.num_rows:,} rows each, which together read {read:.2f}× the table"
-    if not plan.shuffle:
+        read = tables_read(orders)
+        yield f"Lanes: {lanes:,} of {own.num_samples:,} rows each, which together read {read:.2f}× the table"
+    if not own.is_shuffled:
         yield "Shuffle: off"
         return
-    whole = " in each lane" if lanes > 1 else " (a full shuffle)" if plan.num_windows == 1 else ""
-    yield f"Shuffle: {own.num_windows:,} window(s) of about {own.num_rows // own.num_windows:,} rows{whole}"
+    whole = " in each lane" if lanes > 1 else " (a full shuffle)" if own.num_windows == 1 else ""
+    yield f"Shuffle: {own.num_windows:,} window(s) of about {own.num_samples // own.num_windows:,} rows{whole}"
     if counts:
-        mixed = mixing.measure(plan, counts, lanes)
+        mixed = mixing.measure(rows, counts)
         yield (
             f"Mixing: about {mixed.mean:.1f} distinct labels a batch ({mixed.last_window:.1f} at the epoch's end), "
             f"against {mixed.full_shuffle:.1f} under a full shuffle: {mixed.share:.0%}"

@@ -10,31 +10,25 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-import pyarrow as pa
-
-from headrace import engine
 from headrace.batching.bad_rows import BadRowLog
 from headrace.batching.builder import BatchBuilder
+from headrace.batching.cursor import Cursor
+from headrace.batching.engine import Feed
+from headrace.batching.on_demand import builder_on_demand
 from headrace.batching.split import Split
 from headrace.config.pipeline_settings import PipelineSettings
-from headrace.config.training_settings import RunSettings
+from headrace.engine import make_engine
 from headrace.errors import HeadraceError
-from headrace.lake.cache_size import bytes_for_two_windows
-from headrace.lake.group_cache import GroupCache
-from headrace.lake.index import Index
 from headrace.lake.labels import Label
-from headrace.lake.reader import Reader
 from headrace.lake.storage import Storage
-from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.order.tickets import StepRange, Ticket
-from headrace.pipeline import state as saved_state
-from headrace.pipeline.history import History, Period, newest_rows
-from headrace.pipeline.recipe import as_begun, as_json, table_recipe
+from headrace.pipeline.recipe import fingerprints, recorded, table_recipe
+from headrace.pipeline.refresh import next_phase
+from headrace.pipeline.resume import Refusal, accepted
 from headrace.pipeline.splits import build_splits
+from headrace.pipeline.timeline import Phase, Timeline
 from headrace.samples.base import Batch, widened
-from headrace.samples.rows import Part
-from headrace.samples.tables import Tables, index_tables, still_valid
+from headrace.samples.tables import Tables, index_tables, newest, still_valid
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +37,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("headrace")
 
-_MIN_AUTO_CACHE_BYTES = 2**30
+# Several ranks give one of these, which has one of them call its argument and gives all of them the result.
+Agree = Callable[[Callable[[], Phase | None]], Phase | None]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -61,26 +56,25 @@ class Pipeline:
     epochs: int  # `train.epochs`, where `feed` and `dataset` end
     bad_row_log: BadRowLog  # the bad rows that `batch` has met, here or in the other split's pipeline
     validation: "Pipeline | None"  # the pipeline of the validation rows, if there are any and this is not it
-    tables: Tables | None = None  # the source tables of both splits, which a saved state pins
-    history: History | None = None  # of the training rows, under `data.refresh`
-    first_step: int = 0  # of the period in that history which this pipeline reads
+    timeline: Timeline
+    tables: Tables  # the source tables of both splits, in the phase of the timeline that this pipeline reads
 
     def __repr__(self) -> str:
         return f"<Pipeline: {self.num_rows:,} {self.split.name} rows, {self.steps_per_epoch:,} steps an epoch>"
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the builder, whose cache and threads belong to this process."""
-        return {name: value for name, value in vars(self).items() if name not in ("_builders", "_other_period")}
+        return {name: value for name, value in vars(self).items() if name not in ("_builders", "_other_phase")}
 
-    @property
+    @cached_property
     def num_rows(self) -> int:
         """The number of rows in this split, after filters."""
-        return self.split.plan.num_rows
+        return newest(self.split.index, self.settings.data).num_rows
 
     @property
     def num_samples(self) -> int:
         """The number of samples in an epoch: rows, or for a task that packs them, sequences."""
-        return self.split.plan.num_samples
+        return self.split.order.num_samples
 
     @property
     def sources(self) -> list[str]:
@@ -89,7 +83,12 @@ class Pipeline:
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.split.plan.steps_per_epoch
+        return self.split.batcher.steps_per_epoch
+
+    @property
+    def refreshes(self) -> bool:
+        """Whether its rows may change from one epoch to the next, under `data.refresh`."""
+        return self.settings.data.refresh and self.split.training
 
     @property
     def splits(self) -> list[Split]:
@@ -101,7 +100,7 @@ class Pipeline:
 
         If `validate` is set and there are validation rows, a pass over them follows each epoch and the last step.
         """
-        shift = self.split.plan.step_shift
+        shift = self.split.batcher.step_shift
         end = self.epochs * self.steps_per_epoch - shift
         return StepRange(
             start_step=start_step,
@@ -166,22 +165,29 @@ class Pipeline:
         stop_step: int | None = None,
         *,
         state: Mapping[str, Any] | None = None,
-    ) -> engine.Feed:
+    ) -> Feed:
         """Builds the batches in parallel, on the engine that `engine` names. Starts a local Ray if it needs one.
 
         Hand the result to your ranks, each of which iterates over `.batches(rank)`. It runs from `start_step` to the
         end of `train.epochs`, or up to `stop_step` if that comes first. Given the `state_dict()` of a feed or loader,
         it starts from that state's step instead, on the files that the state pins.
         """
-        if self.history:
-            raise HeadraceError("A feed cannot follow data.refresh. Use pipe.loader(), or `headrace train`.")
         if state is not None:
             if start_step:
                 raise HeadraceError("Give a feed either start_step or state, which holds a step of its own.")
             return self.restored(state).feed(world_size, state["step"], stop_step)
-        self.split.plan.rank_batch_size(world_size)  # refuses a wrong world size before the engine starts
-        step_range = self.step_range(start_step=start_step, stop_step=stop_step)
-        return engine.open_feed(self, step_range, world_size=world_size)
+        pipe = self.ready_for(start_step)
+        pipe.split.batcher.rank_batch_size(world_size)  # refuses a wrong world size before the engine starts
+        step_range = pipe.step_range(start_step=start_step, stop_step=stop_step)
+        if step_range.stop_step > (end := pipe.last_known_step(start_step) + 1):
+            raise HeadraceError(
+                f"A feed's steps are fixed when it opens, but under data.refresh those from {end} on depend on files "
+                "that are chosen later. Open a feed for each epoch, on pipe.at_epoch(epoch) and with a stop_step, or "
+                "use pipe.loader()."
+            )
+        bad_row_log, cursor = BadRowLog(self.settings.data.max_bad_rows), Cursor(pipe.pins(), start_step)
+        engine = make_engine(self.settings, self.storage)
+        return engine.open_feed(pipe.splits, step_range, world_size=world_size, bad_row_log=bad_row_log, cursor=cursor)
 
     def pins(self) -> dict[str, Any]:
         """What a saved state holds besides its step: the recipe, the classes, and the files and rows."""
@@ -189,35 +195,31 @@ class Pipeline:
 
     @cached_property
     def _pins(self) -> dict[str, Any]:
-        assert self.tables
-        history = {"history": self.history.as_json()} if self.history else {}
-        return saved_state.pins(self.split.name, self._recipe(self.settings), self.tables) | history
-
-    def _recipe(self, settings: PipelineSettings) -> dict[str, Any]:
-        return as_json(table_recipe(settings) | self.split.samples.recipe())
+        return self.timeline.as_state(self.split.name)
 
     def restored(self, state: Mapping[str, Any]) -> "Pipeline":
         """The pipeline on the files that a saved state pins: this one, unless the table has changed since.
 
         Raises `HeadraceError` if the recipe differs, or if a pinned file is missing or has been rewritten.
         """
-        assert self.tables
-        accept = isinstance(self.settings, RunSettings) and self.settings.run.accept_changed_code
-        saved_state.check(state, self.split.name)
-        settings = as_begun(self.settings, state["recipe"])
-        pinned = saved_state.pinned_tables(state, self._recipe(settings), accept_changed_code=accept)
-        if self.history:
-            history = History.from_json(state["history"])
-            return resumed_pipeline(settings, self.storage, pinned, history, epochs=self.epochs, step=state["step"])
-        has_same_rows = [own.fingerprint() for own in pinned.indexes] == [
-            own.fingerprint() for own in self.tables.indexes
-        ]
-        if has_same_rows and table_recipe(self.settings).items() <= table_recipe(settings).items():
+        saved = Timeline.of_state(state, self.split.name)
+        # Calls may have changed what the user's code refers to, so its fingerprints are those from the start.
+        code = fingerprints(self.timeline.recipe)
+
+        def recipe_of(settings: PipelineSettings) -> dict[str, Any]:
+            now = recorded(_recipe(self.split, settings), saved.recipe)
+            return now if state["version"] == 1 else now | code
+
+        settings = accepted(saved, self.settings, recipe_of, Refusal("Cannot resume from that state", "start afresh"))
+        phase = saved.phase_at(state["step"]) if self.split.training else saved.phases[-1]
+        pinned = saved.tables(phase)
+        has_same_rows = pinned.fingerprints() == self.tables.fingerprints()
+        if has_same_rows and not self.refreshes and _has_same_choices(self.settings, settings):
             if any(own.data.version is not None for own in settings.each_table()):
                 still_valid(pinned, settings, self.storage)  # which tells of rows deleted in later versions
             return self
-        pipe = build_pipeline(settings, epochs=self.epochs, tables=still_valid(pinned, settings, self.storage))
-        if not has_same_rows:
+        pipe = resume_pipeline(settings, saved, phase, epochs=self.epochs, code=code)
+        if not has_same_rows and not self.refreshes:
             changed = "rows and classes" if pipe.classes != self.classes else "rows"
             log.warning(
                 f"The table's {changed} have changed since that state was saved, and the resumed batches keep to the "
@@ -230,33 +232,37 @@ class Pipeline:
 
     def at_step(self, step: int) -> "Pipeline":
         """The pipeline on the files that a step reads: this one, unless `data.refresh` has recorded others."""
-        if not self.history or (first_step := self.history.of_step(step).first_step) == self.first_step:
+        if not self.refreshes or (phase := self.timeline.phase_at(step)).first_step == self.split.batcher.first_step:
             return self
-        assert self.tables
-        if first_step not in self._other_period:
-            self._other_period.clear()
-            self._other_period[first_step] = resumed_pipeline(
-                self.settings, self.storage, self.tables, self.history, epochs=self.epochs, step=step
+        if phase.first_step not in self._other_phase:
+            self._other_phase.clear()
+            self._other_phase[phase.first_step] = resume_pipeline(
+                self.settings, self.timeline, phase, epochs=self.epochs, code=fingerprints(self.timeline.recipe)
             )
-        return self._other_period[first_step]
+        return self._other_phase[phase.first_step]
 
-    def at_epoch(self, epoch: int, agree: Callable[[Callable[[], Index]], Index] = operator.call) -> "Pipeline":
-        """As `at_step`, for an epoch's start. If its files have yet to be chosen, it takes the table's newest.
+    def at_epoch(self, epoch: int, agree: Agree = operator.call) -> "Pipeline":
+        """As `at_step`, for an epoch's start. If its files have yet to be chosen, it takes the table's newest."""
+        if not self.refreshes or epoch < self.timeline.settled_epochs:
+            return self.at_step(self.timeline.phase_of(epoch).first_step)
+        last, latest = self.timeline.phases[-1], self.at_step(sys.maxsize)
+        step = latest.step_range().first_step_of(epoch)
+        find = partial(next_phase, self.settings, self.storage, latest.tables, last, latest.split.order)
+        phase = agree(partial(find, epoch=epoch, step=step))
+        return replace(latest, timeline=self.timeline.settled(epoch, phase)).at_step(step)
 
-        Several ranks pass `agree`, which has one of them call its argument and gives all of them the result.
-        """
-        if not self.history:
-            return self
-        if epoch < self.history.settled_epochs:
-            return self.at_step(self.history.of_epoch(epoch).first_step)
-        assert self.tables
-        latest = self.at_step(sys.maxsize)
-        first_step = latest.step_range().first_step_of(epoch)
-        rows = agree(partial(newest_rows, self.settings, self.storage, self.tables))
-        return replace(latest, history=self.history.settled(epoch, first_step, rows)).at_step(first_step)
+    def ready_for(self, step: int) -> "Pipeline":
+        """As `at_step`, but it chooses the files of the step's epoch if that has yet to be done."""
+        pipe = self.at_step(step)
+        return pipe.at_epoch(pipe.split.batcher.place_of(step)[0])
+
+    def last_known_step(self, step: int) -> int:
+        """The last step that is sure to read the same files as this one."""
+        steps = self.step_range()
+        return steps.first_step_of(steps.epoch_of(step) + 1) - 1 if self.refreshes else sys.maxsize
 
     @cached_property
-    def _other_period(self) -> dict[int, "Pipeline"]:
+    def _other_phase(self) -> dict[int, "Pipeline"]:
         return {}
 
     @cached_property
@@ -266,63 +272,67 @@ class Pipeline:
     def _builder(self) -> BatchBuilder:
         """The builder behind `batch`. A forked child makes its own, since it lacks the threads of its parent's."""
         if os.getpid() not in self._builders:
-            self._builders[os.getpid()] = self._new_builder()
+            self._builders[os.getpid()] = builder_on_demand(self.split, self.storage, self.settings.cache.memory_bytes)
         return self._builders[os.getpid()]
 
-    def _new_builder(self) -> BatchBuilder:
-        """A builder with a cache of row groups in this process, which reads only on demand."""
-        reader, limit = Reader(self.split.index, self.storage), self.settings.cache.memory_bytes
 
-        def load(key: GroupKey) -> tuple[pa.Table, int]:
-            _, group = key
-            table = reader.read_compact(group)
-            return table, table.nbytes
+def _recipe(split: Split, settings: PipelineSettings) -> dict[str, Any]:
+    return table_recipe(settings) | split.samples.recipe()
 
-        if limit == "auto":
-            limit = max(_MIN_AUTO_CACHE_BYTES, bytes_for_two_windows([self.split.plan]))
-        cache = GroupCache(
-            AccessOrder([self.split.plan]), load, limit_bytes=limit, threads=self.storage.threads, read_ahead=0
-        )
 
-        def fetch(wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None) -> list[Part]:
-            return list(zip(cache.get(list(wanted), visit=visit), wanted.values(), strict=True))
-
-        return BatchBuilder([self.split], fetch)
+def _has_same_choices(own: PipelineSettings, as_begun: PipelineSettings) -> bool:
+    """Whether a pipeline chose for each `auto` what a saved one did."""
+    return table_recipe(own).items() <= table_recipe(as_begun).items()
 
 
 def build_pipeline(settings: PipelineSettings, *, epochs: int, tables: Tables | None = None) -> Pipeline:
-    """Builds the training pipeline, with its validation pipeline if there is one.
+    """Builds a new training pipeline, with its validation pipeline if there is one.
 
-    The tables are indexed unless `tables` is given, as on a resume. If a snapshot is enabled and missing, it is built.
+    The tables are indexed unless `tables` is given. If a snapshot is enabled and missing, it is built.
     """
     storage = Storage(settings.storage, settings.cache)
     tables = tables or index_tables(settings, storage)
-    settings, splits = build_splits(settings, storage, tables)
+    timeline = Timeline.of({}, tables)
+    return _pipeline(settings, storage, tables, timeline, timeline.phases[0], epochs, {})
+
+
+def resume_pipeline(
+    settings: PipelineSettings, timeline: Timeline, phase: Phase, *, epochs: int, code: dict[str, Any] | None = None
+) -> Pipeline:
+    """Builds the training pipeline for one phase of a timeline. Raises if a file that it reads has changed.
+
+    `code` has the fingerprints of the user's code, if this process has taken them already.
+    """
+    storage = Storage(settings.storage, settings.cache)
+    tables = still_valid(timeline.tables(phase), settings, storage)
+    return _pipeline(settings, storage, tables, timeline, phase, epochs, code or {})
+
+
+def _pipeline(
+    settings: PipelineSettings,
+    storage: Storage,
+    tables: Tables,
+    timeline: Timeline,
+    phase: Phase,
+    epochs: int,
+    code: dict[str, Any],
+) -> Pipeline:
+    settings, splits = build_splits(settings, storage, tables, phase)
     classes = splits[0].samples.facts().get("classes", tables.classes)
     if settings.data.classes and not classes:
         raise HeadraceError(f"task={settings.task.name} reads no classes here, so data.classes has no effect.")
-    pipeline = partial(
-        Pipeline,
-        settings=settings,
-        storage=storage,
-        classes=classes,
-        epochs=epochs,
-        bad_row_log=BadRowLog(settings.data.max_bad_rows),
-        tables=replace(tables, indexed_tables=[]),
-    )
-    validation = pipeline(split=splits[1], validation=None) if len(splits) > 1 else None
-    history = History((Period(0, 0, tables.indexes[0]),), 1) if settings.data.refresh else None
-    return pipeline(split=splits[0], validation=validation, history=history)
-
-
-def resumed_pipeline(
-    settings: PipelineSettings, storage: Storage, tables: Tables, history: History, *, epochs: int, step: int
-) -> Pipeline:
-    """Builds the pipeline on the training rows that a history has for a step. `tables` has the rest."""
-    period = history.of_step(step)
-    tables = still_valid(
-        replace(tables, indexes=[period.rows, *tables.indexes[1:]], indexed_tables=[]), settings, storage
-    )
-    pipe = build_pipeline(settings, epochs=epochs, tables=tables)
-    plan = replace(pipe.split.plan, step_shift=period.first_epoch * pipe.steps_per_epoch - period.first_step)
-    return replace(pipe, split=replace(pipe.split, plan=plan), history=history, first_step=period.first_step)
+    pipe, bad_row_log = None, BadRowLog(settings.data.max_bad_rows)
+    for split in reversed(splits):
+        pipe = Pipeline(
+            settings=settings,
+            storage=storage,
+            split=split,
+            classes=classes,
+            epochs=epochs,
+            bad_row_log=bad_row_log,
+            validation=pipe,
+            timeline=replace(timeline, recipe=recorded(_recipe(split, settings)) | code),
+            tables=replace(tables, indexed_tables=[]),
+        )
+    assert pipe
+    return pipe

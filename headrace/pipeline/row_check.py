@@ -32,7 +32,7 @@ class _RowGroupCheck:
         make = partial(make_isolated, split.samples, allowed=_SLICE_ROWS) if isolate_crashes else split.samples.make
         for start in range(0, table.num_rows, _SLICE_ROWS):
             rows = Rows.of(table.slice(start, _SLICE_ROWS))
-            row_ids = split.order.group_starts[group] + start + np.arange(len(rows))
+            row_ids = split.order.table.starts[group] + start + np.arange(len(rows))
             try:
                 bad = make(rows, derive("audit", row_ids)).bad
             except EveryRowCrashes:

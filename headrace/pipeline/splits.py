@@ -1,8 +1,8 @@
-"""Builds a pipeline's splits from its indexed tables: snapshot, plan, task."""
+"""Builds a pipeline's splits from its indexed tables: the snapshot, the task and the order of each."""
 
 import logging
-from dataclasses import dataclass, replace
-from typing import cast
+from collections.abc import Mapping
+from dataclasses import replace
 
 from headrace.batching import trial
 from headrace.batching.batch_mix import BatchMix
@@ -10,26 +10,21 @@ from headrace.batching.batch_steps import BatchSteps
 from headrace.batching.by_source import BySource
 from headrace.batching.lane_advice import warn_of_overlap
 from headrace.batching.split import Split
-from headrace.config.pipeline_settings import PipelineSettings, Shuffle, SomeSettings
+from headrace.config.pipeline_settings import PipelineSettings, SomeSettings
 from headrace.config.targets import instantiate
 from headrace.errors import HeadraceError, human_bytes
 from headrace.kernel import library
 from headrace.lake import cache_size
-from headrace.lake.index import Index
-from headrace.lake.indexing import IndexedTable
 from headrace.lake.storage import Storage
-from headrace.order.base import BasePlan
-from headrace.order.draws import derive
-from headrace.order.interleave import Interleave
-from headrace.order.lanes import Lanes
-from headrace.order.plan import Plan
-from headrace.order.sources import Chain, Mixture
-from headrace.order.tickets import TRAINING
-from headrace.pipeline import idle_settings, lengths, window_size
+from headrace.order.batcher import Batcher
+from headrace.pipeline import idle_settings, window_size
+from headrace.pipeline.lengths import with_lengths
+from headrace.pipeline.orders import Table, training_batcher, validation_batcher
+from headrace.pipeline.timeline import Phase
 from headrace.samples.base import Context, Samples
 from headrace.samples.kept_columns import KeptColumns
-from headrace.samples.tables import Tables, join_sources
-from headrace.samples.task_columns import kept_fields, stored_classes
+from headrace.samples.tables import Tables, each_source, join_sources
+from headrace.samples.task_columns import kept_fields, stored_classes, task_class
 from headrace.snapshot.build import snapshot_tables
 
 log = logging.getLogger("headrace")
@@ -38,48 +33,46 @@ _LARGE_GROUP_BYTES = 256 * 2**20
 _LONG_GROUP_ROWS = 4_000_000
 
 
-@dataclass(frozen=True)
-class _Part:
-    """One split of one table."""
-
-    index: Index
-    plan: BasePlan
-    samples: Samples
-
-
-def build_splits(settings: SomeSettings, storage: Storage, tables: Tables) -> tuple[SomeSettings, list[Split]]:
+def build_splits(
+    settings: SomeSettings, storage: Storage, tables: Tables, phase: Phase | None = None
+) -> tuple[SomeSettings, list[Split]]:
     """Builds the training split, then any validation split. If a snapshot is enabled and missing, it is built.
 
     The settings are returned with the shuffle window that was chosen. Tables that a run has saved get no new one.
     """
     library.say_if_missing()
+    _refuse_pairs_without_meaning(settings)
     idle_settings.check(settings, has_validation=len(tables.indexes) > 1)
-    sources = [tables.of_source(name) for name in settings.data.sources] or [tables]
-    read = [_as_read(own, storage, source) for own, source in zip(settings.each_table(), sources, strict=True)]
-    for number, (own_tables, _) in enumerate(read if tables.indexed_tables else ()):
-        shuffle = _mixing_shuffle(settings.each_table()[number], storage, own_tables.indexed_tables[0])
+    read = {key: _as_read(own, storage, source) for key, (own, source) in each_source(settings, tables).items()}
+    for key, (source, _) in read.items() if tables.indexed_tables else ():
+        own, _ = each_source(settings, tables)[key]
+        shuffle = window_size.shuffle_that_mixes(own, storage, source.indexed_tables[0])
         settings = settings.model_copy(update={"shuffle": shuffle})
-    each = [_parts(own, storage, *table) for own, table in zip(settings.each_table(), read, strict=True)]
-    parts = _join_sources(settings, each) if settings.data.sources else each[0]
-    splits = [
-        Split(
-            index=part.index,
-            plan=part.plan,
-            samples=part.samples,
-            kept=KeptColumns(kept_fields(settings, part.index), settings.data),
-            batch_steps=BatchSteps(settings.batch_steps),
-            training=number == TRAINING,
-            max_bad_rows=settings.data.max_bad_rows,
-            seed=settings.seed,
-            sources=tuple(settings.data.sources),
-            mix=BatchMix(settings.batch_mix, settings.seed)
-            if settings.batch_mix.is_on and number == TRAINING
-            else None,
-        )
-        for number, part in enumerate(parts)
-    ]
-    _check_plans(settings, [split.plan for split in splits])
+    training, validation = dict[str, Table](), dict[str, Table]()
+    for key, (own, _) in each_source(settings, tables).items():
+        source, tasks = read[key]
+        for split, index, task in zip((training, validation), source.indexes, tasks, strict=False):
+            needs_lengths = task.packs_rows or (task.is_bucketed and split is training)
+            split[key] = Table(own, with_lengths(own, index, task) if needs_lengths else index, task)
+    batcher = training_batcher(settings, storage, training, phase or Phase(tables.indexes[0]))
+    splits = [_split(settings, training, batcher, training=True)]
+    if validation:
+        splits.append(_split(settings, validation, validation_batcher(settings, storage, validation), training=False))
+    _check_sizes(settings, splits)
     return settings, [replace(splits[0], measured_bytes=trial.bytes_of_a_sample(splits[0], storage)), *splits[1:]]
+
+
+def _refuse_pairs_without_meaning(settings: PipelineSettings) -> None:
+    """docs/guarantees.md lists them all."""
+    if task_class(settings).packs_rows and (settings.data.keep or settings.text.bucket):
+        key, reason = (
+            ("data.keep", "a sequence is no one row")
+            if settings.data.keep
+            else ("text.bucket", "all sequences are equally long")
+        )
+        raise HeadraceError(
+            f"task={settings.task.name} packs rows together, so {key} cannot act: {reason}. Leave it out."
+        )
 
 
 def _as_read(settings: PipelineSettings, storage: Storage, tables: Tables) -> tuple[Tables, list[Samples]]:
@@ -89,51 +82,6 @@ def _as_read(settings: PipelineSettings, storage: Storage, tables: Tables) -> tu
         return tables, samples
     stored = snapshot_tables(settings, storage, tables, samples)
     return stored, build_samples(settings.as_stored_in_snapshot(), storage, stored, tables)
-
-
-def _mixing_shuffle(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> Shuffle:
-    """The shuffle settings, with a window that mixes this training table."""
-    plan = make_plan(settings, table.index, training=True)
-    count_lanes(settings, plan)
-    if not plan.shuffle or plan.num_windows == 1:
-        return settings.shuffle
-    window = window_size.choose(settings, plan, window_size.label_counts(settings, storage, table))
-    if window.is_refused:
-        raise HeadraceError(window.advice)
-    if window.advice:
-        log.warning(window.advice)
-    return window.shuffle
-
-
-def _parts(settings: PipelineSettings, storage: Storage, tables: Tables, samples: list[Samples]) -> list[_Part]:
-    parts = []
-    for number, (index, task) in enumerate(zip(tables.indexes, samples, strict=True)):
-        plan = make_plan(settings, index, training=number == TRAINING)
-        lanes = count_lanes(settings, plan) if number == TRAINING else 1
-        if lanes > 1:
-            warn_of_overlap(plan, cut := Lanes.of(plan, lanes))
-            parts.append(_Part(index, cut, task))
-        else:
-            arranged = lengths.arranged(settings, storage, index, plan, task, training=number == TRAINING)
-            parts.append(_Part(*arranged, task))
-    return parts
-
-
-def _join_sources(settings: PipelineSettings, parts: list[list[_Part]]) -> list[_Part]:
-    """Training mixes the sources by weight, or else by size. Validation takes one after another."""
-    each = dict(zip(settings.data.sources, parts, strict=True))
-    read = join_sources(settings, [Tables([part.index for part in own], [], []) for own in each.values()])
-    joined = []
-    for number, index in enumerate(read.indexes):
-        plans = [cast(Plan, each[name][number].plan) for name in index.sources]
-        if number == TRAINING:
-            sources = zip(settings.data.sources.values(), plans, strict=True)
-            weights = [source.schedule or {0: plan.num_samples} for source, plan in sources]
-            plan: BasePlan = Mixture.of(plans, interleave=Interleave(weights, settings.loader.batch_size))
-        else:
-            plan = Chain.of(plans)
-        joined.append(_Part(index, plan, BySource({name: each[name][number].samples for name in index.sources})))
-    return joined
 
 
 def build_samples(
@@ -154,55 +102,44 @@ def build_samples(
     return built
 
 
-def make_plan(settings: PipelineSettings, index: Index, *, training: bool) -> Plan:
-    """Builds a split's plan. Validation is read in order, keeps its last partial batch, and has fixed keys."""
-    data, seed = settings.data, settings.seed
-    if data.is_a_source:  # so that sources of one size do not share their order and their draws
-        seed = int(derive(seed, data.setting("seed"))[0]) >> 1
-    return Plan(
-        group_rows=index.column("rows"),
-        group_bytes=index.column("bytes"),
-        group_strata=index.column("stratum"),
-        seed=seed,
-        shuffle=training and settings.shuffle.enabled,
-        window_bytes=settings.shuffle.window_bytes,
-        window_rows=settings.shuffle.window_rows,
-        batch_size=settings.loader.batch_size,
-        drop_last=training and settings.loader.drop_last,
-        same_every_epoch=not training,
-        weights=index.weights,
+def _split(settings: PipelineSettings, tables: Mapping[str, Table], batcher: Batcher, *, training: bool) -> Split:
+    (index,) = join_sources(settings, {key: Tables([own.index], [], []) for key, own in tables.items()}).indexes
+    samples = BySource({key: own.task for key, own in tables.items()}) if settings.data.sources else tables[""].task
+    return Split(
+        index=index,
+        batcher=batcher,
+        samples=samples,
+        kept=KeptColumns(kept_fields(settings, index), settings.data),
+        batch_steps=BatchSteps(settings.batch_steps),
+        training=training,
+        max_bad_rows=settings.data.max_bad_rows,
+        seed=settings.seed,
+        sources=tuple(settings.data.sources),
+        mix=BatchMix(settings.batch_mix, settings.seed) if settings.batch_mix.is_on and training else None,
     )
 
 
-def count_lanes(settings: PipelineSettings, plan: Plan) -> int:
-    """`shuffle.lanes`. Raises unless the batch and the table can be cut into that many."""
-    lanes = settings.shuffle.lanes
-    if plan.batch_size % lanes:
-        raise HeadraceError(f"loader.batch_size={plan.batch_size} does not divide into shuffle.lanes={lanes}.")
-    if lanes > len(plan.group_rows):
-        raise HeadraceError(f"shuffle.lanes={lanes} is more than the table's {len(plan.group_rows)} row group(s).")
-    return lanes
-
-
-def _check_plans(settings: PipelineSettings, plans: list[BasePlan]) -> None:
+def _check_sizes(settings: PipelineSettings, splits: list[Split]) -> None:
     """Refuses an epoch without steps or a cache that is too small, and warns of very large row groups."""
-    if not plans[0].steps_per_epoch:
-        size = f"{plans[0].num_samples} rows"
-        if plans[0].sequence_length:
-            size = f"{plans[0].num_samples} sequences, which its {plans[0].num_rows:,} rows fill"
+    orders = [split.order for split in splits]
+    warn_of_overlap(orders[0])
+    if not splits[0].batcher.steps_per_epoch:
+        size = f"{orders[0].num_samples} rows"
+        if orders[0].sequence_length:
+            size = f"{orders[0].num_samples} sequences, which its {orders[0].num_rows:,} rows fill"
         raise HeadraceError(
             f"loader.batch_size={settings.loader.batch_size} is more than the table's {size}. "
             "Lower it, or set loader.drop_last=false."
         )
     if (limit := settings.cache.memory_bytes) != "auto" and not settings.ray.address:
-        cache_size.check_limit(plans, limit, nodes=settings.shuffle.lanes)  # each may have a node of its own
+        cache_size.check_limit(orders, limit, nodes=settings.shuffle.lanes)  # each may have a node of its own
     window_rows = settings.shuffle.window_rows or 0
-    if (largest := max(plan.group_bytes.max() for plan in plans)) > _LARGE_GROUP_BYTES:
+    if (largest := max(order.group_bytes.max() for order in orders)) > _LARGE_GROUP_BYTES:
         log.warning(
             f"The largest row group holds {human_bytes(largest)} and is read whole, which takes about "
             f"{human_bytes(3 * largest)} of memory for a moment. Row groups of 16 to 128MiB read and mix better."
         )
-    elif (longest := max(plan.group_rows.max() for plan in plans)) > max(_LONG_GROUP_ROWS, window_rows):
+    elif (longest := max(order.group_rows.max() for order in orders)) > max(_LONG_GROUP_ROWS, window_rows):
         log.warning(
             f"The longest row group has {longest:,} rows, more than shuffle.window_rows, and is shuffled whole. That "
             f"takes each worker about {human_bytes(window_size.ORDER_BYTES * longest)}. Write groups of a million "

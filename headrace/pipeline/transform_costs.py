@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from headrace.images.augment import Augmenter
-from headrace.images.column import ImageColumn
 from headrace.images.fast_path import fast_ops
 from headrace.order.draws import derive
 from headrace.samples.base import Context, RowFailure, Samples
@@ -16,8 +15,7 @@ _TIMED_ROWS = 32
 
 def lines(samples: Samples, context: Context) -> Iterator[str]:
     """Yields nothing for a task without images."""
-    columns = getattr(samples, "views", [getattr(samples, "images", None)])
-    augmenters = [column.augmenter for column in columns if isinstance(column, ImageColumn)]
+    augmenters = getattr(getattr(samples, "images", None), "augmenters", [])
     if not augmenters:
         return
     rows = next(context.read_in_order(_TIMED_ROWS))[1]

@@ -1,5 +1,6 @@
 """Chooses a shuffle window in which a table's labels mix, where the user has not set one."""
 
+import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -7,12 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.config.pipeline_settings import PipelineSettings, Shuffle
-from headrace.errors import human_bytes
+from headrace.errors import HeadraceError, human_bytes
 from headrace.lake.indexing import IndexedTable
 from headrace.lake.storage import Storage
 from headrace.lake.value_counts import MOST_VALUES, count_values
 from headrace.order import mixing, windows
-from headrace.order.plan import Plan
+from headrace.order.arrangement import Arrangement
+from headrace.pipeline.orders import arrangement
+
+log = logging.getLogger("headrace")
 
 ORDER_BYTES = 40  # for each row of a window, while it is being shuffled
 _MOST_BYTES = 4 * 2**30
@@ -60,14 +64,14 @@ class Window(NamedTuple):
     is_refused: bool = False  # whether that is under a default, and not by the user's choice
 
 
-def choose(settings: PipelineSettings, plan: Plan, counts: mixing.GroupCounts) -> Window:
+def choose(settings: PipelineSettings, table: Arrangement, counts: mixing.GroupCounts) -> Window:
     """Enlarges the window until the labels mix, if 4 GiB will do. A limit that the user has set is obeyed."""
     shuffle = settings.shuffle
-    if not counts or mixing.is_good(plan, counts, shuffle.lanes):
+    if not counts or mixing.is_good(table, counts):
         return Window(shuffle)
-    better = mixing.window_that_mixes(plan, counts, shuffle.lanes)
-    changes = {name: value for name in shuffle.may_be_auto if (value := getattr(better, name)) != getattr(plan, name)}
-    needed_bytes = max(int(plan.group_bytes.sum()), ORDER_BYTES * plan.num_rows) / better.num_windows
+    order, better = table.shuffled, mixing.window_that_mixes(table, counts).shuffled
+    changes = {name: value for name in shuffle.may_be_auto if (value := getattr(better, name)) != getattr(order, name)}
+    needed_bytes = max(int(order.group_bytes.sum()), ORDER_BYTES * order.num_rows) / better.num_windows
     if all(map(shuffle.is_auto, changes)) and needed_bytes <= windows.TOLERANCE * _MOST_BYTES:
         return Window(shuffle.with_chosen(**changes))
     typed = [f"shuffle.{name}={human_bytes(size) if 'bytes' in name else size}" for name, size in changes.items()]
@@ -78,3 +82,16 @@ def choose(settings: PipelineSettings, plan: Plan, counts: mixing.GroupCounts) -
         f"{human_bytes(needed_bytes)}."
     )
     return Window(shuffle, advice, is_refused=all(map(shuffle.is_auto, shuffle.may_be_auto)))
+
+
+def shuffle_that_mixes(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> Shuffle:
+    """The shuffle settings, with a window that mixes this training table. Raises if a default cannot."""
+    rows = arrangement(settings, table.index, training=True)
+    if not rows.shuffled.enabled or rows.shuffled.num_windows == 1:
+        return settings.shuffle
+    window = choose(settings, rows, label_counts(settings, storage, table))
+    if window.is_refused:
+        raise HeadraceError(window.advice)
+    if window.advice:
+        log.warning(window.advice)
+    return window.shuffle

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +14,8 @@ from headrace.lake.labels import Label
 from headrace.lake.reader import Reader
 from headrace.lake.storage import Storage
 from headrace.order.draws import Keys
+from headrace.samples.packed import Runs
 from headrace.samples.rows import Rows
-
-if TYPE_CHECKING:
-    from headrace.samples.packed import Runs
 
 _MOST_SPREAD_GROUPS = 64
 
@@ -174,7 +172,7 @@ class Maker:
         """
         return Made({}, {})
 
-    def pack(self, rows: Rows, runs: "Runs", arrays: Batch) -> dict[int, str]:
+    def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
         """Writes runs of tokens into flat int32 arrays, if it `packs_rows`. Returns why each bad run is bad, by run."""
         raise NotImplementedError
 

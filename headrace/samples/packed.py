@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.samples.base import Samples
-
 IGNORED = -100  # a label that no loss counts, as in Torch and transformers
 
 
@@ -24,7 +22,3 @@ class Runs(NamedTuple):
         """For each token of the runs: its offset in its run, and its target."""
         offsets = np.arange(self.counts.sum()) - np.repeat(np.cumsum(self.counts) - self.counts, self.counts)
         return offsets, np.repeat(self.targets, self.counts) + offsets
-
-
-class PackedSamples(Samples):
-    packs_rows = True

@@ -11,7 +11,6 @@ import pyarrow as pa
 from headrace.kernel import columns, library, records, sorting
 from headrace.lake.schema import expanded, has_dictionary
 from headrace.order.access_order import AccessOrder, GroupKey
-from headrace.order.base import Picks, Pieces
 from headrace.samples import buffers
 from headrace.samples.stage_clock import timing
 
@@ -182,23 +181,23 @@ def blobs(column: pa.Array, places: np.ndarray) -> list[memoryview | None]:
     return values
 
 
-def gather(access_order: AccessOrder, fetch: Fetch, *, split: int, epoch: int, picks: Sequence[Picks | Pieces]) -> Rows:
-    """Fetches the picked rows, with one call of `fetch` for each window. They keep the order of `picks`."""
-    starts = access_order.orders[split].group_starts
-    parts, places, num_gathered = [], [], 0
-    for pick in picks:
-        order = sorting.argsort(pick.row_ids)
-        row_ids = pick.row_ids[order]
-        groups = access_order.orders[split].window_groups(epoch, pick.window)
-        firsts, ends = np.searchsorted(row_ids, starts[groups]), np.searchsorted(row_ids, starts[groups + 1])
-        wanted = {
-            (split, group): row_ids[first:end] - starts[group]
-            for group, first, end in np.column_stack([groups, firsts, ends])[ends > firsts].tolist()
-        }
+def gather(
+    access_order: AccessOrder, fetch: Fetch, row_ids: np.ndarray, positions: np.ndarray, *, split: int, epoch: int
+) -> Rows:
+    """Fetches rows for these ascending positions, one for each, with one call of `fetch` for each window."""
+    order, parts, places = access_order.orders[split], [], []
+    starts, edges = order.table.starts, positions.searchsorted(order.window_starts(epoch))
+    for window in np.flatnonzero(np.diff(edges)).tolist():
+        first, end = edges[window : window + 2]
+        by_row = first + sorting.argsort(row_ids[first:end])
+        left, wanted = row_ids[by_row], {}
+        while len(left):
+            group = int(starts.searchsorted(left[0], "right")) - 1
+            count = left.searchsorted(starts[group + 1])
+            wanted[split, group], left = left[:count] - starts[group], left[count:]
         with timing("store"):
-            parts += fetch(wanted, access_order.visit(split=split, epoch=epoch, window=pick.window))
-        places.append(num_gathered + order)
-        num_gathered += len(order)
+            parts += fetch(wanted, access_order.visit(split=split, epoch=epoch, window=window))
+        places.append(by_row)
     return Rows(list(map(_plain, parts)), np.concatenate(places))
 
 

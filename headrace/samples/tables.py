@@ -1,10 +1,11 @@
 """Indexes the training and validation tables that the settings name."""
 
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.pipeline_settings import Data, PipelineSettings, SomeSettings
 from headrace.errors import HeadraceError
 from headrace.lake.changes import check_unchanged
 from headrace.lake.index import Index
@@ -27,11 +28,37 @@ class Tables:
     # All that indexing learned of each split, source by source. It is empty when loaded from a run.
     indexed_tables: list[IndexedTable]
 
+    def fingerprints(self) -> list[str]:
+        return [index.fingerprint() for index in self.indexes]
+
     def of_source(self, name: str) -> "Tables":
         counts = {source: sum(source in index.sources for index in self.indexes) for source in self.indexes[0].sources}
         first = sum(list(counts.values())[: list(counts).index(name)])
         indexes = [index.sources[name] for index in self.indexes if name in index.sources]
         return Tables(indexes, self.classes, self.indexed_tables[first : first + len(indexes)])
+
+
+def source_of(key: str, names: Container[str]) -> str:
+    """The source behind a key of a joined index. `data.refresh` keeps older versions of `web` as `web@0`, and so on."""
+    return key if key in names else key.rpartition("@")[0]
+
+
+def versions_of(name: str, index: Index, data: Data) -> list[str]:
+    """A source's keys in a joined index, from its oldest version to its newest."""
+    return [key for key in index.sources if source_of(key, data.sources) == name]
+
+
+def newest(index: Index, data: Data) -> Index:
+    """The index without the older versions of its sources."""
+    sources = {key: own for key, own in index.sources.items() if key in data.sources}
+    return index if len(sources) == len(index.sources) else Index.joined(sources)
+
+
+def each_source(settings: SomeSettings, tables: Tables) -> dict[str, tuple[SomeSettings, Tables]]:
+    """The settings and splits of each table in a joined index, by its key. A lone table has the key ""."""
+    own = settings.by_source()
+    each = {key: (own[source_of(key, own)], tables.of_source(key)) for key in tables.indexes[0].sources}
+    return each or {"": (settings, tables)}
 
 
 def index_tables(settings: PipelineSettings, storage: Storage, *, trains: bool = False) -> Tables:
@@ -87,12 +114,14 @@ def tables_of(settings: PipelineSettings, each: list[list[IndexedTable]]) -> Tab
         class_lists.refuse_missing_numbers(classes)
     class_lists.check(settings.data, training, validation, classes)
     tables = [Tables([table.index for table in splits], classes, splits) for splits in each]
-    return join_sources(settings, tables) if settings.data.sources else tables[0]
+    return join_sources(settings, dict(zip(settings.data.sources or [""], tables, strict=True)))
 
 
-def join_sources(settings: PipelineSettings, each: list[Tables]) -> Tables:
+def join_sources(settings: PipelineSettings, sources: Mapping[str, Tables]) -> Tables:
     """Joins the tables of `data.sources`, split by split. It is the reverse of `Tables.of_source`."""
-    sources = dict(zip(settings.data.sources, each, strict=True))
+    if "" in sources:  # a lone table
+        return sources[""]
+    each = list(sources.values())
     splits = [{name: own.indexes[n] for name, own in sources.items() if len(own.indexes) > n} for n in range(2)]
     indexes = [Index.joined(_with_like_kept_columns(settings, split)) for split in splits if split]
     return Tables(indexes, each[0].classes, [table for own in each for table in own.indexed_tables])
@@ -121,10 +150,10 @@ def _with_like_kept_columns(settings: PipelineSettings, sources: dict[str, Index
 def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> Tables:
     """Returns a run's saved tables for a resume, after checking that their files are unchanged."""
     if settings.data.sources:
-        each = [still_valid(saved.of_source(name), own, storage) for name, own in settings.by_source().items()]
-        return join_sources(settings, each)
+        each = each_source(settings, saved).items()
+        return join_sources(settings, {key: still_valid(tables, own, storage) for key, (own, tables) in each})
     indexes, checked_paths = list[Index](), set()
-    for index, selection in zip(saved.indexes, selections(settings), strict=True):
+    for index, selection in zip(saved.indexes, selections(settings), strict=False):
         tell = selection.path not in checked_paths and not settings.data.refresh  # both splits may be one table's
         trains = not indexes and not settings.data.refresh  # which drops deleted rows at the next epoch
         indexes.append(check_unchanged(storage, index, selection, tell_of_new_files=tell, is_trained_on=trains))

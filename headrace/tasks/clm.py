@@ -2,8 +2,7 @@
 
 from headrace.fields import Documents
 from headrace.fields.samples import FieldSamples
-from headrace.samples.packed import PackedSamples
 
 
-class CausalLanguage(FieldSamples, PackedSamples):
+class CausalLanguage(FieldSamples):
     fields = {"text": Documents()}

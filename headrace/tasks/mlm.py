@@ -6,6 +6,3 @@ from headrace.fields.samples import FieldSamples
 
 class MaskedLanguage(FieldSamples):
     fields = {"text": MaskedText()}
-
-
-NOT_MASKED = -100

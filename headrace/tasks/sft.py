@@ -2,8 +2,7 @@
 
 from headrace.fields import Examples
 from headrace.fields.samples import FieldSamples
-from headrace.samples.packed import PackedSamples
 
 
-class FineTuning(FieldSamples, PackedSamples):
+class FineTuning(FieldSamples):
     fields = {"text": Examples()}

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -84,6 +85,7 @@ def test_an_edited_step_is_refused_unless_accepted(train, tmp_path, monkeypatch)
     (tmp_path / "edited.py").write_text("def step(image):\n    return image\n")
     train(tmp_path / "run", augment, "train.max_steps=1")
     (tmp_path / "edited.py").write_text("def step(image):\n    return image // 2\n")
+    monkeypatch.delitem(sys.modules, "edited")
     with pytest.raises(HeadraceError, match=r"the code of edited\.step changed"):
         train(tmp_path / "run", augment)
     assert train(tmp_path / "run", augment, "run.accept_changed_code=true")["resumed_from_step"] == 1

@@ -59,13 +59,13 @@ def test_numbers_to_predict_get_a_larger_window_only_if_they_are_sorted(tmp_path
     values = np.random.default_rng(0).integers(0, 1000, ROWS) / 8
     for name, own, windows in [("mixed", values, 2), ("sorted", np.sort(values), 1)]:
         pipe = headrace.load(f"data.path={long_table(tmp_path / name, own)}", "task=raw", "data.keep=[label]")
-        assert pipe.split.plan.num_windows == windows
+        assert pipe.split.order.num_windows == windows
 
 
 def test_a_rare_class_under_balance_comes_all_through_the_epoch(tmp_path):
     stored = np.where(np.arange(ROWS) < 5, 19, np.arange(ROWS) % 19)
     settings = [f"data.path={long_table(tmp_path / 't', stored, groups=4)}", *TEXT, "loader.batch_size=256"]
-    assert headrace.load(*settings).split.plan.num_windows == 2
+    assert headrace.load(*settings).split.order.num_windows == 2
     assert all(19 in batch for batch in labels(headrace.load(*settings, "sampling.balance=true")))
 
 

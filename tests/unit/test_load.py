@@ -14,7 +14,7 @@ from tests.support.user_code import noise
 
 @pytest.fixture
 def load(table):
-    return lambda **settings: headrace.load(data={"path": table}, loader={"batch_size": 8}, **settings)
+    return lambda *typed, **settings: headrace.load(*typed, data={"path": table}, loader={"batch_size": 8}, **settings)
 
 
 def test_keywords_give_the_settings_that_overrides_give(table):
@@ -95,3 +95,14 @@ def test_torchvisions_usual_list_gives_the_loader_the_tensors_that_it_would_make
     usual = [v2.ToImage(), v2.CenterCrop(12), v2.ToDtype(torch.float32, scale=True), *closing]
     expected = torch.stack([v2.Compose(usual)(image.copy()) for image in load(augment=[]).batch(0)["image"]])
     torch.testing.assert_close(next(iter(load(augment=wrap(usual)).loader()))["image"], expected)
+
+
+def test_a_state_is_refused_once_a_closures_value_has_changed(load):
+    def scaled(factor, *overrides):
+        return load(*overrides, augment=[lambda image: (image * factor).astype(np.uint8)]).loader()
+
+    state = scaled(1).state_dict()
+    scaled(1).load_state_dict(state)
+    with pytest.raises(HeadraceError, match=r"lambda> \(object 1 in augment\) changed.*accept_changed_code"):
+        scaled(0.5).load_state_dict(state)
+    scaled(0.5, "run.accept_changed_code=true").load_state_dict(state)

@@ -150,7 +150,7 @@ def test_a_bad_row_is_replaced_by_the_next_good_row_of_its_window(dirty, table, 
     for number in (0, 1):  # the cap counts distinct rows
         got, expected = epoch(pipe, number), epoch(clean, number)
         places = np.arange(120)
-        for window in np.split(places, pipe.split.plan.num_windows):
+        for window in np.split(places, pipe.split.order.num_windows):
             good = [place for place in [*window, *window] if expected["id"][place] not in BROKEN]
             window[:] = [next((place for place in good if place >= own), good[0]) for own in window]
         assert_same(got, {name: array[places] for name, array in expected.items()})

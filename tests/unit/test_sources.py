@@ -11,9 +11,10 @@ from deltalake import DeltaTable, write_deltalake
 import headrace
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
+from headrace.pipeline import accounts
 from headrace.pipeline.describe import describe
 from tests.support.loaders import arrays
-from tests.support.tables import assert_same, encode, epoch, joined, pixels, write
+from tests.support.tables import assert_same, encode, epoch, joined, pixels, raw, write
 from tests.support.texts import EOS, documents
 
 
@@ -98,7 +99,7 @@ def test_packed_text_and_ids_are_mixed_by_tokens(tmp_path, tokenizer, jobs_here)
     batches = joined(map(pipe.batch, range(40)))
     assert (batches["source"].reshape(40, 4).sum(axis=1) == 3).all()
     assert batches["input_ids"][batches["source"] == 0].max() == 7
-    own = batches["input_ids"][batches["source"] == 1][: pipe.split.plan.plans[1].num_samples]
+    own = batches["input_ids"][batches["source"] == 1][: pipe.split.order.parts[1].num_samples]
     assert sorted(own[own > EOS]) == [token for ids in documents(40, first=50) for token in ids]
     assert_same(joined(pipe.batch(31, rank, 2) for rank in range(2)), pipe.batch(31))
 
@@ -133,7 +134,6 @@ def test_describe_gives_each_sources_share_and_epochs(two):
         ("data.sources.big.filter=nothing = 1", "data.sources.big.filter"),
         ("data.sources.big.columns.txet=id", "reads no data.sources.big.columns.txet"),
         ("data.keep=[source]", "a batch has a source of its own"),
-        ("data.refresh=true", "follows one table"),
     ],
 )
 def test_mistakes_name_the_source(two, typed, message):
@@ -184,8 +184,60 @@ def test_refresh_refuses_a_new_class_and_ranks_that_cannot_agree(table, tmp_path
         pipe.loader().set_epoch(1)
     with pytest.raises(HeadraceError, match=r"through torch\.distributed"):
         pipe.loader(rank=1, world_size=2).set_epoch(1)
-    with pytest.raises(HeadraceError, match="A feed cannot follow"):
+
+
+def test_under_refresh_a_feed_covers_one_epoch(tmp_path):
+    write(tmp_path / "t/0.parquet", {"id": range(4)})
+    pipe = raw(tmp_path / "t", "[id]", "loader.batch_size=2", "data.refresh=true", "engine=local")
+    with pytest.raises(HeadraceError, match="those from 2 on depend on files that are chosen later"):
         pipe.feed()
+    write(tmp_path / "t/1.parquet", {"id": range(4, 6)})
+    pipe = pipe.at_epoch(1)
+    assert joined(pipe.feed(start_step=2, stop_step=2 + pipe.steps_per_epoch).batches())["id"].tolist() == [*range(6)]
+
+
+def refreshed_sources(tmp_path, *overrides):
+    """`slow` gives 8 of its 40 rows to a step, and `fast` has so few that an epoch is 3 steps."""
+    write(tmp_path / "slow/0.parquet", {"id": range(20)}, 5)
+    write(tmp_path / "slow/1.parquet", {"id": range(20, 40)}, 5)
+    write(tmp_path / "fast/0.parquet", {"id": range(-8, 0)}, 2)
+    typed = [f"data.sources.{name}={{path: {tmp_path / name}, weight: 1}}" for name in ("slow", "fast")]
+    return headrace.load(*typed, "task=raw", "data.keep=[id]", "loader.batch_size=16", "data.refresh=true", *overrides)
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_rows_that_are_added_to_a_source_join_the_epoch_that_it_is_in(tmp_path, lanes):
+    loader, seen = refreshed_sources(tmp_path, f"shuffle.lanes={lanes}").loader(workers=1), []
+    for number in range(5):
+        seen += [row for batch in loader for row in batch["id"].tolist() if row >= 0]
+        if number == 0:
+            write(tmp_path / "slow/2.parquet", {"id": range(40, 56)}, 4)
+    assert sorted(seen[:40]) == [*range(40)]
+    assert sorted(seen[40:56]) == [*range(40, 56)]
+    assert sorted(seen[56:112]) == [*range(56)]
+    assert loader.pipe.num_rows == 64
+    assert accounts.of_sources(loader.pipe.split, loader.step)["slow"]["samples"] == len(seen)
+
+
+def test_a_source_that_has_lost_rows_begins_a_new_epoch_without_them(tmp_path):
+    loader = refreshed_sources(tmp_path).loader(workers=1)
+    list(loader)
+    (tmp_path / "slow/0.parquet").unlink()
+    seen = [row for _ in range(3) for batch in loader for row in batch["id"].tolist() if row >= 0]
+    assert sorted(seen[:20]) == [*range(20, 40)]
+
+
+def test_a_state_grows_with_the_files_that_are_added_and_not_with_the_epochs(tmp_path):
+    for number in range(60):
+        write(tmp_path / f"t/{np.random.default_rng(number).bytes(16).hex()}.parquet", {"id": [number]})
+    pipe, sizes = raw(tmp_path / "t", "[id]", "data.refresh=true"), []
+    for number in range(9):
+        if number > 4:
+            write(tmp_path / f"t/new {number}.parquet", {"id": [number]})
+        pipe = pipe.at_epoch(number)
+        sizes.append(len(json.dumps(pipe.pins())))
+    assert len(set(sizes[:5])) == 1
+    assert sizes[4] < sizes[-1] < 1.3 * sizes[4]
 
 
 def test_lightning_is_refused_under_refresh_since_it_would_cut_epochs_short(table):

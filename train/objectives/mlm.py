@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from headrace.loader.device import Tensors
-from headrace.tasks.mlm import NOT_MASKED
+from headrace.samples.packed import IGNORED
 from train.models.text import SMALL_TRANSFORMER, text_model
 from train.objectives.text import OnText, text_logits, token_inputs
 
@@ -19,7 +19,7 @@ class MaskedLanguageModel(OnText):
 
     def _inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
         """Returns the token ids, the attention mask, and an N×L mask of the positions to predict."""
-        to_predict = (batch["labels"] != NOT_MASKED) & batch["valid"][:, None]
+        to_predict = (batch["labels"] != IGNORED) & batch["valid"][:, None]
         return *token_inputs(batch), to_predict
 
     def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:

@@ -9,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from headrace import migrate
 from headrace.errors import Damaged, HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.reader import Reader
+from headrace.lake.saved_index import load_index, save_index
 from headrace.lake.storage import Storage
 from headrace.lake.writing import slices, to_parquet
-from headrace.pipeline.recipe import as_json, changed_settings
+from headrace.pipeline.timeline import Phase, Timeline
 from headrace.urls import redact_url
 
 VERSION = 1
@@ -49,8 +51,8 @@ class Predictions:
         if is_file or ((names := set(self._names()) - {_INDEX}) and _RECORD not in names):
             raise HeadraceError(f"predict.out={self} already exists, and is never overwritten. Give a new folder.")
 
-    def resumed(self, recipe: dict[str, Any]) -> Index | None:
-        """The rows on which earlier files were made, or None if there are none. Raises if the recipe has changed."""
+    def timeline(self) -> Timeline | None:
+        """The recipe and rows with which earlier files were made, or None if there are none."""
         if not any(map(_PART.fullmatch, self._names())):
             return None
         try:
@@ -60,20 +62,12 @@ class Predictions:
             raise Damaged(f"{self}/{_RECORD} or {_INDEX} is damaged or missing. Give a new predict.out.") from None
         if version != VERSION:
             raise HeadraceError(f"predict.out={self} has format version {version}; upgrade Headrace to go on with it.")
-        if changes := changed_settings(before, recipe, accept_changed_code=False):
-            lines = [
-                f"{self} holds predictions with other settings:",
-                *changes,
-                "Restore them, or give a new predict.out.",
-            ]
-            raise HeadraceError("\n".join(lines))
-        return Index.load(index, f"{self}/{_INDEX}")
+        rows = load_index(index, f"{self}/{_INDEX}")
+        return Timeline(recipe=migrate.recipe(before), classes=[], phases=(Phase(rows),))
 
     def begin(self, index: Index, recipe: dict[str, Any]) -> None:
-        self.storage.write(f"{self.url}/{_INDEX}", index.save())
-        self.storage.write(
-            f"{self.url}/{_RECORD}", json.dumps({"version": VERSION, "recipe": as_json(recipe)}).encode()
-        )
+        self.storage.write(f"{self.url}/{_INDEX}", save_index(index))
+        self.storage.write(f"{self.url}/{_RECORD}", json.dumps({"version": VERSION, "recipe": recipe}).encode())
 
     def write(self, number: int, table: pa.Table) -> None:
         groups = slices(table, group_bytes=_GROUP_BYTES, most_rows=table.num_rows)

@@ -4,25 +4,25 @@ import json
 import logging
 import uuid
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from datetime import datetime
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from headrace import migrate
 from headrace.batching.bad_rows import BadRowRecord
-from headrace.config.targets import walk
 from headrace.config.training_settings import RunSettings
 from headrace.errors import Damaged, HeadraceError
-from headrace.imports import application
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
 from headrace.lake.privacy import files_read, keep_private
+from headrace.lake.saved_index import load_index, save_index
 from headrace.lake.storage import Storage
-from headrace.pipeline.history import History
-from headrace.pipeline.recipe import as_json, changed_settings
+from headrace.pipeline.recipe import as_json
+from headrace.pipeline.timeline import Timeline
 from headrace.samples.tables import Tables
 from headrace.urls import redact_url
 
@@ -51,7 +51,6 @@ class RunDir:
         default = Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}").absolute()
         self.url = settings.run.dir or str(default)
         self.storage = Storage(settings.storage, settings.cache)
-        self._accept_changed_code = settings.run.accept_changed_code
 
     def __str__(self) -> str:
         return redact_url(self.url)
@@ -105,44 +104,40 @@ class RunDir:
         if self.record():
             raise HeadraceError(f"run.dir={self} holds a training run, whose reports would be lost. Give another.")
 
-    def begin(self, tables: Tables, recipe: dict[str, Any]) -> None:
+    def begin(self, timeline: Timeline) -> None:
         """Saves a new run's indexes and recipe. `run.json` comes last, since it marks the folder as holding a run."""
         self.storage.remove(f"{self.url}/bad_rows.jsonl")
-        for name, index in zip(_SPLITS, tables.indexes, strict=False):
-            self.storage.write(f"{self.url}/index/{name}.npz", index.save())
-        splits = _SPLITS[: len(tables.indexes)]
-        record = {"version": VERSION, "recipe": as_json(recipe), "splits": splits, "classes": tables.classes}
+        indexes = dict(zip(_SPLITS, timeline.tables(timeline.phases[0]).indexes, strict=False))
+        for name, index in indexes.items():
+            self.storage.write(f"{self.url}/index/{name}.npz", save_index(index))
+        record = {
+            "version": VERSION,
+            "recipe": as_json(timeline.recipe),
+            "splits": [*indexes],
+            "classes": timeline.classes,
+        }
         self.write_json("run.json", record | {_CHECKSUM: _checksum(record)})
-
-    def tables(self, record: dict[str, Any]) -> Tables:
-        """Loads the indexes and classes that the run began with."""
-        saved = {name: self.read(f"index/{name}.npz") for name in record["splits"]}
-        if None in saved.values():
-            raise HeadraceError(
-                f"Cannot resume {self}: its index folder is missing. Restore it, or give a new run.dir."
-            )
-        indexes = [Index.load(content or b"", f"{self}/index/{name}.npz") for name, content in saved.items()]
-        return Tables(indexes, record["classes"], [])
 
     def save_state(self, state: dict[str, Any]) -> None:
         """Saves the pipeline's state under `data.refresh`, which has the files of every epoch so far."""
         self.write_json(_STATE, state | {_CHECKSUM: _checksum(state["history"])})
 
-    def history(self) -> History:
-        with suppress(ValueError, LookupError, TypeError):
-            state = json.loads(self.read(_STATE) or b"")
-            if state[_CHECKSUM] == _checksum(state["history"]):
-                return History.from_json(state["history"])
-        raise Damaged(f"{self}/{_STATE} is missing or damaged. Restore it, or give a new run.dir.")
-
-    def check_recipe(self, record: dict[str, Any], recipe: dict[str, Any]) -> None:
-        """Raises, listing the differences, if `recipe` is not the one that the run recorded."""
-        if changes := changed_settings(record["recipe"], recipe, accept_changed_code=self._accept_changed_code):
-            lines = [f"Cannot resume {self} with other settings:", *changes, "Restore them, or give a new run.dir."]
-            has_other_augment = any(change.startswith("  augment was") for change in changes)
-            if has_other_augment and (name := _shipped_augment(record["recipe"]["augment"])):
-                lines.append(f"The run began with the transforms of augment={name}.")
-            raise HeadraceError("\n".join(lines))
+    def timeline(self, record: dict[str, Any]) -> Timeline:
+        """Loads what `begin` saved, with the later phases that `save_state` has added."""
+        recipe = migrate.recipe(record["recipe"])
+        if recipe["data.refresh"]:
+            with suppress(ValueError, LookupError, TypeError):
+                state = json.loads(self.read(_STATE) or b"")
+                if state[_CHECKSUM] == _checksum(state["history"]):
+                    return replace(Timeline.of_state(state, "training"), recipe=recipe)
+            raise Damaged(f"{self}/{_STATE} is missing or damaged. Restore it, or give a new run.dir.")
+        saved = {name: self.read(f"index/{name}.npz") for name in record["splits"]}
+        if None in saved.values():
+            raise HeadraceError(
+                f"Cannot resume {self}: its index folder is missing. Restore it, or give a new run.dir."
+            )
+        indexes = [load_index(content or b"", f"{self}/index/{name}.npz") for name, content in saved.items()]
+        return Timeline.of(recipe, Tables(indexes, record["classes"], []))
 
     def save_settings(self, settings: RunSettings) -> None:
         self.storage.write(f"{self.url}/config.yaml", settings.as_yaml().encode())
@@ -163,14 +158,3 @@ class RunDir:
     def save_bad_rows(self, bad_rows: list[BadRowRecord]) -> None:
         report = "".join(json.dumps(bad_row._asdict()) + "\n" for bad_row in bad_rows)
         self.storage.write(f"{self.url}/bad_rows.jsonl", report.encode())
-
-
-def _shipped_augment(transforms: Any) -> str | None:
-    """The value of `augment` that lists the same kinds of transform, if just one does."""
-
-    def kinds(listed: Any) -> list[str]:
-        return [target["_target_"] for target in walk(listed)]
-
-    paths = application.folder("conf").glob("augment/*.yaml")
-    names = [path.stem for path in paths if kinds(yaml.safe_load(path.read_text())) == kinds(transforms)]
-    return names[0] if len(names) == 1 else None

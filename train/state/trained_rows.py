@@ -16,6 +16,7 @@ from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable
 from headrace.lake.listing import DataFile
 from headrace.lake.overlap import stored_rows
+from headrace.lake.saved_index import load_index
 from headrace.lake.storage import Storage
 from headrace.urls import redact_url, url_under
 
@@ -56,7 +57,7 @@ def of_run(settings: RunSettings, storage: Storage) -> Record | None:
     if not all(storage.exists(f"{folder}/{name}") for name in ("run.json", "index/training.npz")):
         return None
     recipe = json.loads(storage.read(f"{folder}/run.json"))["recipe"]
-    index = Index.load(storage.read(f"{folder}/index/training.npz"), f"{redact_url(folder)}/index/training.npz")
+    index = load_index(storage.read(f"{folder}/index/training.npz"), f"{redact_url(folder)}/index/training.npz")
     return record(index, max(value for name, value in recipe.items() if name.endswith(".val_fraction")), None)
 
 

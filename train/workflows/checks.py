@@ -4,11 +4,10 @@ import inspect
 import logging
 
 from headrace.config.extras import require
-from headrace.config.mistakes import defaults
+from headrace.config.shipped import defaults
 from headrace.config.targets import check_arguments, resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
-from headrace.migrate import current_names
 from headrace.pipeline.pipeline import Pipeline
 from pipelines.cluster.resources import check_this_machine
 
@@ -23,22 +22,16 @@ def check_ranks(settings: RunSettings, pipe: Pipeline) -> None:
     pipe.split.batcher.rank_batch_size(ranks)
 
 
-def may_read_text_model(settings: RunSettings) -> bool:
-    objective = current_names((settings.task.objective or {}).get("_target_"))
-    return (
-        "image_text" in str(objective)
-        or "CaptionMatcher" in str(objective)
-        or not str(objective).startswith("train.objectives.")
-    )
+def uses_text_model(settings: RunSettings) -> bool:
+    objective = settings.task.objective
+    return bool(objective and getattr(resolve(objective, "task.objective"), "uses_text_model", False))
 
 
 def check_training_settings(settings: RunSettings, pipe: Pipeline) -> None:
     """Raises or warns for the mistakes that can be found without Torch."""
     if settings.train.patience and not pipe.validation:
         raise HeadraceError("train.patience needs validation rows. Set data.val_fraction, val_filter or val_path.")
-    if settings.train.patience and settings.data.refresh:
-        raise HeadraceError("train.patience needs epochs of one length, which data.refresh changes. Leave one out.")
-    if settings.model.text != defaults()["model"]["text"] and not may_read_text_model(settings):
+    if settings.model.text != defaults()["model"]["text"] and not uses_text_model(settings):
         log.warning(f"model.text has no effect with task={settings.task.name}.")
     if settings.train.monitor != "auto" and not pipe.validation:
         log.warning("train.monitor has no effect without validation rows.")

@@ -39,15 +39,15 @@ def _scored_tables(settings: RunSettings, run: RunDir, saved: dict[str, Any]) ->
         )
     if validated := [name for name, own in settings.by_source().items() if len(selections(own)) > 1]:
         settings = _with_only_sources(settings, validated)
-    each = []
-    for own in settings.each_table():
+    each = {}
+    for name, own in (settings.by_source() or {"": settings}).items():
         *training, selection = selections(own)
         table = index_table(run.storage, replace(selection, classes=own.data.classes or tuple(saved["classes"])))
         if training and trained:
             trained_rows.refuse_if_scored(trained, own.data, table)
         known = _classes_to_match(table, own, saved)
-        each.append(Tables([_with_models_classes(table, own, saved | {"classes": known})] * 2, known, []))
-    return settings, join_sources(settings, each) if settings.data.sources else each[0]
+        each[name] = Tables([_with_models_classes(table, own, saved | {"classes": known})] * 2, known, [])
+    return settings, join_sources(settings, each)
 
 
 def _classes_to_match(table: IndexedTable, settings: RunSettings, saved: dict[str, Any]) -> list[Label]:

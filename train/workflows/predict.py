@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from headrace.config.command_settings import Predict, Settings
-from headrace.config.mistakes import defaults
+from headrace.config.shipped import defaults
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.lake.changes import check_unchanged
@@ -16,7 +16,8 @@ from headrace.lake.privacy import files_read, keep_private
 from headrace.lake.schema import expand_patterns
 from headrace.lake.storage import Storage
 from headrace.pipeline.pipeline import build_pipeline
-from headrace.pipeline.recipe import table_recipe
+from headrace.pipeline.recipe import recorded, table_recipe
+from headrace.pipeline.resume import Refusal, accepted
 from headrace.samples.tables import Tables
 from headrace.samples.task_columns import columns_read, selections, task_class
 from train.events import OnEvent
@@ -69,13 +70,15 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
 
     run = RunDir(settings)
     with run.locked():
-        if resumed := out.resumed(recipe):
-            index = check_unchanged(storage, resumed, selection, tell_of_new_files=True)
+        if resumed := out.timeline():
+            refusal = Refusal(f"{out} holds predictions", "give a new predict.out")
+            accepted(resumed, settings, lambda _: recorded(recipe, resumed.recipe), refusal)
+            index = check_unchanged(storage, resumed.phases[0].rows, selection, tell_of_new_files=True)
         else:
             index = index_table(storage, selection).index
         keep_private(storage, out.url, [given.model.init_from, *files_read(storage, settings, [index])])
         if not resumed:
-            out.begin(index, recipe)
+            out.begin(index, recorded(recipe))
         # The table stands in for both splits, since it is the validation split that reads every row once, in order.
         inputs = index.only(list(dict.fromkeys(columns_read(settings).values())))
         pipe = build_pipeline(settings, epochs=1, tables=Tables([inputs] * 2, [], [])).validation
@@ -117,7 +120,7 @@ def _refuse_idle_settings(settings: Settings) -> None:
 
 def _objective(settings: RunSettings, saved: dict[str, Any], options: Predict) -> Objective:
     task, objective = f"task={settings.task.name}", saved_objective(settings, saved)
-    if type(objective).predict is Objective.predict or not task_class(settings).__module__.startswith("headrace."):
+    if type(objective).predict is Objective.predict or not task_class(settings).can_predict:
         raise HeadraceError(f"`headrace predict` has nothing to write for {task}. Use headrace.load_model.")
     for name in {"top", "min_score", "embeddings"} - set(objective.predict_settings):
         if getattr(options, name) != defaults()["predict"][name]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from headrace.pipeline import accounts
 from headrace.pipeline.pipeline import Pipeline
+from headrace.samples.tables import newest
 from train.state.run_dir import RunDir
 from train.workflows.confusion_picture import confusion_picture
 
@@ -36,7 +37,11 @@ def save_confusion(run: RunDir, validated: dict[str, Any] | None, classes: list[
 
 def training_result(pipe: Pipeline, run: RunDir, state: dict[str, Any], start_step: int) -> dict[str, Any]:
     """`state` is the last checkpoint."""
-    index, bad_rows, packing = pipe.split.index, run.bad_rows(), accounts.of_packing(pipe.split)
+    index, bad_rows, packing = (
+        newest(pipe.split.index, pipe.settings.data),
+        run.bad_rows(),
+        accounts.of_packing(pipe.split),
+    )
     dropped_rows = 0 if packing else pipe.split.batcher.dropped_rows
     validation = validation_result(state["validated"])
     scores = validation.pop("sources", {})

@@ -57,7 +57,7 @@ def test_checksums_show_damage_and_leave_the_row_groups_sizes_as_they_were(tmp_p
         writer.write_table(table[:4])
         writer.write_table(table[4:])
     sizes = [
-        raw(tmp_path / name, "[blob,n]").split.plan.group_bytes.tolist() for name in ("t.parquet", "plain.parquet")
+        raw(tmp_path / name, "[blob,n]").split.order.group_bytes.tolist() for name in ("t.parquet", "plain.parquet")
     ]
     assert sizes[0] == sizes[1]
     content[1000] ^= 1

@@ -4,12 +4,12 @@ import pytest
 
 from headrace.lake.group_cache import GroupCache
 from headrace.order.access_order import AccessOrder
-from tests.support.plans import make_plan
+from tests.support.orders import make_batcher
 
 
 def walk(limit_bytes, epochs=2):
     """Visits 200 groups of 1,000 bytes in 20 windows, and returns the cache and the loads of each epoch."""
-    access_order, loads, by_epoch = AccessOrder([make_plan([10] * 200, window_rows=100)]), [], []
+    access_order, loads, by_epoch = AccessOrder([make_batcher([10] * 200, window_rows=100)]), [], []
     cache = GroupCache(
         access_order, lambda key: (loads.append(key) or key, 1000), limit_bytes=limit_bytes, threads=1, read_ahead=0
     )
@@ -32,7 +32,7 @@ def test_half_a_table_gives_nearly_half_hits_within_its_limit():
 
 
 def test_the_next_window_is_read_ahead_and_no_further():
-    access_order, loaded = AccessOrder([make_plan([10] * 20, window_rows=50)]), []
+    access_order, loaded = AccessOrder([make_batcher([10] * 20, window_rows=50)]), []
     done = threading.Semaphore(0)
     cache = GroupCache(
         access_order,
@@ -47,7 +47,7 @@ def test_the_next_window_is_read_ahead_and_no_further():
 
 
 def test_a_table_that_fits_with_ease_is_read_whole_in_order_of_need():
-    access_order, loaded = AccessOrder([make_plan([10] * 20, window_rows=50)]), []
+    access_order, loaded = AccessOrder([make_batcher([10] * 20, window_rows=50)]), []
     cache = GroupCache(
         access_order, lambda key: (loaded.append(key), 1000), limit_bytes=40_000, threads=1, read_ahead="auto"
     )
@@ -58,7 +58,7 @@ def test_a_table_that_fits_with_ease_is_read_whole_in_order_of_need():
 
 @pytest.mark.parametrize(("read_ahead", "windows"), [("auto", 4), (2, 3), (0, 0)])
 def test_a_held_cache_reads_one_window_until_it_may_go_ahead(read_ahead, windows):
-    access_order, finish = AccessOrder([make_plan([10] * 20, window_rows=50)]), threading.Event()
+    access_order, finish = AccessOrder([make_batcher([10] * 20, window_rows=50)]), threading.Event()
     cache = GroupCache(
         access_order, lambda key: (finish.wait(), 1000), limit_bytes=40_000, threads=1, read_ahead=read_ahead
     )
@@ -79,7 +79,7 @@ def test_a_failed_read_is_raised_and_then_tried_again():
             raise answer
         return answer, 1
 
-    cache = GroupCache(AccessOrder([make_plan([10])]), load, limit_bytes=10, threads=1, read_ahead=0)
+    cache = GroupCache(AccessOrder([make_batcher([10])]), load, limit_bytes=10, threads=1, read_ahead=0)
     with pytest.raises(OSError, match="down"):
         cache.get([(0, 0)], visit=0)
     assert cache.get([(0, 0)], visit=0) == ["rows"]

@@ -1,5 +1,6 @@
 """Delta and Iceberg tables give the rows that deltalake's query and pyiceberg's scan give, after any changes."""
 
+import base64
 import datetime
 import decimal
 import json
@@ -16,7 +17,6 @@ from pyiceberg.transforms import BucketTransform
 
 from headrace.errors import HeadraceError
 from headrace.lake.saved_index import load_index, save_index
-from headrace.pipeline.history import index_as_text
 from tests.support import lakes
 from tests.support.tables import raw, write
 
@@ -133,7 +133,7 @@ def test_a_value_from_the_manifest_is_filtered_on_and_saved_with_the_index(tmp_p
     later, state = raw(table.location(), "[id,lang]", "data.filter=lang = 'en'"), pipe.pins() | {"step": 0}
     assert later.restored(state).batch(0)["lang"][:2].tolist() == ["en", "en"]
     with pytest.raises(HeadraceError, match="reads column lang as null"):
-        later.restored(state | {"indexes": [index_as_text(replace(index, defaults={}))]})
+        later.restored(state | {"indexes": [base64.b64encode(save_index(replace(index, defaults={}))).decode()]})
 
 
 def test_icebergs_initial_defaults_widened_types_and_added_fields(tmp_path):

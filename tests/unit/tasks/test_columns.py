@@ -8,7 +8,6 @@ import headrace
 from headrace.errors import HeadraceError
 from headrace.kernel import library, records, sorting
 from headrace.order.draws import derive, uniform
-from headrace.pipeline.recipe import changed_settings, table_recipe
 from headrace.samples.rows import Rows
 from tests.support.tables import assert_same, encode, epoch, joined, photos, pixels, raw, write
 
@@ -273,10 +272,9 @@ def test_a_batch_step_that_goes_wrong_is_named(table, step, message):
 
 
 def test_a_run_from_before_these_settings_resumes_only_with_their_defaults(table):
-    now = table_recipe(raw(table, "[id]").settings)
-    before = {name: value for name, value in now.items() if name not in ("data.nulls", "batch_steps")}
-    assert changed_settings(before, now, accept_changed_code=False) == []
-    filled = table_recipe(raw(table, "[id]", "data.nulls=fill").settings)
-    assert changed_settings(before, filled, accept_changed_code=False) == [
-        '  data.nulls was "objects", and is now "fill"'
-    ]
+    pipe = raw(table, "[id]")
+    state = pipe.pins() | {"step": 0}
+    del state["recipe"]["data.nulls"], state["recipe"]["batch_steps"]
+    assert pipe.restored(state) is pipe
+    with pytest.raises(HeadraceError, match=r'data\.nulls was "objects", and is now "fill"'):
+        raw(table, "[id]", "data.nulls=fill").restored(state)

@@ -91,7 +91,7 @@ def test_an_end_token_is_added_only_where_it_is_missing():
     assert runs_of(packed({"text": [[2, 3], [], [4]]}, "shuffle.enabled=false").batch(0))[:2] == [[2, 3], [4]]
 
 
-@pytest.mark.parametrize("typed", ["data.keep=[text]", "sampling.weight=w", "text.bucket=true"])
+@pytest.mark.parametrize("typed", ["data.keep=[text]", "text.bucket=true"])
 def test_what_needs_a_row_for_each_sample_is_refused(typed):
     with pytest.raises(HeadraceError, match=f"packs rows together, so {typed.partition('=')[0]} cannot act"):
         packed({"text": [[2]], "w": [1]}, typed)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.errors import HeadraceError
-from tests.support.plans import epoch_of, make_plan, rows_of
+from tests.support.orders import epoch_of, groups_of, make_batcher, rows_of
 from tests.support.tables import assert_same, epoch, joined, photos
 
 
@@ -17,16 +17,16 @@ from tests.support.tables import assert_same, epoch, joined, photos
 )
 def test_an_epoch_is_num_rows_draws_near_each_rows_share_and_within_windows(groups, window_rows, seed):
     weights = np.float32([1, *sum(groups, [])])  # noqa: RUF017
-    plan = make_plan([1, *map(len, groups)], weights=weights, window_rows=window_rows, seed=seed)
-    times = np.bincount(epoch_of(plan, 1), minlength=len(weights))
-    assert times.sum() == plan.num_rows
-    assert np.abs(times - weights / weights.sum() * plan.num_rows).max() < 2.01
+    batcher = make_batcher([1, *map(len, groups)], weights=weights, window_rows=window_rows, seed=seed)
+    times = np.bincount(epoch_of(batcher, 1), minlength=len(weights))
+    assert times.sum() == batcher.order.num_rows
+    assert np.abs(times - weights / weights.sum() * batcher.order.num_rows).max() < 2.01
     assert not times[weights == 0].any()
-    assert rows_of(plan, 5, 0, 2) + rows_of(plan, 5, 1, 2) == rows_of(plan, 5)
-    for pick in plan.picks(1, np.arange(plan.num_rows)):
-        assert set(np.searchsorted(plan.group_starts, pick.row_ids, side="right") - 1) <= set(
-            plan.layout(1).groups[pick.window]
-        )
+    assert rows_of(batcher, 5, 0, 2) + rows_of(batcher, 5, 1, 2) == rows_of(batcher, 5)
+    order = batcher.order
+    for window in range(order.num_windows):
+        if positions := order.window_range(1, window):
+            assert groups_of(order, order.picks(1, np.array(positions)).row_ids) <= set(order.window_groups(1, window))
 
 
 def test_balance_draws_classes_equally_and_augments_each_repeat_afresh(skewed):

@@ -1,5 +1,7 @@
 """The arithmetic of mixing sources and of packing examples."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,9 +9,13 @@ from hypothesis import strategies as st
 
 from headrace.order import bin_packing
 from headrace.order.access_order import AccessOrder
+from headrace.order.base import RowGroups
+from headrace.order.batcher import Batcher
+from headrace.order.combined import Chain
 from headrace.order.interleave import Interleave, spread
-from headrace.order.plan import Plan
-from headrace.order.sources import Chain, Mixture
+from headrace.order.mixture import Mixture, SourceStart
+from headrace.order.shuffled import Share, Shuffled
+from tests.support.orders import groups_of
 
 weights = st.lists(st.floats(1e-4, 100), min_size=1, max_size=7)
 
@@ -38,34 +44,30 @@ def test_each_rank_gets_its_part_of_each_source():
     assert sources.reshape(4, 10).sum(axis=1).tolist() == [3, 3, 3, 3]
 
 
-def plan(groups, seed):
-    rows = np.full(groups, 7)
-    order = {
-        "seed": seed,
-        "shuffle": True,
-        "window_bytes": 21,
-        "window_rows": None,
-        "batch_size": 8,
-        "drop_last": False,
-    }
-    return Plan(group_rows=rows, group_bytes=rows, group_strata=0 * rows, **order)
+@given(weights, st.integers(1, 30), st.sampled_from([2, 3, 8]), st.integers(0, 10**9))
+def test_lanes_together_hold_each_share_to_within_one_sample(weights, part, lanes, step):
+    counts = sum(np.array(Interleave([{0: w} for w in weights], part, n, lanes).counts(step)) for n in range(lanes))
+    assert np.abs(counts - np.array(weights) / sum(weights) * part * lanes).max() <= 1 + 1e-6
+
+
+def sources(*groups):
+    rows, edges = np.full(sum(groups), 7), np.cumsum([0, *groups])
+    shares = (Share.of(RowGroups(rows, rows, 0 * rows), range(*span)) for span in pairwise(edges))
+    return [Shuffled(share=share, seed=seed, window_bytes=21, window_rows=None) for seed, share in enumerate(shares)]
 
 
 def test_a_cache_is_told_exactly_when_each_row_group_is_needed():
     interleave = Interleave([{0: 5}, {0: 2, 30: 0, 50: 9}, {0: 1}], 8)
-    plans = [
-        Mixture.of([plan(20, 0), plan(9, 1), plan(1, 2)], interleave=interleave),
-        Chain.of([plan(5, 3), plan(4, 4)]),
-    ]
-    order = AccessOrder(plans)
+    mixture = Mixture(sources(20, 9, 1), starts=[SourceStart()] * 3, interleave=interleave, steps_per_epoch=27)
+    batchers = [Batcher(own, 8, drop_last=False) for own in (mixture, Chain(sources(5, 4)))]
+    order = AccessOrder(batchers)
     visits = [set(order.groups(visit)) for visit in range(12 * order.visits_per_epoch)]
-    for split, own in enumerate(plans):
+    for split, own in enumerate(batchers):
         for step in range(3 * own.steps_per_epoch):
             epoch, positions = own.positions(step=step, steps=1, rank=0, world_size=1)
-            for pick in own.picks(epoch, positions):
-                groups = np.searchsorted(own.group_starts, pick.row_ids, side="right") - 1
-                visit = order.visit(split=split, epoch=epoch, window=pick.window)
-                assert {(split, group) for group in groups.tolist()} <= visits[visit]
+            for position, row_id in zip(positions, own.order.picks(epoch, positions).row_ids, strict=True):
+                visit = order.visit(split=split, epoch=epoch, window=own.order.window_at(epoch, position))
+                assert (split, *groups_of(own.order, [row_id])) in visits[visit]
     for now in range(3 * order.visits_per_epoch):
         for key in set().union(*visits):
             assert order.next_visit(key, now) == next(n for n in range(now, len(visits)) if key in visits[n])

@@ -1,1 +1,0 @@
-from headrace.fields.image import Image as ImageColumn  # noqa: F401

@@ -1,0 +1,79 @@
+"""Cuts an order into steps, and each step among the ranks.
+
+windows    |        0        |        1        |       2       |
+steps      |   0   |   1   |   2   |   3   |   4   |   5   | tail
+ranks      | 0 | 1 | 0 | 1 | ...
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from headrace.errors import HeadraceError
+from headrace.order.base import Order
+
+
+def count_steps(samples: int, *, batch_size: int, drop_last: bool) -> int:
+    return samples // batch_size if drop_last else -(-samples // batch_size)
+
+
+@dataclass(frozen=True, eq=False)
+class Batcher:
+    """Maps a step to positions of its order. Steps count from 0, across epochs."""
+
+    order: Order
+    batch_size: int  # of the global batch
+    drop_last: bool
+    # It serves the epochs from this one on, which begins at this step. Earlier ones may have had other lengths.
+    first_epoch: int = 0
+    first_step: int = 0
+
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        return count_steps(self.order.num_samples, batch_size=self.batch_size, drop_last=self.drop_last)
+
+    @property
+    def dropped_rows(self) -> int:
+        """Samples left out at the tail of each epoch."""
+        return self.order.num_samples % self.batch_size if self.drop_last else 0
+
+    @property
+    def step_shift(self) -> int:
+        """What to add to a step, in order to count as if all epochs had the present length."""
+        return self.first_epoch * self.steps_per_epoch - self.first_step
+
+    def place_of(self, step: int) -> tuple[int, int]:
+        """A step's epoch, and its number in that epoch."""
+        return divmod(step + self.step_shift, self.steps_per_epoch)
+
+    def rank_batch_size(self, world_size: int) -> int:
+        """The size of one rank's part of the global batch. Raises if the ranks cannot have equal parts."""
+        if world_size < 1:
+            raise HeadraceError(f"world_size={world_size} must be at least 1.")
+        size, rest = divmod(self.batch_size, world_size)
+        if rest:
+            choices = " or ".join(str(n * world_size) for n in (size, size + 1) if n)
+            raise HeadraceError(
+                f"loader.batch_size={self.batch_size} does not divide among {world_size} ranks; try {choices}."
+            )
+        return size
+
+    def check_rank(self, rank: int, world_size: int) -> None:
+        """Raises unless the batch divides among this many ranks, and this is one of them."""
+        self.rank_batch_size(world_size)
+        if not 0 <= rank < world_size:
+            raise HeadraceError(f"There is no rank {rank} of {world_size}; ranks count from 0.")
+
+    def positions(self, *, step: int, steps: int, rank: int, world_size: int) -> tuple[int, np.ndarray]:
+        """The epoch, and a rank's positions in it, for `steps` steps from `step` on.
+
+        The steps must lie in one epoch. Positions past its last sample are left out, and the caller pads the batch.
+        """
+        size = self.rank_batch_size(world_size)
+        if step < 0 or not 0 <= rank < world_size:
+            raise HeadraceError(f"There is no step {step} for rank {rank} of {world_size}; both count from 0.")
+        epoch, first = self.place_of(step)
+        offsets = np.arange(first, first + steps) * self.batch_size + rank * size
+        positions = (offsets[:, None] + np.arange(size)).ravel()
+        return epoch, positions[positions < self.order.num_samples]

@@ -1,0 +1,103 @@
+"""An order that gives each batch rows of like length."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from headrace.order.base import Order, Picks, ReadLengths
+from headrace.order.draws import derive, permutation
+from headrace.order.memo import recent
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Bucketed(Order):
+    """Sorts the rows in each window of any order by length, cuts them into batches, and shuffles those.
+
+    Rows that share a batch with another window, or that fall in the epoch's tail, stay as they were drawn. Each lane
+    sorts its own rows, and all shuffle their batches alike, so that the parts of a batch have about the same length.
+    """
+
+    order: Order
+    batch_size: int
+    seed: int | None  # None leaves the batches from shortest to longest
+    read_lengths: ReadLengths | None = None
+
+    @property
+    def parts(self) -> list[Order]:
+        return [self.order]
+
+    @property
+    def lanes(self) -> Sequence[Order]:
+        return self.order.lanes
+
+    @property
+    def _part(self) -> int:
+        return self.batch_size // len(self.lanes)
+
+    def reading_lengths(self, read: ReadLengths) -> Self:
+        return replace(self, order=self.order.reading_lengths(read), read_lengths=read)
+
+    def is_filler(self, positions: np.ndarray) -> np.ndarray | None:
+        return self.order.is_filler(positions)
+
+    def _lengths(self, row_ids: np.ndarray) -> np.ndarray:
+        assert self.read_lengths
+        groups, of_row = np.unique(self.table.starts.searchsorted(row_ids, "right") - 1, return_inverse=True)
+        shifts = self.table.starts[groups] - (np.cumsum(self.group_rows[groups]) - self.group_rows[groups])
+        return self.read_lengths(groups)[row_ids - shifts[of_row]]
+
+    def _sorted_steps(self, epoch: int, window: int) -> range:
+        """The steps of an epoch that lie wholly in a window, and have no filler."""
+        positions = self.window_range(epoch, window)
+        full_steps = min(lane.num_samples for lane in self.lanes) // self._part
+        return range(-(-positions.start // self.batch_size), min(positions.stop // self.batch_size, full_steps))
+
+    @recent(lambda self: 2 * len(self.lanes))
+    def _sorted(self, epoch: int, window: int, lane: int) -> Picks:
+        """A lane's rows for those steps, with a row of the arrays for each step."""
+        steps = self._sorted_steps(epoch, window)
+        positions = np.array(steps)[:, None] * self.batch_size + lane * self._part + np.arange(self._part)
+        row_ids, keys = self.order.picks(epoch, positions.ravel())
+        by_length = np.argsort(self._lengths(row_ids), kind="stable").reshape(positions.shape)
+        if self.seed is not None:
+            by_length = by_length[permutation(derive(self.seed, "buckets", epoch, window), len(steps))]
+        return Picks(row_ids[by_length], keys[by_length])
+
+    def picks(self, epoch: int, positions: np.ndarray) -> Picks:
+        row_ids, keys = np.empty(len(positions), np.int64), np.empty(len(positions), np.uint64)
+        steps, slots = np.divmod(positions, self.batch_size)
+        (lanes, slots), is_left = np.divmod(slots, self._part), np.ones(len(positions), bool)
+        for window in range(self.window_at(epoch, positions[0]), self.window_at(epoch, positions[-1]) + 1):
+            inside = self._sorted_steps(epoch, window)
+            is_inside = (inside.start <= steps) & (steps < inside.stop)
+            is_left &= ~is_inside
+            for lane in np.unique(lanes[is_inside]).tolist():
+                own = is_inside & (lanes == lane)
+                cells = steps[own] - inside.start, slots[own]
+                row_ids[own], keys[own] = (array[cells] for array in self._sorted(epoch, window, lane))
+        if is_left.any():
+            row_ids[is_left], keys[is_left] = self.order.picks(epoch, positions[is_left])
+        return Picks(row_ids, keys)
+
+    def _neighbours(self, epoch: int, position: int) -> Iterator[int]:
+        """A bad row is replaced from its own lane."""
+        lane = position % self.batch_size // self._part
+        return (
+            other for other in super()._neighbours(epoch, position) if other % self.batch_size // self._part == lane
+        )
+
+    def window_starts(self, epoch: int) -> np.ndarray:
+        return self.order.window_starts(epoch)
+
+    def _whole_window(self, epoch: int, position: int) -> range:
+        return self.window_range(epoch, self.window_at(epoch, position))
+
+    def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        first, last = self._whole_window(epoch, start), self._whole_window(epoch, stop - 1)
+        return self.order.groups_between(epoch, first.start, last.stop)
+
+    def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
+        next_epoch, use = self.order.next_use(group, epoch, self._whole_window(epoch, position).start)
+        return max((epoch, position), (next_epoch, self._whole_window(next_epoch, use).start))

@@ -1,0 +1,173 @@
+"""The order that mixes several sources by weight."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.order.base import NEVER, Order, Progress
+from headrace.order.combined import Combined, Route, windows_of_steps
+from headrace.order.interleave import Interleave, spread
+from headrace.order.memo import recent
+
+
+class SourceStart(NamedTuple):
+    """Where one source stands at a mixture's first step."""
+
+    # Its files may change from one of its epochs to the next. It has an order for each of these epochs on.
+    first_epochs: Sequence[int] = (0,)
+    epoch: int = 0
+    position: int = 0
+    drawn: int = 0
+
+
+class _Endless:
+    """A source's epochs, laid end to end. Its samples are numbered from the start of its first order."""
+
+    def __init__(self, orders: Sequence[Order], start: SourceStart) -> None:
+        self.orders, self._first_epochs = orders, start.first_epochs
+        epochs = (end - first for first, end in pairwise([*start.first_epochs, NEVER]))
+        self._firsts = [0, *accumulate(count * order.num_samples for count, order in zip(epochs, orders, strict=True))]
+        self.start = self.number(start.epoch, start.position)
+
+    def number(self, epoch: int, position: int) -> int:
+        part = bisect_right(self._first_epochs, epoch) - 1
+        return self._firsts[part] + (epoch - self._first_epochs[part]) * self.orders[part].num_samples + position
+
+    def place(self, number: int) -> tuple[Order, int, int]:
+        """The order, epoch and position of a sample."""
+        part = bisect_right(self._firsts, number) - 1
+        epochs, position = divmod(number - self._firsts[part], self.orders[part].num_samples)
+        return self.orders[part], self._first_epochs[part] + epochs, position
+
+    def routes(self, numbers: np.ndarray, places: np.ndarray) -> Iterator[Route]:
+        while len(numbers):
+            order, epoch, position = self.place(int(numbers[0]))
+            positions = numbers - (numbers[0] - position)
+            count = positions.searchsorted(order.num_samples)
+            yield Route(order, epoch, positions[:count], places[:count])
+            numbers, places = numbers[count:], places[count:]
+
+    def groups_between(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        while start < stop:
+            order, epoch, position = self.place(start)
+            end = min(stop, self._firsts[bisect_right(self._firsts, start)])
+            if end - start >= 2 * order.num_samples:
+                yield order.groups
+            else:
+                end = min(end, start - position + order.num_samples)
+                yield order.groups_between(epoch, position, position + end - start)
+            start = end
+
+    def next_use(self, part: int, group: int, number: int) -> int | None:
+        """The first sample from `number` on that needs a row group of one of the orders, if any does."""
+        number, end = max(number, self._firsts[part]), self._firsts[part + 1]
+        if number >= end:
+            return None
+        order, epoch, position = self.place(number)
+        return use if (use := self.number(*order.next_use(group, epoch, position))) < end else None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mixture(Combined):
+    """Every batch has each source's share, and each source runs through its own epochs, with no tail dropped.
+
+    An epoch here only spaces validation and the schedule. `orders` has those of the first source, then the second's,
+    and so on, as `starts` lists them.
+    """
+
+    starts: Sequence[SourceStart]
+    interleave: Interleave
+    steps_per_epoch: int
+    first_step: int = 0  # at which `first_epoch` begins, and the sources stand at `starts`
+    first_epoch: int = 0
+
+    @cached_property
+    def _first_parts(self) -> list[int]:
+        return [0, *accumulate(len(start.first_epochs) for start in self.starts)]
+
+    @cached_property
+    def _sources(self) -> list[_Endless]:
+        spans = zip(pairwise(self._first_parts), self.starts, strict=True)
+        return [_Endless(self.orders[first:end], start) for (first, end), start in spans]
+
+    @property
+    def num_samples(self) -> int:
+        return self.steps_per_epoch * self.interleave.batch_size
+
+    def _step(self, epoch: int, position: int) -> int:
+        steps = (epoch - self.first_epoch) * self.steps_per_epoch + position // self.interleave.batch_size
+        return self.first_step + max(0, steps)
+
+    @recent(16)
+    def _numbers_at(self, step: int) -> list[int]:
+        """The number of each source's next sample, before a step."""
+        counts = zip(*map(self.interleave.counts_before, (self.first_step, step)), strict=True)
+        return [source.start + now - before for source, (before, now) in zip(self._sources, counts, strict=True)]
+
+    @recent(32)
+    def _batch_layout(self, *counts: int) -> tuple[np.ndarray, np.ndarray]:
+        """The source of each sample of a batch with these counts, and its number among that source's."""
+        sources, numbers = np.empty((2, sum(counts)), np.int64)
+        places = spread(counts)
+        sources[places] = np.repeat(np.arange(len(counts)), counts)
+        numbers[places] = np.concatenate([np.arange(count) for count in counts])
+        return sources, numbers
+
+    def _routes(self, epoch: int, positions: np.ndarray) -> Iterator[Route]:
+        steps, slots = np.divmod(positions, self.interleave.batch_size)
+        first, steps = self._step(epoch, int(positions[0])), steps - steps[0]
+        counts = [self.interleave.counts(first + step) for step in range(steps[-1] + 1)]
+        before = np.cumsum([self._numbers_at(first), *counts], axis=0)
+        layouts = zip(*(self._batch_layout(*of_step) for of_step in counts), strict=True)
+        sources, numbers = (np.stack(arrays)[steps, slots] for arrays in layouts)
+        for source in np.unique(sources).tolist():
+            places = np.flatnonzero(sources == source)
+            yield from self._sources[source].routes(before[steps[places], source] + numbers[places], places)
+
+    @cached_property
+    def _window_starts(self) -> np.ndarray:
+        batch_size = self.interleave.batch_size
+        most_drawn = np.repeat(self.interleave.shares.max(axis=0) * batch_size, np.diff(self._first_parts))
+        return windows_of_steps(self.orders, most_drawn.tolist(), samples=self.num_samples, batch_size=batch_size)
+
+    def window_starts(self, epoch: int) -> np.ndarray:
+        return self._window_starts
+
+    def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        steps = self._step(epoch, start), self._step(epoch, stop + self.interleave.batch_size - 1)
+        spans = zip(self._sources, *map(self._numbers_at, steps), strict=True)
+        each = [groups for source, first, end in spans for groups in source.groups_between(first, end)]
+        return np.unique(np.concatenate([self.groups[:0], *each]))
+
+    def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
+        (part,) = self._parts_that_read(group)
+        source = bisect_right(self._first_parts, part) - 1
+        now = self._numbers_at(self._step(epoch, position))[source]
+        if (number := self._sources[source].next_use(part - self._first_parts[source], group, now)) is None:
+            return NEVER, 0
+        epochs, step = divmod(self._step_that_draws(source, number) - self.first_step, self.steps_per_epoch)
+        return max((epoch, position), (self.first_epoch + epochs, step * self.interleave.batch_size))
+
+    @recent(64)
+    def _step_that_draws(self, source: int, number: int) -> int:
+        count = number - self._sources[source].start + self.interleave.counts_before(self.first_step)[source]
+        return bisect_left(range(NEVER), count + 1, key=lambda step: self.interleave.counts_before(step + 1)[source])
+
+    def progress(self, step: int) -> list[list[Progress]]:
+        lane = []
+        for source, start, number in zip(self._sources, self.starts, self._numbers_at(step), strict=True):
+            _, epoch, position = source.place(number)
+            lane.append(Progress(epoch, position, start.drawn + number - source.start, source.orders[-1].num_samples))
+        return [lane]
+
+    def source_shares(self) -> dict[int, np.ndarray]:
+        return dict(zip(self.interleave.changes, self.interleave.shares, strict=True))
+
+    def packing_totals(self) -> Counter[str]:
+        return sum((source.orders[-1].packing_totals() for source in self._sources), Counter())

@@ -1,0 +1,237 @@
+"""Orders whose samples are sequences of tokens, packed from the rows of another order.
+
+A window is a line of tokens, which is cut every `width`:
+
+    documents, joined    | a a a a a | b b | c c c c c c c c | d d d |
+    examples, whole      | a a a a a | b b | . | c c c c c c c c | d d d | . . . . . |
+    sequences            |           0         |        1        |         2         |
+
+Every epoch must have the same number of steps, so the length of each window's line is fixed beforehand. Rows that are
+drawn by weight fill it only on average. Then the line's last few rows are left out, or the gap is filled.
+"""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from headrace.order import bin_packing
+from headrace.order.base import Picks, Pieces, ReadLengths
+from headrace.order.draws import Keys, derive
+from headrace.order.memo import recent
+from headrace.order.shuffled import Layout, Shuffled, Windowed
+
+# Given some row groups, yields each with the lengths of its rows, in any order.
+CountLengths = Callable[[np.ndarray], Iterator[tuple[int, np.ndarray]]]
+
+
+class _Line(NamedTuple):
+    """Rows from first to last, and where each begins and ends in the epoch's line of tokens."""
+
+    row_ids: np.ndarray
+    begins: np.ndarray
+    ends: np.ndarray
+    origins: np.ndarray  # where its first token would lie. That is `begins`, unless another lane has the row's start
+
+
+def _own_tokens(order: Windowed, member: int, lengths: np.ndarray, *, whole: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Given the lengths of a row group's rows, returns the first token and the count that the order takes of its own.
+
+    Two lanes divide the tokens of a document that they share. A whole example goes to the first. If rows are drawn by
+    weight, the lanes divide its weight instead.
+    """
+    share = order.shuffled.share
+    counts = share.own_part(member, lengths).astype(np.int64)
+    firsts = np.zeros_like(counts)
+    if (partial_rows := share.partial_rows_of(member)) and order.expected_draws(member) is None:
+        for offset, *part in partial_rows:
+            first, end = (round((np.ceil(edge) if whole else edge) * counts[offset]) for edge in part)
+            firsts[offset], counts[offset] = first, end - first
+    return firsts, counts
+
+
+def _counted(order: Windowed, count: CountLengths, *, whole: bool) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Yields each member of the order's share, with its rows' lengths and how often each comes in an epoch."""
+    for group, lengths in count(order.groups):
+        member = int(order.groups.searchsorted(group))
+        _, lengths = _own_tokens(order, member, lengths, whole=whole)
+        draws = order.expected_draws(member)
+        yield member, lengths, np.ones_like(lengths) if draws is None else draws
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Packed(Windowed):
+    """Between batches it keeps a count for each row group, and none for each row."""
+
+    order: Windowed
+    width: int
+    room: np.ndarray  # how much of the line of tokens each member of the share accounts for
+    tokens: int  # in an epoch, without padding
+    rows_too_long: int = 0  # and so left out
+    read_lengths: ReadLengths | None = None
+
+    keeps_rows_whole = False
+
+    @abstractmethod
+    def _place(self, lengths: np.ndarray, room: int, key: Keys) -> tuple[np.ndarray, np.ndarray]:
+        """Fills a line with some of a window's drawn rows. Returns which, first to last, and where each begins."""
+
+    @property
+    def parts(self) -> list[Windowed]:
+        return [self.order]
+
+    @property
+    def shuffled(self) -> Shuffled:
+        return self.order.shuffled
+
+    @property
+    def sequence_length(self) -> int:
+        return self.width
+
+    def reading_lengths(self, read: ReadLengths) -> Self:
+        return replace(self, read_lengths=read)
+
+    def packing_totals(self) -> Counter[str]:
+        return Counter(tokens=self.tokens, sequences=self.num_samples, rows_too_long=self.rows_too_long)
+
+    @recent(4)
+    def layout(self, epoch: int) -> Layout:
+        return self.shuffled.layout(epoch).resized(self.room)
+
+    def draw(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray | None]:
+        return self.order.draw(epoch, window)
+
+    def picks(self, epoch: int, positions: np.ndarray) -> Picks:
+        raise TypeError("A packed sequence is no row.")
+
+    @recent(2)
+    def _line(self, epoch: int, window: int) -> _Line:
+        assert self.read_lengths
+        members, (start, end) = self.layout(epoch).members[window], self.layout(epoch).starts[window : window + 2]
+        groups = self.groups[members]
+        by_group = np.split(self.read_lengths(groups), np.cumsum(self.group_rows[groups])[:-1])
+        own = [
+            _own_tokens(self.order, member, lengths, whole=self.keeps_rows_whole)
+            for member, lengths in zip(members.tolist(), by_group, strict=True)
+        ]
+        (firsts, lengths), (drawn, _) = map(np.concatenate, zip(*own, strict=True)), self.draw(epoch, window)
+        key = derive(derive(self.shuffled.seed, "rows", epoch, window), "sequences")
+        placed, offsets = self._place(lengths[drawn], int(end - start), key)
+        rows, begins = drawn[placed], start + offsets
+        origins = begins - firsts[rows] if self.shuffled.share.partial_rows else begins
+        return _Line(
+            self.shuffled.share.row_ids(members)[rows], begins, np.minimum(begins + lengths[rows], end), origins
+        )
+
+    def _sequences_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """Which sequence of the epoch's line of tokens each position has."""
+        return positions
+
+    def pieces(self, epoch: int, positions: np.ndarray) -> Pieces:
+        width, found = self.width, []
+        lefts = self._sequences_at(epoch, positions) * width
+        for window in self.windows_between(epoch, int(positions[0]), int(positions[-1]) + 1):
+            row_ids, begins, ends, origins = self._line(epoch, window)
+            firsts = np.searchsorted(ends, lefts, side="right")
+            counts = np.searchsorted(begins, lefts + width) - firsts  # of the rows in each sequence
+            places = np.repeat(np.arange(len(positions)), counts)
+            rows = np.arange(len(places)) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+            start, stop = np.maximum(begins[rows], lefts[places]), np.minimum(ends[rows], lefts[places] + width)
+            targets = places * width + start - lefts[places]
+            found.append(Pieces(row_ids[rows], start - origins[rows], stop - start, targets))
+        return Pieces.joined(found)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class JoinedDocuments(Packed):
+    """Joins the documents with no gap, across windows too, so only an epoch's last sequence has padding."""
+
+    shuffles_sequences: bool = False  # among those that lie wholly in one window
+
+    @classmethod
+    def of(cls, order: Windowed, count: CountLengths, *, width: int, shuffle: bool | None, batch_size: int) -> Self:
+        """If `shuffle` is None, the sequences are shuffled if most batches would otherwise hold one document."""
+        tokens, in_long_documents = np.zeros(len(order.groups)), 0.0
+        for member, lengths, draws in _counted(order, count, whole=False):
+            tokens[member] = (lengths * draws).sum()
+            in_long_documents += (lengths * draws)[lengths > batch_size * width].sum()
+        room = np.diff(np.rint(np.cumsum(tokens)).astype(np.int64), prepend=0)
+        shuffles = bool(2 * in_long_documents > room.sum()) if shuffle is None else shuffle
+        return cls(order=order, width=width, room=room, tokens=int(room.sum()), shuffles_sequences=shuffles)
+
+    def _place(self, lengths: np.ndarray, room: int, key: Keys) -> tuple[np.ndarray, np.ndarray]:
+        """Draws that fall short of the room are followed by the same again."""
+        placed = np.flatnonzero(lengths)
+        placed = np.tile(placed, -(-room // max(1, int(lengths.sum()))))
+        lengths = lengths[placed]
+        begins = np.cumsum(lengths) - lengths
+        fitting = begins.searchsorted(room)
+        return placed[:fitting], begins[:fitting]
+
+    @recent(2)
+    def _sequence_order(self, epoch: int, window: int) -> tuple[int, np.ndarray]:
+        """The first sequence that lies wholly in a window, and the order of all that do."""
+        start, stop = self.layout(epoch).starts[window : window + 2].tolist()
+        first, end = -(-start // self.width), stop // self.width
+        key = derive(self.shuffled.seed, "cut sequences", epoch, window)
+        return first, first + self.shuffled.permutation(key, max(0, end - first))
+
+    def _sequences_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        if not self.shuffles_sequences:
+            return positions
+        sequences = positions.copy()
+        for window in self.windows_between(epoch, int(positions[0]), int(positions[-1]) + 1):
+            first, order = self._sequence_order(epoch, window)
+            is_inside = (first <= positions) & (positions < first + len(order))
+            sequences[is_inside] = order[positions[is_inside] - first]
+        return sequences
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WholeExamples(Packed):
+    """Packs examples whole, and leaves out any that is longer than a sequence.
+
+    How many sequences a window fills depends on which lengths meet in it. So the order must keep its windows from epoch
+    to epoch. Their order, and the examples that share a sequence, change. A window's first member has all its room.
+    """
+
+    longest: int = 0  # example
+
+    keeps_rows_whole = True
+
+    @classmethod
+    def of(cls, order: Windowed, count: CountLengths, *, width: int) -> Self:
+        layout = order.shuffled.layout(0)
+        histograms, too_long, longest = np.zeros((order.num_windows, width + 1)), 0, 0
+        for member, lengths, draws in _counted(order, count, whole=True):
+            histograms[layout.window_of[member]] += bin_packing.histogram(lengths, width, draws)
+            too_long, longest = too_long + int((lengths > width).sum()), max(longest, int(lengths.max()))
+        room, tokens = np.zeros(len(order.groups), np.int64), 0
+        for members, histogram in zip(layout.members, histograms, strict=True):
+            counts = np.diff(np.rint(np.cumsum(histogram)).astype(np.int64), prepend=0)
+            room[members[0]] = width * bin_packing.count_sequences(counts)
+            tokens += int(counts @ np.arange(width + 1))
+        return cls(order=order, width=width, room=room, tokens=tokens, rows_too_long=too_long, longest=longest)
+
+    def loosened(self, sequences: int) -> Self:
+        """The same examples, spread over this many sequences in an epoch."""
+        room, firsts = self.room.copy(), [members[0] for members in self.layout(0).members]
+        added = np.diff(np.arange(len(firsts) + 1) * (sequences - self.num_samples) // len(firsts))
+        room[firsts] += added * self.width
+        return replace(self, room=room)
+
+    def _place(self, lengths: np.ndarray, room: int, key: Keys) -> tuple[np.ndarray, np.ndarray]:
+        """Each spare sequence takes an example from the end of another."""
+        sequences, within = bin_packing.assign(lengths, self.width)
+        filled, wanted = int(sequences.max(initial=-1)) + 1, room // self.width
+        if wanted > filled:
+            moved = np.argsort(-within, kind="stable")[: min(wanted - filled, int((within > 0).sum()))]
+            sequences[moved], within[moved] = filled + np.arange(len(moved)), 0
+        order = self.shuffled.permutation(key, max(filled, wanted))
+        offsets = np.append(order, wanted)[sequences] * self.width + within
+        placed = np.flatnonzero((sequences >= 0) & (offsets < room))
+        placed = placed[np.argsort(offsets[placed], kind="stable")]
+        return placed, offsets[placed]

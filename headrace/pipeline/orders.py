@@ -1,0 +1,168 @@
+"""Nests the orders that the settings ask for, from the innermost to the outermost:
+
+shuffle, weights and packing, for each table and lane → a mixture of sources, for each lane → lanes → buckets
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.engine import local_engine, make_engine
+from headrace.errors import HeadraceError
+from headrace.lake.index import Index
+from headrace.lake.reader import Reader
+from headrace.lake.storage import Storage
+from headrace.order.arrangement import Arrangement
+from headrace.order.base import Order, RowGroups
+from headrace.order.batcher import Batcher, count_steps
+from headrace.order.bucketed import Bucketed
+from headrace.order.combined import Chain
+from headrace.order.draws import derive
+from headrace.order.interleave import Interleave
+from headrace.order.lanes import Lanes
+from headrace.order.mixture import Mixture, SourceStart
+from headrace.order.packed import Packed, WholeExamples
+from headrace.order.shuffled import Share, Shuffled
+from headrace.pipeline.lengths import LengthCounter
+from headrace.pipeline.timeline import Phase
+from headrace.samples.base import Samples
+from headrace.samples.rows import Rows
+from headrace.text import cut_rows
+
+log = logging.getLogger("headrace")
+
+
+class Table(NamedTuple):
+    """One split of one table, as it is read."""
+
+    settings: PipelineSettings  # as if it were the only table
+    index: Index
+    task: Samples
+
+
+def training_batcher(
+    settings: PipelineSettings, storage: Storage, tables: Mapping[str, Table], phase: Phase
+) -> Batcher:
+    batch_size, drop_last = settings.loader.batch_size, settings.loader.drop_last
+    each = _orders_by_table(storage, tables, training=True)
+    lanes = _mixtures(settings, each, phase) if settings.data.sources else each[""]
+    order = lanes[0] if len(lanes) == 1 else Lanes(lanes, batch_size=batch_size, drop_last=drop_last)
+    if any(table.task.is_bucketed for table in tables.values()):
+        order = Bucketed(order=order, batch_size=batch_size, seed=settings.seed if order.is_shuffled else None)
+    return Batcher(order, batch_size, drop_last, phase.first_epoch, phase.first_step)
+
+
+def validation_batcher(settings: PipelineSettings, storage: Storage, tables: Mapping[str, Table]) -> Batcher:
+    """Validation reads one source after another, in order, and keeps its last partial batch."""
+    orders = [order for (order,) in _orders_by_table(storage, tables, training=False).values()]
+    return Batcher(orders[0] if len(orders) == 1 else Chain(orders), settings.loader.batch_size, drop_last=False)
+
+
+def row_groups(indexes: Sequence[Index]) -> RowGroups:
+    return RowGroups(*(np.concatenate([own.column(name) for own in indexes]) for name in ("rows", "bytes", "stratum")))
+
+
+def arrangement(settings: PipelineSettings, index: Index, *, training: bool, share: Share | None = None) -> Arrangement:
+    """How one table's rows are drawn. `share` says where they lie in a split that has other tables too."""
+    data, shuffle, seed = settings.data, settings.shuffle, settings.seed
+    if data.is_a_source:  # so that sources of one size do not share their order and their draws
+        seed = int(derive(seed, data.setting("seed"))[0]) >> 1
+    share, lanes = share or Share.of(row_groups([index])), shuffle.lanes if training else 1
+    if settings.loader.batch_size % lanes:
+        raise HeadraceError(
+            f"loader.batch_size={settings.loader.batch_size} does not divide into shuffle.lanes={lanes}."
+        )
+    if lanes > len(share.groups) and not data.is_a_source:
+        raise HeadraceError(f"shuffle.lanes={lanes} is more than the table's {len(share.groups)} row group(s).")
+    if lanes > index.num_rows:
+        raise HeadraceError(
+            f"shuffle.lanes={lanes} is more than the {index.num_rows} row(s) of {data.setting('path')}."
+        )
+    shuffled = Shuffled(
+        share=share,
+        seed=seed,
+        enabled=training and shuffle.enabled,
+        window_bytes=shuffle.window_bytes,
+        window_rows=shuffle.window_rows,
+        first_row_id=int(share.first_row_ids[0]),
+        same_keys_every_epoch=not training,
+    )
+    return Arrangement(shuffled=shuffled, batch_size=settings.loader.batch_size, weights=index.weights, lanes=lanes)
+
+
+def _orders_by_table(storage: Storage, tables: Mapping[str, Table], *, training: bool) -> dict[str, Sequence[Order]]:
+    """Each table's order in each lane."""
+    groups, first, orders = row_groups([table.index for table in tables.values()]), 0, dict[str, Sequence[Order]]()
+    for key, table in tables.items():
+        share = Share.of(groups, range(first, first + table.index.groups.num_rows))
+        rows = arrangement(table.settings, table.index, training=training, share=share)
+        orders[key] = _packed(storage, table, rows, training=training) if table.task.packs_rows else rows.rows()
+        first += len(share.groups)
+    return orders
+
+
+def _mixtures(settings: PipelineSettings, each: Mapping[str, Sequence[Order]], phase: Phase) -> list[Order]:
+    """Mixes the sources in each lane, by weight or else by size. An epoch has as many samples as they have together."""
+    sources, batch_size, lanes = settings.data.sources, settings.loader.batch_size, settings.shuffle.lanes
+    sizes = {name: sum(order.num_samples for order in each[name]) for name in sources}
+    weights = [source.schedule or {0: sizes[name]} for name, source in sources.items()]
+    steps = count_steps(sum(sizes.values()), batch_size=batch_size, drop_last=settings.loader.drop_last)
+    return [
+        Mixture(
+            [orders[lane] for orders in each.values()],
+            starts=[phase.starts[name][lane] if phase.starts else SourceStart() for name in sources],
+            interleave=Interleave(weights, batch_size // lanes, lane, lanes),
+            steps_per_epoch=max(1, steps),
+            first_step=phase.first_step,
+            first_epoch=phase.first_epoch,
+        )
+        for lane in range(lanes)
+    ]
+
+
+def _packed(storage: Storage, table: Table, rows: Arrangement, *, training: bool) -> Sequence[Packed]:
+    """Raises if the rows give nothing to pack."""
+    settings, index, task = table
+    # A private Ray has only this machine's cores too, and a loader needs none.
+    engine = partial(make_engine if settings.ray.address else local_engine, settings, storage)
+    count, width = LengthCounter(engine, storage, index, int(rows.shuffled.groups[0])), settings.text.max_length
+    lanes: Sequence[Packed]
+    if task.keeps_rows_whole:
+        lanes = whole = rows.whole_examples(count, width=width)
+        _tell_of_long_examples(table, whole, training=training)
+    else:
+        shuffle = settings.shuffle.sequences
+        lanes = rows.joined_documents(count, width=width, shuffle=None if shuffle == "auto" else shuffle)
+    if not all(lane.num_samples for lane in lanes):
+        raise HeadraceError(f"No row of {index.root} gives a token to pack. Check data.columns and text.max_length.")
+    if training and sum(lane.tokens + lane.rows_too_long for lane in lanes) <= index.num_rows:
+        _refuse_rows_without_text(storage, index, task)
+    return lanes
+
+
+def _tell_of_long_examples(table: Table, lanes: Sequence[WholeExamples], *, training: bool) -> None:
+    (settings, index, task), width = table, lanes[0].width
+    too_long, longest = sum(lane.rows_too_long for lane in lanes), max(lane.longest for lane in lanes)
+    if settings.text.is_auto("max_length") and too_long > cut_rows.MOST_SHARE * index.num_rows:
+        most = task.vocabulary and task.vocabulary.most_tokens
+        raise cut_rows.too_short(width, too_long / index.num_rows, longest, "left out", most)
+    if too_long:
+        log.warning(
+            f"{too_long:,} of {index.num_rows:,} {'training' if training else 'validation'} examples of "
+            f"{settings.data.setting('path')} are longer than text.max_length={width}, and are left out. The longest "
+            f"has {longest:,} tokens."
+        )
+
+
+def _refuse_rows_without_text(storage: Storage, index: Index, task: Samples) -> None:
+    """For rows that give one token each, as bad and empty ones do."""
+    problem = f"No row of {index.root} gives more than one token"
+    first_row = Rows.of(Reader(index, storage).read(0).slice(0, 1))
+    if reason := task.make(first_row, np.zeros(1, np.uint64)).bad.get(0):
+        raise HeadraceError(f"{problem}, and its first is a bad row: {reason}.")
+    if task.facts().get("eos_id") is not None:  # which is then that one token
+        raise HeadraceError(f"{problem}. Are its texts empty? Check data.columns.")

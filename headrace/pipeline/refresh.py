@@ -1,0 +1,101 @@
+"""Under `data.refresh`: finds the phase that begins with an epoch, from the tables as they are at its start.
+
+A lone table simply changes there. A source has epochs of its own, and is usually in the middle of one. If rows were
+only added, it finishes that epoch on the files that it began with, then gives the added rows, and then goes on with
+all. So no row comes again before the others have come. Until then, the phase's index has several versions of it.
+"""
+
+import logging
+from dataclasses import replace
+from itertools import pairwise
+
+from headrace.config.pipeline_settings import Data, PipelineSettings
+from headrace.errors import HeadraceError
+from headrace.lake.index import Index
+from headrace.lake.indexing import IndexedTable
+from headrace.lake.storage import Storage
+from headrace.order.base import NEVER, Order, Progress
+from headrace.order.mixture import SourceStart
+from headrace.pipeline.timeline import Phase
+from headrace.samples import classes
+from headrace.samples.tables import Tables, check_splits, index_splits, join_sources, newest, versions_of
+
+log = logging.getLogger("headrace")
+
+
+def next_phase(
+    settings: PipelineSettings, storage: Storage, tables: Tables, last: Phase, order: Order, *, epoch: int, step: int
+) -> Phase | None:
+    """The phase that begins at this epoch and step, or None if no table has changed since the last.
+
+    `tables` and `order` are those of the last phase.
+    """
+    before, rows = newest(tables.indexes[0], settings.data), _newest_rows(settings, storage, tables)
+    if rows.fingerprint() == before.fingerprint():
+        return None
+    log.info(f"The table has changed: from step {step:,}, {rows.num_rows:,} rows, not {before.num_rows:,}.")
+    if not settings.data.sources:
+        return Phase(rows, step, epoch)
+    indexes, starts = {}, {}
+    for (name, index), lanes in zip(rows.sources.items(), zip(*order.progress(step), strict=True), strict=True):
+        first_epochs = last.starts[name][0].first_epochs if last.starts else [0]
+        read = (tables.indexes[0].sources[key] for key in versions_of(name, tables.indexes[0], settings.data))
+        versions, places = _continued(dict(zip(first_epochs, read, strict=True)), list(lanes), index)
+        indexes |= {name if first == max(versions) else f"{name}@{first}": own for first, own in versions.items()}
+        starts[name] = [SourceStart(list(versions), lane.epoch, lane.position, lane.drawn) for lane in places]
+    return Phase(Index.joined(indexes), step, epoch, starts)
+
+
+def _continued(
+    versions: dict[int, Index], lanes: list[Progress], rows: Index
+) -> tuple[dict[int, Index], list[Progress]]:
+    """Given a source's index from each of its epochs on, and where its lanes stand, returns both with the new rows."""
+    last_epoch = max(versions)
+    if rows.fingerprint() != versions[last_epoch].fingerprint():
+        unbegun = max(lane.epoch + (lane.position > 0) for lane in lanes)
+        is_between_epochs = unbegun >= last_epoch and all(lane.epoch == unbegun for lane in lanes)
+        added = _added_rows(versions[last_epoch], rows)
+        # Rows that have gone must not be read, and rows that are drawn by weight have no turn to wait for.
+        if is_between_epochs or added is None or rows.weighting:
+            return {unbegun: rows}, [lane._replace(epoch=unbegun, position=0) for lane in lanes]
+        following = [added, rows] if added.num_rows >= len(lanes) else [rows]
+        versions = versions | dict(enumerate(following, max(unbegun, last_epoch)))
+    earliest = min(lane.epoch for lane in lanes)
+    return {first: versions[first] for first, end in pairwise([*versions, NEVER]) if end > earliest}, lanes
+
+
+def _added_rows(before: Index, now: Index) -> Index | None:
+    """The row groups that have been added to a table, or None if it has changed in another way too."""
+
+    def identities(index: Index) -> list[object]:
+        files = [index.files[file] for file in index.column("file")]
+        return list(zip(files, index.column("number").tolist(), index.groups["mask"].to_pylist(), strict=True))
+
+    old, new = set(identities(before)), identities(now)
+    return replace(now, groups=now.groups.filter([group not in old for group in new])) if old <= set(new) else None
+
+
+def _newest_rows(settings: PipelineSettings, storage: Storage, began_with: Tables) -> Index:
+    """Indexes the training rows as they are now."""
+    each, tables = index_splits(settings, storage), {}
+    check_splits(settings, storage, each, trains=True)
+    for name, own, (training, *_) in zip(settings.data.sources or [""], settings.each_table(), each, strict=True):
+        checked = _checked(training, own.data, began_with.of_source(name) if name else began_with)
+        tables[name] = Tables([checked], began_with.classes, [])
+    return join_sources(settings, tables).indexes[0]
+
+
+def _checked(table: IndexedTable, data: Data, began_with: Tables) -> Index:
+    """Raises if a table has a new class, for which a model has no output, or may hold validation rows."""
+    if data.val_fraction and not data.val_key:
+        held_out = began_with.indexes[1]
+        if gone := {held_out.files[file] for file in held_out.column("file")} - set(table.listing.files):
+            raise HeadraceError(
+                f"data.refresh found that {min(gone).path} has been rewritten or removed. data.val_fraction chooses "
+                "rows by their place in their file, so validation rows could now be trained on. Start a new run with "
+                "data.val_key."
+            )
+    (table,) = classes.with_names([table], data.classes or began_with.classes)
+    if new := classes.unknown_labels(table, began_with.classes):
+        raise HeadraceError(f"data.refresh found the new label {new[0]}, but a run keeps its classes. Start a new run.")
+    return table.index

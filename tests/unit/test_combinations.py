@@ -1,0 +1,154 @@
+"""Every pair of features keeps the promises together. HEADRACE_TEST_COMBINATIONS=N draws N more combinations."""
+
+import json
+import os
+import random
+from collections import Counter
+from itertools import combinations, product
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import headrace
+from headrace.lake.reader import Reader
+from tests.support.loaders import arrays
+from tests.support.tables import assert_same, write
+
+FEATURES = {
+    "samples": ["rows", "buckets", "documents", "examples"],
+    "sources": [False, True],
+    "weights": [False, True],
+    "lanes": [1, 2, 4],
+    "filter": [False, True],
+    "refresh": [False, True],
+    "snapshot": [False, True],
+    "shuffle": [True, False],
+}
+TASKS = {
+    "rows": ["task=text"],
+    "buckets": ["task=text", "text.bucket=true"],
+    "documents": ["task=clm"],
+    "examples": ["task=sft"],
+}
+BATCH_SIZE, EPOCHS, SOURCE_TOKENS = 8, 3, 10_000
+
+
+def pairs_of(case):
+    return set(combinations(case.items(), 2))
+
+
+def drawn_cases(extra):
+    """Draws combinations until every pair of values has met."""
+    rng, cases = random.Random(0), []
+    every = [dict(zip(FEATURES, values, strict=True)) for values in product(*FEATURES.values())]
+    left = set().union(*map(pairs_of, every))
+    while left:
+        cases.append(max(rng.sample(every, 200), key=lambda case: len(pairs_of(case) & left)))
+        left -= pairs_of(cases[-1])
+    return cases + rng.sample(every, extra)
+
+
+def add_file(source, number, rows):
+    """No token occurs twice, so each tells its source, its row and its place there."""
+    rng = np.random.default_rng([source, number])
+    lengths = rng.integers(2, 13, rows)
+    first = 2 + source * SOURCE_TOKENS + number * 2000
+    texts = [ids.tolist() for ids in np.split(first + np.arange(lengths.sum()), np.cumsum(lengths)[:-1])]
+    columns = {"text": texts, "prompt": [ids[:1] for ids in texts], "response": [ids[1:] for ids in texts]}
+    more = {"label": np.arange(rows) % 2, "weight": rng.choice([0, 1, 3], rows), "wanted": rng.random(rows) < 0.8}
+    write(Path(f"source{source}", f"{number}.parquet").absolute(), columns | more, 6)
+
+
+def stored_weights(case, source):
+    """The weight of each token that the filter keeps."""
+    rows = [row for row in pq.read_table(f"source{source}").to_pylist() if row["wanted"] or not case["filter"]]
+    return {token: row["weight"] if case["weights"] else 1 for row in rows for token in row["text"]}
+
+
+def load(case):
+    tables = ["data.sources.a={path: source0, weight: 2}", "data.sources.b={path: source1, weight: 1}"]
+    return headrace.load(
+        *TASKS[case["samples"]],
+        *(tables if case["sources"] else ["data.path=source0"]),
+        f"sampling.weight={'weight' if case['weights'] else 'null'}",
+        f"data.filter={'wanted' if case['filter'] else 'null'}",
+        f"data.refresh={case['refresh']}",
+        f"snapshot.enabled={case['snapshot']}",
+        engine="local",
+        shuffle={"enabled": case["shuffle"], "lanes": case["lanes"], "window_rows": 20},
+        text={"vocab_size": 2 * SOURCE_TOKENS, "pad_id": 0, "max_length": 16},
+        loader={"batch_size": BATCH_SIZE, "drop_last": False},
+    )
+
+
+def samples_of(batch):
+    """Each sample's tokens, since ranks may pad to different lengths."""
+    return [
+        ids[ids > 0].tolist() if valid else None for ids, valid in zip(batch["input_ids"], batch["valid"], strict=True)
+    ]
+
+
+def tokens_of(batches):
+    return Counter(token for batch in batches for sample in samples_of(batch) for token in sample or ())
+
+
+def assert_each_comes_in_its_turn(case, epochs, stored):
+    """`stored` has, for each epoch, the weight of each source's tokens at its start."""
+    seen = tokens_of(batch for batches in epochs for batch in batches)
+    assert seen.keys() <= {token for weights in stored[-1] for token, weight in weights.items() if weight}
+    for first, last in zip(stored[0], stored[-1], strict=True):
+        assert last.keys() == first.keys() or seen.keys() & (last.keys() - first.keys())
+        if case["weights"]:
+            light, heavy = (np.mean([seen[token] for token in first if first[token] == weight]) for weight in (1, 3))
+            assert 2.2 < heavy / light < 4
+        elif case["sources"]:  # which have epochs of their own, and in each lane
+            counts = [seen[token] for token in first]
+            assert min(counts) > 0 and max(counts) - min(counts) <= 1 + (case["lanes"] > 1)
+    for batches, (weights, *_) in zip(epochs, stored, strict=True) if not (case["weights"] or case["sources"]) else ():
+        assert tokens_of(batches) == weights
+
+
+CASES = drawn_cases(int(os.environ.get("HEADRACE_TEST_COMBINATIONS", 0)))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(f"{k}={v}" for k, v in case.items() if v))
+def test_features_keep_the_promises_together(case, jobs_here, monkeypatch):
+    sources = range(1 + case["sources"])
+    for source in sources:
+        add_file(source, 0, 100 - 40 * source)
+    loader, epochs, stored, states = load(case).loader(workers=1, pad=True), [], [], []
+    for number in range(EPOCHS):
+        stored.append([stored_weights(case, source) for source in sources])
+        epochs.append([])
+        for batch in loader:
+            epochs[-1].append(arrays(batch))
+            states.append(json.loads(json.dumps(loader.state_dict())))
+        for source in sources if case["refresh"] and number == 0 else ():
+            add_file(source, 1, 36)
+    loader.close()
+    assert_each_comes_in_its_turn(case, epochs, stored)
+
+    batches, fresh = [batch for own in epochs for batch in own], load(case)
+    replayed = fresh.restored(states[-1])
+    for step, batch in enumerate(batches):
+        world_size = (2, 4, 8)[step % 3]
+        ranks = [replayed.batch(step, rank, world_size) for rank in range(world_size)]
+        assert [sample for own in ranks for sample in samples_of(own)] == samples_of(batch)
+
+    resumed = fresh.loader(workers=1, pad=True)
+    for step in random.Random(str(case)).sample(range(1, len(batches)), 3):
+        resumed.load_state_dict(states[step - 1])
+        assert_same(arrays(next(iter(resumed))), batches[step])
+
+    if case["lanes"] > 1:
+        read, read_compact = [set(), set()], Reader.read_compact
+        for node, groups in enumerate(read):
+            pipe = load(case)
+            monkeypatch.setattr(Reader, "read_compact", lambda own, n, to=groups: to.add(n) or read_compact(own, n))
+            for step in range(2 * pipe.steps_per_epoch):
+                pipe.batch(step, node, 2)
+            monkeypatch.setattr(Reader, "read_compact", read_compact)
+            assert groups <= set(np.flatnonzero(pipe.split.order.groups_of(range(node, node + 1), 2)))
+        assert len(read[0] & read[1]) <= len(sources)  # the row group in which the lanes meet
