@@ -11,11 +11,12 @@ from pathlib import Path
 from app import command
 from headrace.config.command_settings import Settings
 from headrace.errors import printable
-from headrace.lake.privacy import files_read, keep_private
+from headrace.lake.privacy import keep_private
 from headrace.pipeline.describe import describe
 from headrace.pipeline.pictures import picture
 from headrace.pipeline.pipeline import Pipeline, build_pipeline
 from headrace.pipeline.row_check import find_bad_rows
+from headrace.samples.files_read import files_read
 from headrace.urls import redact_url
 from train.state.run_dir import RunDir
 

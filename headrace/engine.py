@@ -7,9 +7,7 @@ knows it only by name, and loads it, and with it Ray, when such an engine is fir
 from hashlib import sha256
 from typing import Any
 
-from headrace.batching.bad_rows import BadRowLog
-from headrace.batching.cursor import Cursor
-from headrace.batching.engine import Engine, Feed
+from headrace.batching.engine import Engine
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import user_modules
 from headrace.imports import application
@@ -46,16 +44,3 @@ def ray_engine(settings: PipelineSettings, storage: Storage) -> Any:
         modules=frozenset(user_modules(settings.model_dump(by_alias=True)) if settings.ray.address else ()),
         pool_modules=frozenset(user_modules([*run_by_pool, settings.snapshot.steps])),
     )
-
-
-def open_feed(pipe: Any, step_range: Any, *, world_size: int) -> Feed:
-    """Superseded by `Engine.open_feed`."""
-    bad_row_log, cursor = BadRowLog(pipe.settings.data.max_bad_rows), Cursor(pipe.pins(), step_range.start_step)
-    engine = make_engine(pipe.settings, pipe.storage)
-    return engine.open_feed(pipe.splits, step_range, world_size=world_size, bad_row_log=bad_row_log, cursor=cursor)
-
-
-def run_table_job(settings: Any, work: Any, items: Any, what: str, *, indexes: Any, writes: bool = False) -> Any:
-    """Superseded by `Engine.run_table_job`."""
-    engine, folder = make_engine(settings, Storage(settings.storage, settings.cache)), settings.snapshot.dir
-    return engine.run_table_job(work, items, reads=indexes, snapshot_dir=folder if writes else "", heading=what)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from benchmarks.loaders.headrace import pipeline
 from headrace.batching import ticket_size
 from headrace.batching.builder import BatchBuilder
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.samples.base import widened
 from headrace.samples.rows import with_hints
 
@@ -20,7 +20,7 @@ def batches(case, rank):
     """The first batch, once for each that is made."""
     cv2.setNumThreads(0)
     pipe, made = pipeline(case), multiprocessing.SimpleQueue()
-    groups = list(map(Reader(pipe.split.index, pipe.storage).read, range(len(pipe.split.order.group_bytes))))
+    groups = list(map(Source(pipe.split.index, pipe.storage).read, range(len(pipe.split.order.group_bytes))))
     if size := pipe.split.samples.hint_bytes:
         groups = [with_hints(table, pa.py_buffer(mmap.mmap(-1, size * len(table)))) for table in groups]  # shared
     builder = BatchBuilder([pipe.split], lambda wanted, visit: [(groups[key[1]], rows) for key, rows in wanted.items()])

@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.batching.padding import grown
 from headrace.errors import HeadraceError
-from headrace.lake.reader import SOURCE
+from headrace.lake.source import SOURCE
 from headrace.order.draws import Keys
 from headrace.samples import buffers
 from headrace.samples.base import Batch, Cost, Made, RowFailure, Samples

@@ -10,7 +10,7 @@ from headrace.batching.builder import BatchBuilder
 from headrace.batching.split import Split
 from headrace.lake.cache_size import bytes_for_two_windows
 from headrace.lake.group_cache import GroupCache
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.samples.rows import Part
@@ -19,7 +19,7 @@ _MIN_AUTO_CACHE_BYTES = 2**30
 
 
 def builder_on_demand(split: Split, storage: Storage, cache_bytes: int | Literal["auto"]) -> BatchBuilder:
-    reader = Reader(split.index, storage)
+    reader = Source(split.index, storage)
 
     def load(key: GroupKey) -> tuple[pa.Table, int]:
         _, group = key

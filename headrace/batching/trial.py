@@ -11,7 +11,7 @@ from headrace.batching.builder import BatchBuilder
 from headrace.batching.crash_isolation import exit_code_in_child
 from headrace.batching.split import Split
 from headrace.batching.threads import limit_library_threads
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.batcher import Batcher
 from headrace.order.shuffled import Share, Shuffled
@@ -28,7 +28,7 @@ def bytes_of_a_sample(split: Split, storage: Storage) -> int:
     is_known = not split.batch_steps and (split.samples.cost.bytes or not split.has_user_collate)
     if is_known or split.order.sequence_length:
         return 0
-    table, rows = Reader(split.index, storage).read_compact(0), min(_ROWS, int(split.order.group_rows[0]))
+    table, rows = Source(split.index, storage).read_compact(0), min(_ROWS, int(split.order.group_rows[0]))
     first = Shuffled(
         share=Share.of(split.order.table, range(1)), seed=0, enabled=False, window_bytes=1, window_rows=None
     )

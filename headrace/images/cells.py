@@ -16,8 +16,8 @@ from headrace.kernel import library
 from headrace.kernel.jpeg import ENTRY_POINT_BYTES, Files
 from headrace.lake import tensors
 from headrace.lake.index import Index
-from headrace.lake.reader import Reader
 from headrace.lake.schema import is_list, tensor_shape, type_name
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.samples.rows import Rows, blobs
 from headrace.samples.stage_clock import timing
@@ -94,7 +94,7 @@ class CellReader:
     def _all_paths(self, index: Index) -> Iterator[str]:
         if self._layout not in (self._paths, self._hugging_face):
             return
-        reader, sizes = Reader(index.only([self._name]), self._storage), index.column("bytes")
+        reader, sizes = Source(index.only([self._name]), self._storage), index.column("bytes")
         is_searched = sizes < _SEARCHED_ROW_BYTES * index.column("rows")
         is_searched |= not self._embeds_in_struct or sizes.sum() < _SEARCHED_BYTES
         for group in np.flatnonzero(is_searched).tolist():

@@ -9,7 +9,7 @@ from headrace.errors import BadRow, HeadraceError
 from headrace.images.cells import CellReader
 from headrace.images.codecs.decode import StoredImage, may_have_16_bits
 from headrace.images.codecs.depth import WatchedDepth
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.samples.base import SplitTable
 from headrace.samples.rows import Rows
 
@@ -37,7 +37,7 @@ def uses_16_bits(table: SplitTable, column: str, cells: CellReader, *, max_pixel
 
 def _glance(table: SplitTable, column: str) -> Iterator[Rows]:
     """Yields a few rows, from as many row groups as are quick to read."""
-    reader, sizes = Reader(table.index.only([column]), table.storage), table.index.column("bytes")
+    reader, sizes = Source(table.index.only([column]), table.storage), table.index.column("bytes")
     count = int(np.clip(_GLANCED_BYTES // max(1, sizes.mean()), 1, min(len(sizes), _GLANCED_ROWS // 4)))
     for group in np.linspace(0, len(sizes) - 1, count, dtype=np.int64).tolist():
         rows = Rows.of(reader.read(group))

@@ -189,14 +189,3 @@ class Index:
             needed = {name.partition(".")[0] for name in self.schema.names} | set(self.schema.names)
             contents["column_mapping"] = [column for column in self.column_mapping if column[0] in needed]
         return sha256(json.dumps(contents, sort_keys=True, default=str).encode()).hexdigest()
-
-    def save(self) -> bytes:
-        from headrace.lake.saved_index import save_index
-
-        return save_index(self)
-
-    @staticmethod
-    def load(content: bytes, name: str = "The saved index") -> "Index":
-        from headrace.lake.saved_index import load_index
-
-        return load_index(content, name)

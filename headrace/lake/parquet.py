@@ -305,9 +305,6 @@ class ParquetFile:
         return min(rows, _SLICE_ROWS_WITH_BLOBS) if any("binary" in str(f.type) for f in fields) else rows
 
 
-ParquetSource = ParquetFile
-
-
 def _is_all_in_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
     """Return whether a chunk's data pages are so small that they can hold only numbers of dictionary entries."""
     if not chunk.has_dictionary_page:

@@ -3,14 +3,13 @@
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
 
-from headrace.config.pipeline_settings import PipelineSettings
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
 from headrace.lake.source import Source
@@ -39,14 +38,6 @@ def keep_private(storage: Storage, out: str, sources: Iterable[str | None], *, i
     if place.is_dir() and (is_ours or _holds_only_locks(place)):
         with suppress(OSError):  # it is another user's, or its file system has no modes
             place.chmod(stat.S_IMODE(place.stat().st_mode) & ~(_EVERYONE - mode))
-
-
-def files_read(storage: Storage, settings: PipelineSettings, indexes: Sequence[Index]) -> Iterator[str]:
-    for index in indexes:
-        for name, table in (index.sources or {"": index}).items():
-            data = settings.by_source()[name].data if name else settings.data
-            columns = {data.columns.get(role, role) for role in ("image", "mask")}
-            yield from files_behind(storage, table, columns, data.image_root or table.root)
 
 
 def files_behind(storage: Storage, index: Index, path_columns: Iterable[str], root: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from headrace.batching.split import Split
 from headrace.lake import cache_size
 from headrace.lake.group_cache import GroupCache
-from headrace.lake.reader import Reader, count_threads
+from headrace.lake.source import Source, count_threads
 from headrace.lake.storage import Storage
 from headrace.local import machine
 from headrace.local.launcher import World
@@ -63,7 +63,7 @@ class RowCache:
     ) -> GroupCache[Kept]:
         """`keep` turns a row group, and the number of bytes for its rows' hints, into what the cache holds."""
         indexes, storage = [split.index for split in self._splits], self._options.storage
-        readers = [Reader(index, storage) for index in indexes]
+        readers = [Source(index, storage) for index in indexes]
 
         def load(key: GroupKey) -> tuple[Kept, int]:
             split, table = self._splits[key[0]], readers[key[0]].read_compact(key[1])

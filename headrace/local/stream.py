@@ -34,6 +34,10 @@ _TICKET = Cost(seconds=0.15, bytes=16 * 2**20)  # less than on Ray, since a tick
 _MOST_GIL_LOAD = 0.5  # threads are used only if together they would hold the GIL for less than this share of the time
 
 
+def _suits_threads(splits: Sequence[Split], workers: int) -> bool:
+    return all(split.is_thread_safe and workers * split.gil_share < _MOST_GIL_LOAD for split in splits)
+
+
 def _count_workers(loader: Loader, world: World) -> int:
     """One rank's share of `loader.actors`, or by default of the cores, less one for the rank if there are many."""
     ranks = world.ranks_sharing_cores()
@@ -96,9 +100,7 @@ class RankStream(Iterator[Batch]):
         if world.rank == 0 and splits[0].training:
             lane_advice.advise(splits[0].batcher, trainer_nodes=world.nodes())
         self.workers = _count_workers(loader, world) if workers == "auto" else workers
-        self.uses_threads = all(
-            split.is_thread_safe and self.workers * split.gil_share < _MOST_GIL_LOAD for split in splits
-        )
+        self.uses_threads = _suits_threads(splits, self.workers)
         clients = self.workers * world.ranks_sharing_cores()
         self._store = (
             PrivateStore(store, splits, clients=clients)
@@ -200,10 +202,3 @@ class RankStream(Iterator[Batch]):
         self._shut_down()
         self._under_way.clear()
         self._built.clear()
-
-
-def LocalStream(settings: Any, storage: Any, *arguments: Any, **options: Any) -> RankStream:
-    """Superseded by `LocalEngine.open_stream`."""
-    from headrace.engine import local_engine
-
-    return local_engine(settings, storage).open_stream(*arguments, **options)

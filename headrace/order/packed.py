@@ -213,7 +213,7 @@ class WholeExamples(Packed):
         for members, histogram in zip(layout.members, histograms, strict=True):
             counts = np.diff(np.rint(np.cumsum(histogram)).astype(np.int64), prepend=0)
             room[members[0]] = width * bin_packing.count_sequences(counts)
-            tokens += int(counts @ np.arange(width + 1))
+            tokens += int(np.dot(counts, np.arange(width + 1)))
         return cls(order=order, width=width, room=room, tokens=tokens, rows_too_long=too_long, longest=longest)
 
     def loosened(self, sequences: int) -> Self:

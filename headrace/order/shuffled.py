@@ -117,7 +117,7 @@ class Windowed(Order):
     def windows_between(self, epoch: int, start: int, stop: int) -> range:
         """The windows that the positions from `start` up to `stop` need. A packed sequence may span several."""
         starts, size = self.layout(epoch).starts, self._sample_size
-        first, end = starts.searchsorted(start * size, "right") - 1, starts.searchsorted(stop * size)
+        first, end = int(starts.searchsorted(start * size, "right")) - 1, int(starts.searchsorted(stop * size))
         return range(first, min(end, self.num_windows)) if start < stop else range(0)
 
     def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:

@@ -17,8 +17,8 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import code_digests
 from headrace.lake.disk_cache import DiskCache
 from headrace.lake.index import Index
-from headrace.lake.reader import Reader
 from headrace.lake.row_lengths import LENGTHS, RowLengths
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.progress_bar import bar
 from headrace.samples.base import Samples
@@ -56,8 +56,8 @@ class _GroupCount:
     storage: Storage
 
     @cached_property
-    def _reader(self) -> Reader:
-        return Reader(self.index, self.storage)
+    def _reader(self) -> Source:
+        return Source(self.index, self.storage)
 
     def __call__(self, group: int, isolate_crashes: bool) -> tuple[int, np.ndarray]:
         return group, self._reader.read(group)[LENGTHS].to_numpy()

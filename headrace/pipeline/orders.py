@@ -5,8 +5,8 @@ shuffle, weights and packing, for each table and lane → a mixture of sources, 
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.engine import local_engine, make_engine
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.arrangement import Arrangement
 from headrace.order.base import Order, RowGroups
@@ -36,7 +36,8 @@ from headrace.text import cut_rows
 log = logging.getLogger("headrace")
 
 
-class Table(NamedTuple):
+@dataclass(frozen=True)
+class Table:
     """One split of one table, as it is read."""
 
     settings: PipelineSettings  # as if it were the only table
@@ -126,7 +127,7 @@ def _mixtures(settings: PipelineSettings, each: Mapping[str, Sequence[Order]], p
 
 def _packed(storage: Storage, table: Table, rows: Arrangement, *, training: bool) -> Sequence[Packed]:
     """Raises if the rows give nothing to pack."""
-    settings, index, task = table
+    settings, index, task = table.settings, table.index, table.task
     # A private Ray has only this machine's cores too, and a loader needs none.
     engine = partial(make_engine if settings.ray.address else local_engine, settings, storage)
     count, width = LengthCounter(engine, storage, index, int(rows.shuffled.groups[0])), settings.text.max_length
@@ -145,7 +146,7 @@ def _packed(storage: Storage, table: Table, rows: Arrangement, *, training: bool
 
 
 def _tell_of_long_examples(table: Table, lanes: Sequence[WholeExamples], *, training: bool) -> None:
-    (settings, index, task), width = table, lanes[0].width
+    settings, index, task, width = table.settings, table.index, table.task, lanes[0].width
     too_long, longest = sum(lane.rows_too_long for lane in lanes), max(lane.longest for lane in lanes)
     if settings.text.is_auto("max_length") and too_long > cut_rows.MOST_SHARE * index.num_rows:
         most = task.vocabulary and task.vocabulary.most_tokens
@@ -161,7 +162,7 @@ def _tell_of_long_examples(table: Table, lanes: Sequence[WholeExamples], *, trai
 def _refuse_rows_without_text(storage: Storage, index: Index, task: Samples) -> None:
     """For rows that give one token each, as bad and empty ones do."""
     problem = f"No row of {index.root} gives more than one token"
-    first_row = Rows.of(Reader(index, storage).read(0).slice(0, 1))
+    first_row = Rows.of(Source(index, storage).read(0).slice(0, 1))
     if reason := task.make(first_row, np.zeros(1, np.uint64)).bad.get(0):
         raise HeadraceError(f"{problem}, and its first is a bad row: {reason}.")
     if task.facts().get("eos_id") is not None:  # which is then that one token

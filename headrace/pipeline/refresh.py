@@ -36,7 +36,7 @@ def next_phase(
     log.info(f"The table has changed: from step {step:,}, {rows.num_rows:,} rows, not {before.num_rows:,}.")
     if not settings.data.sources:
         return Phase(rows, step, epoch)
-    indexes, starts = {}, {}
+    indexes, starts = dict[str, Index](), {}
     for (name, index), lanes in zip(rows.sources.items(), zip(*order.progress(step), strict=True), strict=True):
         first_epochs = last.starts[name][0].first_epochs if last.starts else [0]
         read = (tables.indexes[0].sources[key] for key in versions_of(name, tables.indexes[0], settings.data))

@@ -9,7 +9,7 @@ from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.crash_isolation import CRASHES, EveryRowCrashes, make_isolated
 from headrace.batching.split import Split
 from headrace.engine import make_engine
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.draws import derive
 from headrace.pipeline.pipeline import Pipeline
@@ -28,7 +28,7 @@ class _RowGroupCheck:
 
     def __call__(self, number: int, isolate_crashes: bool) -> list[BadRowRecord]:
         split, group = self.groups[number]
-        table, bad_rows = Reader(split.index, self.storage).read(group), []
+        table, bad_rows = Source(split.index, self.storage).read(group), []
         make = partial(make_isolated, split.samples, allowed=_SLICE_ROWS) if isolate_crashes else split.samples.make
         for start in range(0, table.num_rows, _SLICE_ROWS):
             rows = Rows.of(table.slice(start, _SLICE_ROWS))

@@ -11,7 +11,7 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.labels import Label
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.draws import Keys
 from headrace.samples.packed import Runs
@@ -85,7 +85,7 @@ class SplitTable:
 
         Row groups are read one at a time, on demand, so a task can look at the first few rows to check their format.
         """
-        reader, first = Reader(self.index, self.storage), 0
+        reader, first = Source(self.index, self.storage), 0
         for group in range(self.index.groups.num_rows):
             table = reader.read(group)
             for start in range(0, table.num_rows, count):
@@ -94,7 +94,7 @@ class SplitTable:
 
     def read_spread(self, column: str, count: int) -> Iterator[Rows]:
         """Yields about `count` rows from all over the split, or all if there are no more. They have only one column."""
-        reader = Reader(self.index.only([column]), self.storage)
+        reader = Source(self.index.only([column]), self.storage)
         groups = np.arange(self.index.groups.num_rows)
         if self.index.num_rows > count:
             groups = np.unique(np.linspace(0, groups[-1], min(count // 8, _MOST_SPREAD_GROUPS), dtype=np.int64))

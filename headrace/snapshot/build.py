@@ -19,10 +19,11 @@ from headrace.images.paths import FileVersions
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
 from headrace.lake.indexing import index_table
-from headrace.lake.privacy import files_read, keep_private
+from headrace.lake.privacy import keep_private
 from headrace.lake.storage import Storage
 from headrace.order import windows
 from headrace.samples.base import Samples
+from headrace.samples.files_read import files_read
 from headrace.samples.tables import Tables
 from headrace.samples.task_columns import selections
 from headrace.snapshot.parts import STAGING, Parts, part_name

@@ -13,8 +13,8 @@ from headrace.batching.bad_rows import BadRowLog, BadRowRecord
 from headrace.batching.crash_isolation import check_static_transforms
 from headrace.lake.index import Index
 from headrace.lake.listing import DataFile
-from headrace.lake.parquet import ParquetSource
-from headrace.lake.reader import Reader
+from headrace.lake.parquet import ParquetFile
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.lake.writing import slices, to_parquet
 from headrace.order.draws import derive
@@ -59,7 +59,7 @@ class Parts:
 
     def convert(self, number: int, isolate_crashes: bool) -> list[BadRowRecord]:
         """Applies the static transforms to one part's rows, writes or stages it, and returns its bad rows."""
-        reader, bad_row_log = Reader(self.index, self.storage), BadRowLog(self.max_bad_rows)
+        reader, bad_row_log = Source(self.index, self.storage), BadRowLog(self.max_bad_rows)
         tables = [
             self._convert_group(reader, group, bad_row_log, isolate_crashes) for group in self.groups[number].tolist()
         ]
@@ -75,7 +75,7 @@ class Parts:
         self.storage.write(f"{folder}/{part_name(number)}", to_parquet(tables[0].schema, groups))
         return list(bad_row_log.bad_rows.values())
 
-    def _convert_group(self, reader: Reader, group: int, bad_row_log: BadRowLog, isolate_crashes: bool) -> pa.Table:
+    def _convert_group(self, reader: Source, group: int, bad_row_log: BadRowLog, isolate_crashes: bool) -> pa.Table:
         source, row_ids, pieces = reader.read(group), self._row_ids(np.array([group])), []
         for start in range(0, len(row_ids), _SLICE_ROWS):
             rows, ids = source.slice(start, _SLICE_ROWS), row_ids[start : start + _SLICE_ROWS]
@@ -98,7 +98,7 @@ class Parts:
         staged, pieces = self.storage.walk(f"{self.folder}/{STAGING}"), []
         for part, groups in enumerate(self.groups):
             name = part_name(part)
-            source = ParquetSource(self.storage, f"{self.folder}/{STAGING}", DataFile(name, *staged[name])).open()
+            source = ParquetFile(self.storage, f"{self.folder}/{STAGING}", DataFile(name, *staged[name])).open()
             # A staged part has one row group for each of its destinations, in ascending order.
             destinations = np.unique(self.destinations(self._row_ids(groups))).tolist()
             if number in destinations:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from headrace.order.draws import derive, permutation
 from headrace.samples.base import SplitTable
 from headrace.text.vocabulary import Vocabulary
@@ -38,7 +38,7 @@ def check(split: SplitTable, names: Sequence[str], vocabulary: Vocabulary, width
     """Judges a default `width` by some of the split's row groups. `names` are its column of text or ids, or a pair."""
     index = split.index.only(names)
     groups = _sampled_groups(index)
-    reader, share, longest = Reader(index, split.storage), 0.0, 0
+    reader, share, longest = Source(index, split.storage), 0.0, 0
     tokenizer = vocabulary.new_tokenizer() if index.schema.field(0).type == pa.large_string() else None
     for group, weight in groups.items():
         table, stands_for = reader.read(group).drop_null(), 1.0

@@ -115,11 +115,6 @@ def _limits_that_ray_misses() -> dict[str, int]:
     return options
 
 
-def connect(settings: Any) -> None:
-    """Superseded by `join_or_start`."""
-    join_or_start(settings.ray)
-
-
 def join_or_start(config: Ray, modules: Iterable[str] = (), object_store_bytes: int | None = None) -> None:
     """Joins the cluster at `ray.address`, or else starts a private one. Does nothing if Ray is connected already.
 

@@ -14,7 +14,7 @@ import ray
 from headrace.batching.store_client import StoreClient
 from headrace.lake.group_cache import GroupCache
 from headrace.lake.index import Index, from_bytes, to_bytes
-from headrace.lake.reader import Reader, count_threads
+from headrace.lake.source import Source, count_threads
 from headrace.lake.storage import Storage
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.samples.rows import Part
@@ -42,7 +42,7 @@ class RowStore:
     ) -> None:
         forward_logs(monitor)
         indexes, access_order, storage = tables
-        self._readers = [Reader(index, storage) for index in indexes]
+        self._readers = [Source(index, storage) for index in indexes]
         threads = count_threads(indexes, storage, cores=os.cpu_count() or 1)
         self._cache: GroupCache[Any] = GroupCache(access_order, self._load, threads=threads, **cache_options)
         self._has_many_groups = sum(len(index.groups) for index in indexes) > _MANY_GROUPS

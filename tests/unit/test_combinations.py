@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace
-from headrace.lake.reader import Reader
+from headrace.lake.source import Source
 from tests.support.loaders import arrays
 from tests.support.tables import assert_same, write
 
@@ -143,12 +143,12 @@ def test_features_keep_the_promises_together(case, jobs_here, monkeypatch):
         assert_same(arrays(next(iter(resumed))), batches[step])
 
     if case["lanes"] > 1:
-        read, read_compact = [set(), set()], Reader.read_compact
+        read, read_compact = [set(), set()], Source.read_compact
         for node, groups in enumerate(read):
             pipe = load(case)
-            monkeypatch.setattr(Reader, "read_compact", lambda own, n, to=groups: to.add(n) or read_compact(own, n))
+            monkeypatch.setattr(Source, "read_compact", lambda own, n, to=groups: to.add(n) or read_compact(own, n))
             for step in range(2 * pipe.steps_per_epoch):
                 pipe.batch(step, node, 2)
-            monkeypatch.setattr(Reader, "read_compact", read_compact)
+            monkeypatch.setattr(Source, "read_compact", read_compact)
             assert groups <= set(np.flatnonzero(pipe.split.order.groups_of(range(node, node + 1), 2)))
         assert len(read[0] & read[1]) <= len(sources)  # the row group in which the lanes meet

@@ -13,8 +13,8 @@ import pytest
 import headrace
 from headrace.batching import ticket_size
 from headrace.lake import footers
-from headrace.lake.parquet import ParquetSource
-from headrace.lake.reader import Reader
+from headrace.lake.parquet import ParquetFile
+from headrace.lake.source import Source
 from pipelines.cluster import session
 from tests.support.loaders import assert_are_steps
 from tests.support.tables import encode, epoch, photos, pixels, raw, write
@@ -24,7 +24,7 @@ from tests.support.tables import encode, epoch, photos, pixels, raw, write
 def test_values_that_repeat_are_cached_once(tmp_path, wrap):
     values = [None if n % 50 == 7 else wrap(bytes([n % 3]) * 20_000) for n in range(600)]
     pipe = raw(write(tmp_path / "t.parquet", {"x": values, "id": range(600)}, 300), "[x]", "data.filter=id > 0")
-    assert Reader(pipe.split.index, pipe.storage).read_compact(0).nbytes < 100_000
+    assert Source(pipe.split.index, pipe.storage).read_compact(0).nbytes < 100_000
     assert epoch(pipe)["x"].tolist() == values[1:]
 
 
@@ -47,7 +47,7 @@ def test_indexing_holds_few_footers_however_many_files_there_are(tmp_path, monke
     first, held = write(tmp_path / "0.parquet", {f"c{n}": [1] for n in range(50)}), []
     for number in range(1, 40):
         os.link(first, tmp_path / f"{number}.parquet")
-    read_footer, alive = ParquetSource._read_footer, []
+    read_footer, alive = ParquetFile._read_footer, []
 
     def counting(*arguments):
         alive.append(weakref.ref(footer := read_footer(*arguments)))
@@ -55,7 +55,7 @@ def test_indexing_holds_few_footers_however_many_files_there_are(tmp_path, monke
         return footer
 
     monkeypatch.setattr(footers, "FOOTER_BUDGET_BYTES", 3 * pq.read_metadata(first).serialized_size)
-    monkeypatch.setattr(ParquetSource, "_read_footer", counting)
+    monkeypatch.setattr(ParquetFile, "_read_footer", counting)
     assert raw(tmp_path, "[c1]").num_rows == 40
     assert max(held) < 12
 

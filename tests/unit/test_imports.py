@@ -93,7 +93,7 @@ def lint_imports(folder):
     [
         (None, None),
         ("headrace/order/plan.py", "headrace.lake.labels"),
-        ("headrace/lake/storage.py", "headrace.lake.reader"),
+        ("headrace/lake/storage.py", "headrace.lake.source"),
         ("train/state/resume.py", "pipelines.cluster.nodes"),
     ],
     ids=["as it is", "upwards", "a cycle in one package", "Ray by way of another module"],

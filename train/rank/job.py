@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from headrace.config.training_settings import RunSettings
@@ -10,7 +9,7 @@ from headrace.order.tickets import StepRange
 from train.events import OnEvent
 from train.state.run_dir import RunDir
 
-if TYPE_CHECKING:  # a driver holds a job without importing Torch
+if TYPE_CHECKING:  # so that a command can refuse its settings without waiting for Torch
     import torch
 
     from headrace.loader.device import Tensors
@@ -26,26 +25,12 @@ class OtherWork(Protocol):
         """Where to go on after a rank was lost, or None if all is done."""
 
 
-class _ObjectiveField:
-    """Takes an objective, or a `partial` that builds one in each process that reads the field."""
-
-    def __set__(self, job: "Job", objective: "Objective | partial[Objective]") -> None:
-        vars(job)["objective"] = objective
-
-    def __get__(self, job: "Job | None", _: type) -> "Objective":
-        if job is None:
-            raise AttributeError("objective")  # tells `dataclass` that the field has no default
-        if isinstance(build := vars(job)["objective"], partial):
-            vars(job)["objective"] = build()
-        return vars(job)["objective"]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """Everything that a rank needs besides its batches: what to train, over which steps, and where to save it."""
 
     settings: RunSettings
-    objective: _ObjectiveField = _ObjectiveField()
+    objective: "Objective"
     step_range: StepRange
     run: RunDir
     other_work: OtherWork | None = None

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from headrace import migrate
 from headrace.errors import Damaged, HeadraceError
 from headrace.lake.index import Index
-from headrace.lake.reader import Reader
 from headrace.lake.saved_index import load_index, save_index
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.lake.writing import slices, to_parquet
 from headrace.pipeline.timeline import Phase, Timeline
@@ -93,7 +93,7 @@ def _read_errors(filesystem: Any, path: str) -> pa.ChunkedArray:
 
 def kept_rows(index: Index, storage: Storage, start: int, stop: int) -> pa.Table:
     """The index's columns of these row ids, as they are stored, and the file and number of each row."""
-    reader, counts, pieces = Reader(index, storage), index.column("rows"), []
+    reader, counts, pieces = Source(index, storage), index.column("rows"), []
     firsts = np.cumsum(counts) - counts
     for group in np.flatnonzero((firsts < stop) & (firsts + counts > start)).tolist():
         own = slice(max(0, start - firsts[group]), min(counts[group], stop - firsts[group]))

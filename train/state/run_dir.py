@@ -18,11 +18,12 @@ from headrace.config.training_settings import RunSettings
 from headrace.errors import Damaged, HeadraceError
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
-from headrace.lake.privacy import files_read, keep_private
+from headrace.lake.privacy import keep_private
 from headrace.lake.saved_index import load_index, save_index
 from headrace.lake.storage import Storage
 from headrace.pipeline.recipe import as_json
 from headrace.pipeline.timeline import Timeline
+from headrace.samples.files_read import files_read
 from headrace.samples.tables import Tables
 from headrace.urls import redact_url
 

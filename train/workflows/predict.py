@@ -12,12 +12,13 @@ from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.lake.changes import check_unchanged
 from headrace.lake.indexing import index_table
-from headrace.lake.privacy import files_read, keep_private
+from headrace.lake.privacy import keep_private
 from headrace.lake.schema import expand_patterns
 from headrace.lake.storage import Storage
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.pipeline.recipe import recorded, table_recipe
 from headrace.pipeline.resume import Refusal, accepted
+from headrace.samples.files_read import files_read
 from headrace.samples.tables import Tables
 from headrace.samples.task_columns import columns_read, selections, task_class
 from train.events import OnEvent

@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 from transformers import CLIPImageProcessor, CLIPProcessor, PreTrainedTokenizerFast
 
 from headrace.config.targets import live_target, recipe_entries
-from headrace.pipeline.recipe import changed_settings
+from headrace.pipeline.resume import changed_settings
 from headrace.transforms.fingerprint import fingerprint
 from tests.support.tables import pixels
 from tests.support.user_code import noise
