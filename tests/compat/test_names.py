@@ -9,7 +9,8 @@ import pytest
 
 import headrace
 from tests.compat.cases import PINNED
-from tests.compat.upgrade import upgraded
+from tests.compat.upgrade import STEPS, upgraded
+from tests.support.tables import ROOT
 
 MEMBERS = json.loads((PINNED / "names.json").read_text())["members"]
 EXAMPLES = upgraded("".join(path.read_text() for path in PINNED.parent.glob("*/examples.txt")))
@@ -43,3 +44,9 @@ def test_a_documented_method_keeps_its_parameters(name):
     for method in SHOWN_METHODS[name]:
         before = MEMBERS[name][method].removesuffix(" objects").split()  # which no manual showed
         assert list(inspect.signature(getattr(kind, method)).parameters)[: len(before)] == before, method
+
+
+def test_the_changelog_gives_the_steps_that_these_tests_apply():
+    rows = (ROOT / "CHANGELOG.md").read_text().splitlines()
+    for old, new in STEPS.items():
+        assert any(re.search(rf"^\|[^|]*`{re.escape(old)}[^|]*\|[^|]*`{re.escape(new)}", row) for row in rows), old

@@ -4,9 +4,11 @@ import io
 import re
 import runpy
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import soundfile
 import yaml
@@ -15,7 +17,7 @@ import headrace
 from headrace.config.compose import load_settings
 from headrace.config.mistakes import setting_names
 from tests.support.runs import train_here
-from tests.support.tables import ROOT, assert_same, joined, photo_table, write
+from tests.support.tables import ROOT, assert_same, epoch, joined, photo_table, raw, write
 
 PAGE = (ROOT / "docs/extending.md").read_text()
 EXAMPLES = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE, re.DOTALL))
@@ -71,6 +73,19 @@ def test_the_manuals_experiment_files_compose(tmp_path):
     assert load_settings(["experiment=prices"], config_dir=tmp_path).task.name == "raw"
 
 
+def test_the_field_and_the_order_that_contributing_adds_work(table):
+    names = {"__name__": __name__}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL):
+        exec(code, names)
+    field = names["Characters"](name="size", column="text", most=3)
+    made = field.make(headrace.Rows.of(pa.table({"text": ["ab", "abcd", None]})), None)
+    assert (made.arrays["size"][:2].tolist(), made.bad) == ([2, 3], {2: "it has no text"})
+    pipe = raw(table, "[id]", "loader.batch_size=40", "shuffle.enabled=true", "shuffle.window_rows=30")
+    batcher = replace(pipe.split.batcher, order=names["Backwards"](pipe.split.order))
+    backwards = replace(pipe, split=replace(pipe.split, batcher=batcher))
+    assert epoch(backwards)["id"].tolist() == epoch(pipe)["id"].tolist()[::-1]
+
+
 def test_every_setting_is_in_the_manual():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     defaults = yaml.safe_load((ROOT / "conf/config.yaml").read_text())
@@ -87,7 +102,7 @@ def test_the_api_page_lists_every_public_name_and_its_example_runs():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
