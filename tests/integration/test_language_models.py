@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError
 from tests.support.runs import launch_here, same_weights, train_here, weights
 from tests.support.tables import write
 from tests.support.texts import documents, save_tiny_model, sentences
-from train.models.text import causal_model
+from train.models.text import text_model
 from train.state.run_dir import RunDir
 from train.workflows.evaluate import evaluate
 from train.workflows.fit import train
@@ -30,7 +30,7 @@ def counted_here(jobs_here):
 @pytest.mark.parametrize(("kind", "config"), [("transformer", {}), ("gpt2", GPT2), ("llama", LLAMA)])
 def test_a_packed_document_gets_the_logits_that_it_would_alone(tmp_path, kind, config):
     name = str(save_tiny_model(tmp_path / "m", kind, **config)) if config else kind
-    model = causal_model(name, {"vocab_size": 45, "max_length": 32}, pretrained=False).eval()
+    model = text_model("CausalLM", name, {"vocab_size": 45, "max_length": 32}, pretrained=False).eval()
     path = write(tmp_path / "t.parquet", {"text": documents(3, 9)})
     loader = headrace.load(f"data.path={path}", "task=clm", "text.max_length=32", "loader.batch_size=1").loader()
     (batch,) = loader

@@ -4,30 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from torchvision import models
 
 from headrace.config.training_settings import Model
-from headrace.errors import HeadraceError, suggest
 from train.models.vision import SMALL_CNN, conv_block, image_sides
-
-
-def check_detector(config: Model) -> None:
-    """Raises if `model.name` is not a box detector, or has no pretrained weights and is asked for them."""
-    from torchvision import models
-
-    names = models.list_models(models.detection)
-    known = [SMALL_CNN, *(name for name in names if not name.startswith(("mask", "keypoint")))]
-    if config.name not in known:
-        raise HeadraceError(
-            f"model={config.name} is not one of torchvision's box detectors. {suggest(config.name, known)}"
-        )
-    if config.name == SMALL_CNN and config.pretrained:
-        raise HeadraceError("model=cnn has no pretrained weights. Name a detector, such as fcos_resnet50_fpn.")
 
 
 def detector(config: Model, facts: Mapping[str, Any]) -> nn.Module:
     """Builds a detector, which takes images in 0..1 and normalises them itself. Its class 0 is the background."""
-    from torchvision import models
-
     args: dict[str, Any] = {"num_classes": len(facts["classes"]) + 1}
     if not config.name.startswith("ssd"):  # SSD models resize to a fixed size of their own
         args |= {"min_size": min(image_sides(facts)), "max_size": max(image_sides(facts))}

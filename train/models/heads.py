@@ -48,29 +48,18 @@ def shared_classes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[in
     return unmoved if not shared and by_number and len(old) == len(new) else shared
 
 
-def with_shared_rows(
-    fresh: torch.Tensor,
-    trained: torch.Tensor,
-    shared: Mapping[int, int],
-    *,
-    axis: int = 0,
-    rows_per_class: int = 1,
-    are_adjacent: bool = False,
-) -> torch.Tensor:
-    """A copy of a head's `fresh` tensor, with the `trained` rows of the `shared` classes.
+def copy_classes(
+    head: torch.Tensor, trained: torch.Tensor, shared: Mapping[int, int], rows_each: int = 1, *, adjacent: bool = False
+) -> None:
+    """Copies the `trained` rows of the `shared` classes into a tensor of a head.
 
-    A detector has several rows for a class. They are adjacent, or else the list of classes repeats for each anchor.
+    A detector has several rows for each class. They are `adjacent`, or else the classes repeat for each anchor.
     """
 
-    def by_class(tensor: torch.Tensor) -> torch.Tensor:
-        rows = tensor.movedim(axis, 0)
-        if are_adjacent:
-            return rows.unflatten(0, (-1, rows_per_class))
-        return rows.unflatten(0, (rows_per_class, -1)).transpose(0, 1)
+    def by_class(rows: torch.Tensor) -> torch.Tensor:
+        return rows.unflatten(0, (-1, rows_each)) if adjacent else rows.unflatten(0, (rows_each, -1)).transpose(0, 1)
 
-    result = fresh.detach().clone()
-    by_class(result)[list(shared)] = by_class(trained.detach())[list(shared.values())].to(result.dtype)
-    return result
+    by_class(head)[list(shared)] = by_class(trained)[list(shared.values())].to(head.dtype)
 
 
 @torch.no_grad()
@@ -103,4 +92,4 @@ def match_published_head(
         if was_kept:
             layer.reset_parameters()
         for key, tensor in layer.named_parameters():
-            tensor.copy_(with_shared_rows(tensor, trained[key], shared))
+            copy_classes(tensor, trained[key], shared)

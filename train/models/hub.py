@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,20 +21,17 @@ def from_hub(kind: str, name: str, facts: Mapping[str, Any], *, pretrained: bool
     `options` override values of the model's config.
     """
     transformers = optional("transformers", f"model={name}")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
     auto = getattr(transformers, kind)
+    load_config = partial(transformers.AutoConfig.from_pretrained, name, trust_remote_code=False)
+    load_model = partial(auto.from_pretrained, name, trust_remote_code=False)
+    config = load_config(**options)
     if not pretrained:
         return auto.from_config(config, trust_remote_code=False).float()
-    model, report = auto.from_pretrained(
-        name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, trust_remote_code=False
-    )
+    model, report = load_model(config=config, ignore_mismatched_sizes=True, output_loading_info=True)
     head = _head_layers(auto, config) if options.get("num_labels") else []
     _check_body_was_loaded(model, name, report, head)
     if head:
-        published = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        match_published_head(
-            model, head, _classes(published), facts, lambda: auto.from_pretrained(name, trust_remote_code=False)
-        )
+        match_published_head(model, head, _classes(load_config()), facts, load_model)
     return model.float()
 
 

@@ -9,7 +9,9 @@ from torch.nn import functional
 
 from headrace.config.training_settings import Model
 from train.models.hub import from_hub
-from train.models.vision import SMALL_CNN, check_image_model, conv_block, timm_model, timm_name
+from train.models.vision import SMALL_CNN, conv_block, timm_model, timm_name
+
+TORCHVISION_SEGMENTERS = ("fcn_", "deeplabv3_", "lraspp_")  # how their names begin
 
 
 class SmallBackbone(nn.Module):
@@ -42,15 +44,6 @@ class Pyramid(nn.Module):
         return functional.interpolate(self.head(total), images.shape[2:], mode="bilinear")
 
 
-def _is_torchvisions(name: str) -> bool:
-    return name.startswith(("fcn_", "deeplabv3_", "lraspp_"))
-
-
-def check_segmenter(config: Model) -> None:
-    if not _is_torchvisions(config.name):
-        check_image_model(config)
-
-
 def segmenter(config: Model, facts: Mapping[str, Any]) -> nn.Module:
     name, num_classes = timm_name(config.name), len(facts["classes"])
     if name == SMALL_CNN:
@@ -59,7 +52,7 @@ def segmenter(config: Model, facts: Mapping[str, Any]) -> nn.Module:
     if name is None:
         options = {"num_labels": num_classes} | config.args
         return from_hub("AutoModelForSemanticSegmentation", config.name, facts, pretrained=config.pretrained, **options)
-    if _is_torchvisions(name):
+    if name.startswith(TORCHVISION_SEGMENTERS):
         from torchvision import models
 
         weights = "DEFAULT" if config.pretrained else None

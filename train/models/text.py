@@ -90,26 +90,18 @@ def check_text_model(name: str, facts: Mapping[str, Any]) -> None:
 
 
 def text_model(
-    name: str, facts: Mapping[str, Any], *, pretrained: bool, num_classes: int | None, **args: Any
+    kind: str, name: str, facts: Mapping[str, Any], *, pretrained: bool, num_classes: int = 0, **args: Any
 ) -> nn.Module:
-    """Builds a classifier, or a masked language model if there is no `num_classes`."""
+    """Builds a model of a `kind` as transformers names them: SequenceClassification, MaskedLM or CausalLM."""
+    classifies = kind == "SequenceClassification"
     if name == SMALL_TRANSFORMER:
         encoder = Encoder(facts["vocab_size"], facts["max_length"], **args)
-        return MeanClassifier(encoder, num_classes) if num_classes else TokenPredictor(encoder)
-    if num_classes:
+        if classifies:
+            return MeanClassifier(encoder, num_classes)
+        return TokenPredictor(encoder) if kind == "MaskedLM" else NextTokenPredictor(encoder)
+    if classifies:
         args = {"num_labels": num_classes, "pad_token_id": facts["pad_id"] or 0} | args
-    kind = "AutoModelForSequenceClassification" if num_classes else "AutoModelForMaskedLM"
-    return _from_hub(kind, name, facts, pretrained=pretrained, **args)
-
-
-def causal_model(name: str, facts: Mapping[str, Any], *, pretrained: bool, **args: Any) -> nn.Module:
-    if name == SMALL_TRANSFORMER:
-        return NextTokenPredictor(Encoder(facts["vocab_size"], facts["max_length"], **args))
-    return _from_hub("AutoModelForCausalLM", name, facts, pretrained=pretrained, **args)
-
-
-def _from_hub(kind: str, name: str, facts: Mapping[str, Any], *, pretrained: bool, **args: Any) -> nn.Module:
-    model: Any = from_hub(kind, name, facts, pretrained=pretrained, **args)
+    model: Any = from_hub(f"AutoModelFor{kind}", name, facts, pretrained=pretrained, **args)
     if (facts["vocab_size"] or 0) > model.config.vocab_size:
         raise HeadraceError(f"text.tokenizer has more tokens than model={name} knows. Set text.tokenizer={name}.")
     limit = getattr(model.config, "max_position_embeddings", None)

@@ -54,8 +54,8 @@ def timm_name(name: str) -> str | None:
 
 def timm_architecture(name: str) -> str | None:
     """The architecture of a model in timm's registry, whatever weights its tag names. None for any other model."""
-    name = name.removeprefix("timm/")
-    if name in ("", SMALL_CNN, "transformer") or "/" in name or ":" in name:
+    name = timm_name(name) or ""
+    if name in ("", SMALL_CNN, "transformer") or ":" in name:
         return None
     import timm
 
@@ -79,12 +79,12 @@ def check_image_model(config: Model) -> None:
             raise HeadraceError(f"model={name} is neither cnn nor a timm model. {hint}")
 
 
-def image_model(config: Model, facts: Mapping[str, Any], outputs: int | None = None) -> nn.Module:
-    """Builds a model of normalised N×3×H×W floats, with an output for each class. With 0 it gives features."""
-    name, num_classes = timm_name(config.name), len(facts["classes"]) if outputs is None else outputs
+def image_model(config: Model, facts: Mapping[str, Any], num_classes: int) -> nn.Module:
+    """Builds a model of normalised N×3×H×W floats, with so many outputs. With 0 it gives features."""
+    name = timm_name(config.name)
     if name == SMALL_CNN:
         return small_cnn(num_classes, image_size=min(image_sides(facts)), **config.args)
-    head_facts = facts if outputs is None else {**facts, "classes": []}
+    head_facts = facts if num_classes == len(facts["classes"]) else {**facts, "classes": []}
     if name is None:
         kind, options = "AutoModelForImageClassification", {"num_labels": num_classes} | config.args
         return from_hub(kind, config.name, head_facts, pretrained=config.pretrained, **options)

@@ -2,6 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from headrace.config.training_settings import Model
 from headrace.errors import HeadraceError, first_line
 from headrace.loader.device import Tensors
 from headrace.urls import HIDDEN, redact_settings
+from train.objectives import confusion
 
 
 class Objective(ABC):
@@ -45,7 +47,7 @@ class Objective(ABC):
 
     @property
     def num_outputs(self) -> int:
-        """What a user's model is given as `num_classes`."""
+        """The width of the model's head, which a user's model is given as `num_classes`."""
         return len(self.facts["classes"])
 
     def facts_with_one_more_output(self) -> Mapping[str, Any] | None:
@@ -84,8 +86,7 @@ class Objective(ABC):
         """Returns what `model.pt` records beside the weights. Secrets in `model.args` are left out."""
         config = redact_settings(self.config.model_dump(by_alias=True))
         config["args"] = {name: value for name, value in config["args"].items() if value != HIDDEN}
-        model = {"model_name": self.config.label, "model_args": config["args"], "model_config": config}
-        return {**model, **self.facts}
+        return {"model_name": self.config.label, "model_args": config["args"], "model_config": config, **self.facts}
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
@@ -101,12 +102,14 @@ class Objective(ABC):
         return {"loss": total, "terms": count}
 
     def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
-        """Turns the totals of `evaluate` into metrics. By default, each is divided by `terms`."""
-        return {name: float(value) / max(1, int(sums["terms"])) for name, value in sums.items() if name != "terms"}
+        """Turns the totals of `evaluate` into metrics. By default, each number is divided by `terms`."""
+        totals = {name: value for name, value in sums.items() if name != "terms" and not isinstance(value, Counter)}
+        return {name: float(value) / max(1, int(sums["terms"])) for name, value in totals.items()}
 
-    def per_class(self, sums: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Turns the totals of `evaluate` into figures for each class, as `confusion.report` does, or None."""
-        return None
+    def per_class(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+        """Turns the totals of `evaluate` into figures for each class. By default, it reports any `confusion` counts."""
+        counts = sums.get("confusion")
+        return confusion.report(counts, self.facts["classes"]) if isinstance(counts, Counter) else {}
 
     def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
         """Returns the columns that `headrace predict` writes, one of them `prediction`, with a value for every row."""
@@ -132,6 +135,11 @@ class Objective(ABC):
     def traceable(self, model: nn.Module, batch: Tensors) -> tuple[nn.Module, tuple[torch.Tensor, ...]] | None:
         """Returns a module and its inputs, from which TensorBoard draws the graph, or None to draw none."""
         return None
+
+
+def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, smoothing: float = 0) -> torch.Tensor:
+    """The sum, in float32, over all targets that are not `IGNORED`."""
+    return nn.functional.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=smoothing)
 
 
 def as_lists(values: pa.Array, lengths: Any) -> pa.Array:

@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
 from headrace.samples.packed import IGNORED
 from train.models.hub import logits_of
-from train.models.text import causal_model
+from train.objectives.base import cross_entropy
 from train.objectives.text import OnText
 
 _LARGEST_EXPONENT = 700  # beyond it, a float overflows
@@ -21,22 +21,21 @@ _LARGEST_EXPONENT = 700  # beyond it, a float overflows
 
 def _logits(model: nn.Module, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
     """Transformers finds the documents from `position_ids`, but only if it is given no mask and keeps no cache."""
-    is_from_transformers = hasattr(getattr(model, "module", model), "save_pretrained")
-    return logits_of(
-        model(input_ids, position_ids=position_ids, **{"use_cache": False} if is_from_transformers else {})
-    )
+    options = {"use_cache": False} if hasattr(getattr(model, "module", model), "save_pretrained") else {}
+    return logits_of(model(input_ids, position_ids=position_ids, **options))
 
 
 class CausalLanguageModel(OnText):
     """The loss is a mean over all tokens that have a label: across ranks, and across `train.accumulate` steps."""
 
+    kind = "CausalLM"
+
     def build_model(self) -> nn.Module:
-        config = self.config
-        model = causal_model(config.name, self.facts, pretrained=config.pretrained, **config.args)
+        model = super().build_model()
         if "position_ids" not in inspect.signature(model.forward).parameters or _looks_across_documents(model):
             raise HeadraceError(
-                f"model={config.name} does not keep packed documents apart by their position_ids, so each would see "
-                "the one before it. Choose a model that does, such as a Llama or GPT-2."
+                f"model={self.config.name} does not keep packed documents apart by their position_ids, so each would "
+                "see the one before it. Choose a model that does, such as a Llama or GPT-2."
             )
         return model
 
@@ -44,8 +43,7 @@ class CausalLanguageModel(OnText):
         logits = _logits(model, batch["input_ids"], batch["position_ids"])
         labels = batch["labels"].masked_fill(~batch["valid"][:, None], IGNORED)
         following = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)  # shifting the logits would copy them
-        total = functional.cross_entropy(logits.flatten(0, 1).float(), following.flatten(), reduction="sum")
-        return total, (following != IGNORED).sum()
+        return cross_entropy(logits.flatten(0, 1), following.flatten()), (following != IGNORED).sum()
 
     def step_weight(self, terms: torch.Tensor, batch_size: int) -> torch.Tensor:
         return terms / (batch_size * self.facts["max_length"])

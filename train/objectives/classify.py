@@ -12,8 +12,9 @@ from headrace.config.command_settings import Predict
 from headrace.config.training_settings import Model
 from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
+from headrace.samples.packed import IGNORED
 from train.objectives import confusion
-from train.objectives.base import as_column, as_lists
+from train.objectives.base import as_column, as_lists, cross_entropy
 from train.objectives.on_images import OnImages, checked_share, mixed
 
 _TOP = 5
@@ -47,7 +48,7 @@ class Classifier(OnImages):
     def loss(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
         logits, valid = self.logits(model, batch).float(), batch["valid"]
         if not (self._is_binary or "mix_label" in batch):
-            return _cross_entropy(logits, batch, self._smoothing), valid.sum()
+            return cross_entropy(logits, batch["label"].masked_fill(~valid, IGNORED), self._smoothing), valid.sum()
         count = logits.shape[1]
         targets = mixed(batch, lambda labels: functional.one_hot(labels.clamp(min=0), count).float())
         targets = targets * (1 - self._smoothing) + self._smoothing / count
@@ -59,19 +60,13 @@ class Classifier(OnImages):
         return (losses * valid).sum(), valid.sum()
 
     def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
-        logits, valid, labels = self.logits(model, batch), batch["valid"], batch["label"]
-        predicted, count = logits.argmax(dim=1), len(self.facts["classes"])
-        sums = {"loss": _cross_entropy(logits, batch), "accuracy": ((predicted == labels) & valid).sum()}
+        logits, valid, count = self.logits(model, batch), batch["valid"], len(self.facts["classes"])
+        predicted, labels = logits.argmax(dim=1), batch["label"].masked_fill(~valid, IGNORED)
+        sums = {"loss": cross_entropy(logits, labels), "accuracy": (predicted == labels).sum()}
         if count > _TOP:
-            sums["top5_accuracy"] = ((logits.topk(_TOP).indices == labels[:, None]).any(dim=1) & valid).sum()
+            sums["top5_accuracy"] = (logits.topk(_TOP).indices == labels[:, None]).sum()
         counted = valid & (predicted < count)  # a user's model may have outputs to spare
         return sums | {"terms": valid.sum(), "confusion": confusion.count(labels[counted], predicted[counted], count)}
-
-    def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
-        return super().metrics({name: value for name, value in sums.items() if name != "confusion"})
-
-    def per_class(self, sums: Mapping[str, Any]) -> dict[str, Any] | None:
-        return confusion.report(sums["confusion"], self.facts["classes"]) if "confusion" in sums else None
 
     def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
         logits = self.logits(model, batch).float()[:, : len(self.facts["classes"])]
@@ -89,9 +84,3 @@ class Classifier(OnImages):
             return None
         predicted = self.logits(model, batch).argmax(1).tolist()
         return {}, [f"-> {self.facts['classes'][number]}" for number in predicted]
-
-
-def _cross_entropy(logits: torch.Tensor, batch: Tensors, smoothing: float = 0) -> torch.Tensor:
-    """Sums the loss over the valid rows."""
-    labels = batch["label"].masked_fill(~batch["valid"], -1)
-    return functional.cross_entropy(logits.float(), labels, ignore_index=-1, reduction="sum", label_smoothing=smoothing)

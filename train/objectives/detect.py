@@ -9,13 +9,16 @@ import pyarrow as pa
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from torchvision import models
 
 from headrace.config.command_settings import Predict
 from headrace.config.extras import require
 from headrace.config.training_settings import Model
+from headrace.errors import HeadraceError, suggest
 from headrace.images.boxes import NO_BOX
 from headrace.loader.device import Tensors
-from train.models.detection import check_detector, detector
+from train.models.detection import detector
+from train.models.vision import SMALL_CNN
 from train.objectives.base import Objective, as_column, as_lists
 
 _LEAST_SCORE = 0.05
@@ -59,7 +62,12 @@ class Detector(Objective):
         super().__init__(model, facts)
 
     def check_model(self) -> None:
-        check_detector(self.config)
+        name, detectors = self.config.name, models.list_models(models.detection)
+        known = [SMALL_CNN, *(own for own in detectors if not own.startswith(("mask", "keypoint")))]
+        if name not in known:
+            raise HeadraceError(f"model={name} is not one of torchvision's box detectors. {suggest(name, known)}")
+        if name == SMALL_CNN and self.config.pretrained:
+            raise HeadraceError("model=cnn has no pretrained weights. Name a detector, such as fcos_resnet50_fpn.")
 
     def build_model(self) -> nn.Module:
         return detector(self.config, self.facts)

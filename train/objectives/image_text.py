@@ -24,13 +24,17 @@ class OnImagesAndTexts(OnImages):
     """An objective with two models: `model.name` for each row's image, and `model.text` for its text."""
 
     uses_text_model = True
+    joined: type[nn.Module]  # makes one model of the two
 
     def check_model(self) -> None:
         super().check_model()
         check_text_model(self.config.text, self.facts)
 
-    def build_text_model(self) -> nn.Module:
-        return text_model(self.config.text, self.facts, pretrained=self.config.pretrained, num_classes=self.num_outputs)
+    def build_model(self) -> nn.Module:
+        """The text model is built first. The order decides what each draws from the seed."""
+        name, pretrained, outputs = self.config.text, self.config.pretrained, self.num_outputs
+        text = text_model("SequenceClassification", name, self.facts, pretrained=pretrained, num_classes=outputs)
+        return self.joined(super().build_model(), text)
 
     def inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
         return *super().inputs(batch), *token_inputs(batch)
@@ -38,7 +42,4 @@ class OnImagesAndTexts(OnImages):
 
 class CatalogueClassifier(OnImagesAndTexts, Classifier):
     predict_settings = ("top",)
-
-    def build_model(self) -> nn.Module:
-        text = self.build_text_model()  # first, since the order decides what each draws from the seed
-        return SummedLogits(super().build_model(), text)
+    joined = SummedLogits

@@ -51,15 +51,13 @@ class Tagger(OnImages):
         }
 
     def per_class(self, sums: Mapping[str, Any]) -> dict[str, Any]:
-        scores, truth, classes = np.concatenate(sums["scores"]), np.concatenate(sums["truth"]), self.facts["classes"]
-        said = scores > _YES
-        figures = confusion.figures(
-            range(len(classes)), (said & truth).sum(axis=0), truth.sum(axis=0), said.sum(axis=0)
-        )
-        for own in figures:
-            n, own["class"] = own["class"], classes[own["class"]]
-            own["average_precision"] = _average_precision(scores[:, n], truth[:, n]) if own["count"] else None
-        return {"classes": figures}
+        each, columns = [], (np.concatenate(sums["scores"]).T, np.concatenate(sums["truth"]).T)
+        for label, scores, truth in zip(self.facts["classes"], *columns, strict=True):
+            if (said := scores > _YES).any() or truth.any():
+                hits, true, predicted = np.sum([said & truth, truth, said], axis=1).tolist()
+                figures = confusion.figures(label, hits=hits, true=true, predicted=predicted)
+                each.append(figures | {"average_precision": _average_precision(scores, truth) if true else None})
+        return {"classes": each}
 
     def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
         scores, order = self.logits(model, batch).float().sigmoid().sort(dim=1, descending=True, stable=True)

@@ -21,7 +21,7 @@ class OnImages(Objective):
         check_image_model(self.config)
 
     def build_model(self) -> nn.Module:
-        return image_model(self.config, self.facts)
+        return image_model(self.config, self.facts, self.num_outputs)
 
     def normalised(self, images: torch.Tensor) -> torch.Tensor:
         return Normalizer(self.facts["mean"], self.facts["std"])(images)

@@ -1,7 +1,7 @@
 """Regression by squared error, in units of each label's standard deviation."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,14 @@ from headrace.config.command_settings import Predict
 from headrace.images.contact_sheet import label_text
 from headrace.loader.device import Tensors
 from train.models.hub import logits_of
-from train.models.vision import image_model
 from train.objectives.base import as_column
 from train.objectives.on_images import OnImages, mixed
 
 
-@dataclass(frozen=True)
-class _InLabelUnits:
+def _in_label_units(model: nn.Module, inputs: Any, output: Any, *, mean: Any, std: Any) -> torch.Tensor:
     """A forward hook. The layers learn numbers near 0, whatever the labels' scale, and the model gives labels."""
-
-    mean: Any
-    std: Any
-
-    def __call__(self, model: nn.Module, inputs: Any, output: Any) -> torch.Tensor:
-        values = logits_of(output).float()
-        values = values.view(len(values), *np.shape(self.mean))
-        return values * values.new_tensor(self.std) + values.new_tensor(self.mean)
+    values = logits_of(output).float()
+    return values.view(len(values), *np.shape(mean)) * values.new_tensor(std) + values.new_tensor(mean)
 
 
 class Regressor(OnImages):
@@ -41,30 +33,25 @@ class Regressor(OnImages):
     def facts_with_one_more_output(self) -> Mapping[str, Any]:
         return {**self.facts, **dict.fromkeys(("label_mean", "label_std"), [1.0] * (self.num_outputs + 1))}
 
-    def build_model(self) -> nn.Module:
-        return image_model(self.config, self.facts, self.num_outputs)
-
     def create_model(self) -> nn.Module:
-        model = super().create_model()
-        model.register_forward_hook(_InLabelUnits(self.facts["label_mean"], self.facts["label_std"]))
+        model, facts = super().create_model(), self.facts
+        model.register_forward_hook(partial(_in_label_units, mean=facts["label_mean"], std=facts["label_std"]))
         return model
 
-    def _errors(self, model: nn.Module, batch: Tensors) -> torch.Tensor:
-        """N×K, and zero on rows that are not valid."""
-        return (self.logits(model, batch) - mixed(batch)).view(-1, self.num_outputs) * batch["valid"][:, None]
-
-    def _loss(self, errors: torch.Tensor) -> torch.Tensor:
-        return (errors / errors.new_tensor(self.facts["label_std"])).square().mean(dim=1).sum()
+    def _scored(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+        """The summed loss, and the N×K errors, which are zero on rows that are not valid."""
+        errors = (self.logits(model, batch) - mixed(batch)).view(-1, self.num_outputs) * batch["valid"][:, None]
+        return (errors / errors.new_tensor(self.facts["label_std"])).square().mean(dim=1).sum(), errors
 
     def loss(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._loss(self._errors(model, batch)), batch["valid"].sum()
+        return self._scored(model, batch)[0], batch["valid"].sum()
 
     def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
-        errors = self._errors(model, batch)
+        loss, errors = self._scored(model, batch)
         labels = batch["label"][batch["valid"]].view(-1, self.num_outputs)
         centred, wide = labels.cpu().double().numpy() - self.facts["label_mean"], errors.cpu().double().numpy()
         sums = {"absolute": np.abs(wide), "squared": wide**2, "labels": centred, "squared_labels": centred**2}
-        return {"loss": self._loss(errors), "terms": batch["valid"].sum()} | {k: v.sum(axis=0) for k, v in sums.items()}
+        return {"loss": loss, "terms": batch["valid"].sum()} | {k: v.sum(axis=0) for k, v in sums.items()}
 
     def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
         count = max(1, sums["terms"])

@@ -13,8 +13,10 @@ from torch.nn import functional
 from headrace.config.command_settings import Predict
 from headrace.config.training_settings import Model
 from headrace.loader.device import Tensors
-from train.models.segmentation import check_segmenter, segmenter
+from headrace.samples.packed import IGNORED
+from train.models.segmentation import TORCHVISION_SEGMENTERS, segmenter
 from train.objectives import confusion
+from train.objectives.base import cross_entropy
 from train.objectives.on_images import OnImages, checked_share
 
 _RESIZED_VALUES = 2**26  # of one image's scores at a time
@@ -31,7 +33,8 @@ class Segmenter(OnImages):
         super().__init__(model, facts)
 
     def check_model(self) -> None:
-        check_segmenter(self.config)
+        if not self.config.name.startswith(TORCHVISION_SEGMENTERS):
+            super().check_model()
 
     def build_model(self) -> nn.Module:
         return segmenter(self.config, self.facts)
@@ -42,36 +45,25 @@ class Segmenter(OnImages):
             scores = scores["out" if "out" in scores else "logits"]
         return functional.interpolate(scores.float(), batch["image"].shape[1:3], mode="bilinear")
 
-    def _counted(self, batch: Tensors) -> torch.Tensor:
-        return (batch["mask"] != self.facts["ignore"]) & batch["valid"][:, None, None]
-
-    def _loss(self, logits: torch.Tensor, batch: Tensors, smoothing: float) -> tuple[torch.Tensor, torch.Tensor]:
-        counted = self._counted(batch)
-        targets = batch["mask"].masked_fill(~counted, -1)
-        total = functional.cross_entropy(logits, targets, ignore_index=-1, reduction="sum", label_smoothing=smoothing)
-        return total, counted.sum()
-
     def loss(self, model: nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._loss(self.logits(model, batch), batch, self._smoothing)
+        targets = self._targets(batch)
+        return cross_entropy(self.logits(model, batch), targets, self._smoothing), (targets != IGNORED).sum()
+
+    def _targets(self, batch: Tensors) -> torch.Tensor:
+        mask = batch["mask"]
+        return mask.masked_fill((mask == self.facts["ignore"]) | ~batch["valid"][:, None, None], IGNORED)
 
     def evaluate(self, model: nn.Module, batch: Tensors) -> dict[str, Any]:
-        logits, counted = self.logits(model, batch), self._counted(batch)
-        total, pixels = self._loss(logits, batch, 0)
-        pairs = confusion.count(batch["mask"][counted], logits.argmax(dim=1)[counted], self.num_outputs)
-        return {"loss": total, "terms": pixels, "confusion": pairs}
+        logits, targets = self.logits(model, batch), self._targets(batch)
+        counted = targets != IGNORED
+        truth, predicted = targets[counted], logits.argmax(dim=1)[counted]
+        sums = {"loss": cross_entropy(logits, targets), "pixel_accuracy": (truth == predicted).sum()}
+        return sums | {"terms": len(truth), "confusion": confusion.count(truth, predicted, self.num_outputs)}
 
     def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
-        pixels, ignored = max(1, sums["terms"]), self.facts["classes"][self.facts["ignore"] :][:1]
+        means, ignored = super().metrics(sums), self.facts["classes"][self.facts["ignore"] :][:1]
         overlaps = [own["iou"] for own in self.per_class(sums)["classes"] if own["class"] not in ignored]
-        right = sum(count for (truth, predicted), count in sums["confusion"].items() if truth == predicted)
-        return {
-            "loss": sums["loss"] / pixels,
-            "miou": float(np.mean(overlaps or [0])),
-            "pixel_accuracy": right / pixels,
-        }
-
-    def per_class(self, sums: Mapping[str, Any]) -> dict[str, Any]:
-        return confusion.report(sums["confusion"], self.facts["classes"])
+        return {"loss": means["loss"], "miou": float(np.mean(overlaps or [0]))} | means
 
     def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
         rows = zip(self.logits(model, batch), batch["frame"], batch["stored_size"].tolist(), strict=True)

@@ -20,21 +20,26 @@ def token_inputs(batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
     return batch["input_ids"], batch["attention_mask"].long()
 
 
-def text_logits(model: nn.Module, inputs: tuple[torch.Tensor, ...], batch: Tensors) -> torch.Tensor:
+def text_logits(model: nn.Module, batch: Tensors) -> torch.Tensor:
     """Calls a model on ids and their mask. The two texts of a pair are told apart for a model that can take that."""
     config = getattr(getattr(model, "module", model), "config", None)
     takes_types = "token_type_ids" in batch and getattr(config, "type_vocab_size", 0) > 1
-    ids, mask = inputs
-    return logits_of(
-        model(ids, attention_mask=mask, **{"token_type_ids": batch["token_type_ids"]} if takes_types else {})
-    )
+    types = {"token_type_ids": batch["token_type_ids"]} if takes_types else {}
+    ids, mask = token_inputs(batch)
+    return logits_of(model(ids, attention_mask=mask, **types))
 
 
 class OnText(Objective):
     """An objective whose `model.name` is the small transformer or one of Hugging Face's."""
 
+    kind = "SequenceClassification"  # see `text_model`
+
     def check_model(self) -> None:
         check_text_model(self.config.name, self.facts)
+
+    def build_model(self) -> nn.Module:
+        name, pretrained, args = self.config.name, self.config.pretrained, self.config.args
+        return text_model(self.kind, name, self.facts, pretrained=pretrained, num_classes=self.num_outputs, **args)
 
     def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
         """Saves a Hugging Face model and its tokenizer for `from_pretrained`."""
@@ -53,12 +58,8 @@ class OnText(Objective):
 
 
 class TextClassifier(OnText, Classifier):
-    def build_model(self) -> nn.Module:
-        config, num_classes = self.config, len(self.facts["classes"])
-        return text_model(config.name, self.facts, pretrained=config.pretrained, num_classes=num_classes, **config.args)
-
     def inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
         return token_inputs(batch)
 
     def logits(self, model: nn.Module, batch: Tensors) -> torch.Tensor:
-        return text_logits(model, self.inputs(batch), batch)
+        return text_logits(model, batch)

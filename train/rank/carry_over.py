@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from headrace.errors import HeadraceError
-from train.models.heads import Shapes, shapes_of, shared_classes, with_shared_rows
+from train.models.heads import Shapes, copy_classes, shapes_of, shared_classes
 from train.models.text import Encoder
 from train.models.vision import timm_architecture
 from train.objectives.base import Objective
@@ -19,11 +19,13 @@ log = logging.getLogger("headrace")
 Growth = tuple[int, ...]  # by how much each axis of a head's tensor grows with one more class
 
 
-def start_from(model: nn.Module, saved: Mapping[str, Any], objective: Objective) -> None:
-    """Loads the saved weights into the objective's `model`. Raises if they are those of another architecture."""
-    facts, current = objective.facts, model.state_dict()
-    before = {"task": facts["task"], "classes": facts["classes"]} | {k: v for k, v in saved.items() if k != "model"}
-    trained = _with_positions_resized(model, saved["model"])
+def starting_model(objective: Objective, saved: Mapping[str, Any] | None) -> nn.Module:
+    """Builds the model, with the weights of any `saved` one. Raises if they are those of another architecture."""
+    model, facts = objective.create_model(), objective.facts
+    if not saved:
+        return model
+    before = {"task": facts["task"], "classes": facts["classes"], **saved}
+    current, trained = model.state_dict(), _with_positions_resized(model, saved["model"])
     common, shared = current.keys() & trained.keys(), shared_classes(before, facts)
     is_unchanged = before["task"] == facts["task"] and list(before["classes"]) == list(facts["classes"])
     head: dict[str, Growth] = {}
@@ -31,15 +33,18 @@ def start_from(model: nn.Module, saved: Mapping[str, Any], objective: Objective)
         head = _growing_tensors(model, objective) or _guessed_head(model, objective, before, trained)
     _check_architecture(objective, before, shapes_of(model), trained, set(head))
     loaded = {name: trained[name] for name in common - head.keys()}
-    for name in common & head.keys() if shared else ():
-        loaded[name] = _carried(name, current[name], trained[name], head[name], before, objective)
-    model.load_state_dict(loaded, strict=False)
     if head and shared:
-        log.info(
-            f"model.init_from: {len(shared):,} of the {len(facts['classes']):,} classes keep their trained weights."
-        )
+        classes = len(facts["classes"])
+        log.info(f"model.init_from: {len(shared):,} of the {classes:,} classes keep their trained weights.")
+        if objective.has_background_class:
+            shared = {0: 0} | {new + 1: old + 1 for new, old in shared.items()}
+        for name in common & head.keys():
+            added = classes - len(before["classes"])
+            loaded[name] = _carried(name, current[name], trained[name], head[name], shared, added)
     elif head:
         log.info("model.init_from: its head was for other outputs, so this one starts fresh.")
+    model.load_state_dict(loaded, strict=False)
+    return model
 
 
 def _with_positions_resized(model: nn.Module, trained: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -96,20 +101,17 @@ def _guessed_head(
 
 
 def _carried(
-    name: str, fresh: torch.Tensor, trained: torch.Tensor, growth: Growth, before: Mapping[str, Any], now: Objective
+    name: str, fresh: torch.Tensor, trained: torch.Tensor, growth: Growth, shared: Mapping[int, int], added: int
 ) -> torch.Tensor:
-    """One of a head's tensors, with the trained rows of the classes that both models have."""
-    shared, added = shared_classes(before, now.facts), len(now.facts["classes"]) - len(before["classes"])
+    """One of a head's tensors, with the trained rows of the `shared` classes. The head has `added` more than before."""
     axes = [axis for axis, step in enumerate(growth) if step]
     expected = [size - added * step for size, step in zip(fresh.shape, growth, strict=True)]
-    if len(axes) != 1 or list(trained.shape) != expected or len(fresh.movedim(axes[0], 0)) % growth[axes[0]]:
+    if len(axes) != 1 or list(trained.shape) != expected or fresh.shape[axes[0]] % growth[axes[0]]:
         return fresh  # it has no rows that belong to one class
-    if now.has_background_class:
-        shared = {0: 0} | {new + 1: old + 1 for new, old in shared.items()}
-    are_adjacent = "bbox_pred" in name  # Faster R-CNN's four numbers of a box for each class
-    return with_shared_rows(
-        fresh, trained, shared, axis=axes[0], rows_per_class=growth[axes[0]], are_adjacent=are_adjacent
-    )
+    (axis,), carried = axes, fresh.clone()
+    adjacent = "bbox_pred" in name  # Faster R-CNN's four numbers of a box for each class
+    copy_classes(carried.movedim(axis, 0), trained.movedim(axis, 0), shared, growth[axis], adjacent=adjacent)
+    return carried
 
 
 def _check_architecture(

@@ -13,12 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from headrace.config.training_settings import RunSettings, Train
 from headrace.errors import HeadraceError, suggest
 from headrace.loader.device import Tensors
+from headrace.migrate import Stored
 from headrace.order.draws import derive
 from headrace.samples.global_random import seed_globals
 from train.events import Validated, metric_sign
 from train.objectives.base import Objective
-from train.rank import weights
+from train.rank.carry_over import starting_model
 from train.rank.updates import Updater
+from train.rank.weights import freeze, frozen_norms
 
 log = logging.getLogger("headrace")
 
@@ -56,39 +58,26 @@ def _with_contiguous_inputs(model: torch.nn.Module, inputs: tuple[Any, ...]) -> 
     return tuple(value.contiguous() if torch.is_tensor(value) else value for value in inputs)
 
 
-def _on_cpu(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+def weights_on_cpu(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
 
 
-class RankLearner:
+class Learner:
     """One rank's model, its optimizer, and the progress that a checkpoint saves with them."""
 
-    def __init__(
-        self,
-        objective: Objective,
-        model: torch.nn.Module,
-        updater: Updater,
-        config: Train,
-        *,
-        seed: int,
-        batch_size: int,
-    ) -> None:
-        self.objective, self.model, self.updater = objective, model, updater
+    def __init__(self, objective: Objective, updater: Updater, config: Train, *, seed: int, batch_size: int) -> None:
+        self.objective, self.updater = objective, updater
+        self.model, self.final_model = updater.model, updater.final_model
         self._config, self._seed, self._batch_size = config, seed, batch_size
-        self.device = next(model.parameters()).device
+        self.device = next(self.model.parameters()).device
         self.rank = distributed.get_rank() if distributed.is_initialized() else 0
         self._world_size = distributed.get_world_size() if distributed.is_initialized() else 1
-        self._frozen_norms = weights.frozen_norms(model)
+        self._frozen_norms = frozen_norms(self.model)
         self._is_layout_settled = not objective.config.target  # Headrace's own models all take channels-last
         self.step = 0  # the number of steps done
         self.validated: Validated | None = None  # the latest validation
         self.best: dict[str, Any] | None = None  # the metric, value, step and epoch of the best epoch's validation
         self._counts = torch.zeros(len(objective.counters), dtype=torch.int64, device=self.device)
-
-    @property
-    def final_model(self) -> torch.nn.Module:
-        """The model that is validated and saved: the average, if one is kept."""
-        return self.updater.average.model if self.updater.average else self.model
 
     @cached_property
     def _training_model(self) -> Any:
@@ -103,12 +92,12 @@ class RankLearner:
 
     def _settle_layout(self, batch: Tensors) -> None:
         """Tries a user's model on its first batch of images, and gives up channels-last if it calls `view` on that."""
-        self._is_layout_settled = True
-        if not batch.keys() & {"image", "view_0"}:
+        was_settled, self._is_layout_settled = self._is_layout_settled, True
+        if was_settled or not batch.keys() & {"image", "view_0"}:
             return
         try:
             _seed_generators(self._seed, "step", self.step, self.rank)  # a lazy module draws its weights here
-            with torch.no_grad(), self.autocast():
+            with torch.no_grad(), autocast(self.device, self._config.precision):
                 self.objective.loss(self.model.eval(), batch)
         except Exception as error:  # any other error is for the real step to show, if it has it too
             if "view size is not compatible" in str(error):
@@ -117,16 +106,12 @@ class RankLearner:
                     model.to(memory_format=torch.contiguous_format)
                     model.register_forward_pre_hook(_with_contiguous_inputs)
 
-    def weights(self) -> dict[str, torch.Tensor]:
-        """The state dict of `final_model`, on the CPU."""
-        return _on_cpu(self.final_model)
-
     def state(self) -> dict[str, Any]:
         """Returns the content of a checkpoint, which `restore` takes back."""
         return {
             "step": self.step,
-            "model": _on_cpu(self.model),
-            **({"average": self.weights()} if self.updater.average else {}),
+            "model": weights_on_cpu(self.model),
+            **({"average": weights_on_cpu(self.final_model)} if self._config.ema_decay else {}),
             "validated": self.validated and self.validated._asdict(),
             "best": self.best,
             "counts": dict(zip(self.objective.counters, self._counts.tolist(), strict=True)),
@@ -136,24 +121,20 @@ class RankLearner:
     def restore(self, state: dict[str, Any]) -> None:
         self.step, self.best = state["step"], state["best"]
         self.model.load_state_dict(state["model"])
-        if self.updater.average:
+        if self._config.ema_decay:
             self.final_model.load_state_dict(state.get("average", state["model"]))
         self.updater.restore(state)
         self.validated = state["validated"] and Validated(**state["validated"])
         self._counts = self._counts.new_tensor([state["counts"][name] for name in self.objective.counters])
 
-    def autocast(self) -> torch.autocast:
-        return autocast(self.device, self._config.precision)
-
     def train_step(self, batch: Tensors) -> torch.Tensor:
         """Trains on this rank's part of a step, and returns the global batch's mean loss. Every rank must call it."""
-        if not self._is_layout_settled:
-            self._settle_layout(batch)
+        self._settle_layout(batch)
         _seed_generators(self._seed, "step", self.step, self.rank)
         self._training_model.train()
         for module in self._frozen_norms:
             module.eval()
-        with self.autocast():
+        with autocast(self.device, self._config.precision):
             total, terms = self.objective.loss(self._training_model, batch)
         counts = [(batch[name] * batch["valid"]).sum() for name in self.objective.counters]
         sums = torch.stack([value.detach().float() for value in (total, terms, *counts)])
@@ -170,7 +151,9 @@ class RankLearner:
     def validate(self, batches: Iterable[Tensors]) -> Validated:
         """Scores this rank's batches, and returns the metrics of all ranks together. Every rank must call it."""
         if self._world_size > 1:
-            self._wait_for_ranks()  # an error here would end the run while rank 0 is still saving its checkpoint
+            # Waits for all ranks, since an error here would end the run while rank 0 is still saving its checkpoint.
+            distributed.all_reduce(token := self._counts.new_zeros(1))
+            token.item()
             for buffer in self.final_model.buffers():  # every rank scores the model that is saved: rank 0's
                 if buffer.is_contiguous():
                     distributed.broadcast(buffer, 0)
@@ -178,37 +161,29 @@ class RankLearner:
         sources = self.objective.facts.get("sources", [])
         by_source: list[dict[str, Any]] = [{} for _ in sources or [None]]
         for batch in batches:
-            if not self._is_layout_settled:
-                self._settle_layout(batch)
+            self._settle_layout(batch)
             for source, own in _each_source(batch) if sources else [(0, batch)]:
-                with self.autocast():
+                with autocast(self.device, self._config.precision):
                     sums = {"rows": own["valid"].sum(), **self.objective.evaluate(self.final_model, own)}
                 by_source[source] = _total([by_source[source], sums])
-        self.validated = self._scores(sources, [self._sum_over_ranks(sums) for sums in by_source])
-        return self.validated
-
-    def _scores(self, sources: list[str], by_source: list[dict[str, Any]]) -> Validated:
-        """Turns the sums of each source into metrics. Without `data.sources`, there is one entry and no name."""
+        by_source = [self._sum_over_ranks(sums) for sums in by_source]
         totals = _total(by_source)
         rows = totals.pop("rows")
         metrics, source_rows = self.objective.metrics(totals), {}
-        for source, sums in zip(sources, by_source, strict=False):
+        for name, sums in zip(sources, by_source, strict=False):  # without `data.sources`, the one entry has no name
             if sums:
-                source_rows[source] = sums.pop("rows")
-                metrics |= {f"{source}/{name}": value for name, value in self.objective.metrics(sums).items()}
-        return Validated(self.step, rows, metrics, source_rows or None, self.objective.per_class(totals))
-
-    def _wait_for_ranks(self) -> None:
-        distributed.all_reduce(token := self._counts.new_zeros(1))
-        token.item()
+                source_rows[name] = sums.pop("rows")
+                metrics |= {f"{name}/{metric}": value for metric, value in self.objective.metrics(sums).items()}
+        per_class = self.objective.per_class(totals)
+        self.validated = Validated(self.step, rows, metrics, source_rows or None, per_class or None)
+        return self.validated
 
     def _sum_over_ranks(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         """Adds up every rank's sums, in the order of the ranks. Tensors become plain numbers."""
-        rank_sums = {name: value.item() if torch.is_tensor(value) else value for name, value in sums.items()}
-        gathered: list[Any] = [rank_sums]
+        own = {name: value.item() if torch.is_tensor(value) else value for name, value in sums.items()}
+        gathered = [own] * self._world_size
         if self._world_size > 1:
-            gathered = [None] * self._world_size
-            distributed.all_gather_object(gathered, rank_sums)
+            distributed.all_gather_object(gathered, own)
         return _total(gathered)
 
     def note_epoch(self, validated: Validated, epoch: int) -> bool:
@@ -228,23 +203,15 @@ class RankLearner:
 
 
 def build_learner(
-    settings: RunSettings,
-    objective: Objective,
-    device: torch.device,
-    *,
-    total_steps: int,
-    start: Mapping[str, Any] | None = None,
-) -> RankLearner:
+    settings: RunSettings, objective: Objective, device: torch.device, total_steps: int, start: Stored | None = None
+) -> Learner:
     """Builds the model on `device`. `start` is the content of a `model.pt` to take the first weights from."""
     _seed_generators(settings.seed, "weights")
-    model = weights.starting_model(objective, start)
-    weights.freeze(model, settings.model.freeze)
+    model = starting_model(objective, start)
+    freeze(model, settings.model.freeze)
     model.to(device)
     if not any(parameter.ndim > 4 for parameter in model.parameters()):
         model.to(memory_format=torch.channels_last)
     config = settings.train
     updater = Updater(model, config, optimizer=settings.optimizer, schedule=settings.schedule, total_steps=total_steps)
-    return RankLearner(objective, model, updater, config, seed=settings.seed, batch_size=settings.loader.batch_size)
-
-
-Learner = build_learner
+    return Learner(objective, updater, config, seed=settings.seed, batch_size=settings.loader.batch_size)

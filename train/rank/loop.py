@@ -13,12 +13,12 @@ from headrace.order.tickets import TRAINING
 from headrace.samples.base import Batch
 from train.events import OnEvent, Progress, Stopped, StopRequested
 from train.rank.job import Job
-from train.rank.learner import RankLearner, build_learner
+from train.rank.learner import Learner, build_learner
 from train.rank.memory import explaining_memory
 from train.rank.recorder import Recorder
-from train.rank.weights import check_nothing_is_left_random, read_model_file
-from train.state.checkpoints import Checkpoints
-from train.state.patience import out_of_patience
+from train.rank.weights import check_nothing_is_left_random
+from train.state.checkpoints import Checkpoints, read_model_file
+from train.state.resume import out_of_patience
 
 _PROGRESS_SECONDS = 0.25
 
@@ -35,25 +35,26 @@ def run_rank(
         torch.cuda.set_device(device)
     if threads:
         torch.set_num_threads(threads)
+    image_size = job.objective.facts.get("image_size")
     torch.backends.cudnn.benchmark = "image_size" in job.objective.facts  # every batch has one shape
     with explaining_memory(job.settings), ExitStack() as cleanup:
-        image_size = job.objective.facts.get("image_size")
         device_batches = on_device(batches, device, image_size=image_size, ahead=device.type != "cpu")
         if job.other_work:
             job.other_work.run(job, device_batches, device, on_event)
             return
-        learner = _load_learner(job, device)
-        recorder = Recorder(job, learner, on_event if learner.rank == 0 else None, cleanup)
+        learner, recorder = _load_learner(job, device), None
+        if learner.rank == 0 and job.step_range.stop_step:  # a job that only evaluates writes nothing
+            recorder = Recorder(job.settings.logging, job.run, learner, cleanup, run_yaml=job.settings.as_yaml())
         try:
-            if _fit(learner, device_batches, job, recorder):
+            if _fit(job, learner, device_batches, recorder, on_event if learner.rank == 0 else lambda event: None):
                 next(device_batches, None)  # lets the stream finish and free its actors
         except StopRequested:
-            if learner.step:
+            if recorder and learner.step:
                 recorder.save()
             on_event(Stopped(learner.step))
 
 
-def _load_learner(job: Job, device: torch.device) -> RankLearner:
+def _load_learner(job: Job, device: torch.device) -> Learner:
     """Builds the learner, from the checkpoint if the job resumes, and otherwise from any `model.init_from`."""
     settings, run, start_step = job.settings, job.run, job.step_range.start_step
     checkpoint = Checkpoints(run.storage, run.url).at(start_step) if start_step else None
@@ -62,13 +63,13 @@ def _load_learner(job: Job, device: torch.device) -> RankLearner:
     if not checkpoint and job.step_range.stop_step:  # a run begins, where `evaluate` has no steps
         check_nothing_is_left_random(job.objective, start)
     total_steps = job.step_range.first_step_of(settings.train.epochs)
-    learner = build_learner(settings, job.objective, device, total_steps=total_steps, start=start)
+    learner = build_learner(settings, job.objective, device, total_steps, start)
     if checkpoint:
         learner.restore(checkpoint)
     return learner
 
 
-def _fit(learner: RankLearner, batches: Iterator[Tensors], job: Job, recorder: Recorder) -> bool:
+def _fit(job: Job, learner: Learner, batches: Iterator[Tensors], recorder: Recorder | None, on_event: OnEvent) -> bool:
     """Runs the phases of the step range. Returns True if it ran them all, and False if `train.patience` ended it."""
     step_range, config = job.step_range, job.settings.train
     seconds = wait_seconds = reported_at = 0.0
@@ -76,9 +77,11 @@ def _fit(learner: RankLearner, batches: Iterator[Tensors], job: Job, recorder: R
         if split != TRAINING:
             validated = learner.validate(islice(batches, len(steps)))
             # Only whole epochs compete for best.pt, so that stopping mid-epoch changes nothing that follows.
-            epoch = step_range.epoch_of(learner.step)
-            recorder.save(best=step_range.ends_epoch(learner.step) and learner.note_epoch(validated, epoch))
-            recorder.report(validated)
+            ends_epoch = step_range.ends_epoch(learner.step)
+            is_best = ends_epoch and learner.note_epoch(validated, step_range.epoch_of(learner.step))
+            if recorder:  # first, since a search may stop the run on hearing of the event
+                recorder.save(validated, is_best=is_best)
+            on_event(validated)
             if out_of_patience(learner.best, learner.step, step_range, config.patience):
                 return False
             continue
@@ -93,23 +96,21 @@ def _fit(learner: RankLearner, batches: Iterator[Tensors], job: Job, recorder: R
 
             ends_phase = step == steps[-1]
             checkpoint_due = ends_phase or learner.step % config.checkpoint_every == 0
-            progress_due = ended > reported_at + _PROGRESS_SECONDS
-            if checkpoint_due or progress_due:
-                _check_finite(loss, step)
+            if checkpoint_due or ended > reported_at + _PROGRESS_SECONDS:
+                if not loss.isfinite():
+                    raise HeadraceError(
+                        f"The loss is {loss.item()} at step {step}. Lower optimizer.lr, or set train.clip_grad_norm; "
+                        "the last checkpoint is from before."
+                    )
                 samples = (step - step_range.start_step) * job.settings.loader.batch_size
-                recorder.report(Progress(learner.step, loss.item(), samples, seconds, wait_seconds))
+                progress = Progress(learner.step, loss.item(), samples, seconds, wait_seconds)
+                if recorder:
+                    recorder.progress(progress)
+                on_event(progress)
                 reported_at = time.perf_counter()
                 seconds += reported_at - ended  # reading the loss waits for a GPU to catch up
-            if checkpoint_due:
+            if recorder and checkpoint_due:
                 recorder.save()  # also before a validation, which may fail; a resume then begins with it
-            if ends_phase:
+            if recorder and ends_phase:
                 recorder.inspect(batch)
     return True
-
-
-def _check_finite(loss: torch.Tensor, step: int) -> None:
-    if not loss.isfinite():
-        raise HeadraceError(
-            f"The loss is {loss.item()} at step {step}. Lower optimizer.lr, or set train.clip_grad_norm; "
-            "the last checkpoint is from before."
-        )

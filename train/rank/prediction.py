@@ -21,7 +21,8 @@ from train.events import OnEvent, Progress, Stopped, StopRequested
 from train.objectives.base import as_column
 from train.rank.job import Job
 from train.rank.learner import autocast
-from train.rank.weights import load_trained, read_model_file
+from train.rank.weights import trained_model
+from train.state.checkpoints import read_model_file
 from train.state.predictions import Predictions, kept_rows
 
 _PROGRESS_SECONDS = 0.25
@@ -44,7 +45,7 @@ class Prediction:
     def run(self, job: Job, batches: Iterator[Tensors], device: torch.device, on_event: OnEvent) -> None:
         settings, steps = job.settings, range(job.step_range.start_step, job.step_range.stop_step)
         saved = read_model_file(job.run.storage, str(settings.model.init_from))
-        model = load_trained(job.objective.create_model(), saved).to(device)
+        model = trained_model(job.objective, saved).to(device)
         features = _watch_last_layer(model) if self.options.embeddings else None
         is_first = not distributed.is_initialized() or distributed.get_rank() == 0
         tables, step, began, reported_at = [], steps.start, time.perf_counter(), 0.0

@@ -1,44 +1,133 @@
-"""What rank 0 records of a run: events, dashboards, checkpoints and the best model."""
+"""What rank 0 records of a run: checkpoints, the best model, `metrics.jsonl`, TensorBoard and Weights & Biases."""
 
-from contextlib import ExitStack
+import copy
+import logging
+import tempfile
+import warnings
+from contextlib import ExitStack, redirect_stdout
+from hashlib import sha256
+from io import StringIO
+from pathlib import Path
 
+import numpy as np
+import torch
+import yaml
+
+from headrace.config.extras import optional
+from headrace.config.training_settings import Logging
+from headrace.errors import first_line
+from headrace.images.contact_sheet import contact_sheet
 from headrace.loader.device import Tensors
-from train.events import OnEvent, Progress, Validated
-from train.rank.dashboards import Dashboards
-from train.rank.job import Job
-from train.rank.learner import RankLearner
-from train.state.checkpoints import Checkpoints, save_model
+from headrace.urls import scheme
+from train.events import Progress, Validated
+from train.rank.learner import Learner, weights_on_cpu
+from train.rank.metrics_file import NAME, MetricsFile, speeds
+from train.state.checkpoints import Checkpoints, save_tensors
+from train.state.run_dir import RunDir
+
+log = logging.getLogger("headrace")
+
+_SHOWN_SAMPLES = 16
+_HISTOGRAM_VALUES = 100_000  # a larger parameter is subsampled
 
 
 class Recorder:
-    """Reports events and writes a run's files. Without `on_event`, as on every rank but 0, it does nothing.
+    """Writes a run's checkpoints, and the dashboards that `logging` enables. `cleanup` closes those.
 
-    For a job that only evaluates, it reports events but writes nothing.
+    Logs are written on this node. For a remote `run.dir`, they are copied there at each checkpoint.
     """
 
-    def __init__(self, job: Job, learner: RankLearner, on_event: OnEvent | None, cleanup: ExitStack) -> None:
-        self._job, self._learner, self._on_event = job, learner, on_event
-        self._checkpoints = Checkpoints(job.run.storage, job.run.url)
-        self._dashboards = None
-        if on_event and job.step_range.stop_step:
-            self._dashboards = Dashboards(
-                job.settings.logging, job.run, learner, cleanup, run_yaml=job.settings.as_yaml()
-            )
+    def __init__(self, config: Logging, run: RunDir, learner: Learner, cleanup: ExitStack, *, run_yaml: str) -> None:
+        """`run_yaml` has the run's settings, for Weights & Biases to show."""
+        self._run, self._learner = run, learner
+        self._is_remote = scheme(run.url) != "file"
+        self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._is_remote else run.url)
+        self._needs_graph = learner.step == 0
+        self._previous_progress: Progress | None = None
+        self._writer = self._wandb = None
+        self._metrics_file = MetricsFile(run, learner.step, self._folder)
+        cleanup.callback(self._flush)
+        if config.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
 
-    def report(self, event: Progress | Validated) -> None:
-        if self._dashboards:  # first, since a search may stop the run on hearing of the event
-            self._dashboards.log(event)
-        if self._on_event:
-            self._on_event(event)
+            # A resumed run hides what was logged after its checkpoint.
+            writer = SummaryWriter(self._folder / "tensorboard", purge_step=learner.step + 1 if learner.step else 0)
+            self._writer = cleanup.enter_context(writer)
+        if config.wandb:
+            options = {"project": "headrace", "name": run.url.rpartition("/")[2], "resume": "allow"}
+            options |= {"id": sha256(f"{run}{run.record()}".encode()).hexdigest()[:16], "dir": str(self._folder)}
+            wandb = optional("wandb", "logging.wandb=true")
+            # wandb's own metadata would record the command line, secrets included.
+            quiet = wandb.Settings(silent=True, x_disable_meta=True, console="off")
+            shown = yaml.safe_load(run_yaml)
+            self._wandb = wandb.init(**{**options, "settings": quiet, "config": shown, **config.wandb_args})
+            cleanup.callback(self._wandb.finish)
 
+    def progress(self, event: Progress) -> None:
+        """Logs the loss and the learning rate. Speeds are measured since the previous event."""
+        scalars = {"train/loss": event.loss, "train/learning_rate": self._learner.updater.rate}
+        self._metrics_file.add_progress(event, scalars)
+        self._plot(event.step, scalars | speeds(self._previous_progress, event))
+        self._previous_progress = event
+
+    def save(self, validated: Validated | None = None, *, is_best: bool = False) -> None:
+        """Saves a checkpoint, and logs the validation that it follows, if any. If that `is_best`, it saves best.pt."""
+        run, learner = self._run, self._learner
+        if is_best:
+            best = {"model": weights_on_cpu(learner.final_model), **learner.objective.description()}
+            save_tensors(run.storage, f"{run.url}/best.pt", best)
+        Checkpoints(run.storage, run.url).save(learner.state())
+        if validated:
+            scalars = {f"validation/{name}": value for name, value in validated.metrics.items()}
+            self._metrics_file.add(validated.step, scalars)
+            self._plot(validated.step, scalars)
+        self._flush()
+
+    def _plot(self, step: int, scalars: dict[str, float]) -> None:
+        if self._writer:
+            for name, value in scalars.items():
+                self._writer.add_scalar(name, value, step)
+        if self._wandb:
+            self._wandb.log(scalars, step=step)
+
+    @torch.no_grad()
     def inspect(self, batch: Tensors) -> None:
-        if self._dashboards:
-            self._dashboards.inspect(batch)
+        """Writes histograms of the weights, and the batch's first rows with the model's predictions, to TensorBoard.
 
-    def save(self, *, best: bool = False) -> None:
-        """Saves a checkpoint and flushes the dashboards. With `best`, it first saves the model as `best.pt`."""
-        if self._dashboards:
-            if best:
-                save_model(self._job.run, "best.pt", self._learner.weights(), self._job.objective.description())
-            self._checkpoints.save(self._learner.state())
-            self._dashboards.flush()
+        In a new run, the first call also writes the graph. The model is left in evaluation mode, with its weights
+        unchanged.
+        """
+        if not self._writer:
+            return
+        learner, step = self._learner, self._learner.step
+        for name, parameter in learner.model.named_parameters():
+            stride = 1 + parameter.numel() // _HISTOGRAM_VALUES
+            values = parameter.detach().flatten()[::stride].float()
+            if parameter.requires_grad and len(values) and values.isfinite().all():
+                self._writer.add_histogram(f"weights/{name}", values, step, bins=64)
+        first_rows = {name: value[:_SHOWN_SAMPLES] if np.ndim(value) else value for name, value in batch.items()}
+        learner.model.eval()
+        if shown := learner.objective.show(learner.model, first_rows):
+            predictions, notes = shown
+            drawn = first_rows | predictions
+            arrays = {name: value.cpu().numpy() for name, value in drawn.items() if torch.is_tensor(value)}
+            sheet = contact_sheet(arrays, learner.objective.facts["classes"], notes)
+            self._writer.add_image("samples", np.array(sheet), step, dataformats="HWC")
+        if self._needs_graph:
+            self._needs_graph = False
+            if traceable := learner.objective.traceable(copy.deepcopy(learner.model), first_rows):
+                try:
+                    with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
+                        self._writer.add_graph(*traceable, use_strict_trace=False)
+                except Exception as error:  # tracing fails in as many ways as there are models
+                    log.info(f"TensorBoard gets no graph: the model cannot be traced ({first_line(error)[:100]}).")
+
+    def _flush(self) -> None:
+        self._metrics_file.flush()
+        if self._writer:
+            self._writer.flush()
+        if not self._is_remote:
+            return
+        for path in self._folder.rglob("*"):
+            if path.is_file() and (path.name == NAME or path.suffix == ".wandb" or "tfevents" in path.name):
+                self._run.write(str(path.relative_to(self._folder)), path.read_bytes())

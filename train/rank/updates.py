@@ -1,5 +1,6 @@
-"""Turns losses into weight updates: schedule, loss scaling, accumulation and clipping."""
+"""Turns losses into weight updates: schedule, loss scaling, accumulation, clipping and the moving average."""
 
+import copy
 import inspect
 import json
 import math
@@ -14,7 +15,22 @@ from headrace.config.targets import instantiate, resolve
 from headrace.config.training_settings import Train
 from headrace.errors import HeadraceError
 from headrace.pipeline.recipe import as_json
-from train.rank.average import Average
+
+_AVERAGE_RAMP_UPDATES = 10
+
+
+@torch.no_grad()
+def _average_into(average: nn.Module, latest: nn.Module, decay: float) -> None:
+    """Floats are blended, and other buffers are copied. Tied weights count once."""
+    pairs = zip([*average.parameters(), *average.buffers()], [*latest.parameters(), *latest.buffers()], strict=True)
+    blended, others = [], []
+    for own, other in pairs:
+        if own.is_floating_point():
+            blended.append(own)
+            others.append(other)
+        else:
+            own.copy_(other)
+    torch._foreach_lerp_(blended, others, 1 - decay)
 
 
 class Updater:
@@ -33,7 +49,9 @@ class Updater:
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         device = next(model.parameters()).device
         self._optimizer = instantiate(optimizer, "optimizer", self._groups(model))
-        self.average = Average(model, config.ema_decay) if config.ema_decay else None
+        self.model = model
+        # What is validated and saved: under `train.ema_decay`, a moving average of the weights and buffers.
+        self.final_model = copy.deepcopy(model).requires_grad_(False) if config.ema_decay else model
         self._group_weight = torch.zeros((), device=device)  # the mean weight of the group's steps, so far
         self._base_rates = [group["lr"] for group in self._optimizer.param_groups]
         self._scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
@@ -76,12 +94,13 @@ class Updater:
         accumulate = self._config.accumulate
         update, step_in_group = divmod(step, accumulate)
         group_steps = min(accumulate, self._total_steps - update * accumulate)  # the run's last group may be short
-        if weight is not None and accumulate > 1:
+        weight = weight if accumulate > 1 else None
+        if weight is not None:
             loss = loss * weight
             self._group_weight = weight / group_steps + (self._group_weight if step_in_group else 0)
         self._scaler.scale(loss / group_steps).backward()
         if step_in_group + 1 >= group_steps:
-            if weight is not None and accumulate > 1:
+            if weight is not None:
                 gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
                 torch._foreach_div_(gradients, torch.where(self._group_weight > 0, self._group_weight, 1))
             self._update_weights(update)
@@ -97,8 +116,8 @@ class Updater:
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
-        if self.average:
-            self.average.update(update)
+        if decay := self._config.ema_decay:  # it is lower early on, so that the starting weights soon stop counting
+            _average_into(self.final_model, self.model, min(decay, (1 + update) / (_AVERAGE_RAMP_UPDATES + update)))
         self._advance_scheduler()
 
     def _advance_scheduler(self) -> None:

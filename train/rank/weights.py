@@ -8,35 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from headrace import migrate
 from headrace.errors import HeadraceError, suggest
-from headrace.lake.storage import Storage
 from headrace.order.draws import derive
 from headrace.samples.global_random import seed_globals
-from headrace.urls import redact_url
 from train.models.text import SMALL_TRANSFORMER
 from train.objectives.base import Objective
-from train.rank.carry_over import start_from
-from train.state.checkpoints import load_tensors
-
-
-def read_model_file(storage: Storage, url: str) -> dict[str, Any]:
-    """Loads the file that `model.init_from` names, and checks that it holds a model."""
-    way_out = "Give the model.pt or best.pt of a run."
-    if not storage.exists(url) or not storage.stat(url):
-        raise HeadraceError(redact_url(f"model.init_from={url} is not a file. {way_out}"))
-    saved = load_tensors(storage, url, way_out=way_out)
-    if not isinstance(saved.get("model"), Mapping):
-        raise HeadraceError(redact_url(f"model.init_from={url} holds no `model`. {way_out}"))
-    return migrate.model(saved)
-
-
-def starting_model(objective: Objective, start: Mapping[str, Any] | None) -> nn.Module:
-    """Builds the model. `start` is the content of a `model.pt` to take its weights from."""
-    model = objective.create_model()
-    if start:
-        start_from(model, start, objective)
-    return model
+from train.rank.carry_over import starting_model
 
 
 def _checksums(model: nn.Module) -> dict[str, int]:
@@ -76,8 +53,9 @@ def check_nothing_is_left_random(objective: Objective, start: Mapping[str, Any] 
         )
 
 
-def load_trained(model: nn.Module, saved: Mapping[str, Any]) -> nn.Module:
-    """Loads all of the saved tensors, and returns the model in evaluation mode."""
+def trained_model(objective: Objective, saved: Mapping[str, Any]) -> nn.Module:
+    """Builds the model with all of the saved tensors, in evaluation mode."""
+    model = objective.create_model()
     try:
         model.load_state_dict(saved["model"])
     except RuntimeError as error:
@@ -89,23 +67,22 @@ def load_trained(model: nn.Module, saved: Mapping[str, Any]) -> nn.Module:
     return model.eval()
 
 
-def _matching(model: nn.Module, patterns: Sequence[str]) -> list[str]:
-    """The names of the parameters that a pattern matches, or that lie in a module it matches."""
-    names, matching = [name for name, _ in model.named_parameters()], list[str]()
+def _matching(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Parameter]:
+    """The parameters that a pattern matches, or that lie in a module it matches."""
+    parameters, matching = dict(model.named_parameters()), {}
     for pattern in patterns:
-        matched = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
-        if not matched:
-            top_level_names = dict.fromkeys(name.partition(".")[0] for name in names)
+        names = [name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        if not names:
+            top_level_names = dict.fromkeys(name.partition(".")[0] for name in parameters)
             raise HeadraceError(f"model.freeze: {pattern} matches no parameter. {suggest(pattern, top_level_names)}")
-        matching += matched
-    return list(dict.fromkeys(matching))
+        matching |= {name: parameters[name] for name in names}
+    return matching
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    parameters = dict(model.named_parameters())
-    for name in _matching(model, patterns):
-        parameters[name].requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
+    for parameter in _matching(model, patterns).values():
+        parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise HeadraceError("model.freeze leaves nothing to train. Narrow its patterns.")
 
 

@@ -7,8 +7,8 @@ import io
 import logging
 import re
 import zipfile
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from headrace import migrate
 from headrace.errors import Damaged, HeadraceError, first_line
@@ -16,15 +16,12 @@ from headrace.lake.storage import Storage
 from headrace.urls import redact_url
 from train.state.run_dir import RunDir
 
-if TYPE_CHECKING:
-    import torch
-
 log = logging.getLogger("headrace")
 
 VERSION = 1
 _FOLDER_ATTRIBUTE = 0x10  # of a zip's member; Torch would skip such a one, and leave its tensor unset
 _STATE = {"step", "model", "optimizer", "validated", "best", "counts", "gradients", "scaler", "scheduler"}
-_CHECKPOINT_NAME = re.compile(r"step-(\d+)\.pt")
+_CHECKPOINT_NAME = re.compile(r"step-\d+\.pt")
 _KEPT_CHECKPOINTS = 2  # older checkpoints are removed
 
 
@@ -35,10 +32,6 @@ def save_tensors(storage: Storage, url: str, content: dict[str, Any]) -> None:
     torch.serialization.set_crc32_options(True)  # whatever the user's code has set
     torch.save({"version": VERSION, **content}, buffer)
     storage.write(url, buffer.getbuffer())
-
-
-def save_model(run: RunDir, name: str, weights: dict[str, "torch.Tensor"], description: dict[str, Any]) -> None:
-    save_tensors(run.storage, f"{run.url}/{name}", {"model": weights, **description})
 
 
 def _verify(content: io.BytesIO) -> None:
@@ -77,6 +70,17 @@ def load_tensors(storage: Storage, url: str, *, way_out: str) -> dict[str, Any]:
     return loaded
 
 
+def read_model_file(storage: Storage, url: str) -> dict[str, Any]:
+    """Loads the file that `model.init_from` names, and checks that it holds a model."""
+    way_out = "Give the model.pt or best.pt of a run."
+    if not storage.exists(url) or not storage.stat(url):
+        raise HeadraceError(redact_url(f"model.init_from={url} is not a file. {way_out}"))
+    saved = load_tensors(storage, url, way_out=way_out)
+    if not isinstance(saved.get("model"), Mapping):
+        raise HeadraceError(redact_url(f"model.init_from={url} holds no `model`. {way_out}"))
+    return migrate.model(saved)
+
+
 def check_best(run: RunDir, state: dict[str, Any]) -> None:
     """Warns if the checkpoint `state` records a best epoch, but its `best.pt` is gone or damaged."""
     if not state["best"]:
@@ -90,14 +94,8 @@ def check_best(run: RunDir, state: dict[str, Any]) -> None:
         log.warning(error)
 
 
-def _oldest_first(names: Iterable[str]) -> list[str]:
-    """Those of the names that are checkpoints'."""
-    steps = {name: int(match[1]) for name in names if (match := _CHECKPOINT_NAME.fullmatch(name))}
-    return sorted(steps, key=steps.__getitem__)
-
-
 class Checkpoints:
-    """A run's `checkpoints` folder. Each file is named after its `step`, the number of batches trained on."""
+    """A run's `checkpoints` folder. Each file is named after its `step`, so that the names sort by age."""
 
     def __init__(self, storage: Storage, run_dir: str) -> None:
         self._storage, self._folder = storage, f"{run_dir}/checkpoints"
@@ -108,11 +106,11 @@ class Checkpoints:
     def latest(self) -> dict[str, Any] | None:
         """Loads the newest sound checkpoint, and sets aside any damaged ones after it. Raises if all are damaged."""
         damaged: dict[str, Damaged] = {}
-        for name in reversed(_oldest_first(self._storage.walk(self._folder))):
+        for name in sorted(filter(_CHECKPOINT_NAME.fullmatch, self._storage.walk(self._folder)), reverse=True):
             try:
-                state = self._load(f"{self._folder}/{name}", way_out="")
+                state = self._load(url := f"{self._folder}/{name}", way_out="")
             except Damaged as error:
-                damaged[f"{self._folder}/{name}"] = error
+                damaged[url] = error
                 continue
             for url, cause in damaged.items():
                 log.warning(f"{cause} Going back to step {state['step']}, and keeping that file as {url}.damaged")
@@ -143,5 +141,5 @@ class Checkpoints:
         save_tensors(self._storage, self._url(state["step"]), state)
         names = list(self._storage.walk(self._folder))
         drafts = [name for name in names if name.startswith(".step-")]  # left by a kill during a write
-        for name in _oldest_first(names)[:-_KEPT_CHECKPOINTS] + drafts:
+        for name in sorted(filter(_CHECKPOINT_NAME.fullmatch, names))[:-_KEPT_CHECKPOINTS] + drafts:
             self._storage.remove(f"{self._folder}/{name}")

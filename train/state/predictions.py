@@ -78,17 +78,16 @@ class Predictions:
         bad_rows = 0
         for name in self._names():
             if _PART.fullmatch(name):
-                errors = self.storage.call(f"{self.url}/{name}", _read_errors)
-                bad_rows += len(errors) - errors.null_count
+                bad_rows += self.storage.call(f"{self.url}/{name}", _count_errors)
             elif name.startswith(".part-"):  # left by a kill during a write
                 self.storage.remove(f"{self.url}/{name}")
         self.storage.write(f"{self.url}/{_DONE}", b"")
         return bad_rows
 
 
-def _read_errors(filesystem: Any, path: str) -> pa.ChunkedArray:
+def _count_errors(filesystem: Any, path: str) -> int:
     with filesystem.open(path) as file:
-        return pq.ParquetFile(file).read(["error"])["error"]
+        return len(pq.ParquetFile(file).read(["error"])["error"].drop_null())
 
 
 def kept_rows(index: Index, storage: Storage, start: int, stop: int) -> pa.Table:

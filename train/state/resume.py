@@ -12,8 +12,15 @@ from headrace.pipeline.pipeline import Pipeline
 from headrace.pipeline.timeline import Timeline
 from headrace.samples.tables import index_splits, tables_of
 from headrace.samples.task_columns import task_class
-from train.state.patience import out_of_patience
 from train.state.run_dir import RunDir
+
+
+def out_of_patience(best: dict[str, Any] | None, step: int, step_range: StepRange, patience: int | None) -> bool:
+    """Whether `patience` whole epochs have passed between the best validation and `step`, which `step_range` holds."""
+    if not (best and patience):
+        return False
+    best_epoch = best.get("epoch", step_range.epoch_of(best["step"]))  # an older checkpoint has only the step
+    return step_range.epoch_of(step) - best_epoch >= patience
 
 
 def steps_left(pipe: Pipeline, config: Train, state: dict[str, Any] | None) -> StepRange | None:
@@ -30,11 +37,8 @@ def steps_left(pipe: Pipeline, config: Train, state: dict[str, Any] | None) -> S
     was_validated = (state["validated"] or {}).get("step") == step
     if step_range.val_steps and ends_phase and not was_validated:
         return replace(step_range, validates_first=True)
-    if step >= step_range.stop_step:
-        return None
-    if out_of_patience(state["best"], step, step_range, config.patience):
-        return None
-    return step_range
+    is_done = step >= step_range.stop_step or out_of_patience(state["best"], step, step_range, config.patience)
+    return None if is_done else step_range
 
 
 def pipeline_for(step: int, pipe: Pipeline, config: Train, run: RunDir) -> Pipeline:

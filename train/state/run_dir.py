@@ -35,6 +35,7 @@ _CHECKSUM = "checksum"  # of those fields. The first release wrote none
 _BAD_ROW = TypeAdapter(BadRowRecord)
 _STATE = "index/state.json"
 _SPLITS = ("training", "validation")
+_WAY_OUT = "Restore it, or give a new run.dir."
 
 
 def _strict(value: Any) -> Any:
@@ -63,8 +64,11 @@ class RunDir:
         except FileNotFoundError:
             return None
 
+    def write(self, name: str, content: bytes | memoryview) -> None:
+        self.storage.write(f"{self.url}/{name}", content)
+
     def write_json(self, name: str, value: Any) -> None:
-        self.storage.write(f"{self.url}/{name}", json.dumps(_strict(value), indent=2).encode() + b"\n")
+        self.write(name, json.dumps(_strict(value), indent=2).encode() + b"\n")
 
     def locked(self) -> AbstractContextManager[folder_lock.Check]:
         """Keeps a second run out of the folder. It gives a function that raises if one has taken over all the same."""
@@ -83,8 +87,7 @@ class RunDir:
 
     def record(self) -> dict[str, Any] | None:
         """Returns the `run.json` that `begin` saved, or None if the folder holds no run."""
-        content = self.read("run.json")
-        if content is None:
+        if (content := self.read("run.json")) is None:
             return None
         try:
             record = json.loads(content)
@@ -93,12 +96,9 @@ class RunDir:
             raise Damaged(f"{self}/run.json is damaged, or is not a Headrace run's. Give another run.dir.") from None
         if version != VERSION:
             raise HeadraceError(f"run.dir={self} has format version {version}; upgrade Headrace to open it.")
-        checksum = record.pop(_CHECKSUM, None)
-        if {name: type(value) for name, value in record.items()} != _FIELDS or checksum not in (
-            None,
-            _checksum(record),
-        ):
-            raise Damaged(f"{self}/run.json is damaged, or has been edited. Restore it, or give a new run.dir.")
+        checksum, kinds = record.pop(_CHECKSUM, None), {name: type(value) for name, value in record.items()}
+        if kinds != _FIELDS or checksum not in (None, _checksum(record)):
+            raise Damaged(f"{self}/run.json is damaged, or has been edited. {_WAY_OUT}")
         return record
 
     def refuse_if_training_run(self) -> None:
@@ -110,13 +110,9 @@ class RunDir:
         self.storage.remove(f"{self.url}/bad_rows.jsonl")
         indexes = dict(zip(_SPLITS, timeline.tables(timeline.phases[0]).indexes, strict=False))
         for name, index in indexes.items():
-            self.storage.write(f"{self.url}/index/{name}.npz", save_index(index))
-        record = {
-            "version": VERSION,
-            "recipe": as_json(timeline.recipe),
-            "splits": [*indexes],
-            "classes": timeline.classes,
-        }
+            self.write(f"index/{name}.npz", save_index(index))
+        recipe = as_json(timeline.recipe)
+        record = {"version": VERSION, "recipe": recipe, "splits": [*indexes], "classes": timeline.classes}
         self.write_json("run.json", record | {_CHECKSUM: _checksum(record)})
 
     def save_state(self, state: dict[str, Any]) -> None:
@@ -131,17 +127,13 @@ class RunDir:
                 state = json.loads(self.read(_STATE) or b"")
                 if state[_CHECKSUM] == _checksum(state["history"]):
                     return replace(Timeline.of_state(state, "training"), recipe=recipe)
-            raise Damaged(f"{self}/{_STATE} is missing or damaged. Restore it, or give a new run.dir.")
-        saved = {name: self.read(f"index/{name}.npz") for name in record["splits"]}
-        if None in saved.values():
-            raise HeadraceError(
-                f"Cannot resume {self}: its index folder is missing. Restore it, or give a new run.dir."
-            )
-        indexes = [load_index(content or b"", f"{self}/index/{name}.npz") for name, content in saved.items()]
+            raise Damaged(f"{self}/{_STATE} is missing or damaged. {_WAY_OUT}")
+        try:
+            urls = [f"{self.url}/index/{name}.npz" for name in record["splits"]]
+            indexes = [load_index(self.storage.read(url), redact_url(url)) for url in urls]
+        except FileNotFoundError:
+            raise HeadraceError(f"Cannot resume {self}: its index folder is missing. {_WAY_OUT}") from None
         return Timeline.of(recipe, Tables(indexes, record["classes"], []))
-
-    def save_settings(self, settings: RunSettings) -> None:
-        self.storage.write(f"{self.url}/config.yaml", settings.as_yaml().encode())
 
     def bad_rows(self) -> list[BadRowRecord]:
         """Returns the rows of the report. A damaged line is left out, and its row is found again when it is met."""
@@ -149,13 +141,10 @@ class RunDir:
         for line in lines:
             with suppress(ValidationError):
                 bad_rows.append(_BAD_ROW.validate_json(line))
-        if len(bad_rows) < len(lines):
+        if damaged := len(lines) - len(bad_rows):
             self.save_bad_rows(bad_rows)
-            log.warning(
-                f"{self}/bad_rows.jsonl has {len(lines) - len(bad_rows):,} damaged line(s), which are left out."
-            )
+            log.warning(f"{self}/bad_rows.jsonl has {damaged:,} damaged line(s), which are left out.")
         return bad_rows
 
     def save_bad_rows(self, bad_rows: list[BadRowRecord]) -> None:
-        report = "".join(json.dumps(bad_row._asdict()) + "\n" for bad_row in bad_rows)
-        self.storage.write(f"{self.url}/bad_rows.jsonl", report.encode())
+        self.write("bad_rows.jsonl", "".join(json.dumps(row._asdict()) + "\n" for row in bad_rows).encode())

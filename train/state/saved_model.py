@@ -7,12 +7,12 @@ and a user names their own code again.
 import inspect
 import json
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from headrace.config.pipeline_settings import Task, Text
-from headrace.config.section import Target
+from headrace.config.pipeline_settings import BatchMix, Task, Text
+from headrace.config.section import Section, Target
 from headrace.config.shipped import built_in_task, defaults
 from headrace.config.targets import arguments, resolve, walk
 from headrace.config.training_settings import Model, RunSettings
@@ -25,12 +25,21 @@ from train.state.tokenizers import check_saved_tokenizer
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w+|headrace\.(Letterbox|Cover)")
 _TRANSFORM_PACKAGES = ("albumentations.augmentations.", "albumentations.core.composition", "torchvision.transforms.")
 
+SomeSection = TypeVar("SomeSection", bound=Section)
 
-def require_table(settings: RunSettings, saved: dict[str, Any]) -> None:
-    """Raises if no table was named, unless the model was trained on the bundled sample that then takes its place."""
-    data = settings.data
-    if data.is_stand_in and application.is_bundled(data.val_path or data.path) and not saved["trained_on_sample"]:
-        raise HeadraceError("Give the table to run the model on: data.path=…, or data=sample for the bundled sample.")
+
+def changed(settings: SomeSection, values: dict[str, Any]) -> SomeSection:
+    """A copy with other values, which are given by dotted names and are not validated."""
+    for key, value in values.items():
+        name, _, rest = key.partition(".")
+        own = changed(getattr(settings, name), {rest: value}) if rest else value
+        settings = settings.model_copy(update={name: own})
+    return settings
+
+
+def objective_states(task: Task, fact: str) -> bool:
+    """Reads one of the flags of the task's `Objective`, without building it."""
+    return bool(task.objective and getattr(resolve(task.objective, "task.objective"), fact, False))
 
 
 def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
@@ -43,68 +52,49 @@ def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
         raise HeadraceError(f"model.init_from was trained with model._target_={target or 'null'}. Set that.")
     task, decoding = _task(settings.task, saved), saved.get("decoding", {})
     model: dict[str, Any] = {"init_from": settings.model.init_from}
-    if not (task.objective and getattr(resolve(task.objective, "task.objective"), "pretrained_changes_layers", False)):
+    if not objective_states(task, "pretrained_changes_layers"):
         model["pretrained"] = False  # the saved weights replace the published ones
-    data = _unless_changed(settings, "data", image_bits=decoding.get("image_bits"))
-    table = settings.data.model_copy(update=data | {"refresh": False})
-    if table.is_auto("box_format") and saved.get("box_format"):  # it stays `auto`, as this table's fields may differ
-        table = table.with_chosen(box_format=saved["box_format"])
-    loader = _unless_changed(settings, "loader", fast_path=decoding.get("fast_path"))
-    changes: dict[str, Any] = {
-        "task": task,
-        "data": table,
-        "model": Model.model_validate(saved["model_config"] | model),
-        "loader": settings.loader.model_copy(update=loader | {"drop_last": False}),
-        "shuffle": settings.shuffle.model_copy(update={"enabled": False, "lanes": 1}),
-        "sampling": settings.sampling.model_copy(update={"balance": False, "weight": None}),
-        "batch_mix": type(settings.batch_mix)(),
-        "train": settings.train.model_copy(update={"ema_decay": None}),
-    }
+    changes: dict[str, Any] = {"task": task, "model": Model.model_validate(saved["model_config"] | model)}
+    if settings.data.is_auto("box_format") and saved.get("box_format"):
+        # It stays `auto`, as this table's fields may differ.
+        changes["data"] = settings.data.with_chosen(box_format=saved["box_format"])
+    for section, name in (("data", "image_bits"), ("loader", "fast_path")):
+        own = getattr(settings, section)
+        if decoding.get(name) is not None and (own.is_auto(name) or getattr(own, name) == defaults()[section][name]):
+            changes[f"{section}.{name}"] = decoding[name]
+    changes |= dict.fromkeys(("data.refresh", "loader.drop_last", "shuffle.enabled", "sampling.balance"), False)
+    changes |= {"shuffle.lanes": 1, "sampling.weight": None, "batch_mix": BatchMix(), "train.ema_decay": None}
     if saved.get("image_size"):
         changes |= _transforms(settings, saved)
-    if "tokenizer" in saved:  # the user's text.tokenizer wins, since the saved one's folder may have moved
-        tokenizer = settings.text.tokenizer or saved["tokenizer"]
-        check_saved_tokenizer(tokenizer, saved)
-        changes["text"] = Text.model_validate(
-            defaults()["text"]
-            | {name: saved[name] for name in Text.model_fields if name in saved}
-            | {"tokenizer": tokenizer, "bucket": False, "max_length": _max_length(settings.text, saved)}
-        )
-    return settings.model_copy(update=changes)
+    if "tokenizer" in saved:
+        changes["text"] = _text(settings.text, saved)
+    return changed(settings, changes)
 
 
-def _max_length(given: Text, saved: dict[str, Any]) -> int:
-    if given.is_auto("max_length"):
-        return saved["max_length"]
-    if given.max_length > saved["max_length"]:
+def _text(given: Text, saved: dict[str, Any]) -> Text:
+    """The user's `text.tokenizer` wins, since the saved one's folder may have moved."""
+    check_saved_tokenizer(tokenizer := given.tokenizer or saved["tokenizer"], saved)
+    max_length = saved["max_length"] if given.is_auto("max_length") else given.max_length
+    if max_length > saved["max_length"]:
         raise HeadraceError(
-            f"text.max_length={given.max_length} is more than the {saved['max_length']} tokens on which "
+            f"text.max_length={max_length} is more than the {saved['max_length']} tokens on which "
             "model.init_from was trained. Lower it, or leave it out."
         )
-    return given.max_length
-
-
-def _unless_changed(settings: RunSettings, section: str, **saved: Any) -> dict[str, Any]:
-    """Those of a section's saved values whose settings the user has left at their defaults."""
-    own, usual = getattr(settings, section), defaults()[section]
-    return {
-        name: value
-        for name, value in saved.items()
-        if value is not None and (own.is_auto(name) or getattr(own, name) == usual[name])
-    }
+    trained = defaults()["text"] | {name: saved[name] for name in Text.model_fields if name in saved}
+    return Text.model_validate(trained | {"tokenizer": tokenizer, "bucket": False, "max_length": max_length})
 
 
 def _task(given: Task, saved: dict[str, Any]) -> Task:
     """The saved task: a built-in one by its name, if the user has left `task` alone, and otherwise the user's."""
-    if given.name == saved.get("task"):
+    if given.name == (name := saved.get("task")):
         task = given
-    elif not (built_in := built_in_task(saved.get("task"))):
+    elif not (built_in := built_in_task(name)):
         raise HeadraceError(
-            f"The model was trained with task={saved.get('task')}, which is not one of Headrace's. Set that as you did "
+            f"The model was trained with task={name}, which is not one of Headrace's. Set that as you did "
             "for training: by its config, or with task.name and task.samples._target_."
         )
     elif given != Task.model_validate(built_in_task("classify")):
-        raise HeadraceError(f"model.init_from was trained with task={saved.get('task')}. Set that.")
+        raise HeadraceError(f"model.init_from was trained with task={name}. Set that.")
     else:
         task = Task.model_validate(built_in)
     samples = _with_arguments(task.samples, saved.get("task_arguments", {}), "task.samples")

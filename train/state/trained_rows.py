@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from headrace.config.pipeline_settings import Data
-from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable
@@ -51,9 +50,9 @@ def record(training: Index, val_fraction: float, val_key: str | None) -> Record:
     return {"val_fraction": val_fraction, "val_key": val_key, "tables": tables}
 
 
-def of_run(settings: RunSettings, storage: Storage) -> Record | None:
-    """The record of a model that has none in it, if `model.init_from` still lies in the folder of its run."""
-    folder = str(settings.model.init_from).rpartition("/")[0]
+def of_run(storage: Storage, model_url: str) -> Record | None:
+    """The record of a model that has none in it, if it still lies in the folder of its run."""
+    folder = model_url.rpartition("/")[0]
     if not all(storage.exists(f"{folder}/{name}") for name in ("run.json", "index/training.npz")):
         return None
     recipe = json.loads(storage.read(f"{folder}/run.json"))["recipe"]

@@ -22,27 +22,8 @@ def check_ranks(settings: RunSettings, pipe: Pipeline) -> None:
     pipe.split.batcher.rank_batch_size(ranks)
 
 
-def uses_text_model(settings: RunSettings) -> bool:
-    objective = settings.task.objective
-    return bool(objective and getattr(resolve(objective, "task.objective"), "uses_text_model", False))
-
-
-def check_training_settings(settings: RunSettings, pipe: Pipeline) -> None:
-    """Raises or warns for the mistakes that can be found without Torch."""
-    if settings.train.patience and not pipe.validation:
-        raise HeadraceError("train.patience needs validation rows. Set data.val_fraction, val_filter or val_path.")
-    if settings.model.text != defaults()["model"]["text"] and not uses_text_model(settings):
-        log.warning(f"model.text has no effect with task={settings.task.name}.")
-    if settings.train.monitor != "auto" and not pipe.validation:
-        log.warning("train.monitor has no effect without validation rows.")
-    if settings.logging.wandb:
-        require("wandb", "logging.wandb=true")
-    elif settings.logging.wandb_args:
-        log.warning("logging.wandb_args has no effect with logging.wandb=false.")
-
-
-def check_optimizer(settings: RunSettings) -> None:
-    """Raises unless the optimizer and its schedule exist, take their arguments, and suit the loop. It imports Torch."""
+def check_training_settings(settings: RunSettings, *, validates: bool, uses_text_model: bool) -> None:
+    """Raises for a setting that cannot work, and warns of one that has no effect."""
     for setting, target in {"optimizer": settings.optimizer, "schedule": settings.schedule}.items():
         check_arguments(target, setting)
         step_method = getattr(resolve(target, setting), "step", lambda: None)
@@ -52,3 +33,13 @@ def check_optimizer(settings: RunSettings) -> None:
     decays = "weight_decay" in inspect.signature(resolve(settings.optimizer, "optimizer")).parameters
     if not settings.train.decay_norms_and_biases and not decays:
         log.warning("train.decay_norms_and_biases has no effect with an optimizer that has no weight_decay.")
+    if settings.train.patience and not validates:
+        raise HeadraceError("train.patience needs validation rows. Set data.val_fraction, val_filter or val_path.")
+    if settings.model.text != defaults()["model"]["text"] and not uses_text_model:
+        log.warning(f"model.text has no effect with task={settings.task.name}.")
+    if settings.train.monitor != "auto" and not validates:
+        log.warning("train.monitor has no effect without validation rows.")
+    if settings.logging.wandb:
+        require("wandb", "logging.wandb=true")
+    elif settings.logging.wandb_args:
+        log.warning("logging.wandb_args has no effect with logging.wandb=false.")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from headrace.config.section import Classes
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
@@ -15,45 +16,37 @@ from headrace.samples.tables import Tables, join_sources
 from headrace.samples.task_columns import selections
 from train.events import OnEvent, Validated
 from train.rank.job import Job
-from train.rank.weights import read_model_file
 from train.state import trained_rows
 from train.state.run_dir import RunDir
-from train.state.saved_model import as_trained, require_table
+from train.state.saved_model import changed
 from train.workflows.fit import Launch, on_engine
+from train.workflows.loading import open_for_table
 from train.workflows.objective import build_objective
-from train.workflows.results import save_confusion, validation_result
-from train.workflows.trained_columns import with_trained_columns
-
-
-def _with_only_sources(settings: RunSettings, names: list[str]) -> RunSettings:
-    sources = {name: settings.data.sources[name].model_copy(update={"weight": None}) for name in names}
-    return settings.model_copy(update={"data": settings.data.model_copy(update={"sources": sources})})
+from train.workflows.results import save_result, validation_result
 
 
 def _scored_tables(settings: RunSettings, run: RunDir, saved: dict[str, Any]) -> tuple[RunSettings, Tables]:
     """Indexes the rows to score, under the model's classes. They stand in for both splits."""
-    trained = saved.get("trained_rows") or trained_rows.of_run(settings, run.storage)
+    trained = saved.get("trained_rows") or trained_rows.of_run(run.storage, str(settings.model.init_from))
     if trained and settings.data.val_fraction and not settings.data.val_key:
-        settings = settings.model_copy(
-            update={"data": settings.data.model_copy(update={"val_key": trained["val_key"]})}
-        )
+        settings = changed(settings, {"data.val_key": trained["val_key"]})
     if validated := [name for name, own in settings.by_source().items() if len(selections(own)) > 1]:
-        settings = _with_only_sources(settings, validated)
+        sources = {name: changed(settings.data.sources[name], {"weight": None}) for name in validated}
+        settings = changed(settings, {"data.sources": sources})
     each = {}
     for name, own in (settings.by_source() or {"": settings}).items():
         *training, selection = selections(own)
         table = index_table(run.storage, replace(selection, classes=own.data.classes or tuple(saved["classes"])))
         if training and trained:
             trained_rows.refuse_if_scored(trained, own.data, table)
-        known = _classes_to_match(table, own, saved)
-        each[name] = Tables([_with_models_classes(table, own, saved | {"classes": known})] * 2, known, [])
+        known = _classes_to_match(table, own.data.classes, saved)
+        each[name] = Tables([_with_models_classes(table, own.data.classes, known, saved)] * 2, known, [])
     return settings, join_sources(settings, each)
 
 
-def _classes_to_match(table: IndexedTable, settings: RunSettings, saved: dict[str, Any]) -> list[Label]:
+def _classes_to_match(table: IndexedTable, given: Classes | None, saved: dict[str, Any]) -> list[Label]:
     """The model's classes. If they are numbers that a ClassLabel's names spell too, `data.classes` says which count."""
-    known, given = saved["classes"], settings.data.classes
-    names = classes.names_of(table)
+    known, names = saved["classes"], classes.names_of(table)
     are_numbers = all(isinstance(label, int) for label in known)
     # A model without `trained_rows` comes from a release that always took a ClassLabel's numbers.
     if not (names and are_numbers and set(names) <= set(map(str, known)) and "trained_rows" in saved):
@@ -67,18 +60,16 @@ def _classes_to_match(table: IndexedTable, settings: RunSettings, saved: dict[st
     return known if isinstance(given[0], int) else list(map(str, known))
 
 
-def _with_models_classes(table: IndexedTable, settings: RunSettings, saved: dict[str, Any]) -> Index:
+def _with_models_classes(
+    table: IndexedTable, given: Classes | None, known: list[Label], saved: dict[str, Any]
+) -> Index:
     """Bare numbers are named by `data.classes`, or else by the model's classes if it was trained on numbers too."""
     was_trained_on_text = "string" in saved.get("label_type", "string")
-    (table,) = classes.with_names([table], settings.data.classes or (None if was_trained_on_text else saved["classes"]))
-    if saved.get("task_arguments", {}).get("flags"):
-        return table.index
-    if unknown := classes.unknown_labels(table, saved["classes"]):
-        numbered = (
-            " If the labels are numbers, give their names as data.classes." if isinstance(unknown[0], int) else ""
-        )
+    (table,) = classes.with_names([table], given or (None if was_trained_on_text else known))
+    if not saved.get("task_arguments", {}).get("flags") and (unknown := classes.unknown_labels(table, known)):
+        hint = " If the labels are numbers, give their names as data.classes." if isinstance(unknown[0], int) else ""
         raise HeadraceError(
-            f"The model was not trained on the label {unknown[0]}. Leave its rows out with a filter.{numbered}"
+            f"The model was not trained on the label {unknown[0]}. Leave its rows out with a filter.{hint}"
         )
     return table.index
 
@@ -91,9 +82,7 @@ def evaluate(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Laun
     if not settings.model.init_from:
         raise HeadraceError("Give the model to score: model.init_from=runs/…/model.pt")
     run.refuse_if_training_run()
-    saved = read_model_file(run.storage, settings.model.init_from)
-    require_table(settings, saved)
-    settings = with_trained_columns(as_trained(settings, saved), run.storage, saved.get("columns", {}))
+    settings, saved = open_for_table(settings, run.storage)
     settings, tables = _scored_tables(settings, run, saved)
     # The job is one validation pass, with no training steps.
     pipe = build_pipeline(settings, epochs=1, tables=tables)
@@ -112,7 +101,4 @@ def evaluate(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Laun
         run.keep_private(settings, tables.indexes)
         job = Job(settings=settings, objective=build_objective(settings, pipe, saved), step_range=step_range, run=run)
         launch(job, pipe, keep_validations)
-        result = {"version": 1, **validation_result(validations[-1]._asdict())}
-        save_confusion(run, validations[-1]._asdict(), saved["classes"])
-        run.write_json("result.json", result)
-    return result
+        return save_result(run, validation_result(validations[-1]), validations[-1], saved["classes"])

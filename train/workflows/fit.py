@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from headrace.config.targets import resolve
 from headrace.config.training_settings import RunSettings
@@ -18,18 +18,15 @@ from headrace.pipeline.resume import Refusal, accepted
 from headrace.samples.tables import index_tables
 from train.events import OnEvent
 from train.rank.job import Job
-from train.state.checkpoints import Checkpoints, check_best, save_model
-from train.state.patience import out_of_patience
+from train.state.checkpoints import Checkpoints, check_best, save_tensors
 from train.state.resume import pipeline_for, steps_left, with_columns_if_present
 from train.state.run_dir import RunDir
+from train.state.saved_model import objective_states
 from train.state.tokenizers import vocabulary_digest
-from train.workflows.checks import check_ranks, check_training_settings, uses_text_model
-from train.workflows.objective import checked_objective, objective_facts
-from train.workflows.results import save_confusion, training_result
+from train.workflows.checks import check_ranks, check_training_settings
+from train.workflows.objective import objective_facts, objective_of
+from train.workflows.results import save_training_result
 from train.workflows.start import START, new_start, recorded_start
-
-if TYPE_CHECKING:
-    from train.objectives.base import Objective
 
 log = logging.getLogger("headrace")
 
@@ -66,11 +63,11 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
     facts |= start["facts"]
     if facts.get("tokenizer"):
         facts["vocabulary_digest"] = vocabulary_digest(facts["tokenizer"])
-    objective = checked_objective(settings, facts)
-    check_training_settings(settings, pipe)
+    objective = objective_of(settings, facts)
+    check_training_settings(settings, validates=bool(pipe.validation), uses_text_model=objective.uses_text_model)
     checkpoints = Checkpoints(run.storage, run.url)
     state = checkpoints.latest() or {}
-    start_step, patience = state.get("step", 0), settings.train.patience
+    start_step = state.get("step", 0)
     pipe = pipeline_for(start_step, pipe, settings.train, run)
     step_range = steps_left(pipe, settings.train, state)
     if start_step:
@@ -81,19 +78,18 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
         run.begin(replace(pipe.timeline, recipe=pipe.timeline.recipe | _model_recipe(settings) | {START: start}))
     while step_range:
         del state  # frees the weights while the ranks train
-        run.save_settings(settings)
+        run.write("config.yaml", settings.as_yaml().encode())
         launch(Job(settings=settings, objective=objective, step_range=step_range, run=run), pipe, on_event)
         state = checkpoints.latest() or {}
         pipe = pipeline_for(state["step"], pipe, settings.train, run)
         step_range = steps_left(pipe, settings.train, state) if pipe.refreshes else None
     weights = state.get("average", state["model"])
-    save_model(run, "model.pt", weights, objective.description())
-    _export(objective, weights, run)
-    save_confusion(run, state["validated"], objective.facts["classes"])
-    result = training_result(pipe, run, state, start_step)
-    result["stopped_early"] = out_of_patience(state["best"], state["step"], pipe.step_range(), patience)
-    run.write_json("result.json", result)
-    return result
+    save_tensors(run.storage, f"{run.url}/model.pt", {"model": weights, **objective.description()})
+    with tempfile.TemporaryDirectory() as folder:
+        objective.export(weights, Path(folder))
+        for path in sorted(Path(folder).rglob("*.*")):
+            run.write(str(path.relative_to(folder)), path.read_bytes())
+    return save_training_result(pipe, run, state, start_step, settings.train.patience)
 
 
 def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, dict[str, Any] | None]:
@@ -130,15 +126,8 @@ def _model_recipe(settings: RunSettings) -> dict[str, Any]:
         "optimizer": settings.optimizer.get("_target_"),
         "train.decay_norms_and_biases": settings.train.decay_norms_and_biases,
     }
-    if uses_text_model(settings):
+    if objective_states(settings.task, "uses_text_model"):
         recipe["model.text"] = settings.model.text
     if inspect.isclass(resolve(settings.schedule, "schedule")):  # its saved state would silently override these
         recipe |= {"schedule": settings.schedule, "optimizer, under a Torch scheduler,": settings.optimizer}
     return as_json(recipe)
-
-
-def _export(objective: "Objective", weights: dict[str, Any], run: RunDir) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        objective.export(weights, Path(folder))
-        for path in sorted(Path(folder).rglob("*.*")):
-            run.storage.write(f"{run.url}/{path.relative_to(folder)}", path.read_bytes())

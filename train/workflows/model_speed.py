@@ -1,8 +1,6 @@
 """Measures how fast a model trains when its data costs nothing."""
 
 import time
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -55,17 +53,15 @@ def samples_per_second(settings: RunSettings, pipe: Pipeline) -> float:
         except HeadraceError as error:
             return error
 
-    rate = measure() if settings.engine == "local" else _on_a_trainers_node(measure, ranks, settings.scale.wait_seconds)
+    if settings.engine == "local":
+        rate = measure()
+    else:
+        import ray
+
+        task = ray.remote(num_cpus=0, num_gpus=ranks.gpus, label_selector=ranks.labels or None, max_retries=0)(measure)
+        if not ray.wait([call := task.remote()], timeout=settings.scale.wait_seconds)[0]:
+            raise HeadraceError(f"it has not finished in scale.wait_seconds={settings.scale.wait_seconds:g}.")
+        rate = ray.get(call)
     if isinstance(rate, HeadraceError):
         raise rate
     return rate * settings.loader.batch_size
-
-
-def _on_a_trainers_node(function: Callable[[], Any], ranks: Ranks, wait_seconds: float) -> Any:
-    import ray
-
-    task = ray.remote(num_cpus=0, num_gpus=ranks.gpus, label_selector=ranks.labels or None, max_retries=0)(function)
-    call = task.remote()
-    if not ray.wait([call], timeout=wait_seconds)[0]:
-        raise HeadraceError(f"it has not finished in scale.wait_seconds={wait_seconds:g}.")
-    return ray.get(call)

@@ -10,43 +10,33 @@ from headrace.pipeline.pipeline import Pipeline
 from headrace.samples.task_columns import columns_read
 from headrace.urls import redact_settings
 from train.state import trained_rows
-from train.workflows.checks import check_optimizer, check_ranks
+from train.workflows.checks import check_ranks
 
 if TYPE_CHECKING:
     from train.objectives.base import Objective
 
 
-def build_objective(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any] | None = None) -> "Objective":
-    """Builds the task's model half, with the facts of its data half. Those of a `saved` model win."""
-    facts = objective_facts(settings, pipe, saved)
-    check_ranks(settings, pipe)
+def objective_of(settings: RunSettings, facts: dict[str, Any]) -> "Objective":
     return instantiate(settings.task.objective or {}, "task.objective", settings.model, facts)
 
 
-def checked_objective(settings: RunSettings, facts: dict[str, Any]) -> "Objective":
-    """Builds the objective for training, and checks the optimizer that is to train it."""
-    objective = instantiate(settings.task.objective or {}, "task.objective", settings.model, facts)
-    check_optimizer(settings)
-    return objective
+def build_objective(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any] | None = None) -> "Objective":
+    """Builds the task's model half, with the facts of its data half. Those of a `saved` model win."""
+    facts = objective_facts(settings, pipe)
+    facts |= {name: own for name, own in (saved or {}).items() if name in facts and name not in ("counters", "sources")}
+    check_ranks(settings, pipe)
+    return objective_of(settings, facts)
 
 
-def objective_facts(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Returns `Objective.facts`. Raises if the task has no model half."""
+def objective_facts(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]:
+    """Returns `Objective.facts`. With them, `model.pt` alone is enough to read another table and to label it alike."""
     if settings.task.objective is None:
         raise HeadraceError(f"task={settings.task.name} has no model. Use `headrace bench`, or set task.objective.")
-    samples = pipe.split.samples
-    facts = {"task": settings.task.name, "classes": pipe.classes, "counters": list(samples.counters), **samples.facts()}
-    facts |= _how_it_was_trained(settings, pipe)
-    facts |= {name: value for name, value in (saved or {}).items() if name in facts and name != "counters"}
-    return facts | ({"sources": pipe.sources} if pipe.sources else {})
-
-
-def _how_it_was_trained(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]:
-    """The facts by which `model.pt` alone is enough to read another table, and to give back its kind of labels."""
-    columns, given = columns_read(settings.each_table()[0]), arguments(settings.task.objective or {})
+    samples, columns = pipe.split.samples, columns_read(settings.each_table()[0])
+    given = arguments(settings.task.objective)
     redacted = redact_settings(given)  # an argument that holds a secret is left out
-    assert pipe.tables
-    facts: dict[str, Any] = {
+    facts = {"task": settings.task.name, "classes": pipe.classes, "counters": list(samples.counters), **samples.facts()}
+    facts |= {
         "columns": columns,
         "trained_rows": trained_rows.record(pipe.tables.indexes[0], settings.data.val_fraction, settings.data.val_key),
         "trained_on_sample": application.is_bundled(settings.data.path),
@@ -59,4 +49,4 @@ def _how_it_was_trained(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]
     if "label" in columns:
         kind = pipe.split.index.schema.field(columns["label"]).type
         facts["label_type"] = str(getattr(kind, "value_type", kind))
-    return facts
+    return facts | ({"sources": pipe.sources} if pipe.sources else {})

@@ -25,13 +25,11 @@ from train.events import OnEvent
 from train.objectives.base import Objective
 from train.rank.job import Job
 from train.rank.prediction import Prediction
-from train.rank.weights import read_model_file
 from train.state.predictions import ORIGIN, WORK, Predictions
 from train.state.run_dir import RunDir
-from train.state.saved_model import as_trained, require_table
+from train.state.saved_model import changed
 from train.workflows.fit import Launch, on_engine
-from train.workflows.loading import saved_objective
-from train.workflows.trained_columns import present_columns, with_trained_columns
+from train.workflows.loading import lacking_columns, open_for_table, saved_objective
 
 log = logging.getLogger("headrace")
 
@@ -54,9 +52,7 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
     _refuse_idle_settings(given)
     out = Predictions(storage, options.out)
     out.refuse_if_foreign()
-    saved = read_model_file(storage, given.model.init_from)
-    require_table(given, saved)
-    settings = with_trained_columns(as_trained(given, saved), storage, saved.get("columns", {}))
+    settings, saved = open_for_table(given, storage)
     objective = _objective(settings, saved, options)
     settings = _reading_inputs(settings, storage, objective, work_dir=f"{options.out}/{WORK}")
     selection = replace(selections(settings)[-1], optional=given.data.keep, never_matched=_WRITTEN)
@@ -85,18 +81,14 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
         pipe = build_pipeline(settings, epochs=1, tables=Tables([inputs] * 2, [], [])).validation
         assert pipe
         auto_rows = min(max(index.num_rows // _FILES, _FEWEST_FILE_ROWS), _MOST_FILE_ROWS)
-        work = Prediction(
-            options=options,
-            out=out,
-            kept=index.only(expand_patterns(given.data.keep, index.schema.names, _WRITTEN)),
-            file_steps=max(
-                1, (auto_rows if options.file_rows == "auto" else options.file_rows) // pipe.split.batcher.batch_size
-            ),
-        )
+        file_rows = auto_rows if options.file_rows == "auto" else options.file_rows
+        batch_size = pipe.split.batcher.batch_size
+        kept = index.only(expand_patterns(given.data.keep, index.schema.names, _WRITTEN))
+        work = Prediction(options=options, out=out, kept=kept, file_steps=max(1, file_rows // batch_size))
         job = Job(settings=settings, objective=objective, step_range=pipe.step_range(), run=run, other_work=work)
         if step_range := work.steps_left(job):
             if step_range.start_step:
-                log.info(f"Going on after {step_range.start_step * pipe.split.batcher.batch_size:,} rows.")
+                log.info(f"Going on after {step_range.start_step * batch_size:,} rows.")
             launch(replace(job, step_range=step_range), pipe, on_event)
         bad_rows = out.finish()
     storage.remove(run.url)
@@ -134,20 +126,18 @@ def _reading_inputs(settings: RunSettings, storage: Storage, objective: Objectiv
     roles, data = task_class(settings).roles, settings.data
     reads_text = "text" in roles
     if settings.task.name == "clip":  # its images can be embedded alone
-        reads_text = bool(present_columns(settings, storage, {data.columns["text"]}))
+        reads_text = not lacking_columns(data, storage, {data.columns["text"]})
     if reads_text:
         kind = "ImagesAndTexts" if "image" in roles else "Texts"
     else:
         kind = "FramedImages" if objective.predicts_positions else "Images"
-    read = ["image"] * ("image" in roles) + ["text", "text_pair"] * reads_text
-    columns = defaults()["data"]["columns"] | {role: name for role, name in data.columns.items() if role in read}
-    own = {"columns": columns, "keep": (), "max_bad_rows": sys.maxsize}
-    return settings.model_copy(
-        update={
-            "task": settings.task.model_copy(update={"samples": {"_target_": f"headrace.tasks.inputs.{kind}"}}),
-            "data": data.model_copy(update=own),
-            "views": defaults()["views"],
-            "text": settings.text if reads_text else type(settings.text).model_validate(defaults()["text"]),
-            "run": settings.run.model_copy(update={"dir": work_dir}),
-        }
-    )
+    is_read = {"image": "image" in roles, "text": reads_text, "text_pair": reads_text}
+    columns = defaults()["data"]["columns"] | {role: name for role, name in data.columns.items() if is_read.get(role)}
+    changes = {
+        "task.samples": {"_target_": f"headrace.tasks.inputs.{kind}"},
+        "data": changed(data, {"columns": columns, "keep": (), "max_bad_rows": sys.maxsize}),
+        "views": defaults()["views"],
+        "text": settings.text if reads_text else type(settings.text).model_validate(defaults()["text"]),
+        "run.dir": work_dir,
+    }
+    return changed(settings, changes)

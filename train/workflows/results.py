@@ -1,53 +1,56 @@
 """The content of `result.json`, and the picture beside it."""
 
 import io
+from collections import Counter
 from typing import Any
 
 from headrace.pipeline import accounts
 from headrace.pipeline.pipeline import Pipeline
 from headrace.samples.tables import newest
+from train.events import Validated
+from train.state.resume import out_of_patience
 from train.state.run_dir import RunDir
 from train.workflows.confusion_picture import confusion_picture
 
 
-def validation_result(validated: dict[str, Any] | None) -> dict[str, Any]:
+def validation_result(validated: Validated) -> dict[str, Any]:
     """Returns the `val_` entries, and those of each source under `sources`. `val_accuracy` is None if not measured."""
-    rows, metrics = (validated["rows"], validated["metrics"]) if validated else (0, {})
-    result: dict[str, Any] = {"val_rows": rows, "val_accuracy": None}
-    source_rows = (validated or {}).get("source_rows") or {}
-    sources = {name: {"val_rows": count} for name, count in source_rows.items()}
-    for name, value in metrics.items():
+    result: dict[str, Any] = {"val_rows": validated.rows, "val_accuracy": None}
+    sources: dict[str, Any] = {name: {"val_rows": count} for name, count in (validated.source_rows or {}).items()}
+    for name, value in validated.metrics.items():
         source, _, metric = name.partition("/")
         if source in sources and metric:
             sources[source][f"val_{metric}"] = value
         else:
             result[f"val_{name}"] = value
-    if per_class := (validated or {}).get("per_class"):
-        result["per_class"] = per_class["classes"]
+    if validated.per_class:
+        result["per_class"] = validated.per_class["classes"]
     return result | ({"sources": sources} if sources else {})
 
 
-def save_confusion(run: RunDir, validated: dict[str, Any] | None, classes: list[Any]) -> None:
-    """Draws `confusion.png`, if the validation has counted which classes were taken for which."""
-    if cells := ((validated or {}).get("per_class") or {}).get("confusion"):
+def save_result(run: RunDir, result: dict[str, Any], validated: Validated, classes: list[Any]) -> dict[str, Any]:
+    """Writes `result.json` and returns it. It draws `confusion.png` if validation has counted the mistaken classes."""
+    if cells := (validated.per_class or {}).get("confusion"):
         content = io.BytesIO()
         confusion_picture(cells, classes).save(content, "PNG")
-        run.storage.write(f"{run.url}/confusion.png", content.getbuffer())
+        run.write("confusion.png", content.getbuffer())
+    result = {"version": 1, **result}
+    run.write_json("result.json", result)
+    return result
 
 
-def training_result(pipe: Pipeline, run: RunDir, state: dict[str, Any], start_step: int) -> dict[str, Any]:
+def save_training_result(
+    pipe: Pipeline, run: RunDir, state: dict[str, Any], start_step: int, patience: int | None
+) -> dict[str, Any]:
     """`state` is the last checkpoint."""
-    index, bad_rows, packing = (
-        newest(pipe.split.index, pipe.settings.data),
-        run.bad_rows(),
-        accounts.of_packing(pipe.split),
-    )
+    index, packing = newest(pipe.split.index, pipe.settings.data), accounts.of_packing(pipe.split)
+    bad_rows = Counter(bad_row.split for bad_row in run.bad_rows())
     dropped_rows = 0 if packing else pipe.split.batcher.dropped_rows
-    validation = validation_result(state["validated"])
+    validated = Validated(**state["validated"]) if state["validated"] else Validated(state["step"], 0, {})
+    validation = validation_result(validated)
     scores = validation.pop("sources", {})
     sources = {name: own | scores.get(name, {}) for name, own in accounts.of_sources(pipe.split, state["step"]).items()}
-    return {
-        "version": 1,
+    result = {
         "steps": state["step"],
         "resumed_from_step": start_step,
         **validation,
@@ -58,10 +61,12 @@ def training_result(pipe: Pipeline, run: RunDir, state: dict[str, Any], start_st
             "filtered": index.found_rows - index.num_rows,
             "in_each_epoch": index.num_rows - dropped_rows - packing.get("rows_too_long", 0),
             "dropped_at_tail": dropped_rows,
-            "replaced": sum(bad_row.split == "training" for bad_row in bad_rows),
-            "masked_in_validation": sum(bad_row.split == "validation" for bad_row in bad_rows),
+            "replaced": bad_rows["training"],
+            "masked_in_validation": bad_rows["validation"],
         },
         **({} if index.table_version is None else {"table_version": index.table_version}),
         **({"packing": packing} if packing else {}),
         **({"sources": sources} if sources else {}),
+        "stopped_early": out_of_patience(state["best"], state["step"], pipe.step_range(), patience),
     }
+    return save_result(run, result, validated, pipe.classes)

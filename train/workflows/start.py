@@ -10,6 +10,7 @@ from headrace.config.targets import walk
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.urls import redact_url
+from train.state.checkpoints import read_model_file
 from train.state.run_dir import RunDir
 from train.state.tokenizers import check_published_tokenizer, check_saved_tokenizer
 
@@ -25,8 +26,6 @@ def new_start(settings: RunSettings, facts: Mapping[str, Any], run: RunDir) -> d
     start: dict[str, Any] = {"pretrained": model.pretrained, "init_from": model.init_from, "facts": {}}
     needs_normalisation = "mean" in facts and not _has_own_normalize(settings)
     if model.init_from:
-        from train.rank.weights import read_model_file
-
         saved = read_model_file(run.storage, model.init_from)
         check_saved_tokenizer(tokenizer, saved)
         start["digest"] = _digest(run, model.init_from)

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ from train.events import Validated, metric_sign
 from train.launch.supervisor import ClusterShare, launch
 from train.rank.metrics_file import read_metrics
 from train.state.run_dir import RunDir
+from train.state.saved_model import changed
 from train.workflows.fit import train
 from train.workflows.objective import build_objective
 
@@ -70,7 +71,7 @@ def _trial(
     monitor.forward_logs(cluster.stores.monitor, logging.WARNING)
     settings = compose(config)
     name, reported_steps = _trial_name(config, settings, table), set[int]()
-    settings = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": f"{folder}/{name}"})})
+    settings = changed(settings, {"run.dir": f"{folder}/{name}"})
     run = RunDir(settings)
 
     def report(step: int, score: float | None) -> None:
@@ -148,18 +149,16 @@ def _probe_settings(space: dict[str, Any], compose: Compose) -> list[RunSettings
     return [compose(first | {key: value}) for key, values in probes.items() for value in values]
 
 
-def _summarize_trial(result: Any) -> dict[str, Any]:
-    metrics = result.metrics or {}
-    summary = {"values": result.config, "error": result.error and _cause(result.error)}
-    return summary | {name: metrics.get(name) for name in ("score", "epoch", "dir")}
-
-
-def _best_trial(trials: list[dict[str, Any]], sign: int) -> dict[str, Any]:
-    finished = [trial for trial in trials if not trial["error"]]
-    scored = [trial for trial in finished if trial["score"] is not None and not math.isnan(trial["score"])]
+def _summary(results: Iterable[Any], sign: int) -> dict[str, Any]:
+    """An entry for each of the `trials`, and that of the `best`."""
+    trials = []
+    for result in results:
+        reported = {name: (result.metrics or {}).get(name) for name in ("score", "epoch", "dir")}
+        trials.append({"values": result.config, "error": result.error and _cause(result.error), **reported})
+    scored = [own for own in trials if not own["error"] and own["score"] is not None and not math.isnan(own["score"])]
     if not scored:
         raise HeadraceError(f"No trial gave a score. The first said: {trials[0]['error']}")
-    return max(scored, key=lambda trial: sign * trial["score"])
+    return {"best": max(scored, key=lambda trial: sign * trial["score"]), "trials": trials}
 
 
 def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, Any], compose: Compose) -> dict[str, Any]:
@@ -209,7 +208,4 @@ def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, An
         fitting = in_background(tuner.fit)
         for _ in until_done([fitting]):
             monitor.MonitorClient(stores.monitor).drain()  # logs the trials' notices
-        results = list(fitting.result())
-    trials = [_summarize_trial(result) for result in results]
-    best = _best_trial(trials, sign)
-    return {"version": 1, "metric": metric, "best": best, "trials": trials, "store": stores.counts()}
+        return {"version": 1, "metric": metric, **_summary(fitting.result(), sign), "store": stores.counts()}

@@ -18,7 +18,7 @@ from train.objectives.multilabel import Tagger
 from train.objectives.regress import Regressor
 from train.objectives.segment import Segmenter
 from train.objectives.text import TextClassifier
-from train.rank.weights import starting_model
+from train.rank.carry_over import starting_model
 
 TASKS = {
     "classify": Classifier,

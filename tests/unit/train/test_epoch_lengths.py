@@ -6,7 +6,7 @@ import torch
 from headrace import load_settings
 from headrace.order.tickets import StepRange
 from train.rank.updates import Updater
-from train.state.patience import out_of_patience
+from train.state.resume import out_of_patience
 
 
 def third_epoch(steps):

@@ -6,7 +6,7 @@ from headrace import load_settings
 from headrace.lake.storage import Storage
 from tests.support.runs import train_here
 from train.objectives.classify import Classifier
-from train.rank.weights import read_model_file
+from train.state.checkpoints import read_model_file
 from train.state.saved_model import as_trained
 
 
