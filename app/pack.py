@@ -10,7 +10,7 @@ from typing import NoReturn
 from app import command
 from headrace.config.command_settings import Settings
 from headrace.convert.pack import pack
-from headrace.errors import human_bytes, printable
+from headrace.errors import printable
 from headrace.lake.storage import Storage
 from headrace.urls import redact_url
 
@@ -19,12 +19,8 @@ def main(settings: Settings) -> None:
     storage = Storage(settings.storage, settings.cache)
     data = settings.data
     packed = pack(settings.pack, storage, image_column=data.columns["image"], confine_paths=data.confine_paths)
-    for note in packed.notes:
-        print(printable(redact_url(note)))
-    size, out = human_bytes(packed.bytes), redact_url(str(settings.pack.out))
-    print(f"Packed {packed.rows:,} rows into {packed.files:,} file(s), {size}: {out}")
-    partitioned = f"; partitioned by {', '.join(packed.partition_by)}" if packed.partition_by else ""
-    print(printable(f"Columns: {', '.join(packed.columns)}{partitioned}"))
+    for line in packed.summary:
+        print(printable(redact_url(line)))
 
 
 def _unwind(number: int, _frame: object) -> NoReturn:

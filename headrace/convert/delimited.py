@@ -3,16 +3,17 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
-from typing import NamedTuple
+from functools import partial
+from itertools import chain, islice
+from typing import Any
 
 import pyarrow as pa
 
 from headrace.config.command_settings import Pack
 from headrace.config.section import Auto
-from headrace.convert.cell_types import FLOAT, CellCensus, typed_column
+from headrace.convert.cell_types import FLOAT, Column
 from headrace.convert.lines import Lines, in_chunks
 from headrace.errors import HeadraceError, suggest
 
@@ -20,25 +21,71 @@ _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 10
 
 
-class _Dialect(NamedTuple):
-    skipped: int  # lines above the header
-    delimiter: str
-    quoting: bool
+class _Reading:
+    """What a pass over the whole file in one dialect has found, below `skipped` lines. Raises if it does not fit."""
+
+    def __init__(self, lines: Lines, skipped: int, delimiter: str, quoting: bool) -> None:
+        self.lines, self.skipped, self.delimiter, self.quoting = lines, skipped, delimiter, quoting
+        rows = self.rows()
+        self.header_line, self.header, _ = next(rows, (0, [], 0))
+        self.columns, self.num_rows = [Column(name.strip(), lines.url) for name in self.header], 0
+        for numbers, chunk in in_chunks(rows):
+            if not self.num_rows:
+                self.first_rows = chunk[:1000]
+            self.num_rows += len(chunk)
+            for column, cells in zip(self.columns, zip(*chunk, strict=True), strict=True):
+                column.count(numbers, cells)
+        if not self.num_rows:
+            raise HeadraceError(f"{lines.url} has no rows below its header.")
+
+    def rows(self) -> Iterator[tuple[int, list[str], int]]:
+        """Yield the header and then the rows, all of its width, each as its line number, cells and characters.
+
+        Blank rows are dropped, and so are the repeats of the header that joining files leaves.
+        """
+        header_text = next(filter(str.strip, islice(self.lines, self.skipped, None)), "")
+        csv.field_size_limit(2**31 - 1)
+        reader = csv.reader(
+            islice(self.lines, self.skipped, None),
+            delimiter=self.delimiter,
+            skipinitialspace=f"{self.delimiter} " in header_text,
+            strict=True,
+            quoting=csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE,
+        )
+        header: list[str] = []
+        line = self.skipped + 1
+        try:
+            for cells in reader:
+                repeats_header = len(cells) > 1 and cells == header
+                if (text := "".join(cells)).strip() and not repeats_header:
+                    header = header or cells
+                    fitted = cells if len(cells) == len(header) else self._fitted(line, cells)
+                    yield line, fitted, len(text) + len(header)
+                line = self.skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise HeadraceError(
+                f"Line {line} of {self.lines.url} has a stray or unclosed quote ({error}). "
+                "If quotes are just text, set pack.quoting=false."
+            ) from None
+
+    def _fitted(self, line: int, cells: list[str]) -> list[str]:
+        """A row may lack the last columns if they have no name, and may have blank cells beyond them."""
+        width = len(self.header)
+        if any(map(str.strip, self.header[len(cells) :] + cells[width:])):
+            raise HeadraceError(
+                f"Line {line} of {self.lines.url} has {len(cells)} fields, but the header on line {self.header_line} "
+                f"has {width}. Quote text that holds the delimiter; if a title stands above the header, pass it with "
+                "pack.skip_lines."
+            )
+        return (cells + [""] * width)[:width]
+
+    def cells_with(self, mark: str) -> Iterator[tuple[int, int, str]]:
+        """Yield the line, the column's offset and the text of each cell that holds `mark`."""
+        for line, cells, _ in self.rows():
+            yield from ((line, at, cell.strip()) for at, cell in enumerate(cells) if mark in cell)
 
 
-class _Reading(NamedTuple):
-    """What a pass over the whole file in one dialect has found."""
-
-    dialect: _Dialect
-    header_line: int
-    header: list[str]
-    first_rows: list[list[str]]
-    num_rows: int
-    columns: list[CellCensus]
-    notes: Sequence[str] = ()
-
-
-def read_delimited(lines: Lines, url: str, config: Pack) -> tuple[Iterator[tuple[pa.Table, list[str]]], list[str]]:
+def read_delimited(lines: Lines, config: Pack) -> tuple[Iterator[tuple[pa.Table, list[str]]], list[str]]:
     """Return the rows in chunks, with the line on which each begins ("line 3"), and any remarks for the user.
 
     One pass finds the dialect and the columns' types, which the last line may decide, and another gives the rows.
@@ -49,45 +96,39 @@ def read_delimited(lines: Lines, url: str, config: Pack) -> tuple[Iterator[tuple
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter and len(delimiter) != 1:
         raise HeadraceError(f"pack.delimiter={delimiter} must be one character, or `tab`.")
-    reading = _below_any_title(lines, skipped, delimiter, config.quoting, url)
-    names = _column_names(reading, url)
-    if unknown := config.types.keys() - set(names.values()):
-        raise HeadraceError(
-            f"pack.types.{min(unknown)} is not a column of {url}. {suggest(min(unknown), names.values())}"
-        )
-    kinds = {at: config.types.get(name) or reading.columns[at].kind(name, url) for at, name in names.items()}
+    reading = _below_any_title(lines, skipped, delimiter, config.quoting)
+    title = next(islice(lines, skipped, None)).strip()[:60]
+    note = f"Took line {reading.skipped + 1} for the header, and `{title}` for a title."
+    columns = {at: column for at, column in enumerate(reading.columns) if column.name}
+    names = [column.name for column in columns.values()]
+    if unknown := min(config.types.keys() - names, default=None):
+        raise HeadraceError(f"pack.types.{unknown} is not a column of {lines.url}. {suggest(unknown, names)}")
+    kinds = {at: config.types.get(column.name) or column.kind() for at, column in columns.items()}
 
     def chunks() -> Iterator[tuple[pa.Table, list[str]]]:
-        for numbers, rows in in_chunks(islice(_rows(lines, reading.dialect, url), 1, None)):
+        for numbers, rows in in_chunks(islice(reading.rows(), 1, None)):
             cells = list(zip(*rows, strict=True))
-            columns = {name: typed_column(name, numbers, cells[at], kinds[at], url) for at, name in names.items()}
-            yield pa.table(columns), [f"line {number}" for number in numbers]
+            arrays = [column.array(numbers, cells[at], kinds[at]) for at, column in columns.items()]
+            yield pa.table(arrays, names), [f"line {number}" for number in numbers]
 
-    return chunks(), list(reading.notes)
+    return chunks(), [note] if reading.skipped > skipped else []
 
 
-def _below_any_title(lines: Lines, skipped: int, delimiter: str | None, quoting: bool | Auto, url: str) -> _Reading:
+def _below_any_title(lines: Lines, skipped: int, delimiter: str | None, quoting: bool | Auto) -> _Reading:
     """Read the file. If that fails and its first lines look like a title, read it from below those."""
     try:
-        return _read(lines, skipped, delimiter, quoting, url)
+        return _read(lines, skipped, delimiter, quoting)
     except HeadraceError:
         top = list(islice(lines, skipped, skipped + _MOST_TITLE_LINES + 2))
         for count in range(1, len(top) - 1):
             if _is_title(top[:count], top[count], delimiter):
                 with suppress(HeadraceError):
-                    reading = _read(lines, skipped + count, delimiter, quoting, url)
-                    if _is_more_than_one_column(reading, top[count - 1]):
-                        note = (
-                            f"Took line {skipped + count + 1} for the header, and `{top[0].strip()[:60]}` for a title."
-                        )
-                        return reading._replace(notes=[note])
+                    reading = _read(lines, skipped + count, delimiter, quoting)
+                    # Without either sign, the title could name a single column whose every text has the delimiter.
+                    is_set_off = top[count - 1].isspace() or top[count - 1].rstrip("\n")[-1] in _DELIMITERS
+                    if is_set_off or any(FLOAT.fullmatch(cell.strip()) for cell in chain(*reading.first_rows[:100])):
+                        return reading
         raise
-
-
-def _is_more_than_one_column(reading: _Reading, line_above: str) -> bool:
-    """Return False if the title could be the name of a single column, whose every text has the same delimiters."""
-    is_set_off = not line_above.strip() or line_above.rstrip("\n")[-1] in _DELIMITERS
-    return is_set_off or any(FLOAT.fullmatch(cell.strip()) for cells in reading.first_rows[:100] for cell in cells)
 
 
 def _is_title(above: list[str], header: str, delimiter: str | None) -> bool:
@@ -99,40 +140,59 @@ def _is_title(above: list[str], header: str, delimiter: str | None) -> bool:
     return width > 1 and max(counts) < (2 if counts[-1] else width)
 
 
-def _survey_with_quoting(lines: Lines, skipped: int, delimiter: str, quoting: bool | Auto, url: str) -> _Reading:
-    """A TSV may have quoting or none, so with `auto` both readings of it are tried."""
-    if quoting != "auto" or delimiter != "\t" or not any('"' in line for line in lines):
-        return _survey(lines, _Dialect(skipped, delimiter, bool(quoting)), url)
-    with_quoting = _Dialect(skipped, delimiter, True)
-    try:
-        plain = _survey(lines, _Dialect(skipped, delimiter, False), url)
-    except HeadraceError:
-        return _survey(lines, with_quoting, url)
-    try:
-        quoted = _survey(lines, with_quoting, url)
-    except HeadraceError:
-        return plain
-    return _with_or_without_quoting(lines, plain, quoted, url)
+def _likely_delimiters(lines: Iterable[str]) -> list[str]:
+    """Return the delimiters that the header has outside quotes, the commonest last, or one guess if it has none."""
+    header, *below = list(islice(filter(str.strip, lines), 3)) or [""]
+    header = re.sub(r'"[^"]*"', "", header)
+    if in_header := [delimiter for delimiter in _DELIMITERS if delimiter in header]:
+        return sorted(in_header, key=header.count)
+    # There is one column, unless the first line is a title above lines with a delimiter.
+    return [next((delimiter for delimiter in _DELIMITERS if all(delimiter in line for line in below)), ",")]
 
 
-def _with_or_without_quoting(lines: Lines, plain: _Reading, quoted: _Reading, url: str) -> _Reading:
-    """Choose between two readings that both fit, by whether a writer that quotes could have made the file."""
+def _read(lines: Lines, skipped: int, delimiter: str | None, quoting: bool | Auto) -> _Reading:
+    """Parse with the given delimiter, or else with the only likely one that works. Raises if several work."""
 
-    def cells_with(mark: str, reading: _Reading) -> Iterator[tuple[int, int, str]]:
-        for line, cells, _ in _rows(lines, reading.dialect, url):
-            yield from ((line, at, cell.strip()) for at, cell in enumerate(cells) if mark in cell)
+    def read_with(delimiter: str) -> _Reading:
+        may_lack_quoting = quoting == "auto" and delimiter == "\t" and any('"' in line for line in lines)
+        choices = [False, True] if may_lack_quoting else [bool(quoting)]
+        readings = _those_that_fit(partial(_Reading, lines, skipped, delimiter), choices)
+        return _with_or_without_quoting(*readings) if len(readings) > 1 else readings[0]
+
+    readings = _those_that_fit(read_with, delimiter or _likely_delimiters(islice(lines, skipped, None)))
+    if len(readings) > 1:
+        delimiters = " and with ".join(repr(reading.delimiter) for reading in readings)
+        raise HeadraceError(f"{lines.url} reads with {delimiters} between fields. Set pack.delimiter.")
+    _check_header(readings[0])
+    return readings[0]
+
+
+def _those_that_fit(read: Callable[[Any], _Reading], choices: Iterable[Any]) -> list[_Reading]:
+    """Read the file with each choice. If none fits, raise the error of the last."""
+    readings = []
+    for choice in choices:
+        try:
+            readings.append(read(choice))
+        except HeadraceError as error:
+            failure = error
+    if not readings:
+        raise failure
+    return readings
+
+
+def _with_or_without_quoting(plain: _Reading, quoted: _Reading) -> _Reading:
+    """Choose between two readings of a TSV that both fit, by whether a writer that quotes could have made the file."""
 
     def undecided(line: int, does: str) -> HeadraceError:
-        return HeadraceError(
-            f"A quote on line {line} of {url} either {does}, or is just text. Set pack.quoting to true or to false."
-        )
+        way_out = "Set pack.quoting to true or to false."
+        return HeadraceError(f"A quote on line {line} of {plain.lines.url} either {does}, or is just text. {way_out}")
 
     if quoted.num_rows != plain.num_rows:
-        line, _, _ = next(cells_with("\n", quoted), None) or next(cells_with('"', plain))
+        line, _, _ = next(quoted.cells_with("\n"), None) or next(plain.cells_with('"'))
         raise undecided(line, "joins several lines into one cell")
     is_sure, counts = plain.header != quoted.header, Counter[int]()
     needless: dict[int, int] = {}  # by column, the first line with a cell that no writer has cause to quote
-    for line, at, cell in cells_with('"', plain):
+    for line, at, cell in plain.cells_with('"'):
         if not cell.startswith('"'):  # a writer that quotes would have quoted that cell
             return plain
         is_sure = is_sure or '""' in cell
@@ -145,117 +205,21 @@ def _with_or_without_quoting(lines: Lines, plain: _Reading, quoted: _Reading, ur
     return quoted
 
 
-def _survey(lines: Lines, dialect: _Dialect, url: str) -> _Reading:
-    """Go through the file in one dialect. Raises if it does not fit."""
-    rows = _rows(lines, dialect, url)
-    header_line, header, _ = next(rows, (0, [], 0))
-    columns, num_rows = [CellCensus() for _ in header], 0
-    first_rows: list[list[str]] = []
-    for numbers, chunk in in_chunks(rows):
-        first_rows, num_rows = first_rows or chunk[:1000], num_rows + len(chunk)
-        for column, cells in zip(columns, zip(*chunk, strict=True), strict=True):
-            column.add(numbers, cells)
-    if not num_rows:
-        raise HeadraceError(f"{url} has no rows below its header.")
-    return _Reading(dialect, header_line, header, first_rows, num_rows, columns)
-
-
-def _rows(lines: Lines, dialect: _Dialect, url: str) -> Iterator[tuple[int, list[str], int]]:
-    """Yield the header and then the rows, all of its width, each as its line number, cells and number of characters.
-
-    Blank rows are dropped, and so are the repeats of the header that joining files leaves.
-    """
-    skipped, delimiter, quoting = dialect
-    header_text = next(filter(str.strip, islice(lines, skipped, None)), "")
-    csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(
-        islice(lines, skipped, None),
-        delimiter=delimiter,
-        skipinitialspace=f"{delimiter} " in header_text,
-        strict=True,
-        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
-    )
-    header: list[str] = []
-    line = skipped + 1
-    try:
-        for cells in reader:
-            repeats_header = len(cells) > 1 and cells == header
-            if (text := "".join(cells)).strip() and not repeats_header:
-                if not header:
-                    header, header_line, width = cells, line, len(cells)
-                    least_width = len("\0".join(header).rstrip("\0 ").split("\0"))  # unnamed last columns may be absent
-                elif len(cells) != width:
-                    if len(cells) < least_width or any(map(str.strip, cells[width:])):
-                        raise HeadraceError(
-                            f"Line {line} of {url} has {len(cells)} fields, but the header on line {header_line} has "
-                            f"{width}. Quote text that holds the delimiter; if a title stands above the header, pass "
-                            "it with pack.skip_lines."
-                        )
-                    cells = (cells + [""] * width)[:width]
-                yield line, cells, len(text) + width
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise HeadraceError(
-            f"Line {line} of {url} has a stray or unclosed quote ({error}). "
-            "If quotes are just text, set pack.quoting=false."
-        ) from None
-
-
-def _likely_delimiters(lines: Iterable[str]) -> list[str]:
-    """Return the delimiters that the header has outside quotes, the commonest last, or one guess if it has none."""
-    non_blank = list(islice(filter(str.strip, lines), 3))
-    header_line = re.sub(r'"[^"]*"', "", non_blank[0]) if non_blank else ""
-    if in_header := [delimiter for delimiter in _DELIMITERS if delimiter in header_line]:
-        return sorted(in_header, key=header_line.count)
-    # There is one column, unless the first line is a title above lines with a delimiter.
-    below = non_blank[1:]
-    for delimiter in _DELIMITERS:
-        if below and all(delimiter in line for line in below):
-            return [delimiter]
-    return [","]
-
-
-def _read(lines: Lines, skipped: int, delimiter: str | None, quoting: bool | Auto, url: str) -> _Reading:
-    """Parse with the given delimiter, or else with the only likely one that works. Raises if several work."""
-    candidates = [delimiter] if delimiter else _likely_delimiters(islice(lines, skipped, None))
-    readings, failure = {}, None
-    for candidate in candidates:
-        try:
-            readings[candidate] = _survey_with_quoting(lines, skipped, candidate, quoting, url)
-        except HeadraceError as error:
-            failure = error
-    if len(readings) > 1:
-        raise HeadraceError(
-            f"{url} reads with {' and with '.join(map(repr, readings))} between fields. Set pack.delimiter."
-        )
-    if failure and not readings:
-        raise failure
-    (reading,) = readings.values()
-    _column_names(reading, url)  # a header that is none may be a title
-    return reading
-
-
-def _column_names(reading: _Reading, url: str) -> dict[int, str]:
-    """Return the columns' names by offset, dropping columns with neither a name nor a value.
-
-    Raises if a name is missing or doubled, or if the header looks like a row of data.
-    """
-    line, names = reading.header_line, {}
-    for offset, name in enumerate(map(str.strip, reading.header)):
-        if name:
-            names[offset] = name
-        elif reading.columns[offset].counts["filled"]:
-            if offset:
+def _check_header(reading: _Reading) -> None:
+    """Raise if a name is doubled, if a column with values has none, or if the header looks like a row of data."""
+    line, url, names = reading.header_line, reading.lines.url, {}
+    for at, column in enumerate(reading.columns):
+        if column.counts["filled"] and not column.name:
+            if at:
                 raise HeadraceError(
-                    f"Column {offset + 1} of {url} has values but no name on line {line}. Name it; if that line is "
+                    f"Column {at + 1} of {url} has values but no name on line {line}. Name it; if that line is "
                     "a title, pass it with pack.skip_lines."
                 )
-            names[offset] = "index"  # pandas writes its index with no name
-    if twice := [name for name, count in Counter(names.values()).items() if count > 1]:
-        raise HeadraceError(f"Line {line} of {url} names the column {twice[0]} twice. Rename one.")
-    for offset, name in names.items():
+            column.name = "index"  # pandas writes its index with no name
+        if column.name and names.setdefault(column.name, at) != at:
+            raise HeadraceError(f"Line {line} of {url} names the column {column.name} twice. Rename one.")
+    for name, at in names.items():
         is_number = len(names) < 4 and FLOAT.fullmatch(name)
-        recurs_as_value = len(names) == 2 and any(cells[offset] == name for cells in reading.first_rows)
+        recurs_as_value = len(names) == 2 and any(cells[at] == name for cells in reading.first_rows)
         if is_number or recurs_as_value:
             raise HeadraceError(f"Line {line} of {url} looks like data ({name}). Add a header that names the columns.")
-    return names

@@ -1,17 +1,14 @@
 """Reads a text file line by line, as often as needed, in memory that does not grow with it."""
 
 import io
+import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
-from headrace.convert.source import decoding, without_nul
-from headrace.lake.storage import Storage
-from headrace.urls import scheme
-
-Row = TypeVar("Row")
+from headrace.convert.rows import Batch, batched
+from headrace.errors import HeadraceError
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 10_000, 2**20
 
@@ -19,30 +16,29 @@ _CHUNK_ROWS, _CHUNK_CHARACTERS = 10_000, 2**20
 class Lines:
     """The lines of a text file, each ending in `\\n`. Every loop over them starts at the top, and ends any other."""
 
-    def __init__(self, file: IO[str]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], url: str, encoding: str) -> None:
+        self.url = url
+        try:
+            self._text = io.TextIOWrapper(file, encoding)
+            while piece := self._text.read(_CHUNK_CHARACTERS):
+                if "\0" in piece:  # UTF-16 would pass for UTF-8
+                    raise UnicodeError("it holds NUL characters")
+        except (LookupError, UnicodeError) as error:
+            raise HeadraceError(
+                f"{url} is not text in pack.encoding={encoding} ({getattr(error, 'reason', error)}). Give the encoding "
+                "it was saved in: Excel uses cp1252 for CSV, and utf-16 for Unicode Text (utf-16-le without a BOM)."
+            ) from None
 
     def __iter__(self) -> Iterator[str]:
-        self._file.seek(0)
-        return iter(self._file)
+        self._text.seek(0)
+        return iter(self._text)
 
     def read(self, characters: int = -1) -> str:
-        self._file.seek(0)
-        return self._file.read(characters)
+        self._text.seek(0)
+        return self._text.read(characters)
 
 
-@contextmanager
-def open_lines(storage: Storage, url: str, encoding: str) -> Iterator[Lines]:
-    """Open a file of any size, and check that all of it is text."""
-    with storage.call(url, lambda fs, path: _on_disk(fs, path, scheme(url))) as file:
-        with decoding(url, encoding):
-            text = io.TextIOWrapper(file, encoding)
-            while piece := text.read(_CHUNK_CHARACTERS):
-                without_nul(piece)
-        yield Lines(text)
-
-
-def _on_disk(fs: Any, path: str, protocol: str) -> IO[bytes]:
+def open_on_disk(protocol: str, fs: Any, path: str) -> IO[bytes]:
     """Open a local file. A remote one is fetched once, into a file without a name, which no kill can leave behind."""
     if protocol == "file":
         return open(path, "rb")  # noqa: PTH123
@@ -54,15 +50,14 @@ def _on_disk(fs: Any, path: str, protocol: str) -> IO[bytes]:
     return copy
 
 
-def in_chunks(rows: Iterable[tuple[int, Row, int]]) -> Iterator[tuple[list[int], list[Row]]]:
-    """Gather (line number, row, its characters) into lists of line numbers and of rows that take little memory."""
-    numbers, chunk, size = [], [], 0
-    for number, row, characters in rows:
-        numbers.append(number)
-        chunk.append(row)
-        size += characters
-        if size >= _CHUNK_CHARACTERS or len(chunk) == _CHUNK_ROWS:
-            yield numbers, chunk
-            numbers, chunk, size = [], [], 0
-    if chunk:
-        yield numbers, chunk
+def in_chunks(rows: Iterable[tuple[int, Any, int]]) -> Iterator[Batch]:
+    """Gather (line number, row, its characters) into chunks of line numbers and rows that take little memory."""
+    return batched(rows, most_rows=_CHUNK_ROWS, most_size=_CHUNK_CHARACTERS)
+
+
+def parse_json(text: str, url: str, *, first_line: int = 1) -> Any:
+    """Parse JSON. `first_line` is the line of the file on which `text` begins, for the error message."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise HeadraceError(f"Line {first_line + error.lineno - 1} of {url} is not JSON: {error.msg}.") from None

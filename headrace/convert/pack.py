@@ -4,9 +4,10 @@ import errno
 import io
 import itertools
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
@@ -14,10 +15,10 @@ from PIL import Image
 
 from headrace.config.command_settings import Pack
 from headrace.convert.publishing import draft_of
-from headrace.convert.reading import open_source
-from headrace.convert.source import Chunk, Source, upright_size
-from headrace.convert.spool import Partition, Spool
-from headrace.errors import HeadraceError, suggest
+from headrace.convert.reading import open_rows
+from headrace.convert.rows import Chunk, Rows, batched, upright_size
+from headrace.convert.spool import Partition, deal
+from headrace.errors import HeadraceError, human_bytes, suggest
 from headrace.images.confinement import Confinement
 from headrace.lake.privacy import keep_private
 from headrace.lake.schema import type_name
@@ -25,56 +26,51 @@ from headrace.lake.storage import Storage
 from headrace.lake.writing import group_length, to_parquet
 from headrace.urls import scheme
 
-_MOST_GROUP_ROWS = 20_000
+_MOST_GROUP_ROWS, _MOST_PARTITIONS = 20_000, 10_000
 
 
 class Packed(NamedTuple):
-    """A summary of what `pack` wrote, to show to the user."""
-
     rows: int
-    files: int
-    bytes: int
-    columns: list[str]
-    partition_by: list[str]
-    notes: list[str]
+    summary: list[str]  # lines to show to the user
 
 
 def pack(config: Pack, storage: Storage, *, image_column: str, confine_paths: bool = True) -> Packed:
-    """Convert `pack.source` into a parquet table at `pack.out`.
-
-    The files are written to a hidden draft folder, and published only once all of them are there.
-    """
+    """Convert `pack.source` into a parquet table at `pack.out`, which appears only once it is complete."""
     if not config.source or not config.out:
         raise HeadraceError(
             "Give pack.source, a folder of images or a .csv, .jsonl or COCO .json, and pack.out, a new folder."
         )
-    sizes = []
     with (
         draft_of(storage, config.out) as draft,
-        open_source(storage, config.source, config, image_column) as source,
+        open_rows(storage, config.source, config, image_column) as source,
         _scratch_file(draft) as scratch,
     ):
         # An empty folder at `out` is replaced by the draft, so its mode counts too.
         keep_private(storage, draft, [config.source, config.out, *source.annotations], is_ours=True)
-        chunks = iter(source.chunks)
-        first = next(chunks)
-        keys = _partition_keys(first.table, config)
-        spool = Spool(scratch, keys)
-        for chunk in itertools.chain([first], chunks):
+        partitions: defaultdict[str, Partition] = defaultdict(lambda: Partition(scratch))
+        for chunk in source.chunks:
             if confine_paths and source.images_folder:
                 _refuse_images_outside(source.images_folder, chunk)
             keep_private(storage, draft, chunk.images, is_ours=True)
-            spool.add(chunk)
-        for folder, partition in spool.partitions.items():
-            groups = _row_groups(source, spool, partition, config, storage, image_column if first.images else None)
+            deal(chunk, keys := _partition_keys(chunk.table, config), partitions)
+            if len(partitions) > _MOST_PARTITIONS:
+                raise HeadraceError(
+                    f"pack.partition_by={keys} gives more than {_MOST_PARTITIONS:,} folders. Name coarser columns."
+                )
+        sizes, limit = [], config.row_group_bytes
+        for folder, own in partitions.items():
+            length = group_length(rows=own.rows, size=own.bytes, group_bytes=limit, most_rows=_MOST_GROUP_ROWS)
+            groups = _with_images(storage, source, own, image_column, limit) if chunk.images else own.tables(length)
             for number, content in enumerate(_parquet_files(groups, config.file_bytes)):
                 storage.write(f"{draft}/{folder}part-{number:05d}.parquet", content)
                 sizes.append(len(content))
                 del content  # or it would stay in memory beside the next file
-    fields = [*first.table.schema, *(column.field for column in source.late)]
-    columns = [image_column] if first.images else []
-    columns += [f"{field.name} ({type_name(field.type)})" for field in fields]
-    return Packed(spool.rows, len(sizes), sum(sizes), columns, keys, source.notes)
+    rows = sum(own.rows for own in partitions.values())
+    columns = [image_column] if chunk.images else []
+    columns += [f"{field.name} ({type_name(field.type)})" for field in [*chunk.table.schema, *source.late]]
+    written = f"Packed {rows:,} rows into {len(sizes):,} file(s), {human_bytes(sum(sizes))}: {config.out}"
+    partitioned = f"; partitioned by {', '.join(keys)}" if keys else ""
+    return Packed(rows, [*source.notes, written, f"Columns: {', '.join(columns)}{partitioned}"])
 
 
 @contextmanager
@@ -117,70 +113,44 @@ def _partition_keys(table: pa.Table, config: Pack) -> list[str]:
     return keys
 
 
-def _row_groups(
-    source: Source, spool: Spool, partition: Partition, config: Pack, storage: Storage, image_column: str | None
-) -> Iterator[pa.Table]:
-    """Yield one partition's rows as row groups, with any images read in."""
-    limit = config.row_group_bytes
-    length = group_length(rows=partition.rows, size=partition.bytes, group_bytes=limit, most_rows=_MOST_GROUP_ROWS)
-    if image_column is None:
-        yield from (chunk.table for chunk, _ in spool.read(partition, length))
-        return
-    fields = [pa.field(image_column, pa.large_binary()), *(column.field for column in source.late)]
-    waiting: list[pa.Table] = []  # the rows of `cells`, and those whose images come next
-    cells: list[list[Any]] = []
-    size = done = 0
-    for chunk, rows in spool.read(partition, length):
-        waiting.append(chunk.table)
-        for own in _read_cells(storage, source, chunk, rows):
-            cells.append(own)
-            size, done = size + sum(len(cell) for cell in own if isinstance(cell, bytes)), done + 1
-            if size >= limit or len(cells) == _MOST_GROUP_ROWS or done == partition.rows:
-                table = pa.concat_tables(waiting)
-                images, *late = (pa.array([row[n] for row in cells], field.type) for n, field in enumerate(fields))
-                schema = pa.schema([fields[0], *table.schema, *fields[1:]])
-                yield pa.table([images, *table.slice(0, len(cells)).combine_chunks().columns, *late], schema=schema)
-                waiting, cells, size = [table.slice(len(cells))], [], 0
+def _with_images(storage: Storage, source: Rows, partition: Partition, column: str, limit: int) -> Iterator[pa.Table]:
+    """Yield row groups that hold about `limit` bytes of images. The images come first, and the late columns last."""
 
+    def read(piece: pa.Table, at: int, row: int, url: str | None) -> tuple[pa.Table, list[Any], int]:
+        cells = _read_cells(storage, source, row, url) if url else [None] * (1 + len(source.late))
+        return piece[at : at + 1], cells, sum(len(cell) for cell in cells if isinstance(cell, bytes))
 
-def _check_size(url: str, content: bytes, declared: tuple[int, int]) -> None:
-    """Raise if an image, once upright, is not of the width and height for which its boxes were drawn."""
-    if (size := upright_size(content)) and size != declared:
-        turned = " once its EXIF orientation is applied" if size[::-1] == declared == _stored_size(content) else ""
-        raise HeadraceError(
-            f"The annotations say that {url} is {declared[0]}×{declared[1]}, but it is {size[0]}×{size[1]}"
-            f"{turned}, so its boxes would miss their objects. Mend the image or its boxes; if the boxes are "
-            "right, mend its width and height."
-        )
-
-
-def _stored_size(content: bytes) -> tuple[int, int] | None:
-    with suppress(OSError), Image.open(io.BytesIO(content)) as image:
-        return image.size
-    return None
-
-
-def _read_cells(storage: Storage, source: Source, chunk: Chunk, rows: list[int]) -> Iterator[list[Any]]:
-    """Yield each row's image and its values in the late columns, reading a few for each thread at a time."""
-
-    def read(row: int, url: str | None) -> list[Any]:
-        if not url:
-            return [None] * (1 + len(source.late))
-        try:
-            image = storage.read(url)
-        except FileNotFoundError:
-            raise HeadraceError(f"The image {url} does not exist. Check pack.images.") from None
-        if declared := source.sizes.get(url):
-            _check_size(url, image, declared)
-        return [image, *(column.value(row, image) for column in source.late)]
+    def rows() -> Iterator[tuple[pa.Table, list[Any], int]]:
+        jobs = ((piece, at, *image) for piece, urls in partition.pieces() for at, image in enumerate(urls.items()))
+        while few := [pool.submit(read, *job) for job in itertools.islice(jobs, 4 * storage.threads)]:
+            yield from (future.result() for future in few)
 
     pool = ThreadPoolExecutor(storage.threads)
     try:
-        for start in range(0, len(rows), 4 * storage.threads):
-            few = slice(start, start + 4 * storage.threads)
-            yield from pool.map(read, rows[few], chunk.images[few])
+        for tables, cells in batched(rows(), most_rows=_MOST_GROUP_ROWS, most_size=limit):
+            images, *late = zip(*cells, strict=True)
+            group = pa.concat_tables(tables).combine_chunks().add_column(0, column, pa.array(images, pa.large_binary()))
+            for field, values in zip(source.late, late, strict=True):
+                group = group.append_column(field, pa.array(values, field.type))
+            yield group
     finally:
-        pool.shutdown(wait=False)  # the garbage collector may run this on a thread that the reads need
+        pool.shutdown(wait=False, cancel_futures=True)  # the garbage collector may run this on one of its threads
+
+
+def _read_cells(storage: Storage, source: Rows, row: int, url: str) -> list[Any]:
+    """Return a row's image and its late values. Raises if the image is not of the size that its boxes assume."""
+    try:
+        image = storage.read(url)
+    except FileNotFoundError:
+        raise HeadraceError(f"The image {url} does not exist. Check pack.images.") from None
+    if (declared := source.sizes.get(url)) and all(declared) and (size := upright_size(image)) and size != declared:
+        is_turned = size[::-1] == declared == Image.open(io.BytesIO(image)).size
+        raise HeadraceError(
+            f"The annotations say that {url} is {declared[0]}×{declared[1]}, but it is {size[0]}×{size[1]}"
+            f"{' once its EXIF orientation is applied' if is_turned else ''}, so its boxes would miss their objects. "
+            "Mend the image or its boxes; if the boxes are right, mend its width and height."
+        )
+    return [image, *(value(row, image) for value in source.late.values())]
 
 
 def _parquet_files(groups: Iterator[pa.Table], file_bytes: int) -> Iterator[memoryview]:

@@ -4,21 +4,21 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import pyarrow as pa
 
 from headrace.config.command_settings import Pack
 from headrace.config.shipped import defaults
+from headrace.convert.class_folders import read_class_folders
 from headrace.convert.coco import is_coco, read_coco
-from headrace.convert.coco_masks import with_masks
 from headrace.convert.delimited import read_delimited
-from headrace.convert.folders import read_folder, refuse_unreadable_images
+from headrace.convert.folder import Folder
 from headrace.convert.layouts import layout_of
-from headrace.convert.lines import Lines, open_lines
+from headrace.convert.lines import Lines, open_on_disk, parse_json
 from headrace.convert.masks import read_masks
-from headrace.convert.pairing import Folder
 from headrace.convert.records import read_records
-from headrace.convert.source import Chunk, Source, parse_json
+from headrace.convert.rows import Chunk, Rows
 from headrace.convert.voc import read_voc
 from headrace.convert.yolo import read_yolo
 from headrace.convert.yolo_config import YAML_SUFFIXES, folder_of, read_config
@@ -33,32 +33,30 @@ _OF_FOLDERS = ("folder", "voc", "yolo", *_OF_MASKS)
 
 
 @contextmanager
-def open_source(storage: Storage, url: str, config: Pack, image_column: str) -> Iterator[Source]:
+def open_rows(storage: Storage, url: str, config: Pack, image_column: str) -> Iterator[Rows]:
     """Open `url` in the format that `pack.format` names or, with `auto`, that its name and content suggest."""
     if not storage.exists(url):
         raise HeadraceError(f"pack.source={url} does not exist.")
-    kind: str | None = config.format
+    kind = _FORMATS.get(url.rpartition(".")[2].lower()) if config.format == "auto" else config.format
     if storage.stat(url) is None:
         yield _read_folder(Folder(storage, url, config.encoding), config)
-        return
-    if kind == "auto":
-        kind = _FORMATS.get(url.rpartition(".")[2].lower())
-    if kind == "yolo" and url.lower().endswith(YAML_SUFFIXES):
+    elif kind == "yolo" and url.lower().endswith(YAML_SUFFIXES):
         _refuse_idle_settings(config, kind)
         if not (own := read_config(storage, url, config.encoding)):
             raise HeadraceError(f"pack.source={url} has no `names`, nor `train` and `val`, as YOLO's YAML has.")
         yield read_yolo(Folder(storage, folder_of(storage, own), config.encoding), own)
-        return
-    if kind is None or kind in _OF_FOLDERS:
+    elif kind and kind not in _OF_FOLDERS:
+        _refuse_idle_settings(config, kind)
+        with storage.call(url, partial(open_on_disk, scheme(url))) as file:
+            lines = Lines(file, url, config.encoding)  # its file closes with it, so it is held until the end
+            yield _read_file(storage, lines, kind, config, image_column)
+    else:
         raise HeadraceError(
             f"Cannot tell what pack.source={url} is. Set pack.format to one of csv, jsonl, coco or coco_masks."
         )
-    _refuse_idle_settings(config, kind)
-    with open_lines(storage, url, config.encoding) as lines:
-        yield _read_file(storage, url, lines, kind, config, image_column)
 
 
-def _read_folder(folder: Folder, config: Pack) -> Source:
+def _read_folder(folder: Folder, config: Pack) -> Rows:
     kind: str = config.format
     if kind == "auto":
         kind = "masks" if config.masks else layout_of(folder)
@@ -67,26 +65,24 @@ def _read_folder(folder: Folder, config: Pack) -> Source:
             f"pack.source={folder.root} is a folder. Set pack.format to one of {', '.join(_OF_FOLDERS)}."
         )
     _refuse_idle_settings(config, kind)
-    refuse_unreadable_images(folder.root, folder.files)
+    folder.refuse_unreadable_images()
     if kind == "folder":
-        listed = [path for path in folder.sizes if not re.search(r"(^|/)_[^/]+\.partial/", path)]  # not the draft
-        return read_folder(folder.storage, folder.root, listed, is_chosen=config.format == "folder")
+        return read_class_folders(folder, is_chosen=config.format == "folder")
     if kind in _OF_MASKS:
         return read_masks(folder, config, is_voc=kind == "voc_masks")
     return read_voc(folder) if kind == "voc" else read_yolo(folder)
 
 
-def _read_file(storage: Storage, url: str, lines: Lines, kind: str, config: Pack, image_column: str) -> Source:
-    if kind == "coco_masks":
-        document = parse_json(lines.read(), url)
-        return with_masks(read_coco(storage, url, document, config.images), document, url)
-    if kind == "coco" or (kind == "json" and _looks_like_one_object(lines.read(2**20))):
-        document = parse_json(text := lines.read(), url)
-        if kind == "coco" or is_coco(document) or "\n" in text.strip():
-            return read_coco(storage, url, document, config.images)
-    chunks, notes = read_delimited(lines, url, config) if kind == "csv" else (read_records(lines, url), [])
-    with_images = (_with_images(*chunk, storage, url, config, image_column) for chunk in chunks)
-    return Source(with_images, notes, images_folder=config.images or url.rpartition("/")[0])
+def _read_file(storage: Storage, lines: Lines, kind: str, config: Pack, image_column: str) -> Rows:
+    head = lines.read(2**20).lstrip() if kind == "json" else ""
+    is_one_object = head.startswith("{") and not re.search(r"\}\s*\n\s*\{", head)  # as JSON Lines would have
+    if is_one_object or kind in ("coco", "coco_masks"):
+        document = parse_json(text := lines.read(), lines.url)
+        if kind != "json" or is_coco(document) or "\n" in text.strip():
+            return read_coco(storage, lines.url, document, config.images, with_masks=kind == "coco_masks")
+    chunks, notes = read_delimited(lines, config) if kind == "csv" else (read_records(lines), [])
+    with_images = (_with_images(*chunk, storage, lines.url, config, image_column) for chunk in chunks)
+    return Rows(with_images, notes, images_folder=config.images or lines.url.rpartition("/")[0])
 
 
 def _refuse_idle_settings(config: Pack, kind: str) -> None:
@@ -99,12 +95,6 @@ def _refuse_idle_settings(config: Pack, kind: str) -> None:
             raise HeadraceError(f"pack.{name} is for {formats}, which pack.source is not. Leave it out.")
 
 
-def _looks_like_one_object(text: str) -> bool:
-    """Tell one JSON object from JSON Lines, where a line that ends an object is followed by one that begins one."""
-    head = "\n".join(filter(None, map(str.strip, text.splitlines())))
-    return text.lstrip().startswith("{") and "}\n{" not in head
-
-
 def _with_images(table: pa.Table, locations: list[str], storage: Storage, url: str, config: Pack, column: str) -> Chunk:
     """Make a `Chunk`, resolving the image paths in `column` (`data.columns.image`) if the table has it.
 
@@ -113,10 +103,8 @@ def _with_images(table: pa.Table, locations: list[str], storage: Storage, url: s
     """
     if column not in table.column_names:
         if config.images:
-            raise HeadraceError(
-                f"pack.images is set, but data.columns.image={column} is not a column. "
-                + suggest(column, table.column_names)
-            )
+            hint = suggest(column, table.column_names)
+            raise HeadraceError(f"pack.images is set, but data.columns.image={column} is not a column. {hint}")
         return Chunk(table)
     if table[column].type != pa.string():
         raise HeadraceError(f"In {url}, {column} holds {table[column].type}, not paths. See data.columns.image.")

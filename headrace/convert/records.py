@@ -1,87 +1,78 @@
 """Reads JSON Lines, or a JSON array of objects."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from headrace.convert.lines import Lines, in_chunks
-from headrace.convert.source import parse_json
+from headrace.convert.lines import Lines, in_chunks, parse_json
 from headrace.errors import HeadraceError
 
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
 
-def read_records(lines: Lines, url: str) -> Iterator[tuple[pa.Table, list[str]]]:
+def read_records(lines: Lines) -> Iterator[tuple[pa.Table, list[str]]]:
     """Yield the rows in chunks, with where in the file each is ("line 3" or "item 3"). A key that a row lacks is null.
 
     The file is read twice, since its last line may add a column or widen a type. An array is held in memory whole.
     """
-    is_array = next((line.lstrip() for line in lines if line.strip()), "").startswith("[")
+    url, is_array = lines.url, next(filter(None, map(str.lstrip, lines)), "").startswith("[")
     items = parse_json(lines.read(), url) if is_array else []
+    kinds: dict[str, pa.DataType] = defaultdict(pa.null)
+    examples: dict[str, dict[type, str]] = defaultdict(dict)
 
-    def chunks() -> Iterator[dict[str, Any]]:
-        if items:
-            yield {f"item {number}": item for number, item in enumerate(items, 1)}
-        elif not is_array:
-            filled = ((number, line, len(line)) for number, line in enumerate(lines, 1) if line.strip())
-            for chunk in in_chunks(filled):
-                yield {f"line {n}": parse_json(line.strip(), url, first_line=n) for n, line in zip(*chunk, strict=True)}
+    def chunks() -> Iterator[tuple[list[str], list[Any]]]:
+        if is_array:
+            yield [f"item {number + 1}" for number in range(len(items))], items
+            return
+        for numbers, texts in in_chunks((n, line, len(line)) for n, line in enumerate(lines, 1) if line.strip()):
+            records = [parse_json(text.strip(), url, first_line=n) for n, text in zip(numbers, texts, strict=True)]
+            yield [f"line {number}" for number in numbers], records
 
-    columns: dict[str, _Column] = {}
-    for records in chunks():
-        if not_object := next((place for place, record in records.items() if not isinstance(record, dict)), None):
-            raise HeadraceError(f'In {url}, {not_object} is not an object like {{"text": …, "label": …}}.')
-        for name in dict.fromkeys(name for record in records.values() for name in record):
-            columns.setdefault(name, _Column(name, url)).widen_for(records)
-    if not columns:
+    def column(name: str, places: list[str], values: list[Any]) -> pa.Array:
+        try:
+            return _widened(kinds[name], values)
+        except _UNFIT as error:
+            where = _first_misfit(kinds[name], places, values)
+            raise HeadraceError(f"In {url}, {name}{where} does not fit a parquet column: {error}") from None
+
+    for places, records in chunks():
+        for place, record in zip(places, records, strict=True):
+            if not isinstance(record, dict):
+                raise HeadraceError(f'In {url}, {place} is not an object like {{"text": …, "label": …}}.')
+        for name in dict.fromkeys(name for record in records for name in record):
+            values = [record.get(name) for record in records]
+            _refuse_mixed_types(f"In {url}, {name}", places, values, examples[name])
+            kinds[name] = column(name, places, values).type
+    if not kinds:
         raise HeadraceError(f"{url} has no rows.")
-    for records in chunks():
-        yield pa.table({name: column.array(records) for name, column in columns.items()}), list(records)
+    for places, records in chunks():
+        yield pa.table({name: column(name, places, [record.get(name) for record in records]) for name in kinds}), places
 
 
-class _Column:
-    """The values of one key. They must share one type; integers and floats may mix. Records are keyed by place."""
+def _refuse_mixed_types(subject: str, places: list[str], values: list[Any], examples: dict[type, str]) -> None:
+    """Add the first value of each type to a column's `examples`, and raise at two. Integers and floats may mix."""
+    types = list(map(type, values))
+    for row in sorted(map(types.index, set(types) - {type(None)})):
+        example = f"{str(values[row])[:40]!r} ({types[row].__name__}) on {places[row]}"
+        examples.setdefault(float if types[row] is int else types[row], example)
+        if len(examples) > 1:
+            raise HeadraceError(f"{subject} is {' but '.join(examples.values())}. Give it one type.")
 
-    def __init__(self, name: str, url: str) -> None:
-        self._name, self._url, self._type = name, url, pa.null()
-        self._first_of_type: dict[type, str] = {}
 
-    def widen_for(self, records: dict[str, Any]) -> None:
-        values = self._values(records)
-        places, types = list(records), list(map(type, values))
-        for row in sorted(map(types.index, set(types) - {type(None)})):
-            example = f"{str(values[row])[:40]!r} ({types[row].__name__}) on {places[row]}"
-            self._first_of_type.setdefault(float if types[row] is int else types[row], example)
-        if len(self._first_of_type) > 1:
-            one, other, *_ = self._first_of_type.values()
-            raise HeadraceError(f"In {self._url}, {self._name} is {one} but {other}. Give it one type.")
+def _widened(kind: pa.DataType, values: list[Any]) -> pa.Array:
+    """Return the values in the narrowest type that also holds those of `kind`."""
+    array = pa.array(values)
+    schemas = [pa.schema({"value": own}) for own in (kind, array.type)]
+    wide = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    return array if array.type == wide else pa.array(values, wide)
+
+
+def _first_misfit(kind: pa.DataType, places: list[str], values: list[Any]) -> str:
+    for place, value in zip(places, values, strict=True):
         try:
-            self._type = _widened(self._type, values)
-        except _UNFIT as error:
-            raise self._misfit(records, error) from None
-
-    def array(self, records: dict[str, Any]) -> pa.Array:
-        try:
-            return pa.array(self._values(records), self._type)
-        except _UNFIT as error:
-            raise self._misfit(records, error) from None
-
-    def _values(self, records: dict[str, Any]) -> list[Any]:
-        return [record.get(self._name) for record in records.values()]
-
-    def _misfit(self, records: dict[str, Any], error: Exception) -> HeadraceError:
-        kind, where = self._type, ""
-        for place, value in zip(records, self._values(records), strict=True):
-            try:
-                pa.array([value], kind := _widened(kind, [value]))
-            except _UNFIT:
-                where = f" on {place}"
-                break
-        return HeadraceError(f"In {self._url}, {self._name}{where} does not fit a parquet column: {error}")
-
-
-def _widened(kind: pa.DataType, values: list[Any]) -> pa.DataType:
-    """Return the type that holds both values of `kind` and these."""
-    schemas = [pa.schema({"value": own}) for own in (kind, pa.array(values).type)]
-    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+            kind = _widened(kind, [value]).type
+        except _UNFIT:
+            return f" on {place}"
+    return ""

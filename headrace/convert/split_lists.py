@@ -3,12 +3,11 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import pyarrow as pa
 
-from headrace.convert.folders import split_kind, split_of
-from headrace.convert.pairing import Folder, by_key, key_of
+from headrace.convert.folder import Folder, grouped, key_of, split_kind, split_of
 from headrace.errors import HeadraceError
 
 # An image in several splits gets the last.
@@ -20,13 +19,10 @@ class Splits:
     """The images that each split is said to have. `images` has the key of every image that could be meant."""
 
     def __init__(self, folder: Folder, images: dict[str, str], annotated: Collection[str]) -> None:
-        self._folder, self._annotated, self._images = folder, annotated, by_key(images)
+        self._folder, self._annotated, self._images = folder, annotated, grouped(images.items())
         self._members: dict[str, set[str]] = defaultdict(set)
         self._absent_test = ""
-        self._keys_by_tail = defaultdict(list)
-        for key in self._images:
-            for tail in tails(key):
-                self._keys_by_tail[tail].append(key)
+        self._keys_by_tail = grouped((key, tail) for key in self._images for tail in tails(key))
 
     def add(self, split: str, images: Iterable[str]) -> None:
         self._members[split].update(images)
@@ -90,17 +86,12 @@ class Splits:
             raise HeadraceError(self._absent_test)
         return splits
 
-    def columns(self, images: Sequence[str]) -> dict[str, pa.Array]:
-        """`path` and, if lists or folders give any, `split`. Raises if a split to learn from has no annotation."""
+    def table(self, images: Sequence[str], **columns: pa.Array) -> pa.Table:
+        """`path`, any `split`, and these columns. Raises if a split to learn from has no annotation."""
         listed, kinds = self.listed(), {split_kind(split) for split, members in self._members.items() if members}
         paths = [image.removeprefix(f"{self._folder.root}/") for image in images]
         by_folder = [None if split_kind(name := split_of(path)) in kinds else name for path in paths]
-        splits = [listed.get(image, name) for image, name in zip(images, by_folder, strict=True)]
-        self._refuse_bare_splits(dict(zip(images, splits, strict=True)))
-        columns = {"path": pa.array([path.encode(errors="replace").decode() for path in paths])}
-        return columns | ({"split": pa.array([split or "other" for split in splits])} if any(splits) else {})
-
-    def _refuse_bare_splits(self, splits: Mapping[str, str | None]) -> None:
+        splits = {image: listed.get(image, name) for image, name in zip(images, by_folder, strict=True)}
         annotated = {split for image, split in splits.items() if image in self._annotated}
         for image, split in splits.items():
             if split not in annotated and split_kind(split) in ("train", "val"):
@@ -108,6 +99,9 @@ class Splits:
                     f"In {self._folder.root}, no image of the split {split}, such as {image}, has an annotation. Add "
                     "theirs or, if they show nothing, give one of them an annotation without objects."
                 )
+        if any(splits.values()):
+            columns = {"split": [split or "other" for split in splits.values()]} | columns
+        return pa.table({"path": [path.encode(errors="replace").decode() for path in paths]} | columns)
 
 
 def tails(path: str) -> list[str]:

@@ -1,16 +1,18 @@
 """Reads Pascal VOC's layout: an XML file of boxes for each image, and lists of each split's images."""
 
+import io
 import math
 import re
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import pyarrow as pa
 from lxml import etree
 
-from headrace.convert.folders import shuffled
-from headrace.convert.pairing import VOC_IMAGES, VOC_MASK_FOLDERS, Folder, pair_boxes, role_of
-from headrace.convert.source import BOXES, Chunk, Source, decode, left_out
+from headrace.convert.folder import VOC_IMAGES, VOC_MASKS, Folder, pair_boxes, role_of, shuffled
+from headrace.convert.lines import Lines
+from headrace.convert.rows import BOXES, Chunk, Rows, left_out
 from headrace.convert.split_lists import Splits
 from headrace.errors import HeadraceError
 from headrace.lake.threads import in_parallel
@@ -18,16 +20,10 @@ from headrace.lake.threads import in_parallel
 # By a BOM, or in words.
 _STATES_ITS_ENCODING = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|\0?<\0|<\?xml[^>]*encoding")
 _SHAPES = {"object", "bndbox", "robndbox", "bbox", "box", "polygon", "xmin"}
+_COLUMNS = {"boxes": BOXES, "label": pa.list_(pa.string()), "difficult": pa.list_(pa.bool_())}
 
 
-class _Annotation(NamedTuple):
-    size: tuple[int, int]  # width, height; zeros if the file has none
-    boxes: list[list[float]]  # x, y, width, height
-    labels: list[str]
-    difficult: list[bool]
-
-
-def read_voc(folder: Folder) -> Source:
+def read_voc(folder: Folder) -> Rows:
     """An image's XML has its name, and lies beside it or in the folder `Annotations`.
 
     An image without one has no box if a list gives it for training or validation. Any other was never annotated.
@@ -42,27 +38,23 @@ def read_voc(folder: Folder) -> Source:
     splits.add_usual_lists("Main")
     background = {path for path, split in splits.listed().items() if split != "test"} - annotations.keys()
     paths = shuffled(sorted([*annotations, *background], key=lambda path: (images[path], path)))
-
-    def read(path: str) -> _Annotation:
-        return _Annotation((0, 0), [], [], []) if path in background else _parse(folder, annotations[path])
-
-    parsed = in_parallel(folder.storage.threads, read, paths)
-    columns = splits.columns(paths) | {
-        "boxes": pa.array([own.boxes for own in parsed], BOXES),
-        "label": pa.array([own.labels for own in parsed], pa.list_(pa.string())),
-        "difficult": pa.array([own.difficult for own in parsed], pa.list_(pa.bool_())),
-    }
+    parsed = in_parallel(folder.storage.threads, partial(_parse, folder), annotations.values())
+    found = dict(zip(annotations, parsed, strict=True))
+    rows = [found.get(path, {}) for path in paths]
+    columns = {name: pa.array([row.get(name, []) for row in rows], kind) for name, kind in _COLUMNS.items()}
     notes = left_out(images.keys() - set(paths), "image(s) without an XML file")
     if background:
         notes.append(f"{len(background):,} listed image(s) have no XML file, and so no box, such as {min(background)}.")
-    if any(role_of(path) in VOC_MASK_FOLDERS for path in folder.files):
+    if VOC_MASKS in map(role_of, folder.files):
         notes.append("These are the boxes. For the masks in SegmentationClass, set pack.format=voc_masks.")
-    urls = list(map(folder.url, paths))
-    sizes = {url: own.size for url, own in zip(urls, parsed, strict=True) if own.boxes and all(own.size)}
-    return Source([Chunk(pa.table(columns), urls)], notes, sizes, annotations=map(folder.url, annotations.values()))
+    sizes = {folder.url(path): own["size"] for path, own in found.items() if own["boxes"]}
+    chunk = Chunk(splits.table(paths, **columns), list(map(folder.url, paths)))
+    return Rows([chunk], notes, sizes, annotations=map(folder.url, annotations.values()))
 
 
-def _parse(folder: Folder, path: str) -> _Annotation:
+def _parse(folder: Folder, path: str) -> dict[str, Any]:
+    """Return the image's `size`, and a list for each of `_COLUMNS`."""
+
     def number(element: Any, name: str, default: str = "") -> float:
         text = (element.findtext(name) or "").strip() or default
         with suppress(ValueError):
@@ -70,13 +62,11 @@ def _parse(folder: Folder, path: str) -> _Annotation:
                 return value
         raise HeadraceError(f"In {url}, {name} is {text[:40]!r}, not a number.")
 
-    content = folder.storage.read(url := folder.url(path))
-    undeclared = f"Pascal VOC's {url}, which declares no encoding,"
+    xml: Any = folder.storage.read(url := folder.url(path))
+    if not _STATES_ITS_ENCODING.match(xml):
+        xml = Lines(io.BytesIO(xml), f"Pascal VOC's {url}, which declares no encoding,", folder.encoding).read()
     try:
-        tree = etree.fromstring(
-            content if _STATES_ITS_ENCODING.match(content) else decode(content, undeclared, folder.encoding),
-            etree.XMLParser(remove_comments=True, remove_pis=True),
-        )
+        tree = etree.fromstring(xml, etree.XMLParser(remove_comments=True, remove_pis=True))
     except (etree.ParseError, ValueError) as error:
         raise HeadraceError(
             f"{url} is not Pascal VOC's XML, or not in the encoding that it declares: {error}."
@@ -86,7 +76,7 @@ def _parse(folder: Folder, path: str) -> _Annotation:
     for element in tree.xpath("//*[not(ancestor-or-self::object)]"):
         if (tag := etree.QName(element).localname).lower() in _SHAPES:
             raise HeadraceError(f"Line {element.sourceline} of {url} has <{tag}>, which is in no <object> of VOC's.")
-    found = _Annotation((int(number(tree, "size/width", "0")), int(number(tree, "size/height", "0"))), [], [], [])
+    found: dict[str, Any] = {name: [] for name in _COLUMNS}
     for thing in tree.xpath("//object[not(object) or bndbox]"):  # the others are wrappers
         if not (name := (thing.findtext("name") or "").strip()):
             raise HeadraceError(f"In {url}, an object has no name.")
@@ -94,7 +84,7 @@ def _parse(folder: Folder, path: str) -> _Annotation:
             raise HeadraceError(f"In {url}, the object {name} has no <bndbox>.")
         for box in boxes:
             left, top, right, bottom = (number(box, side) for side in ("xmin", "ymin", "xmax", "ymax"))
-            found.boxes.append([left, top, right - left, bottom - top])
-            found.labels.append(name)
-            found.difficult.append((thing.findtext("difficult") or "").strip().lower() in ("1", "true"))
-    return found
+            found["boxes"].append([left, top, right - left, bottom - top])
+            found["label"].append(name)
+            found["difficult"].append((thing.findtext("difficult") or "").strip().lower() in ("1", "true"))
+    return found | {"size": tuple(int(number(tree, f"size/{side}", "0")) for side in ("width", "height"))}

@@ -3,13 +3,12 @@
 import posixpath
 import re
 import unicodedata
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import yaml
 
-from headrace.convert.folders import split_kind, split_of
-from headrace.convert.pairing import Folder
-from headrace.convert.source import decode
+from headrace.convert.folder import Folder, read_text, split_kind, split_of
 from headrace.convert.split_lists import Splits, tails
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
@@ -33,13 +32,12 @@ class YoloConfig(NamedTuple):
 def read_config(storage: Storage, url: str, encoding: str) -> YoloConfig | None:
     """Return None for a YAML file that does not describe a data set, such as a model's or a run's."""
     try:
-        document = yaml.load(decode(storage.read(url), url, encoding), yaml.BaseLoader)  # `no` is a name
+        document = yaml.load(read_text(storage, url, encoding), yaml.BaseLoader)  # `no` is a name
         if not isinstance(document, dict) or "backbone" in document:
             return None
         splits = [(split, place) for key, split in _SPLIT_KEYS.items() for place in _places(document.get(key))]
-        if not (
-            document.keys() & {"names", "kpt_shape"} or ("train" in dict(splits) and document.keys() & {"nc", "val"})
-        ):
+        has_splits = "train" in dict(splits) and document.keys() & {"nc", "val"}
+        if not (has_splits or document.keys() & {"names", "kpt_shape"}):
             return None
         base = next(iter(_places(document.get("path"))), "")
         return YoloConfig(url, base, _names(document), _key_points(document), splits)
@@ -78,9 +76,8 @@ def folder_of(storage: Storage, config: YoloConfig) -> str:
     tops = set()
     for _, place in config.splits:
         # Roboflow writes ../train/images for a folder beside the YAML.
-        there = next((own for own in (place.removeprefix("../"), place) if storage.exists(_joined(base, own))), None)
-        if there:
-            tops.add(_joined(base, _above_images(there)))
+        if there := [own for own in (place.removeprefix("../"), place) if storage.exists(_joined(base, own))]:
+            tops.add(_joined(base, _above_images(there[0])))
     return tops.pop() if len(tops) == 1 and config.names else base
 
 
@@ -103,8 +100,7 @@ def configs_in(folder: Folder) -> list[YoloConfig]:
     paths = [path for path in folder.ending_in(*YAML_SUFFIXES) if _DESCRIBES_DATA.search(folder.head(path))]
     configs = [config for path in paths if (config := read_config(folder.storage, folder.url(path), folder.encoding))]
     configs.sort(key=lambda config: not _USUAL_NAME.search(config.url))
-    for other in configs[1:]:
-        first = configs[0]
+    for first, other in pairwise(configs):
         if (other.names, other.key_points, other.splits) != (first.names, first.key_points, first.splits):
             raise HeadraceError(
                 f"{first.url} and {other.url} describe different data sets. Give the right one as pack.source."
@@ -112,24 +108,20 @@ def configs_in(folder: Folder) -> list[YoloConfig]:
     return configs
 
 
-def is_described(folder: Folder) -> bool:
-    return bool(_lists_of_names(folder) or configs_in(folder))
-
-
-def _lists_of_names(folder: Folder) -> list[str]:
+def lists_of_names(folder: Folder) -> list[str]:
     named = [path for path in folder.files if posixpath.basename(path).lower() in _LISTS_OF_NAMES]
     return [path for path in named if not folder.holds_objects(path)]  # an image may be called `classes`
 
 
-def class_names(folder: Folder, config: YoloConfig | None, *, is_chosen: bool) -> dict[int, str]:
+def class_names(folder: Folder, config: YoloConfig, *, is_chosen: bool) -> dict[int, str]:
     """From the YAML, or from a list with a line for each. Without either, it is empty.
 
     A YAML with splits, with the usual name, or that the user chose, is the data set's own. Otherwise all must agree.
     """
-    found = {config.url: config.names} if config and config.names else {}
-    if config and found and (is_chosen or config.splits or _USUAL_NAME.search(config.url)):
+    found = {config.url: config.names} if config.names else {}
+    if found and (is_chosen or config.splits or _USUAL_NAME.search(config.url)):
         return config.names
-    for path in _lists_of_names(folder):
+    for path in lists_of_names(folder):
         found[folder.url(path)] = dict(enumerate(map(str.strip, folder.text(path).strip().splitlines())))
     longest = max(found, key=lambda url: len(found[url]), default="")  # labelImg's list grows as classes are met
     for url, names in found.items():
