@@ -1,6 +1,7 @@
 """What every command shares: arguments, notices, errors without tracebacks, and a clean exit."""
 
 import argparse
+import itertools
 import logging
 import os
 import signal
@@ -112,7 +113,8 @@ def _run_each_combination(command_line: CommandLine) -> None:
     """Runs the combinations one after another, each in its own process and a numbered folder under `run.dir`."""
     if launcher.torch_world().size > 1:
         raise HeadraceError("--multirun does not work under torchrun. Start it without, and set scale.workers.")
-    combinations = list(sweeps.grid(command_line.swept))
+    choices = [[f"{key}={value}" for value in sweeps.choices(key, sweep)] for key, sweep in command_line.swept.items()]
+    combinations = list(itertools.product(*choices))
     # Composing checks every combination before the first one starts.
     composed = [command_line.settings(overrides) for overrides in combinations]
     parent = RunDir(composed[0]).url
@@ -164,7 +166,8 @@ def _run(command: Callable[[CommandLine], object], arguments: argparse.Namespace
     except SystemExit as request:  # Ray turns SIGTERM into this
         status = request.code if isinstance(request.code, int) else 1
     except Exception as error:
-        if _has_lost_ray(error):
+        ray = sys.modules.get("ray.exceptions")  # a command that needs no Ray never imports it
+        if ray and isinstance(error, ray.ActorUnavailableError | ray.ActorDiedError | ray.LocalRayletDiedError):
             print(f"error: Ray has lost a process on the driver's node, or has stopped: {error}", file=sys.stderr)
         elif cure_for(error):
             print(f"error: {safe_to_show(last_line(error))}.{cure_for(error)}", file=sys.stderr)
@@ -173,19 +176,11 @@ def _run(command: Callable[[CommandLine], object], arguments: argparse.Namespace
     _exit_now(status)
 
 
-def _has_lost_ray(error: Exception) -> bool:
-    if not (ray := sys.modules.get("ray.exceptions")):  # a command that needs no Ray never imports it
-        return False
-    return isinstance(error, ray.ActorUnavailableError | ray.ActorDiedError | ray.LocalRayletDiedError)
-
-
 def _exit_now(status: int) -> NoReturn:
     """Ends any Ray session and exits. Python's own exit would wait for threads that are blocked on Ray or storage."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sys.stdout.flush()
     sys.stderr.flush()
-    if "pipelines.cluster.session" in sys.modules:
-        from pipelines.cluster import session
-
+    if session := sys.modules.get("pipelines.cluster.session"):
         session.end(status)
     os._exit(status)

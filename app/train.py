@@ -4,7 +4,6 @@ headrace train data.path=/lake/photos model=resnet18 run.dir=runs/first
 """
 
 from contextlib import closing
-from typing import Any
 
 from app import command
 from app.progress import Display, pace, validation_line, verdict
@@ -20,12 +19,7 @@ def main(settings: Settings) -> StageTimes | None:
     run = RunDir(settings)
     with closing(Display()) as display:
         result = train(settings, run, display)
-    _print_summary(result, settings, display)
-    print(f"Saved model.pt and result.json in {run}")
-    return display.stage_times
 
-
-def _print_summary(result: dict[str, Any], settings: Settings, display: Display) -> None:
     rows = result["rows"]
     last_pace = f": {pace(display.last)}" if display.last else ""
     print(f"Trained to step {result['steps']:,}{last_pace}.")
@@ -49,6 +43,8 @@ def _print_summary(result: dict[str, Any], settings: Settings, display: Display)
         print(f"Best {best['metric']}: {best['value']:.4f} at step {best['step']:,}, saved as best.pt{early}.")
     if display.last and display.last.seconds and display.stage_times:
         print(verdict(display.last, display.stage_times, settings, on_gpu=display.on_gpu))
+    print(f"Saved model.pt and result.json in {run}")
+    return display.stage_times
 
 
 if __name__ == "__main__":

@@ -16,24 +16,14 @@ from headrace.errors import HeadraceError
 from train.state.run_dir import RunDir
 
 
-def _search_space(command_line: command.CommandLine) -> dict[str, Any]:
-    """Maps each swept key to an `Interval` or to its list of values."""
-    from train.workflows.tune import Interval
-
-    space: dict[str, Any] = {}
-    for key, sweep in command_line.swept.items():
-        if sweep.is_interval_sweep():
-            value: Any = sweep.value()
-            space[key] = Interval(value.start, value.end, log="log" in value.tags)
-        else:
-            space[key] = sweeps.choices(key, sweep)
-    return space
+def _as_overrides(values: dict[str, Any]) -> list[str]:
+    return [f"{key}={value:.6g}" if isinstance(value, float) else f"{key}={value}" for key, value in values.items()]
 
 
 def _compose(command_line: command.CommandLine, folder: str, values: dict[str, Any]) -> Settings:
     """Composes a trial's settings from `folder`, the driver's working directory; a trial's process has another."""
     os.chdir(folder)
-    return command_line.settings(sweeps.as_overrides(values))
+    return command_line.settings(_as_overrides(values))
 
 
 def main(typed: command.CommandLine) -> None:
@@ -41,18 +31,24 @@ def main(typed: command.CommandLine) -> None:
         raise HeadraceError(
             "Give something to search over, such as optimizer.lr=1e-3,1e-2 or 'optimizer.lr=interval(0,1)'."
         )
-    from train.workflows.tune import search
+    from train.workflows.tune import Interval, search
 
     settings = typed.settings()
     if settings.engine != "ray":
         raise HeadraceError(
             "A search runs on Ray Tune, so it needs engine=ray. Or try each value with `headrace train -m`."
         )
+    space: dict[str, Any] = {}
+    for key, sweep in typed.swept.items():
+        if sweep.is_interval_sweep():
+            space[key] = Interval(sweep.value().start, sweep.value().end, log="log" in sweep.value().tags)
+        else:
+            space[key] = sweeps.choices(key, sweep)
     run = RunDir(settings)
     compose = partial(_compose, typed._replace(swept={}), str(Path.cwd()))
-    result = search(settings, settings.tune, run, _search_space(typed), compose)
+    result = search(settings, settings.tune, run, space, compose)
     best = result["best"]
-    overrides = sweeps.as_overrides(best["values"])
+    overrides = _as_overrides(best["values"])
     run.write_json("result.json", result | {"best_overrides": overrides})
     print(
         f"Best of {len(result['trials'])} trials: validation {result['metric']} {best['score']:.4f}, in {best['dir']}"

@@ -1,4 +1,4 @@
-"""The settings of every command together. The defaults live in `conf/`."""
+"""A section of settings for each command, and all settings together. The defaults live in `conf/`."""
 
 from typing import Annotated, Literal
 
@@ -9,22 +9,16 @@ from headrace.config.training_settings import RunSettings, Tune
 
 
 class Describe(Section):
-    """Settings of the `describe` command."""
-
     step: NonNegativeInt | None
     picture: Location | None
     scan: bool
 
 
 class Bench(Section):
-    """Settings of the `bench` command."""
-
     model: bool
 
 
 class Cluster(Section):
-    """Settings of the `cluster` command."""
-
     cpu_nodes: NonNegativeInt
     trainer_nodes: NonNegativeInt
     cpus_per_node: PositiveInt
@@ -33,8 +27,6 @@ class Cluster(Section):
 
 
 class Pack(Section):
-    """Settings of the `pack` command, which converts a data set to parquet."""
-
     source: Location | None
     out: Location | None
     format: Literal["auto", "folder", "coco", "coco_masks", "voc", "voc_masks", "yolo", "masks", "csv", "jsonl"]
@@ -51,8 +43,6 @@ class Pack(Section):
 
 
 class Predict(Section):
-    """Settings of the `predict` command."""
-
     out: Location | None
     top: PositiveInt
     min_score: Annotated[float, Field(ge=0, le=1)] | None

@@ -22,12 +22,7 @@ from pydantic import ValidationError
 from headrace import migrate
 from headrace.config.command_settings import Settings
 from headrace.config.image_size import with_height_and_width
-from headrace.config.mistakes import (
-    explain_hydra_error,
-    explain_invalid_settings,
-    refuse_moved_targets,
-    refuse_ray_settings,
-)
+from headrace.config.mistakes import explain_hydra_error, explain_invalid_settings, refuse_unusable_settings
 from headrace.config.overrides import translate
 from headrace.config.shipped import built_in_targets, defaults
 from headrace.errors import HeadraceError
@@ -65,10 +60,8 @@ def load_settings(
     try:
         settings = Settings.model_validate(composed)
     except ValidationError as error:
-        raise HeadraceError(redact_url("\n".join(explain_invalid_settings(error, composed)))) from None
-    refuse_moved_targets(settings.task)
-    if settings.engine == "local":
-        refuse_ray_settings(composed)
+        raise HeadraceError(redact_url(explain_invalid_settings(error, composed))) from None
+    refuse_unusable_settings(composed)
     return settings
 
 
@@ -92,14 +85,14 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
         primary, secondary = folder, shipped
     search_path = [f"hydra.searchpath=['file://{secondary}']"] if secondary else []
     models = [path.stem for root in (shipped, folder) if root for path in root.glob("model/*.yaml")]
-    overrides = translate(typed, models=models)
+    overrides, afterwards = translate(typed, models=models)
     keys = {override.partition("=")[0].lstrip("+~") for override in typed} | values.keys()
     may_name_a_table = folder or keys & {"data", "data.path", "experiment"} or "data.sources" in " ".join(keys)
 
     def composed(*choices: str) -> DictConfig:
-        config = compose(name, [*choices, *overrides.for_hydra, *search_path])
+        config = compose(name, [*choices, *overrides, *search_path])
         with open_dict(config):
-            for key, value in overrides.afterwards.items():
+            for key, value in afterwards.items():
                 OmegaConf.update(config, key, value, merge=False)
             for key, value in values.items():
                 replaces = key in ("optimizer", "schedule") and isinstance(value, dict) and "_target_" in value

@@ -9,7 +9,7 @@ from hydra.errors import MissingConfigException
 from pydantic import ValidationError
 
 from headrace.config.numbers import NOT_A_NUMBER
-from headrace.config.pipeline_settings import SourceTable, Task
+from headrace.config.pipeline_settings import SourceTable
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError, suggest
 from headrace.migrate import MOVED_TARGETS
@@ -55,10 +55,8 @@ def _no_such_setting(key: str) -> str:
     same_last_part = [name for name in known if name.rpartition(".")[2] == _ELSEWHERE_CALLED.get(last, last)]
     siblings = [name for name in known if name.startswith(f"{section}.")]
     if same_last_part:
-        hint = f"Did you mean {' or '.join(same_last_part)}?"
-    else:
-        hint = suggest(key, siblings or known, limit=12)
-    return f"There is no setting {key}. {hint}"
+        return f"There is no setting {key}. Did you mean {' or '.join(same_last_part)}?"
+    return f"There is no setting {key}. {suggest(key, siblings or known, limit=12)}"
 
 
 def explain_hydra_error(error: Exception) -> str:
@@ -84,24 +82,18 @@ def explain_hydra_error(error: Exception) -> str:
     return redact_url(" ".join([*message.split("\n\n")[0].splitlines()[:2], cause]).strip())
 
 
-def explain_invalid_settings(error: ValidationError, values: dict[str, Any]) -> Iterator[str]:
-    """Yields a line for each invalid setting. `values` is the config that failed validation."""
+def explain_invalid_settings(error: ValidationError, values: dict[str, Any]) -> str:
+    """A line for each invalid setting. `values` is the config that failed validation."""
     by_setting: dict[str, list[Any]] = {}
     for problem in error.errors():
-        by_setting.setdefault(_setting_of(problem, values), []).append(problem)
-    for key, problems in by_setting.items():
-        yield _explain_problems(key, problems)
-
-
-def _setting_of(problem: Any, values: dict[str, Any]) -> str:
-    """The dotted name of the setting that one of pydantic's errors is about."""
-    path: list[str] = []
-    value: Any = values
-    for part in problem["loc"]:  # it may go on past the setting's name, to a member of a union
-        if isinstance(value, dict) and (part in value or problem["type"] == "missing"):
-            path.append(str(part))
-            value = value.get(part)
-    return ".".join(path)
+        path: list[str] = []
+        value: Any = values
+        for part in problem["loc"]:  # it may go on past the setting's name, to a member of a union
+            if isinstance(value, dict) and (part in value or problem["type"] == "missing"):
+                path.append(str(part))
+                value = value.get(part)
+        by_setting.setdefault(".".join(path), []).append(problem)
+    return "\n".join(_explain_problems(key, problems) for key, problems in by_setting.items())
 
 
 def _explain_problems(key: str, problems: list[Any]) -> str:
@@ -125,17 +117,14 @@ def _explain_problems(key: str, problems: list[Any]) -> str:
     return f"{key}={first['input']}: {reason}."
 
 
-def refuse_moved_targets(task: Task) -> None:
-    for half, target in {"samples": task.samples, "objective": task.objective or {}}.items():
-        if (name := str(target.get("_target_"))) in MOVED_TARGETS:
+def refuse_unusable_settings(values: dict[str, Any]) -> None:
+    """Raises for a task's `_target_` that has moved, and for a changed setting of Ray's with `engine=local`."""
+    for half in ("samples", "objective"):
+        if (name := str((values["task"].get(half) or {}).get("_target_"))) in MOVED_TARGETS:
             raise HeadraceError(f"task.{half}._target_={name} has moved. Write {MOVED_TARGETS[name]}.")
-
-
-def refuse_ray_settings(values: dict[str, Any]) -> None:
-    """Raises if a setting that only Ray acts on has been changed from its default."""
     unchanged = defaults() | {"ray": defaults()["ray"] | {"address": None}}
     for key in _RAY_ONLY:
         section, name = key.split(".")
-        if values[section][name] != unchanged[section][name]:
+        if values["engine"] == "local" and values[section][name] != unchanged[section][name]:
             way_out = "Unset it, and RAY_ADDRESS" if key == "ray.address" else "Leave it out"
             raise HeadraceError(f"{key} has no effect with engine=local. {way_out}, or use engine=ray.")

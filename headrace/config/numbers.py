@@ -22,13 +22,13 @@ def took_boolean_for_number(given: Any, validated: Any) -> bool:
     return isinstance(given, bool) and not isinstance(validated, bool)
 
 
-def with_numbers(value: Any, name: str = "") -> Any:
+def with_numbers(value: Any, name: str = "", *, is_number: bool = False) -> Any:
     """The arguments of a library's class, with quoted numbers made numbers. Raises for a boolean in place of one."""
     if isinstance(value, dict):
         return {key: with_numbers(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [with_numbers(item, name) for item in value]
-    if isinstance(value, bool) and _NUMERIC_ARGUMENT.fullmatch(str(name)):
+    if isinstance(value, bool) and (is_number or _NUMERIC_ARGUMENT.fullmatch(str(name))):
         raise ValueError(f"{name} is {str(value).lower()}, but {NOT_A_NUMBER}")
     if isinstance(value, str) and _INTEGER.fullmatch(value.strip()):
         return int(value)
@@ -41,12 +41,7 @@ def as_declared(function: Callable[..., Any], arguments: dict[str, Any]) -> dict
         parameters = inspect.signature(function).parameters
     except ValueError:  # compiled code may have no signature
         return arguments
-    numeric = [name for name in arguments if name in parameters and _is_numeric(parameters[name])]
-    if wrong := [name for name in numeric if isinstance(arguments[name], bool)]:
-        raise ValueError(f"{wrong[0]} is {str(arguments[wrong[0]]).lower()}, but {NOT_A_NUMBER}")
-    return arguments | {name: with_numbers(arguments[name]) for name in numeric}
-
-
-def _is_numeric(parameter: inspect.Parameter) -> bool:
-    annotation = inspect.formatannotation(parameter.annotation).strip("'")  # quoted if annotations are postponed
-    return bool(_NUMERIC_TYPE.fullmatch(annotation))
+    # Postponed annotations come in quotes.
+    types = {name: inspect.formatannotation(own.annotation).strip("'") for name, own in parameters.items()}
+    numeric = [name for name in arguments if _NUMERIC_TYPE.fullmatch(types.get(name, ""))]
+    return arguments | {name: with_numbers(arguments[name], name, is_number=True) for name in numeric}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -33,14 +32,6 @@ _GROUPS = dict.fromkeys(["data", "task", "model", "optimizer", "schedule", "expe
 _GROUPS |= {"shuffle": "; did you mean shuffle.enabled?", "augment": ", such as augment=none"}
 
 
-@dataclass
-class Overrides:
-    """A user's overrides, divided into those that Hydra applies and those that are set after it has composed."""
-
-    for_hydra: list[str] = field(default_factory=list)
-    afterwards: dict[str, Any] = field(default_factory=dict)  # values for a key that is also a config group
-
-
 def parse(key: str, value: str) -> Any:
     """Hydra's parse of `key=value`, or None if its grammar refuses that."""
     try:
@@ -52,8 +43,7 @@ def parse(key: str, value: str) -> Any:
 def _quoted(key: str, value: str) -> str:
     """The value, in quotes if Hydra would otherwise refuse it, take it for a sweep, or not keep it as text."""
     parsed = parse("key", value)
-    already_quoted = parsed and isinstance(parsed._value, QuotedString)
-    if value == "null" or already_quoted:
+    if value == "null" or (parsed and isinstance(parsed._value, QuotedString)):
         return value
     is_text = _TEXT_SETTINGS.fullmatch(key)
     if not is_text and value[:1] in ("[", "{") and not parsed:
@@ -62,16 +52,16 @@ def _quoted(key: str, value: str) -> str:
     return value if is_plain else QuotedString(value, Quote.single).with_quotes()
 
 
-def translate(typed: Iterable[str], *, models: Iterable[str]) -> Overrides:
-    """Rewrites overrides for Hydra, and raises `HeadraceError` for one that is malformed.
+def translate(typed: Iterable[str], *, models: Iterable[str]) -> tuple[list[str], dict[str, Any]]:
+    """Returns the overrides for Hydra, and the values to set afterwards, whose keys Hydra would take for groups.
 
     `models` are the names that have a config file. For any other, `model=NAME` becomes `model.name=NAME`.
     """
-    result = Overrides()
+    for_hydra, afterwards = [], {}
     for override in typed:
         key, equals, value = override.partition("=")
         if override.startswith("~"):
-            result.for_hydra.append(override)
+            for_hydra.append(override)
             continue
         if not equals or not parse(key, "0"):
             raise HeadraceError(
@@ -86,13 +76,13 @@ def translate(typed: Iterable[str], *, models: Iterable[str]) -> Overrides:
         if name in _GROUPS and value.lower() in ("true", "false", "null", "off"):
             raise HeadraceError(f"{name}={value}: {name} is chosen by the name of a config{_GROUPS[name]}.")
         if name in _REPLACED_WHOLE and value[:1] in ("[", "{"):
-            result.afterwards[name] = parse(name, value).value()
+            afterwards[name] = parse(name, value).value()
         elif name == "model" and value not in models and value[:1] != "{":
-            result.for_hydra.append(f"model.name={value}")
+            for_hydra.append(f"model.name={value}")
         elif name in ("data", "shuffle", "experiment", "model"):  # groups with no default, which people add with a plus
-            result.for_hydra.append(f"{name}={value}")
+            for_hydra.append(f"{name}={value}")
         elif _OPEN_SECTIONS.fullmatch(name):
-            result.for_hydra.append(f"++{name}={value}")
+            for_hydra.append(f"++{name}={value}")
         else:
-            result.for_hydra.append(f"{key}={value}")
-    return result
+            for_hydra.append(f"{key}={value}")
+    return for_hydra, afterwards
