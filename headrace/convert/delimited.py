@@ -207,7 +207,8 @@ def _with_or_without_quoting(plain: _Reading, quoted: _Reading) -> _Reading:
 
 def _check_header(reading: _Reading) -> None:
     """Raise if a name is doubled, if a column with values has none, or if the header looks like a row of data."""
-    line, url, names = reading.header_line, reading.lines.url, {}
+    line, url = reading.header_line, reading.lines.url
+    names: dict[str, int] = {}
     for at, column in enumerate(reading.columns):
         if column.counts["filled"] and not column.name:
             if at:

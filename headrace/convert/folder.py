@@ -6,7 +6,9 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 
+from headrace.config.command_settings import Pack
 from headrace.convert.lines import Lines
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
@@ -24,6 +26,8 @@ _ANNOTATION_FOLDERS = (*MASK_FOLDERS, VOC_MASKS, "segmentationobject", "xmls", "
 _ROLES = {*IMAGE_FOLDERS, *_ANNOTATION_FOLDERS}
 # Such as train, val2017, seg_test or training_set.
 _SPLIT = re.compile(r"(?:[a-z]+_)?(train|val|dev|test)(?:ing|id|idation)?(?:[_-]?(?:\d+|set|data|images))?", re.I)
+_without_ending = partial(re.compile(r"[_-](mask|label|seg|segmentation|gt)(_\d+)?$", re.I).sub, "")
+_UNREAD_MASKS = (".npy", ".npz", ".mat", ".json", ".gz", ".nii")
 _DRAFT = re.compile(r"(^|/)_[^/]+\.partial/")
 # What shows that a file holds an object, by its suffix.
 _NUMBER = r"[ \t,]+[-+]?[\d.]+([eE][-+]?\d+)?"
@@ -120,7 +124,7 @@ def grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     return dict(members)
 
 
-def only_image(images: Sequence[str], annotation: str) -> str:
+def _only_image(images: Sequence[str], annotation: str) -> str:
     if len(images) > 1:
         raise HeadraceError(f"{annotation} could belong to {images[0]} or to {images[1]}. Rename one, or move it away.")
     return images[0]
@@ -138,7 +142,7 @@ def pair_boxes(folder: Folder, images: dict[str, str], suffix: str) -> dict[str,
             problem = "no image has its name" if is_of_format else f"the other images have theirs in {suffix} files"
             way_out = "Add or rename its image" if is_of_format else "Convert it"
             raise HeadraceError(f"{folder.url(path)} holds objects, but {problem}. {way_out}, or move it away.")
-    return {only_image(images_by_key[key], folder.url(path)): path for key, path in chosen.items()}
+    return {_only_image(images_by_key[key], folder.url(path)): path for key, path in chosen.items()}
 
 
 def _only_annotation(folder: Folder, paths: list[str]) -> str:
@@ -147,3 +151,47 @@ def _only_annotation(folder: Folder, paths: list[str]) -> str:
     if len(filled) > 1 and len({folder.storage.read(folder.url(path)) for path in filled}) > 1:
         raise HeadraceError(f"In {folder.root}, {' and '.join(filled)} differ, but are of one image. Keep one.")
     return filled[0] if filled else max(paths, key=lambda path: role_of(path) in _ANNOTATION_FOLDERS)
+
+
+def masks_beside_images(images: dict[str, str]) -> dict[str, str]:
+    """Those of these files, with their keys, that are named for another, as `a_mask.png` is for `a.jpg`."""
+    keys = set(images.values())
+    named = {path: key for path, key in images.items() if (stem := _without_ending(key)) != key and stem in keys}
+    return {path: key for path, key in named.items() if not path.lower().endswith((".jpg", ".jpeg"))}
+
+
+def pair_masks(folder: Folder, config: Pack, *, is_voc: bool) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the key of every image, and the mask of those that have one, by URL. Raises if a mask would be lost."""
+
+    def find(given: str | None, usual: Sequence[str], suffixes: Sequence[str]) -> dict[str, str]:
+        top = Folder(folder.storage, given, folder.encoding) if given else folder
+        return {top.url(path): key for path, key in top.ending_in(*suffixes).items() if given or role_of(path) in usual}
+
+    images = find(config.images, [VOC_IMAGES] if is_voc else IMAGE_FOLDERS, IMAGE_SUFFIXES)
+    if not images and not config.images:
+        images = {folder.url(path): key for path, key in folder.photos().items()}
+    annotations = find(config.masks, [VOC_MASKS] if is_voc else MASK_FOLDERS, IMAGE_SUFFIXES + _UNREAD_MASKS)
+    pictures = {url: key for url, key in annotations.items() if url.lower().endswith(IMAGE_SUFFIXES)}
+    masks = pictures or masks_beside_images(images)
+    images = {url: key for url, key in images.items() if url not in masks}
+    images_by_key, strays = grouped(images.items()), []
+    mask_of: dict[str, str] = {}
+    for url, key in masks.items():
+        if not (own := images_by_key.get(key) or images_by_key.get(_without_ending(key))):
+            strays.append(url)
+        elif (other := mask_of.setdefault(_only_image(own, url), url)) != url:
+            raise HeadraceError(f"{other} and {url} are both masks of one image. Move one away.")
+    if not mask_of:
+        way_out = (
+            f"Rename them so that {min(images)} has one, in place of such as {min(masks)}."
+            if images and masks
+            else "Name their folders with pack.images and pack.masks or, for class folders, set pack.format=folder."
+        )
+        raise HeadraceError(f"pack.source={folder.root} has no image with a mask of its name. {way_out}")
+    if strays:
+        raise HeadraceError(f"The mask {strays[0]} has no image of its name. Add or rename its image, or move it away.")
+    bare = {key for url, key in images.items() if url not in mask_of}
+    for url, key in annotations.items():
+        if url not in pictures and bare & {key, _without_ending(key)}:
+            raise HeadraceError(f"The mask {url} is not an image. Save it as a PNG, or move it away.")
+    return images, mask_of

@@ -11,10 +11,10 @@ from headrace.convert.folder import (
     VOC_MASKS,
     Folder,
     grouped,
+    masks_beside_images,
     role_of,
     split_kind,
 )
-from headrace.convert.masks import masks_beside_images
 from headrace.convert.yolo_config import configs_in, lists_of_names
 from headrace.errors import HeadraceError
 
