@@ -69,7 +69,7 @@ def trained_model(objective: Objective, saved: Mapping[str, Any]) -> nn.Module:
 
 def _matching(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Parameter]:
     """The parameters that a pattern matches, or that lie in a module it matches."""
-    parameters, matching = dict(model.named_parameters()), {}
+    parameters, matching = dict(model.named_parameters()), dict[str, nn.Parameter]()
     for pattern in patterns:
         names = [name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
         if not names:
