@@ -4,12 +4,12 @@ from headrace.fields.base import Field
 from headrace.fields.boxes import ImageWithBoxes
 from headrace.fields.documents import Documents
 from headrace.fields.examples import Examples
-from headrace.fields.flags import Flags
 from headrace.fields.image import Image
-from headrace.fields.label import Label
+from headrace.fields.label import Flags, Label
 from headrace.fields.mask import ImageWithMask
 from headrace.fields.masked_text import MaskedText
 from headrace.fields.numbers import Numbers
+from headrace.fields.samples import FieldSamples as FieldSamples
 from headrace.fields.text import Text
 from headrace.fields.views import Views
 

@@ -18,7 +18,6 @@ class Setting(NamedTuple):
 
     key: str
     is_shared: bool = False  # the pipeline owns the setting and records it, and the field only reads it
-    speed_only: bool = False  # it leaves the batches alone, so it stays out of the recipe
     matters_if: str = ""  # it is in the recipe only while the attribute of this name is truthy
     needs_validation: bool = False  # it has no effect without validation rows
     refusal: str = ""  # why it is an error, and not a warning, to set it for a `{task}` that has no use for it
@@ -88,11 +87,10 @@ class Field(Maker):
 
     def with_columns(self, named: Mapping[str, str]) -> Self:
         """A copy that takes each column that it was not given from `data.columns`."""
-        required = self.roles(optional=False)
         columns: dict[str, Any] = {own: named.get(role) for own, role in self.roles(optional=True).items()}
-        columns |= {own: named.get(role, role) for own, role in required.items()}
-        if "column" in required:
-            columns["column"] = named.get(self.name, self.name)
+        for own, role in self.roles(optional=False).items():
+            key = self.name if own == "column" else role
+            columns[own] = named.get(key, key)
         return dataclasses.replace(self, **{own: getattr(self, own) or column for own, column in columns.items()})
 
     def columns(self) -> dict[str, str]:
@@ -118,7 +116,6 @@ class Field(Maker):
         for own in dataclasses.fields(self):
             declared = own.metadata.get("setting", Setting(f"fields.{self.name}.{own.name}"))
             is_elsewhere = declared.is_shared or "role" in own.metadata  # the pipeline's recipe has those
-            matters = not declared.speed_only and (not declared.matters_if or getattr(self, declared.matters_if))
-            if own.compare and matters and not is_elsewhere:
+            if own.compare and not is_elsewhere and (not declared.matters_if or getattr(self, declared.matters_if)):
                 recipe[declared.key] = getattr(self, own.name)
         return recipe

@@ -14,11 +14,12 @@ from headrace.fields.image import Image
 from headrace.images import box_formats
 from headrace.images.boxes import FORMATS, NO_BOX, Boxes, Format
 from headrace.images.evaluation import stretch
+from headrace.kernel.columns import is_number
 from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys
 from headrace.samples.base import Batch, Made, SplitTable
-from headrace.samples.label_column import NO_LABEL, ClassNumbers
-from headrace.samples.rows import Rows
+from headrace.samples.classes import NO_LABEL, ClassNumbers
+from headrace.samples.rows import Rows, list_lengths
 
 _PROBED_ROWS, _MOST_PROBES = 256, 16
 # The names of the lists that flag some boxes. A crowd is no object, and a difficult object is one that no score counts.
@@ -33,14 +34,6 @@ def _beside(boxes: str, names: tuple[str, ...]) -> list[str]:
     """The columns of these names that would belong to a column of boxes: its own fields, and its siblings."""
     parent = boxes[: boxes.rfind(".") + 1]
     return [prefix + name for prefix in (f"{boxes}.", parent) for name in names]
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_null(kind)
-
-
-def _lengths(lists: pa.Array) -> np.ndarray:
-    return pc.list_value_length(lists).fill_null(0).to_numpy()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +59,12 @@ class ImageWithBoxes(Image):
     def open(self, table: SplitTable, training: Self | None) -> Self:
         source = replace(table, index=table.source or table.index)  # a snapshot's boxes have lost their names
         field = replace(self, numbers=ClassNumbers(table.classes), box_fields=self._check_types(source))
-        box_format = self._given or field._named_format(source, (training or self).box_format) or self.box_format
-        field = replace(field, box_format=box_format, flags=self._find_flags(source))
+        if field.box_fields and not self._given:
+            spread = source.read_spread(self.boxes, _PROBED_ROWS * _MOST_PROBES)
+            boxes = np.concatenate([field._coordinates(rows.column(self.boxes)) for rows in spread])
+            usual = (training or self).box_format
+            field = replace(field, box_format=box_formats.named_format(field.box_fields, boxes, usual))
+        field = replace(field, flags=self._find_flags(source))
         field = field.open_with(table, training, stretch, field._read_boxes)
         if not table.source:
             field._check_format(table)
@@ -92,22 +89,16 @@ class ImageWithBoxes(Image):
                 f"{self.quoted('label')} holds {type_name(labels)}, but task=detect needs a list "
                 "with a label for each box. Dots reach into a list of structs: objects.category."
             )
-        box = boxes.value_type if is_list(boxes) else None
-        if box is not None and (pa.types.is_null(box) or (is_list(box) and _is_number(box.value_type))):
-            return None
-        if box is not None and pa.types.is_struct(box) and (fields := box_formats.fields_of(box.names, self._given)):
-            return fields
+        if is_list(boxes):
+            box = boxes.value_type
+            if box == pa.null() or (is_list(box) and (box.value_type == pa.null() or is_number(box.value_type))):
+                return None
+            if pa.types.is_struct(box) and (fields := box_formats.fields_of(box.names, self._given)):
+                return fields
         raise HeadraceError(
             f"{self.quoted('boxes')} holds {type_name(boxes)}, not lists of four numbers. "
             "Dots reach into a list of structs: objects.bbox."
         )
-
-    def _named_format(self, table: SplitTable, usual: Format) -> Format | None:
-        if not self.box_fields:
-            return None
-        spread = table.read_spread(self.boxes, _PROBED_ROWS * _MOST_PROBES)
-        boxes = np.concatenate([self._coordinates(rows.column(self.boxes)) for rows in spread])
-        return box_formats.named_format(self.box_fields, boxes[np.isfinite(boxes).all(axis=1)], usual)
 
     def _find_flags(self, table: SplitTable) -> tuple[str, ...]:
         """Training learns from difficult objects like any others."""
@@ -116,15 +107,10 @@ class ImageWithBoxes(Image):
         lists = [name for name in names if name in schema.names and is_list(schema.field(name).type)]
         if not lists:
             return ()
-        probe = replace(table, index=table.index.only([boxes, *lists]))
-        rows = next(probe.read_in_order(_PROBED_ROWS))[1]
-        counts = _lengths(rows.column(boxes))
-
-        def is_of_these_boxes(flags: pa.Array) -> bool:  # the table may have another column of boxes
-            lengths = _lengths(flags)
-            return bool(2 * ((lengths != counts) & (lengths > 0)).sum() <= (lengths > 0).sum())
-
-        return tuple(name for name in lists if is_of_these_boxes(rows.column(name)))
+        _, rows = next(replace(table, index=table.index.only([boxes, *lists])).read_in_order(_PROBED_ROWS))
+        counts, lengths = list_lengths(rows.column(boxes)), {name: list_lengths(rows.column(name)) for name in lists}
+        # Flags that mostly differ from these boxes in number belong to another column of boxes.
+        return tuple(name for name, own in lengths.items() if 2 * (own != counts)[own > 0].sum() <= (own > 0).sum())
 
     def _check_format(self, table: SplitTable) -> None:
         """Raises HeadraceError if the boxes of the first rows that have any seem not to be in their format."""
@@ -135,13 +121,11 @@ class ImageWithBoxes(Image):
                 is_turned = np.zeros(len(rows), bool)
                 is_turned[images.places] = [images[number].is_turned for number in range(len(images))]
                 present &= sizes.all(axis=1, keepdims=True)
-                stored, own_sizes = boxes.stored[present], sizes[np.nonzero(present)[0]]
-                is_turned = is_turned[np.nonzero(present)[0]]
-                box_formats.check_upright(stored[is_turned], own_sizes[is_turned], self.box_format)
-                is_assumed = not self._given and (
-                    bool(self.box_fields) or self.box_format == "coco"
-                )  # else a saved model's
-                box_formats.check(stored, own_sizes, self.box_format, self.box_fields, is_assumed=is_assumed)
+                stored, places = boxes.stored[present], np.nonzero(present)[0]
+                box_formats.check_upright(stored[is_turned[places]], sizes[places[is_turned[places]]], self.box_format)
+                # Any other format that was not given is a saved model's.
+                is_assumed = not self._given and (bool(self.box_fields) or self.box_format == "coco")
+                box_formats.check(stored, sizes[places], self.box_format, self.box_fields, is_assumed=is_assumed)
                 return
 
     def _coordinates(self, lists: pa.Array) -> np.ndarray:
@@ -152,7 +136,7 @@ class ImageWithBoxes(Image):
             return np.stack([part.to_numpy(zero_copy_only=False) for part in parts], axis=1)
         coordinates = np.full((len(boxes), 4), np.nan)
         if is_list(boxes.type):
-            has_four = _lengths(boxes) == 4
+            has_four = list_lengths(boxes) == 4
             values = boxes.filter(has_four).flatten().cast(pa.float64())
             coordinates[has_four] = values.to_numpy(zero_copy_only=False).reshape(-1, 4)
         return coordinates
@@ -160,7 +144,7 @@ class ImageWithBoxes(Image):
     def _read_boxes(self, rows: Rows) -> tuple[Boxes, dict[int, str]]:
         """Returns the rows' boxes with their class numbers, and why each bad row is bad. A bad row gets no boxes."""
         boxes, labels = rows.column(self.boxes), rows.column(self.label)
-        counts, label_counts = _lengths(boxes), _lengths(labels)
+        counts, label_counts = list_lengths(boxes), list_lengths(labels)
         slots = np.arange(max(counts.max(), label_counts.max()))
         has_box, has_label = slots < counts[:, None], slots < label_counts[:, None]
         stored, numbers = np.full((*has_box.shape, 4), np.nan), np.full(has_box.shape, NO_BOX)
@@ -173,8 +157,8 @@ class ImageWithBoxes(Image):
         is_flagged = np.zeros_like(has_box)
         for name in self.flags:
             flags = rows.column(name)
-            fits = _lengths(flags) == counts
-            checks[f"its boxes and its {name} differ in number"] = ~fits & (_lengths(flags) > 0)
+            fits = list_lengths(flags) == counts
+            checks[f"its boxes and its {name} differ in number"] = ~fits & (list_lengths(flags) > 0)
             values = pc.is_in(pc.utf8_lower(flags.filter(fits).flatten().cast(pa.string())), pa.array(_SET))
             is_flagged[has_box & fits[:, None]] |= values.to_numpy(zero_copy_only=False)
         if self.is_validation:
@@ -205,16 +189,16 @@ class ImageWithBoxes(Image):
                 trimmed |= {boxes: batch[boxes][:, :most], labels: batch[labels][:, :most]}
         return batch | trimmed
 
-    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+    def static(self, rows: Rows) -> Made:
         """Returns the snapshot's images, and the boxes scaled to match. Fractions need no scaling."""
         images, scales, bad = self.shrunk(rows)
         lists = rows.column(self.boxes)
         coordinates = self._coordinates(lists)
         if not FORMATS[self.box_format].in_fractions:
-            coordinates = coordinates * np.repeat(np.tile(scales, 2), _lengths(lists), axis=0)
+            coordinates = coordinates * np.repeat(np.tile(scales, 2), list_lengths(lists), axis=0)
         boxes = pa.FixedSizeListArray.from_arrays(coordinates.ravel(), 4).cast(pa.large_list(pa.float64()))
-        boxes = pa.LargeListArray.from_arrays(np.cumsum([0, *_lengths(lists)]), boxes)
-        return {self.column: images, self.boxes: boxes}, bad
+        boxes = pa.LargeListArray.from_arrays(np.cumsum([0, *list_lengths(lists)]), boxes)
+        return Made({self.column: images, self.boxes: boxes}, bad)
 
     def static_recipe(self) -> dict[str, Any]:
         self.refuse_moving_snapshot_steps("boxes")

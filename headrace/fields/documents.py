@@ -1,22 +1,19 @@
 """The field of causal language modelling: documents, joined and cut into full sequences."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
 from headrace.fields.base import found
-from headrace.fields.packed import PackedTokens
-from headrace.fields.tokens import OUTSIDE
+from headrace.fields.tokens import OUTSIDE, PackedTokens
 from headrace.kernel import columns as kernel
 from headrace.kernel import library
-from headrace.samples.base import Batch, SplitTable
-from headrace.samples.packed import Runs
-from headrace.samples.rows import Rows
+from headrace.samples.base import Batch, Made, Runs, SplitTable
+from headrace.samples.rows import Rows, list_lengths
 
 _LONG_TEXT = 2**16  # characters. Such a text spans several tickets, so its ids are kept for the next
 _KEPT_CHARACTERS = 2**27  # of such texts. With shuffled sequences, each ticket draws on many
@@ -44,9 +41,8 @@ class Documents(PackedTokens):
     is_thread_safe = True
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
-        holds_text = self.check_tokens(table, self.name)
-        field = replace(self, holds_text=holds_text, long_texts=_LongTexts()).with_special_ids(training)
-        if not holds_text and not table.source:
+        field = replace(super().open(table, training), long_texts=_LongTexts())
+        if not field.holds_text and not table.source:
             field._refuse_stored_padding(table)
         return field
 
@@ -75,19 +71,9 @@ class Documents(PackedTokens):
         known = {place: recent[text] for place, text in enumerate(texts) if len(text) > _LONG_TEXT and text in recent}
         encodings = self.encoder.encode_batch_fast(["" if n in known else text for n, text in enumerate(texts)])
         ids: list[Any] = [known.get(place, encoding.ids) for place, encoding in enumerate(encodings)]
-        new = {
-            text: np.array(ids[n], np.int32)
-            for n, text in enumerate(texts)
-            if len(text) > _LONG_TEXT and n not in known
-        }
-        if new:
-            self.long_texts.add(new)
-        offsets = np.cumsum([0, *map(len, ids)])
-        if known:
-            values = np.concatenate([np.asarray(own, np.int32) for own in ids])
-        else:
-            values = np.fromiter(chain.from_iterable(ids), np.int32, offsets[-1])
-        return pa.LargeListArray.from_arrays(offsets, values, mask=column.is_null())
+        if new := [place for place, text in enumerate(texts) if len(text) > _LONG_TEXT and place not in known]:
+            self.long_texts.add({texts[place]: np.array(ids[place], np.int32) for place in new})
+        return pa.array(ids, pa.large_list(pa.int32()), mask=column.is_null())
 
     def lengths(self, rows: Rows) -> np.ndarray:
         lists = self._token_lists(rows)
@@ -114,21 +100,18 @@ class Documents(PackedTokens):
             ids = np.full(len(sources), eos_id)
             ids[is_stored] = values[sources[is_stored]]
             outside = self._write(runs, ids, ids, arrays)
-        return dict.fromkeys(outside.tolist(), OUTSIDE) | dict.fromkeys(
-            np.flatnonzero(is_null).tolist(), "it has no text"
-        )
+        bad = dict.fromkeys(outside.tolist(), OUTSIDE)
+        return bad | dict.fromkeys(np.flatnonzero(is_null).tolist(), "it has no text")
 
-    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
-        return {self.column: self._token_lists(rows)}, {}
+    def static(self, rows: Rows) -> Made:
+        return Made({self.column: self._token_lists(rows)}, {})
 
     def static_recipe(self) -> dict[str, Any]:
-        return {
-            "whole texts": self.column,
-            "tokenizer": [self.vocabulary.digest, self.vocabulary.splits_special_tokens],
-        }
+        tokenizer = [self.vocabulary.digest, self.vocabulary.splits_special_tokens]
+        return {"whole texts": self.column, "tokenizer": tokenizer}
 
 
 def _flat(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The lists' ids end to end, with −1 for a null one, and where each list ends, and its length."""
-    lengths, values = pc.list_value_length(lists).fill_null(0).to_numpy(), lists.flatten()
+    lengths, values = list_lengths(lists), lists.flatten()
     return values.cast(pa.int64(), safe=False).fill_null(-1).to_numpy(), np.cumsum(lengths), lengths

@@ -10,24 +10,20 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import BadRow, HeadraceError
-from headrace.fields.base import column_of, found
-from headrace.fields.packed import PackedTokens
-from headrace.fields.tokens import OUTSIDE
+from headrace.fields.base import column_of
+from headrace.fields.tokens import OUTSIDE, PackedTokens
 from headrace.lake.schema import type_name
-from headrace.samples.base import Batch, SplitTable
-from headrace.samples.packed import IGNORED, Runs
+from headrace.samples.base import IGNORED, Batch, Runs, SplitTable
 from headrace.samples.rows import Rows
-from headrace.text.chat import Chat, holds_messages
+from headrace.text import chat
 
 
 class _Example(NamedTuple):
-    ids: list[int]
-    labels: list[int]
-    flaw: str | None = None  # why its row is bad
+    """A bad row has only a `flaw`, and stands for one token."""
 
-
-def _bad(flaw: str) -> _Example:
-    return _Example([0], [IGNORED], flaw)
+    ids: list[int] = [0]
+    labels: list[int] = [IGNORED]
+    flaw: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +33,6 @@ class Examples(PackedTokens):
     column: str = column_of("messages", optional=True)
     prompt: str = column_of("prompt", optional=True)
     response: str = column_of("response", optional=True)
-    chat: Chat | None = found()
 
     keeps_rows_whole, gil_share, is_thread_safe = True, 1.0, True
 
@@ -46,18 +41,27 @@ class Examples(PackedTokens):
             return replace(self, column=self.column or named["messages"])
         return super().with_columns({"prompt": "prompt", "response": "response", **named})
 
-    def open(self, table: SplitTable, training: Self | None) -> Self:
-        if self.column and not holds_messages(kind := table.type_of(self.column)):
+    def _check_column(self, table: SplitTable, role: str) -> bool:
+        if role != "messages":
+            return super()._check_column(table, role)
+        if not chat.holds_messages(kind := table.type_of(self.column)):
             raise HeadraceError(
-                f"{self.quoted('messages')} holds {type_name(kind)}, not lists of messages with a role and a content."
+                f"{self.quoted(role)} holds {type_name(kind)}, not lists of messages with a role and a content."
             )
-        are_texts = [self.check_tokens(table, role) for role in self.columns() if role != "messages"]
-        field = replace(self, holds_text=any(are_texts)).with_special_ids(training)
-        return replace(field, chat=Chat(field.vocabulary, self.tokenizer) if self.column else None)
+        return False
+
+    def open(self, table: SplitTable, training: Self | None) -> Self:
+        field = super().open(table, training)
+        if self.column and not field.vocabulary.chat_template:
+            raise HeadraceError(
+                f"data.columns.messages needs a chat template, which text.tokenizer={self.tokenizer or 'null'} lacks. "
+                "Name an instruction-tuned model's tokenizer, or a folder with a chat_template.jinja beside yours."
+            )
+        return field
 
     def _examples(self, rows: Rows) -> list[_Example]:
-        if self.chat:
-            return self._conversations(self.chat, rows.column(self.column).to_pylist())
+        if self.column:
+            return list(map(self._conversation, rows.column(self.column).to_pylist()))
         prompts = self._ids(rows.column(self.prompt), add_special_tokens=True)
         responses = self._ids(rows.column(self.response), add_special_tokens=False)
         return list(map(self._answered, prompts, responses))
@@ -66,29 +70,25 @@ class Examples(PackedTokens):
         cells = column.to_pylist()
         if column.type != pa.large_string():
             return cells
-        encodings = self.encoder.encode_batch_fast(
-            [cell or "" for cell in cells], add_special_tokens=add_special_tokens
-        )
+        texts = [cell or "" for cell in cells]
+        encodings = self.encoder.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [None if cell is None else encoding.ids for cell, encoding in zip(cells, encodings, strict=True)]
 
     def _answered(self, prompt: list[int] | None, response: list[int] | None) -> _Example:
         if prompt is None or response is None:
-            return _bad(f"it has no {'prompt' if prompt is None else 'response'}")
+            return _Example(flaw=f"it has no {'prompt' if prompt is None else 'response'}")
         if None in prompt or None in response:
-            return _bad(OUTSIDE)
+            return _Example(flaw=OUTSIDE)
         if (eos_id := self.eos_id) is not None and response[-1:] != [eos_id]:
             response = [*response, eos_id]
         return _Example(prompt + response, [IGNORED] * len(prompt) + response)
 
-    def _conversations(self, chat: Chat, conversations: list[Any]) -> list[_Example]:
-        examples = []
-        for messages in conversations:
-            try:
-                ids, is_response = chat.encode(self.encoder, messages)
-                examples.append(_Example(ids.tolist(), np.where(is_response, ids, IGNORED).tolist()))
-            except BadRow as flaw:
-                examples.append(_bad(str(flaw)))
-        return examples
+    def _conversation(self, messages: list[Any] | None) -> _Example:
+        try:
+            ids, is_response = chat.encode(self.vocabulary, self.encoder, messages)
+        except BadRow as flaw:
+            return _Example(flaw=str(flaw))
+        return _Example(ids.tolist(), np.where(is_response, ids, IGNORED).tolist())
 
     def lengths(self, rows: Rows) -> np.ndarray:
         return np.array([len(example.ids) for example in self._examples(rows)])

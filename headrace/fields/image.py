@@ -20,7 +20,7 @@ from headrace.images.annotations import Annotations, Points
 from headrace.images.augment import Augmenter
 from headrace.images.cells import CellReader
 from headrace.images.codecs.depth import BitDepth
-from headrace.images.confinement import listed_folders
+from headrace.images.confinement import Confinement, listed_folders
 from headrace.images.deep_tables import uses_16_bits
 from headrace.images.evaluation import Evaluation, fit, like_training, stretch
 from headrace.images.fast_path import fast_ops
@@ -40,7 +40,7 @@ from headrace.urls import redact_url
 
 log = logging.getLogger("headrace")
 
-ReadAnnotations = Callable[[Rows], tuple[Annotations, Any]]  # the second is for the task itself, such as bad rows
+Reader = Callable[[Rows], tuple[Annotations, Any]]  # the second is for the task itself, such as bad rows
 Transforms = tuple[Target, ...]
 
 _PYTHON_SECONDS = 100e-6  # the most that the fast path spends on one image with the GIL held
@@ -94,11 +94,7 @@ class Image(Field):
         return self.open_with(table, training, fit if crops else stretch)
 
     def open_with(
-        self,
-        table: SplitTable,
-        training: Self | None,
-        evaluation: Evaluation,
-        annotations: ReadAnnotations | None = None,
+        self, table: SplitTable, training: Self | None, evaluation: Evaluation = fit, annotations: Reader | None = None
     ) -> Self:
         """As `open`. Without `val_augment`, validation applies `evaluation(height, width)` for the training size.
 
@@ -106,13 +102,13 @@ class Image(Field):
         """
         field = self.with_cells(table, training)
         key, listed = ("val_augment", training.validation_transforms) if training else ("augment", field.augment)
-        field = field.with_transforms(table, training, key, listed, evaluation, annotations)
+        field = field.with_transforms(table, key, listed, annotations).with_validation(training, evaluation)
         if not training and not table.source:
             field._warn_of_size()
         return field
 
     def with_cells(self, table: SplitTable, training: Self | None) -> Self:
-        """The first half of opening: finds how the images are stored."""
+        """The first step of opening: finds how the images are stored."""
         cells = self.cell_reader(table, self.column, self.name, self.shape)
         knows_bits = "bits" not in self.auto or bool(table.source)  # a snapshot's source has been checked
         training_does = bool(training and training.knows_bits)
@@ -121,58 +117,46 @@ class Image(Field):
             augment=tuple(as_targets(self.augment, "augment")),
             val_augment=None if self.val_augment is None else tuple(as_targets(self.val_augment, "val_augment")),
             cells=cells,
-            knows_bits=knows_bits
-            or uses_16_bits(table, self.column, cells, max_pixels=self.max_pixels, training_does=training_does),
+            knows_bits=knows_bits or uses_16_bits(table, cells, self.max_pixels, training_does=training_does),
             stored_bytes=table.index.column("bytes").sum() / table.index.num_rows,
             snapshot_source=table.index if self.has_snapshot and not table.source else None,
         )
 
-    def cell_reader(
-        self, table: SplitTable, column: str, role: str, shape: tuple[int, ...] | None = None
-    ) -> CellReader:
+    def cell_reader(self, table: SplitTable, column: str, role: str, shape: tuple[int, ...] | None) -> CellReader:
         path, root = (self.is_validation and self.val_path) or self.path, self.root or table.index.root
         folders = listed_folders(path, table.index) if isinstance(path, tuple) and not self.root else []
-        files = ImageFiles(
-            table.storage,
-            root,
-            allowed=(folders or [root]) if self.confine_paths else None,
-            max_pixels=self.max_pixels,
-            root_setting=f"{self.data_prefix}image_root",
-        )
-        return CellReader(table.index.schema.field(column), table.storage, files, role, shape)
+        confinement = Confinement(folders or [root]) if self.confine_paths else None
+        files = ImageFiles(table.storage, root, confinement, self.max_pixels, f"{self.data_prefix}image_root")
+        return CellReader(table.index.schema.field(column), files, role, shape)
 
-    def with_transforms(
-        self,
-        table: SplitTable,
-        training: Self | None,
-        key: str,
-        transforms: Transforms,
-        evaluation: Evaluation = fit,
-        annotations: ReadAnnotations | None = None,
-    ) -> Self:
-        """The second half of opening: builds the transforms of the setting `key`, and finds the size that they give."""
+    def with_transforms(self, table: SplitTable, key: str, transforms: Transforms, read: Reader | None = None) -> Self:
+        """The second step: builds the transforms of the setting `key`, and finds the size that they give."""
         listed, normalize = split_off_normalize(expanded(transforms, key), key)
-        entries = annotations(next(table.read_in_order(1))[1])[0].entries if annotations else ()
+        entries = read(next(table.read_in_order(1))[1])[0].entries if read else ()
         if "bboxes" not in entries and any("BBox" in (albumentations_name(target) or "") for target in listed):
             raise HeadraceError(f"{key} crops around boxes, which only task=detect has. Choose another.")
-        augmenter = Augmenter(
-            listed, key, fast=self.fast_path, max_pixels=self.max_pixels, entries=entries, depth=BitDepth(self.bits)
-        )
+        augmenter = Augmenter(listed, key, fast=self.fast_path, entries=entries, **self._limits)
         if self.decode == "device":
             device_decode.check(augmenter, key)
-        size = augmenter.known_size() or self._probe_size(table, augmenter, annotations)
-        field = replace(self, augmenter=augmenter, size=size, transforms=listed, validation_transforms=listed)
-        if training:
-            return replace(field, normalize=training.normalize, snapshot_size=training.snapshot_size)
-        validation, stored_size = field._for_validation(normalize, evaluation), self.snapshot_size
-        if "snapshot_size" in self.auto:
-            stored_size = max(stored_size or 0, *size, *map(_longest_resize, (listed, validation)))
-        return replace(field, normalize=normalize, validation_transforms=validation, snapshot_size=stored_size)
+        size = augmenter.known_size() or self._probe_size(table, augmenter, read)
+        return replace(self, augmenter=augmenter, size=size, transforms=listed, normalize=normalize)
 
-    def _for_validation(self, normalize: Normalize, evaluation: Evaluation) -> Transforms:
+    def with_validation(self, training: Self | None, evaluation: Evaluation) -> Self:
+        """The third step: settles what both splits share, which validation takes from training."""
+        if training:
+            shared: dict[str, Any] = {"normalize": training.normalize, "snapshot_size": training.snapshot_size}
+            return replace(self, validation_transforms=self.transforms, **shared)
+        validation, stored_size = self._for_validation(evaluation), self.snapshot_size
+        if "snapshot_size" in self.auto:
+            ops = [op for target in (*self.transforms, *validation) for op in fast_ops(target) or ()]
+            resized = [int(np.max(op.size)) for op in ops if isinstance(op, Resize)]
+            stored_size = max(stored_size or 0, *self.size, *resized)
+        return replace(self, validation_transforms=validation, snapshot_size=stored_size)
+
+    def _for_validation(self, evaluation: Evaluation) -> Transforms:
         if self.val_augment is None:
             return like_training(self.transforms, self.size, evaluation, is_oblong=not isinstance(self.image_size, int))
-        given = expanded(self.val_augment, "val_augment")
+        given, normalize = expanded(self.val_augment, "val_augment"), self.normalize
         listed, own = split_off_normalize(given, "val_augment")
         if listed != given and not np.allclose(own, normalize):
             raise HeadraceError(
@@ -194,7 +178,7 @@ class Image(Field):
                 f"To train on their real detail, set snapshot.size={min(self.size)} or more."
             )
 
-    def _probe_size(self, table: SplitTable, augmenter: Augmenter, read: ReadAnnotations | None) -> tuple[int, int]:
+    def _probe_size(self, table: SplitTable, augmenter: Augmenter, read: Reader | None) -> tuple[int, int]:
         """Finds the output size by transforming the first good row. That also checks the transforms before a launch."""
         reason = ""
         for first, rows in table.read_in_order(1):
@@ -215,6 +199,10 @@ class Image(Field):
         )
 
     @property
+    def _limits(self) -> dict[str, Any]:
+        return {"max_pixels": self.max_pixels, "depth": BitDepth(self.bits)}
+
+    @property
     def augmenters(self) -> list[Augmenter]:
         return [self.augmenter]
 
@@ -226,17 +214,13 @@ class Image(Field):
     def _is_raw(self) -> bool:
         return self.has_snapshot and self.snapshot_format == "raw"
 
-    @property
-    def image_cost(self) -> Cost:
+    @derived
+    def cost(self) -> Cost:
         pixels = self.size[0] * self.size[1]
         transform_seconds = 200e-6 * len(self.augmenter.per_image_transforms)
         transform_seconds += sum(op.seconds for op in self.augmenter.ops) * pixels
         decode_seconds = 0 if self._is_raw else 5e-9 * self.stored_bytes
         return Cost(25e-6 + 6e-9 * pixels + decode_seconds + transform_seconds, 3 * pixels)
-
-    @derived
-    def cost(self) -> Cost:
-        return self.image_cost
 
     @derived
     def gil_share(self) -> float:
@@ -264,7 +248,7 @@ class Image(Field):
 
     def headers(self, rows: Rows) -> tuple[StoredImages, np.ndarray]:
         """The images whose headers are good, and each row's upright height and width (N×2), or zeros if it is bad."""
-        images = StoredImages(self.cells(rows), max_pixels=self.max_pixels, fast=True, depth=BitDepth(self.bits))
+        images = StoredImages(self.cells(rows), fast=True, **self._limits)
         sizes = np.zeros((len(rows), 2), np.int64)
         sizes[images.places] = images.sizes
         return images, sizes
@@ -284,15 +268,13 @@ class Image(Field):
     def shrunk(self, rows: Rows) -> tuple[pa.Array, np.ndarray, dict[int, str]]:
         """Returns the images as a snapshot stores them, their scale factors and any bad rows: see `static.convert`."""
         try:
-            return static.convert(
-                self.cells(rows), self._snapshot, max_pixels=self.max_pixels, depth=BitDepth(self.bits)
-            )
+            return static.convert(self.cells(rows), self._snapshot, **self._limits)
         except TransformError as error:
             raise RowFailure(error.place, "snapshot.steps", str(error)) from error
 
-    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+    def static(self, rows: Rows) -> Made:
         images, _, bad = self.shrunk(rows)
-        return {self.column: images}, bad
+        return Made({self.column: images}, bad)
 
     def static_recipe(self) -> dict[str, Any]:
         static.refuse_random_transforms(self._snapshot)
@@ -337,9 +319,3 @@ class Image(Field):
         # A model that has met no 16-bit image leaves their bits open. All sources must state the same facts.
         bits = self.bits if self.knows_bits or self.is_of_a_source else None
         return facts | {"decoding": {"fast_path": self.fast_path, "image_bits": bits}}
-
-
-def _longest_resize(transforms: Transforms) -> int:
-    """The longest side that any of these transforms is known to resize an image to, or 0."""
-    resizes = [op for target in transforms for op in fast_ops(target) or () if isinstance(op, Resize)]
-    return max((int(np.max(op.size)) for op in resizes), default=0)

@@ -10,8 +10,7 @@ from headrace.fields.base import derived, found, setting
 from headrace.fields.text import CHUNK_ROWS, Text
 from headrace.order.draws import Keys, derive, short_draws
 from headrace.samples import buffers
-from headrace.samples.base import Cost, Made, SplitTable
-from headrace.samples.packed import IGNORED
+from headrace.samples.base import IGNORED, Cost, Made, SplitTable
 from headrace.samples.rows import Rows
 
 

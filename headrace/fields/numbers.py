@@ -12,7 +12,7 @@ from headrace.fields.base import Field, derived, found
 from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys
 from headrace.samples.base import Cost, Made, SplitTable
-from headrace.samples.rows import Rows
+from headrace.samples.rows import Rows, list_lengths
 
 _PROBED_ROWS = 4096
 
@@ -49,7 +49,7 @@ class Numbers(Field):
         values = np.full((len(column), *self.shape), np.nan, np.float32)
         fits = np.ones(len(column), bool)
         if is_list(column.type):
-            fits = pc.list_value_length(column).fill_null(0).to_numpy() == (self.shape or [-1])[0]
+            fits = list_lengths(column) == (self.shape or [-1])[0]
             column = column.filter(fits).flatten()
         with np.errstate(over="ignore"):
             numbers = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

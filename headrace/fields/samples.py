@@ -2,20 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from operator import attrgetter
+from functools import reduce
+from operator import attrgetter, or_
 from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from headrace.config.numbers import as_declared
 from headrace.errors import HeadraceError
 from headrace.fields.base import Field
-from headrace.fields.image import Image, ReadAnnotations
+from headrace.fields.image import Image, Reader
 from headrace.images.evaluation import Evaluation, fit
 from headrace.order.draws import Keys
-from headrace.samples.base import Batch, Context, Cost, Made, Samples
-from headrace.samples.packed import Runs
+from headrace.samples.base import Batch, Context, Cost, Made, Runs, Samples
 from headrace.samples.rows import Rows
 
 SomeField = TypeVar("SomeField", bound=Field)
@@ -31,25 +30,15 @@ def configured(field: SomeField, context: Context) -> SomeField:
             values[attribute] = getattr(section, name)
             if section.is_auto(name):
                 auto.add(attribute)
-    return replace(
-        field.with_columns(settings.data.columns),
-        is_validation=context.training is not None,
-        auto=frozenset(auto),
-        data_prefix=settings.data.setting(""),
-        **values,
-    )
+    values |= {"is_validation": context.training is not None, "data_prefix": settings.data.setting("")}
+    return replace(field.with_columns(settings.data.columns), auto=frozenset(auto), **values)
 
 
 class ImageColumn(Image):
     """The field of `data.columns.image`, already open, for a `Samples` to build on. See `Image.open_with`."""
 
     def __init__(
-        self,
-        context: Context,
-        training: Image | None = None,
-        *,
-        evaluation: Evaluation = fit,
-        annotations: ReadAnnotations | None = None,
+        self, context: Context, training: Any = None, *, evaluation: Evaluation = fit, annotations: Reader | None = None
     ) -> None:
         field = configured(Image(name="image"), context).open_with(context.table, training, evaluation, annotations)
         vars(self).update(vars(field))
@@ -59,7 +48,7 @@ class FieldSamples(Samples):
     """A task that is nothing but its `fields`, from which all that `Samples` asks for follows.
 
     The fields run in their order, and the last to find a row bad gives the reason. The other keys of
-    `task.samples` go to the fields that have such arguments.
+    `task.samples` go to the fields that have such arguments. A null leaves a field's own value.
     """
 
     fields: Mapping[str, Field] = {}
@@ -81,11 +70,14 @@ class FieldSamples(Samples):
 
     def __init__(self, context: Context, **arguments: Any) -> None:
         super().__init__(context)
+        if unknown := arguments.keys() - {name for field in self.fields.values() for name in field.arguments()}:
+            raise TypeError(f"it got an unexpected keyword argument {min(unknown)!r}")
         trained = context.training.fields if context.training else {}
-        self.fields = {
-            name: configured(field, context).open(context.table, trained.get(name))
-            for name, field in self._with_arguments(arguments).items()
-        }
+        self.fields = dict(self.fields)
+        for name, field in self.fields.items():
+            own = {key: arguments[key] for key in field.arguments() if arguments.get(key) is not None}
+            field = configured(replace(field, **as_declared(type(field), own)), context)
+            self.fields[name] = field.open(context.table, trained.get(name))
         fields = self.fields.values()
         self.padding = {name: value for field in fields for name, value in field.padding.items()}
         if len(self.padding) < sum(len(field.padding) for field in fields):
@@ -101,17 +93,6 @@ class FieldSamples(Samples):
         self.vocabulary = getattr(self.fields.get("text"), "vocabulary", None)
 
     @classmethod
-    def _with_arguments(cls, arguments: dict[str, Any]) -> dict[str, Field]:
-        """The fields, each with the arguments that it has. A null leaves a field's own value."""
-        if unknown := arguments.keys() - {name for field in cls.fields.values() for name in field.arguments()}:
-            raise TypeError(f"it got an unexpected keyword argument {min(unknown)!r}")
-        fields = {}
-        for name, field in cls.fields.items():
-            own = {key: arguments[key] for key in field.arguments() if arguments.get(key) is not None}
-            fields[name] = replace(field, **as_declared(type(field), own))
-        return fields
-
-    @classmethod
     def columns_read(cls, named: Mapping[str, str]) -> dict[str, str | None]:
         columns: dict[str, str | None] = {}
         for field in cls.fields.values():
@@ -125,10 +106,7 @@ class FieldSamples(Samples):
         return tuple(name for field in cls.fields.values() for name in field.with_columns(named).columns_if_present())
 
     def make(self, rows: Rows, keys: Keys) -> Made:
-        made = Made({}, {})
-        for field in self.fields.values():
-            made |= field.make(rows, keys)
-        return made
+        return reduce(or_, (field.make(rows, keys) for field in self.fields.values()), Made({}, {}))
 
     def collate(self, batch: Batch) -> Batch:
         for field in self.fields.values():
@@ -142,12 +120,8 @@ class FieldSamples(Samples):
         (field,) = self.fields.values()
         return field.pack(rows, runs, arrays)
 
-    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
-        stored, bad = dict[str, pa.Array](), dict[int, str]()
-        for field in self.fields.values():
-            own_stored, own_bad = field.static(rows)
-            stored, bad = stored | own_stored, bad | own_bad
-        return stored, bad
+    def static(self, rows: Rows) -> Made:
+        return reduce(or_, (Made(*field.static(rows)) for field in self.fields.values()), Made({}, {}))
 
     def static_bytes(self) -> float | None:
         return sum(field.static_bytes() or 0 for field in self.fields.values()) or None

@@ -17,7 +17,7 @@ from headrace.kernel import library
 from headrace.order.draws import Keys
 from headrace.samples import buffers
 from headrace.samples.base import Batch, Cost, Made, SplitTable
-from headrace.samples.rows import Rows
+from headrace.samples.rows import Rows, list_lengths
 from headrace.text import cut_rows
 
 CHUNK_ROWS = 1024  # keeps the work in the CPU's cache
@@ -48,8 +48,7 @@ class Text(Tokens):
             raise HeadraceError(f"data.columns.text_pair needs text in both columns, and {not_text[0]} holds none.")
         if self.pair == self.column:
             raise HeadraceError(f"data.columns.text and data.columns.text_pair both name {self.column}. Name two.")
-        field = replace(self, holds_text=self.check_tokens(table, self.name), may_be_padded=bool(not_text))
-        field = field.with_vocabulary(training, mask_id=self.mask_id, special_ids=self.special_ids)
+        field = replace(super().open(table, training), may_be_padded=bool(not_text))
         if "max_length" in self.auto and not table.source:  # a snapshot's source has been checked
             cut_rows.check(table, names, field.vocabulary, self.max_length)
         return field
@@ -67,10 +66,6 @@ class Text(Tokens):
     def cost(self) -> Cost:
         seconds, size = 60e-6 if self.holds_text else 0.5e-6, (self._id_type.itemsize + 1) * self.max_length
         return Cost(2 * seconds, size + self.max_length) if self.pair else Cost(seconds, size)
-
-    @property
-    def _id_limit(self) -> int:
-        return self.vocab_size or 2**63
 
     @derived
     def _id_type(self) -> np.dtype:
@@ -102,8 +97,7 @@ class Text(Tokens):
         return lists
 
     def lengths(self, rows: Rows) -> np.ndarray:
-        lengths = pc.list_value_length(self._token_lists(rows)[self.column]).fill_null(0).to_numpy()
-        return np.minimum(lengths, self.max_length)
+        return np.minimum(list_lengths(self._token_lists(rows)[self.column]), self.max_length)
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         """The arrays are as wide as the longest row, up to `max_length`."""
@@ -111,50 +105,44 @@ class Text(Tokens):
             rows = Rows.of(pa.table(self._token_lists(rows)))
         elif self.may_be_padded and (self.vocabulary.truncates_left or self.vocabulary.pads_left):
             rows = Rows.of(pa.table({self.column: self._cut_on_the_left(rows.column(self.column))}))
-        arrays, bad = self._padded(rows)
-        if self.pair:
-            arrays["token_type_ids"] = types = np.zeros_like(arrays["attention_mask"])
-            stored = pc.list_slice(rows.column(self.pair), 0, types.shape[1], return_fixed_size_list=False)
-            is_stored = np.arange(types.shape[1]) < pc.list_value_length(stored).to_numpy()[:, None]
-            types[is_stored] = stored.flatten().to_numpy()
-        return Made(arrays, bad)
-
-    def _padded(self, rows: Rows) -> tuple[Batch, dict[int, str]]:
-        columns = rows.chunks(self.column)
-        stored = columns[0].type.value_type
-        if library.find() and kernel.has_spans(columns) and kernel.pads_tokens(stored, self._id_type):
-            spans = rows.spans(columns)
-            lengths, (ids, attention_mask) = spans.lengths, self._empty(spans.lengths)
-            masked_id = -1 if self._masked_id is None else self._masked_id
-            words = [self._id_limit - 1, masked_id, self.padding["input_ids"], len(self.special_ids), *self.special_ids]
-            is_outside = kernel.pad_tokens(spans, stored, words, ids, attention_mask)
-        else:
-            ids, attention_mask, lengths, is_outside = self._pad_in_numpy(rows)
+        ids, attention_mask, lengths, is_outside = self._pad_in_kernel(rows) or self._pad_in_numpy(rows)
         if self.may_be_padded and self.vocabulary.pad_is_also_a_token:
             self._mask_stored_padding(ids, attention_mask)
+        arrays = {"input_ids": ids, "attention_mask": attention_mask}
+        if self.pair:
+            arrays["token_type_ids"] = types = np.zeros_like(attention_mask)
+            stored = pc.list_slice(rows.column(self.pair), 0, types.shape[1], return_fixed_size_list=False)
+            is_stored = np.arange(types.shape[1]) < list_lengths(stored)[:, None]
+            types[is_stored] = stored.flatten().to_numpy()
         bad = dict.fromkeys(np.flatnonzero(lengths < 0).tolist(), "it has no text")
-        bad |= dict.fromkeys(np.flatnonzero(is_outside).tolist(), OUTSIDE)
-        return {"input_ids": ids, "attention_mask": attention_mask}, bad
+        return Made(arrays, bad | dict.fromkeys(np.flatnonzero(is_outside).tolist(), OUTSIDE))
+
+    def _pad_in_kernel(self, rows: Rows) -> tuple[np.ndarray, ...] | None:
+        """As `_pad_in_numpy`, or None if the kernel is missing or cannot take the column."""
+        columns = rows.chunks(self.column)
+        stored = columns[0].type.value_type
+        if not (library.find() and kernel.has_spans(columns) and kernel.pads_tokens(stored, self._id_type)):
+            return None
+        spans, masked_id = rows.spans(columns), -1 if self._masked_id is None else self._masked_id
+        ids, attention_mask = self._empty(spans.lengths)
+        words = [self._id_limit - 1, masked_id, self.padding["input_ids"], len(self.special_ids), *self.special_ids]
+        return ids, attention_mask, spans.lengths, kernel.pad_tokens(spans, stored, words, ids, attention_mask)
 
     def _cut_on_the_left(self, lists: pa.Array) -> pa.Array:
         """Takes padding off the left of long stored rows, and ids too if the tokenizer does, but no opening token."""
-        width, vocabulary = self.max_length, self.vocabulary
+        width, vocabulary, pad_id = self.max_length, self.vocabulary, self.pad_id
 
         def cut(ids: list[int]) -> list[int]:
-            padding = next((place for place, id_ in enumerate(ids) if id_ != vocabulary.pad_id), 0)
+            padding = next((place for place, id_ in enumerate(ids) if id_ != pad_id), 0)
             ids = ids[padding:] if vocabulary.pads_left else ids
             if not vocabulary.truncates_left:
                 return ids
-            while (
-                len(ids) > width
-                and ids[-1] == vocabulary.pad_id
-                and not (vocabulary.pad_closes_texts and ids[-2] != ids[-1])
-            ):
+            while len(ids) > width and ids[-1] == pad_id and (ids[-2] == pad_id or not vocabulary.pad_closes_texts):
                 ids.pop()
-            opens = len(ids) > width and ids[0] in vocabulary.special_ids and ids[0] != vocabulary.pad_id
+            opens = len(ids) > width and ids[0] in vocabulary.special_ids and ids[0] != pad_id
             return [ids[0], *ids[1 - width :]] if opens else ids[-width:]
 
-        if (pc.max(pc.list_value_length(lists)).as_py() or 0) <= width:
+        if list_lengths(lists).max(initial=0) <= width:
             return lists
         return pa.array([ids and cut(ids) for ids in lists.to_pylist()], pa.large_list(lists.type.value_type))
 
@@ -228,8 +216,8 @@ class Text(Tokens):
         width = int(np.flatnonzero(mask.any(axis=0)).max(initial=0)) + 1
         return batch | {name: batch[name][:, :width] for name in names}
 
-    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
-        return self._token_lists(rows), {}
+    def static(self, rows: Rows) -> Made:
+        return Made(self._token_lists(rows), {})
 
     def recipe(self) -> dict[str, Any]:
         unusual = ("pads_left", "truncates_left", "splits_special_tokens")

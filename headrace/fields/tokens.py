@@ -1,8 +1,9 @@
-"""What the fields of tokens have in common."""
+"""The base classes of the fields of tokens: `Tokens` for all, and `PackedTokens` for those that pack sequences."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import pyarrow as pa
 
 from headrace.config.shipped import defaults
@@ -10,10 +11,14 @@ from headrace.errors import HeadraceError
 from headrace.fields.base import Field, derived, found, setting
 from headrace.kernel import library
 from headrace.lake.schema import is_list, type_name
-from headrace.samples.base import SplitTable
+from headrace.order.draws import Keys
+from headrace.samples.base import IGNORED, Batch, Cost, Made, Runs, SplitTable
+from headrace.samples.rows import Rows
 from headrace.text.vocabulary import Vocabulary
 
 OUTSIDE = "a token id of it is null or outside the vocabulary"
+_SPECIAL_IDS = ("pad_id", "mask_id", "eos_id", "special_ids")
+_SECONDS_TO_TOKENISE, _SECONDS_TO_COPY = 1e-6, 3e-9  # for each token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,16 +32,18 @@ class Tokens(Field):
     vocabulary: Vocabulary = found()
     holds_text: bool = found(True)
 
-    def with_vocabulary(self, training: Self | None, **ids: Any) -> Self:
-        """Loads the vocabulary, with a subclass's own `ids`. Validation shares that of training."""
-        if training:
-            vocabulary = training.vocabulary
-        else:
-            vocabulary = Vocabulary.load(self.tokenizer, size=self.vocab_size, pad_id=self.pad_id, **ids)
-        settled = {name: getattr(vocabulary, name) for name in ("pad_id", *ids)}
-        return replace(self, vocabulary=vocabulary, vocab_size=vocabulary.size, **settled)
+    most_ids: ClassVar[int] = 2**63  # that its arrays can tell apart
 
-    def check_tokens(self, table: SplitTable, role: str) -> bool:
+    def open(self, table: SplitTable, training: Self | None) -> Self:
+        """Loads the vocabulary, with the ids that the field has settings for. Validation shares that of training."""
+        are_texts = [self._check_column(table, role) for role in self.columns()]
+        ids = {name: getattr(self, name) for name in _SPECIAL_IDS if hasattr(self, name)}
+        given = Vocabulary(self.vocab_size, **ids)
+        vocabulary = training.vocabulary if training else given.with_tokenizer(self.tokenizer)
+        ids = {name: getattr(vocabulary, name) for name in ids}
+        return replace(self, holds_text=any(are_texts), vocabulary=vocabulary, vocab_size=vocabulary.size, **ids)
+
+    def _check_column(self, table: SplitTable, role: str) -> bool:
         """Returns whether a column holds text. Raises if it holds neither that nor ids, or if text has no tokenizer."""
         kind = table.type_of(self.columns()[role])
         if kind != pa.large_string() and not (is_list(kind) and pa.types.is_integer(kind.value_type)):
@@ -47,6 +54,10 @@ class Tokens(Field):
                 "such as google-bert/bert-base-uncased or distilbert/distilgpt2, or a folder."
             )
         return kind == pa.large_string()
+
+    @property
+    def _id_limit(self) -> int:
+        return min(self.vocab_size or self.most_ids, self.most_ids)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the encoder out of a pickle: each process builds it from the vocabulary's definition."""
@@ -68,3 +79,52 @@ class Tokens(Field):
         own = {declared.key: getattr(self, name) for name, declared in self.settings().items()}
         facts = {name: own.get(f"text.{name}", default) for name, default in defaults()["text"].items()}
         return facts | {"special_ids": list(facts["special_ids"])}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedTokens(Tokens):
+    """Makes `input_ids`, `labels` and `position_ids`. A subclass overrides `lengths` and `pack`.
+
+    `labels` are the ids, unshifted, as transformers' models take them. A run's first token has none. A bad row must
+    have a length of at least 1, so that a batch meets it. It becomes padding, since another row in its place would move
+    every later token.
+    """
+
+    eos_id: int | None = setting("text.eos_id")
+
+    narrow, packs_rows, most_ids = ("input_ids", "labels", "position_ids"), True, 2**31
+
+    def open(self, table: SplitTable, training: Self | None) -> Self:
+        field = super().open(table, training)
+        for name in ("eos_id", "pad_id"):
+            if (value := getattr(field, name) or 0) >= field._id_limit:
+                raise HeadraceError(f"text.{name}={value} is outside the vocabulary of {field._id_limit:,} tokens.")
+        if field.holds_text and field.eos_id is None:
+            raise HeadraceError("text.tokenizer has no end token to close a text with. Give its id as text.eos_id.")
+        return replace(field, pad_id=(field.eos_id or 0) if field.pad_id is None else field.pad_id)
+
+    @derived
+    def padding(self) -> dict[str, Any]:
+        return {"input_ids": self.pad_id, "labels": IGNORED, "position_ids": 0}
+
+    @derived
+    def cost(self) -> Cost:
+        is_copied = not self.holds_text and not self.keeps_rows_whole
+        return Cost(self.max_length * (_SECONDS_TO_COPY if is_copied else _SECONDS_TO_TOKENISE), 12 * self.max_length)
+
+    def make(self, rows: Rows, keys: Keys) -> Made:
+        """Makes no arrays, but finds the bad rows."""
+        lengths = self.lengths(rows).astype(np.int64)
+        runs = Runs(np.arange(len(rows)), np.zeros_like(lengths), lengths, np.cumsum(lengths) - lengths)
+        return Made({}, self.pack(rows, runs, {name: np.empty(lengths.sum(), np.int32) for name in self.padding}))
+
+    def _write(self, runs: Runs, ids: np.ndarray, labels: np.ndarray, arrays: Batch) -> np.ndarray:
+        """Writes the runs, given their tokens end to end. Returns the runs that have an id outside the vocabulary."""
+        offsets, targets = runs.expanded()
+        arrays["input_ids"][targets], arrays["position_ids"][targets] = ids, offsets
+        arrays["labels"][targets] = np.where(offsets, labels, IGNORED)
+        outside = np.flatnonzero((ids < 0) | (ids >= self._id_limit))
+        return np.unique(np.searchsorted(np.cumsum(runs.counts), outside, side="right"))
+
+    def recipe(self) -> dict[str, Any]:
+        return super().recipe() | {"the tokenizer's split_special_tokens": self.vocabulary.splits_special_tokens}

@@ -7,6 +7,7 @@ from headrace.config.targets import as_plain
 from headrace.errors import HeadraceError
 from headrace.fields.base import derived, found, setting
 from headrace.fields.image import Image
+from headrace.images.evaluation import fit
 from headrace.images.live import as_targets
 from headrace.images.ops import TransformError
 from headrace.images.shared_decode import make_views
@@ -37,7 +38,7 @@ class Views(Image):
         else:
             field = replace(field, views=tuple(tuple(as_targets(own, "views")) for own in self.views))
             lists = [(f"views.{number}", own) for number, own in enumerate(field.views)]
-        each = tuple(field.with_transforms(table, training, *own) for own in lists)
+        each = tuple(field.with_transforms(table, *own).with_validation(training, fit) for own in lists)
         if len({view.normalize for view in each}) > 1:
             raise HeadraceError("The lists of views end with different Normalize steps. Give all the same one.")
         return replace(each[0], each=each, snapshot_size=max(view.snapshot_size or 0 for view in each) or None)
@@ -48,7 +49,7 @@ class Views(Image):
 
     @derived
     def cost(self) -> Cost:
-        return Cost(*map(sum, zip(*(view.image_cost for view in self.each), strict=True)))
+        return Cost(*map(sum, zip(*(super(Views, view).cost for view in self.each), strict=True)))
 
     @property
     def augmenters(self) -> list[Any]:

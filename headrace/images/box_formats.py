@@ -60,8 +60,9 @@ def _formats_of(fields: Fields | None) -> list[Format]:
     return [name for name, meaning in FORMATS.items() if not fields or meaning.layout in fields.layouts]
 
 
-def named_format(fields: Fields, boxes: np.ndarray, usual: Format | None) -> Format:
+def named_format(fields: Fields, boxes: np.ndarray, usual: Format) -> Format:
     """The format of K×4 boxes with these fields. `usual` decides between several that fit, and otherwise it raises."""
+    boxes = boxes[np.isfinite(boxes).all(axis=1)]
     in_fractions = bool(len(boxes) and (np.abs(boxes) <= _LARGEST_FRACTION).all(axis=1).mean() > 0.5)
     formats = [name for name in _formats_of(fields) if FORMATS[name].in_fractions == in_fractions]
     if len(formats) == 1 or not in_fractions:

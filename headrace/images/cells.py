@@ -1,7 +1,7 @@
 """Finds the images in a column, in any of the layouts that writers use, without copying their bytes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
@@ -13,12 +13,12 @@ from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import Cell
 from headrace.images.paths import FileVersions, ImageFiles
 from headrace.kernel import library
+from headrace.kernel.columns import is_number
 from headrace.kernel.jpeg import ENTRY_POINT_BYTES, Files
 from headrace.lake import tensors
 from headrace.lake.index import Index
 from headrace.lake.schema import is_list, tensor_shape, type_name
 from headrace.lake.source import Source
-from headrace.lake.storage import Storage
 from headrace.samples.rows import Rows, blobs
 from headrace.samples.stage_clock import timing
 
@@ -54,22 +54,19 @@ class CellReader:
     Each layout's method takes a column and the wanted rows of it, and gives for each a `Cell`, a path or None.
     """
 
-    def __init__(
-        self, field: pa.Field, storage: Storage, files: ImageFiles, role: str, shape: tuple[int, ...] | None
-    ) -> None:
-        self._name, self._storage, self._files, self._role = field.name, storage, files, role
+    def __init__(self, field: pa.Field, files: ImageFiles, role: str, shape: tuple[int, ...] | None) -> None:
+        self.column, self._files, self._role = field.name, files, role
         self._shape = shape or tensor_shape(field)
         self._axes = layout.axes if (layout := tensors.layout_of(field)) and not shape else ""
         kind, list_depth = field.type, 0
         while is_list(kind):
             kind, list_depth = kind.value_type, list_depth + 1
         fields = {f.name: f.type for f in kind} if pa.types.is_struct(kind) else {}
-        is_numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         has_shape = list_depth > 1 or bool(self._shape)
         has_bytes_or_path = fields.get("bytes") == pa.large_binary() or fields.get("path") == pa.large_string()
         if tensors.is_ragged(field):
             self._layout = self._ragged
-        elif list_depth and is_numeric and has_shape:
+        elif list_depth and is_number(kind) and has_shape:
             self._layout = self._arrays
         elif not list_depth and kind == pa.large_binary():
             self._layout = self._bytes
@@ -89,17 +86,14 @@ class CellReader:
 
     def file_versions(self, index: Index) -> FileVersions | None:
         """The state of the files that a split's cells name, or None if they name none."""
-        return self._files.versions(self._all_paths(index))
-
-    def _all_paths(self, index: Index) -> Iterator[str]:
         if self._layout not in (self._paths, self._hugging_face):
-            return
-        reader, sizes = Source(index.only([self._name]), self._storage), index.column("bytes")
+            return None
+        reader, sizes = Source(index.only([self.column]), self._files.storage), index.column("bytes")
         is_searched = sizes < _SEARCHED_ROW_BYTES * index.column("rows")
         is_searched |= not self._embeds_in_struct or sizes.sum() < _SEARCHED_BYTES
-        for group in np.flatnonzero(is_searched).tolist():
-            cells = Rows.of(reader.read(group)).map(self._name, self._layout)
-            yield from (cell for cell in cells if isinstance(cell, str))
+        groups = (Rows.of(reader.read(group)) for group in np.flatnonzero(is_searched).tolist())
+        cells = (cell for rows in groups for cell in rows.map(self.column, self._layout))
+        return self._files.versions(cell for cell in cells if isinstance(cell, str))
 
     def __call__(self, rows: Rows) -> Cells:
         """Returns each row's encoded bytes or pixels, or a BadRow."""
@@ -108,7 +102,7 @@ class CellReader:
 
     def _embedded(self, rows: Rows) -> Files | None:
         """Finds the files in the column's own buffers. Returns None if a row has none there, as it may have a path."""
-        chunks = rows.chunks(self._name)
+        chunks = rows.chunks(self.column)
         if self._embeds_in_struct:
             chunks = [chunk.flatten()[chunk.type.get_field_index("bytes")] for chunk in chunks]
         addresses, lengths = rows.spans(chunks)
@@ -119,9 +113,9 @@ class CellReader:
 
     def _list(self, rows: Rows) -> list[Cell]:
         """Makes every cell. Images stored as paths are fetched in threads."""
-        cells = rows.map(self._name, self._layout)
+        cells = rows.map(self.column, self._layout)
         if paths := {place: cell for place, cell in enumerate(cells) if isinstance(cell, str)}:
-            with timing("storage"), ThreadPoolExecutor(self._storage.threads) as pool:
+            with timing("storage"), ThreadPoolExecutor(self._files.storage.threads) as pool:
                 for place, cell in zip(paths, pool.map(self._files.fetch, paths.values()), strict=True):
                     cells[place] = cell
         return [BadRow(f"it has no {self._role}") if cell is None else cell for cell in cells]

@@ -46,10 +46,9 @@ def _tile(
     for panel, left in zip(panels, lefts, strict=False):
         tile.paste(Image.fromarray(panel), (left, 0))
     draw = ImageDraw.Draw(tile)
-    for box, label in (
-        zip(batch["boxes"][place], batch["box_labels"][place], strict=True) if "box_labels" in batch else ()
-    ):
+    for number, label in enumerate(batch["box_labels"][place] if "box_labels" in batch else ()):
         if label >= 0:
+            box = batch["boxes"][place, number]
             draw.rectangle((box * zoom).tolist(), outline="yellow")
             draw.text((box[:2] * zoom + 2).tolist(), str(classes[label]), fill="yellow")
     caption = f"{_caption(batch, place, classes)} {notes[place] if notes else ''}".strip()

@@ -18,15 +18,15 @@ _GLANCED_ROWS, _GLANCED_BYTES = 16, 32 * 2**20
 _SURVEYED_ROWS = 512
 
 
-def uses_16_bits(table: SplitTable, column: str, cells: CellReader, *, max_pixels: int, training_does: bool) -> bool:
+def uses_16_bits(table: SplitTable, cells: CellReader, max_pixels: int, *, training_does: bool) -> bool:
     """Whether a sample of the split has a bright 16-bit image. Raises if it has only dim ones.
 
     After bright training images, a few dim validation images are taken to be dark by chance.
     """
-    depth, _ = _watch(_glance(table, column), cells, max_pixels)
+    depth, _ = _watch(_glance(table, cells.column), cells, max_pixels)
     if depth.is_bright or not depth.count:
         return depth.is_bright
-    depth, count = _watch(table.read_spread(column, _SURVEYED_ROWS), cells, max_pixels)
+    depth, count = _watch(table.read_spread(cells.column, _SURVEYED_ROWS), cells, max_pixels)
     if depth.is_dim and depth.count >= (_GLANCED_ROWS if training_does else min(2, count)):
         raise HeadraceError(
             f"None of {depth.count} 16-bit images from all over the table is brighter than {depth.largest}, so they "

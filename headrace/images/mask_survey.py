@@ -39,16 +39,13 @@ class MaskSurvey:
         pairs = (pair for palette in palettes for pair in palette.items())
         self.moving_colour = next((colour for colour, own in pairs if first.setdefault(colour, own) != own), None)
 
-    def _is_blend(self, value: int) -> bool:
-        """Whether a value's pixels often lie between a lower and a higher neighbour. A region's seldom do."""
-        return bool(self._blends[value] > self._pixels[value] / 4)
-
     @property
     def has_soft_edges(self) -> bool:
         """Whether most values are only the steps from one region to the next, as resizing or JPEG leaves them."""
         if self.are_lossy:
             return max(self.seen, default=0) >= 2 * _VISIBLE_STEP
-        blends = list(filter(self._is_blend, self._greys))
+        # A blend's pixels often lie between a lower and a higher neighbour. A region's seldom do.
+        blends = [value for value in self._greys if self._blends[value] > self._pixels[value] / 4]
         if len(blends) <= len(self._greys) / 2 or max(blends) < 2 * _VISIBLE_STEP:
             return False
         extremes = self._pixels[: self._step].sum() + self._pixels[self._white - self._step : self._white + 1].sum()

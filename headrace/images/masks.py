@@ -1,6 +1,6 @@
 """Takes the masks of a ticket's images through the transforms. Their values are picked, never blended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import cv2
 import numpy as np
@@ -8,7 +8,6 @@ import numpy as np
 from headrace.errors import BadRow
 from headrace.images.annotations import Annotations, Sample
 from headrace.images.geometry import Geometry, Sizes
-from headrace.samples import buffers
 
 _CLASS_0 = 2**17  # stands for class 0 inside a library, so that the 0 with which that pads can be told from it
 
@@ -74,14 +73,11 @@ class Masks(Annotations):
             raise ValueError("the transforms must leave the mask as integers, of the image's size; return both")
         self._finished[place] = mask
 
-    def stacked(self, size: tuple[int, int], dtype: np.dtype, bad: dict[int, str]) -> np.ndarray:
-        """Returns all masks as N×H×W. Rows that prove bad are added to `bad`, and all in it are `ignore`."""
-        out = buffers.empty((self._count, *size), dtype)
+    def each(self, bad: dict[int, str]) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields the place and the finished mask of each row that is not `bad`, and adds those that prove to be."""
         for place in range(self._count):
             try:
                 if place not in bad:
-                    out[place] = self._finished[place] if place in self._finished else self.sample(place)["mask"]
+                    yield place, self._finished[place] if place in self._finished else self.sample(place)["mask"]
             except BadRow as error:
                 bad[place] = str(error)
-        out[list(bad)] = self._ignore
-        return out

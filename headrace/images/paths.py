@@ -4,7 +4,7 @@ import math
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
@@ -31,17 +31,11 @@ class FileVersions(NamedTuple):
 
 
 class ImageFiles:
-    """Reads files on the storage of the image root, which is `data.image_root` or else the table's folder.
+    """Reads files on the storage of the image root, which the setting `root_key` gives, or else the table's folder."""
 
-    If `allowed` lists folders, the files must lie in those. `root_setting` is the key that messages quote.
-    """
-
-    def __init__(
-        self, storage: Storage, root: str, *, allowed: Sequence[str] | None, max_pixels: int, root_setting: str
-    ) -> None:
-        self._storage, self._root, self._root_setting = storage, root, root_setting
-        self._max_pixels, self._is_local = max_pixels, scheme(root) == "file"
-        self._confinement = Confinement(allowed) if allowed else None
+    def __init__(self, storage: Storage, root: str, limit: Confinement | None, max_pixels: int, root_key: str) -> None:
+        self.storage, self._root, self._root_key = storage, root, root_key
+        self._confinement, self._max_pixels, self._is_local = limit, max_pixels, scheme(root) == "file"
 
     def _url(self, path: str) -> str:
         url = path.removeprefix("file://").removeprefix("file:")
@@ -70,20 +64,19 @@ class ImageFiles:
         stats: dict[str, Stat | None] = {}
         for folder, own in by_folder.items():
             if scheme(folder) in OBJECT_STORES and len(own) >= _LISTED_FILES:
-                listed = self._storage.walk(folder)
+                listed = self.storage.walk(folder)
                 stats |= {url: listed.get(url.rpartition("/")[2]) for url in own}
         rest = [url for own in by_folder.values() for url in own if url not in stats]
-        with ThreadPoolExecutor(self._storage.threads) as pool:
+        with ThreadPoolExecutor(self.storage.threads) as pool:
             stats |= zip(rest, (map if self._is_local else pool.map)(self._stat_if_there, rest), strict=True)
-        found, digest = [stats.get(url) for url in urls], sha256()
-        for stat in found:
-            digest.update(repr(stat and tuple(stat)).encode())
+        found = [stats.get(url) for url in urls]
+        digest = sha256("".join(repr(stat and tuple(stat)) for stat in found).encode())
         is_dated = self._is_local and all(found)
         return FileVersions(digest.hexdigest(), max(map(os.path.getmtime, stats)) if is_dated else math.inf)
 
     def _stat_if_there(self, url: str) -> Stat | None:
         try:
-            return self._storage.stat(url)
+            return self.storage.stat(url)
         except FileNotFoundError:
             return None
 
@@ -99,12 +92,12 @@ class ImageFiles:
         if self._confinement and not self._confinement.holds(url):
             raise BadRow(
                 f"lies outside {redact_url(' and '.join(self._confinement.folders))}, or links out of it. If you trust "
-                f"the table, set data.confine_paths=false. Or set {self._root_setting} to a folder that holds the "
+                f"the table, set data.confine_paths=false. Or set {self._root_key} to a folder that holds the "
                 "files themselves, at which relative paths then start"
             )
 
     def _read(self, url: str) -> bytes | memoryview:
-        storage, stat = self._storage, self._storage.stat(url)
+        storage, stat = self.storage, self.storage.stat(url)
         if not stat or not stat.size:
             raise BadRow("is not a file with content")
         if stat.size > _MOST_PIXEL_BYTES * self._max_pixels + _LARGE_BYTES:

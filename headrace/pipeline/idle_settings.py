@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from headrace import fields
@@ -10,7 +11,6 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.section import Section
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError, suggest
-from headrace.fields.base import Setting
 from headrace.imports import application
 from headrace.samples.task_columns import columns_read, joins_documents, task_class
 
@@ -35,26 +35,22 @@ def check(settings: PipelineSettings, *, has_validation: bool) -> None:
         for attribute, declared in field.settings().items()
         if getattr(field, attribute) is ...
     }
-    for key, declared in _owned_settings().items():
-        is_taken = key in taken or not task.declares_inputs
-        if is_taken and taken.get(key, declared).needs_validation and not has_validation and is_changed(settings, key):
-            idle[key] = "no validation rows"
-        elif not is_taken and is_changed(settings, key):
-            if declared.refusal:
-                raise HeadraceError(f"{key} {declared.refusal.format(task=name)}")
+    # Of several declarations of a setting, the first counts.
+    declarations = [own for field in fields.__all__ for own in getattr(fields, field).settings().values()]
+    owned = {own.key: own for own in reversed(declarations) if not own.is_shared}
+    for key in filter(partial(is_changed, settings), owned):
+        if key not in taken and task.declares_inputs:
+            if owned[key].refusal:
+                raise HeadraceError(f"{key} {owned[key].refusal.format(task=name)}")
             idle[key] = name
+        elif taken.get(key, owned[key]).needs_validation and not has_validation:
+            idle[key] = "no validation rows"
     if task.declares_inputs and "data.image_root" not in taken:
         rooted = [source for source, own in settings.data.sources.items() if own.image_root]
         idle |= {f"data.sources.{source}.image_root": name for source in rooted}
     idle |= {key: cause for key, cause in _switched_off(settings, name) if is_changed(settings, key)}
     for key, cause in idle.items():
         log.warning(f"{key} has no effect with {cause}.")
-
-
-def _owned_settings() -> dict[str, Setting]:
-    """The settings that belong to any of Headrace's fields, by key. Of several declarations, the first counts."""
-    declared = [own for name in fields.__all__ for own in getattr(fields, name).settings().values()]
-    return {own.key: own for own in reversed(declared) if not own.is_shared}
 
 
 def _unread_columns(settings: PipelineSettings, task: str) -> Iterator[str]:

@@ -14,9 +14,9 @@ from headrace.lake.labels import Label
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.draws import Keys
-from headrace.samples.packed import Runs
 from headrace.samples.rows import Rows
 
+IGNORED = -100  # a label that no loss counts, as in Torch and transformers
 _MOST_SPREAD_GROUPS = 64
 
 Batch = dict[str, np.ndarray]  # arrays by name; the first axis runs over the samples
@@ -46,6 +46,23 @@ class Made(NamedTuple):
 
     def __or__(self, other: "Made") -> "Made":
         return Made(self.arrays | other.arrays, self.bad | other.bad)
+
+
+class Runs(NamedTuple):
+    """Runs of tokens to copy from rows into a ticket's sequences. All are int64."""
+
+    places: np.ndarray  # of the run's row
+    starts: np.ndarray  # in the row
+    counts: np.ndarray
+    targets: np.ndarray  # in the sequences, laid end to end
+
+    def take(self, chosen: np.ndarray) -> "Runs":
+        return Runs(*(values[chosen] for values in self))
+
+    def expanded(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each token of the runs: its offset in its run, and its target."""
+        offsets = np.arange(self.counts.sum()) - np.repeat(np.cumsum(self.counts) - self.counts, self.counts)
+        return offsets, np.repeat(self.targets, self.counts) + offsets
 
 
 class RowFailure(Exception):
@@ -184,13 +201,12 @@ class Maker:
         """Its own settings that change batches, by name. A resume with other values is refused."""
         return {}
 
-    def static(self, rows: Rows) -> tuple[dict[str, pa.Array], dict[int, str]]:
+    def static(self, rows: Rows) -> Made:
         """Applies the static transforms to some rows, for a snapshot.
 
-        Returns the arrays to store in place of source columns, by column name, and the reason why each bad row is bad,
-        by its place. The other columns are stored as they are.
+        It returns Arrow arrays, to store in place of the columns of their names. Other columns are stored as they are.
         """
-        return {}, {}
+        return Made({}, {})
 
     def static_recipe(self) -> dict[str, Any]:
         """All that `static` depends on besides the rows. A change in it gives a new snapshot.

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
 from headrace.config.pipeline_settings import Data
@@ -15,7 +16,29 @@ from headrace.lake.labels import Label
 
 log = logging.getLogger("headrace")
 
+NO_LABEL = -1
 _LISTED = 12
+
+
+class ClassNumbers:
+    """Maps labels to their indexes in `classes`, as `matcher` pairs them. A missing label becomes `NO_LABEL`."""
+
+    def __init__(self, classes: list[Label]) -> None:
+        self._classes = classes
+        self._numbers = {str(label): number for number, label in enumerate(classes)}
+
+    def of(self, label: Label | None) -> int:
+        if label is None:
+            return NO_LABEL
+        if str(label) not in self._numbers:
+            matched = labels.matcher(self._classes)(label)
+            self._numbers[str(label)] = NO_LABEL if matched is None else self._numbers[str(matched)]
+        return self._numbers[str(label)]
+
+    def __call__(self, column: pa.Array) -> np.ndarray:
+        encoded = column.dictionary_encode(null_encoding="encode")
+        numbers = [self.of(labels.plain_label(value)) for value in encoded.dictionary.to_pylist()]
+        return np.array(numbers, np.int64)[encoded.indices.to_numpy()]
 
 
 def names_of(table: IndexedTable) -> list[str]:
@@ -33,24 +56,22 @@ def _are_words(classes: Sequence[Label]) -> bool:
     return not any(str(label).lstrip("-").isdigit() for label in classes)
 
 
-def holds_bare_numbers(table: IndexedTable, classes: Sequence[Label]) -> bool:
-    """Whether the table's labels are numbers without names, while the classes are all words."""
-    are_numbers = bool(table.labels) and all(isinstance(label, int) for label in named_labels(table))
-    return are_numbers and bool(classes) and _are_words(classes)
-
-
 def with_names(tables: Sequence[IndexedTable], given: Sequence[Label] | None) -> list[IndexedTable]:
     """Takes bare numbers for class numbers, and names them by `data.classes` or as another table does."""
     names = given or next(filter(None, map(names_of, tables)), [])
+    if not names or not _are_words(names):
+        return list(tables)
 
     def named(table: IndexedTable) -> IndexedTable:
+        if not table.labels or not all(isinstance(label, int) for label in named_labels(table)):
+            return table
         own = names
         if table.index.schema.field(table.label_column).type == pa.bool_():  # `[true,false]` does not name 0 "true"
             own = sorted(names, key=lambda name: str(name).lower() == "true")
         schema = labels.with_class_names(table.index.schema, str(table.label_column), own)
         return replace(table, index=replace(table.index, schema=schema))
 
-    return [named(table) if holds_bare_numbers(table, names) else table for table in tables]
+    return list(map(named, tables))
 
 
 def list_classes(tables: Sequence[IndexedTable], given: Sequence[Label] | None) -> list[Label]:
@@ -101,16 +122,16 @@ def check(
     if data.classes:
         return
     _refuse_doubtful_words(classes, declared=[set(names_of(table)) for table in tables])
-    trained, validated = (
-        {str(label) for table in own for label in named_labels(table)} for own in (training, validation)
-    )
+    trained = {str(label) for table in training for label in named_labels(table)}
+    validated = {str(label) for table in validation for label in named_labels(table)}
     if validated and not validated & trained and not data.val_fraction:
         raise HeadraceError(
             f"No validation label has a training row: they are {_some(sorted(validated))}, and training's are "
             f"{_some(sorted(trained))}. If they are meant to differ, list them all in data.classes."
         )
     _refuse_doubtful_numbers(tables)
-    if not data.val_fraction and _are_numbered_from_0_and_from_1(trained, validated):
+    from_0, from_1 = ({str(start + number) for number in range(len(trained))} for start in (0, 1))
+    if trained and not data.val_fraction and (trained, validated) in ((from_0, from_1), (from_1, from_0)):
         raise HeadraceError(
             "The labels of one split count from 0, and as many of the other count from 1, so they seem to be off by "
             "one. Renumber one of them. If they are meant so, list them all in data.classes."
@@ -120,11 +141,6 @@ def check(
             f"{len(unseen):,} of {len(validated):,} validation labels have no training row, such as {unseen[0]}. Their "
             "rows count as mistakes."
         )
-
-
-def _are_numbered_from_0_and_from_1(first: set[str], second: set[str]) -> bool:
-    from_0, from_1 = ({str(start + number) for number in range(len(first))} for start in (0, 1))
-    return bool(first) and (first, second) in ((from_0, from_1), (from_1, from_0))
 
 
 def _refuse_doubtful_words(classes: list[Label], declared: list[set[str]]) -> None:

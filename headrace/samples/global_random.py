@@ -5,34 +5,28 @@ Those are the global ones of Python, NumPy, Torch and OpenCV, and the one that e
 
 import random
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-
-class _Lent(threading.local):
-    """What every albumentations object draws from on this thread in place of its own, by the name of its attribute."""
-
-    generators: dict[str, Any] | None = None
-
-
-_lent = _Lent()
+# What every albumentations object draws from on this thread in place of its own, by the name of its attribute.
+_lent: ContextVar[dict[str, Any] | None] = ContextVar("lent", default=None)
 
 
 @contextmanager
 def generators_restored() -> Iterator[None]:
     """Puts the generators' states back on exit, so that building a batch does not disturb the caller's own draws."""
-    torch, lent = sys.modules.get("torch"), _lent.generators
+    torch, lent = sys.modules.get("torch"), _lent.get()
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch_state = torch.get_rng_state() if torch else None
     try:
         yield
     finally:
-        _lent.generators = lent
+        _lent.set(lent)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         if torch:
@@ -66,7 +60,7 @@ def seeded(key: int) -> Iterator[None]:
 def lend_to_albumentations(rng: np.random.Generator, python_rng: random.Random) -> None:
     """Has every albumentations object draw from these, even one that a user's function hides or builds anew."""
     _intercept_albumentations()
-    _lent.generators = {"random_generator": rng, "py_random": python_rng}
+    _lent.set({"random_generator": rng, "py_random": python_rng})
 
 
 @cache
@@ -75,7 +69,7 @@ def _intercept_albumentations() -> None:
 
     def intercepted(name: str) -> property:
         return property(
-            lambda self: (_lent.generators or vars(self))[name], lambda self, value: vars(self).update({name: value})
+            lambda self: (_lent.get() or vars(self))[name], lambda self, value: vars(self).update({name: value})
         )
 
     albumentations = sys.modules["albumentations"]

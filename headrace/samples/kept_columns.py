@@ -15,7 +15,7 @@ from headrace.kernel import columns, library, records
 from headrace.lake import tensors
 from headrace.lake.schema import is_list, tensor_shape, type_name
 from headrace.samples.base import Batch, Cost
-from headrace.samples.rows import Rows
+from headrace.samples.rows import Rows, list_lengths
 
 _SPARK_VECTOR_FIELDS = {"type", "size", "indices", "values"}
 _FEWEST_PACKED_COLUMNS = 4
@@ -27,7 +27,7 @@ def objects(values: list[Any]) -> np.ndarray:
 
 
 def _is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    return columns.is_number(kind) or pa.types.is_boolean(kind)
 
 
 def _fixed_shape(field: pa.Field) -> tuple[int, ...] | None:
@@ -106,15 +106,14 @@ class KeptColumns:
 
     def __init__(self, fields: Sequence[pa.Field], data: Data) -> None:
         self.fields, self._data = list(fields), data
-        numbers = [field for field in fields if _is_number(field.type) or _fixed_shape(field)]
+        numbers = {f.name for f in fields if data.nulls != "objects" and (_is_number(f.type) or _fixed_shape(f))}
         lists = [f for f in fields if is_list(f.type) and _is_number(f.type.value_type) and not _fixed_shape(f)]
         self._lists = {field.name for field in lists if data.lists != "objects"}
-        self._filled = {field.name for field in numbers if data.nulls != "objects"}
         if data.lists != "objects" and not lists:
             raise HeadraceError(f"data.lists={data.lists} needs a column of lists of numbers in data.keep.")
-        if data.nulls != "objects" and not (self._filled or self._lists):
+        self._fills = {f.name: self._fill_value(f) for f in fields if f.name in numbers or f.name in self._lists}
+        if data.nulls != "objects" and not self._fills:
             raise HeadraceError(f"data.nulls={data.nulls} needs a column of numbers in data.keep.")
-        self._fills = {f.name: self._fill_value(f) for f in fields if f.name in self._filled or f.name in self._lists}
         added = {field.name + suffix for field in fields for suffix in self._suffixes(field.name)}
         if taken := [field.name for field in fields if field.name in added]:
             raise HeadraceError(f"data.keep names {taken[0]}, but data.nulls or data.lists makes one. Leave it out.")
@@ -138,9 +137,8 @@ class KeptColumns:
             return pa.scalar(0).cast(kind)
         with suppress(pa.ArrowException, OverflowError):
             fill = pa.scalar(value).cast(kind)
-            if fill.as_py() == value or (
-                pa.types.is_floating(kind) and math.isfinite(fill.as_py()) == math.isfinite(value)
-            ):
+            is_rounded = pa.types.is_floating(kind) and math.isfinite(fill.as_py()) == math.isfinite(value)
+            if fill.as_py() == value or is_rounded:
                 return fill
         raise HeadraceError(
             f"data.fill_value={value} does not fit {field.name}, a column of {type_name(kind)}. To give each column "
@@ -162,11 +160,10 @@ class KeptColumns:
             values = (unpacked[name] if name in unpacked else rows.column(name)).slice(0, size * steps - padding_rows)
             whole = {f"{name}_mask": _numbers(values.is_valid())} if "_mask" in self._suffixes(name) else {}
             if name in self._lists:
-                lists = (
-                    pa.concat_arrays([values, pa.array([[]] * padding_rows, values.type)]) if padding_rows else values
-                )
+                if padding_rows:
+                    values = pa.concat_arrays([values, pa.array([[]] * padding_rows, values.type)])
                 for n, batch in enumerate(batches):
-                    batch |= self._list_arrays(lists.slice(n * size, size), name)
+                    batch |= self._list_arrays(values.slice(n * size, size), name)
             else:
                 whole = {name: self._array(values, field), **whole}
             for key, array in whole.items():
@@ -178,27 +175,23 @@ class KeptColumns:
         return batches
 
     def _array(self, values: pa.Array, field: pa.Field) -> np.ndarray:
-        if field.name not in self._filled:
+        if field.name not in self._fills:
             return to_numpy(values, field)
         if shape := _fixed_shape(field):
             return self._padded(_as_flat_lists(values), field.name, math.prod(shape))[0].reshape(len(values), *shape)
         return self._without_nulls(values, field.name)
 
     def _without_nulls(self, values: pa.Array, name: str) -> np.ndarray:
-        self._allow_nulls(values, name)
         return _numbers(values.fill_null(self._fills[name]) if values.null_count else values)
-
-    def _allow_nulls(self, values: pa.Array, name: str) -> None:
-        if values.null_count and self._data.nulls == "objects":
-            raise HeadraceError(
-                f"data.lists={self._data.lists} cannot hold the nulls in {name}. Set data.nulls to fill or mask."
-            )
 
     def _flat(self, lists: pa.Array, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The lists' values end to end, and their lengths. A null list is empty."""
-        self._allow_nulls(lists, name)
-        lengths = pc.list_value_length(lists).fill_null(0).cast(pa.int64())
-        return self._without_nulls(lists.flatten(), name), _numbers(lengths)
+        values = lists.flatten()
+        if (lists.null_count or values.null_count) and self._data.nulls == "objects":
+            raise HeadraceError(
+                f"data.lists={self._data.lists} cannot hold the nulls in {name}. Set data.nulls to fill or mask."
+            )
+        return self._without_nulls(values, name), list_lengths(lists).astype(np.int64)
 
     def _padded(self, lists: pa.Array, name: str, width: int | None) -> tuple[np.ndarray, np.ndarray]:
         """The lists cut or padded to `width`, or else to the longest, and their lengths."""

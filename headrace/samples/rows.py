@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace.kernel import columns, library, records, sorting
 from headrace.lake.schema import expanded, has_dictionary
@@ -167,6 +168,11 @@ def _joined_lists(kind: pa.DataType, spans: columns.Spans) -> pa.Array:
     values = buffers.empty((int(offsets[-1]),), kind.value_type.to_pandas_dtype())
     columns.join_spans(spans, values)
     return _as_arrow(kind, offsets, spans.lengths >= 0, _as_arrow(kind.value_type, values, None))
+
+
+def list_lengths(lists: pa.Array) -> np.ndarray:
+    """The length of each list. A null one is empty."""
+    return pc.list_value_length(lists).fill_null(0).to_numpy()
 
 
 def blobs(column: pa.Array, places: np.ndarray) -> list[memoryview | None]:

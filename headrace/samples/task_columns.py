@@ -1,5 +1,6 @@
-"""Which rows and columns of a table the task reads."""
+"""Which files, rows and columns of a table the task reads."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -10,8 +11,10 @@ from headrace.errors import HeadraceError
 from headrace.lake.filters import Filter
 from headrace.lake.index import Index
 from headrace.lake.labels import Label
+from headrace.lake.privacy import files_behind
 from headrace.lake.schema import expand_patterns
 from headrace.lake.selection import Selection
+from headrace.lake.storage import Storage
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Samples
 
@@ -59,14 +62,14 @@ def stored_classes(settings: PipelineSettings, classes: list[Label], index: Inde
 
 def selections(settings: PipelineSettings) -> list[Selection]:
     """Which rows and columns of one table to index: those of the training split, then of any validation split."""
-    data, sampling, columns = settings.data, settings.sampling, columns_read(settings)
+    data, sampling, task, columns = settings.data, settings.sampling, task_class(settings), columns_read(settings)
     assert data.path
     if taken := [name for name in data.keep if name in _own_arrays(settings)]:
         raise HeadraceError(f"data.keep names {taken[0]}, but a batch has a {taken[0]} of its own. Leave it out.")
     required = {column: data.setting(f"columns.{role}") for role, column in columns.items()}
-    if sampling.balance and not task_class(settings).labels_are_classes:
+    if sampling.balance and not task.labels_are_classes:
         raise HeadraceError(f"task={settings.task.name} has no classes for sampling.balance. Use sampling.weight.")
-    if sampling.balance and "label" not in task_class(settings).roles:
+    if sampling.balance and "label" not in task.roles:
         required[columns["label"]] = "sampling.balance needs data.columns.label"
     common = Selection(
         path=data.path,
@@ -75,9 +78,9 @@ def selections(settings: PipelineSettings) -> list[Selection]:
         filter=Filter(data.filter, data.setting("filter")) if data.filter else None,
         required=required,
         optional=data.keep,
-        if_present=task_class(settings).columns_if_present(data.columns),
+        if_present=task.columns_if_present(data.columns),
         never_matched=_own_arrays(settings),
-        label=columns.get("label") if task_class(settings).labels_are_classes else None,
+        label=columns.get("label") if task.labels_are_classes else None,
         classes=data.classes,
         share_key=data.val_key,
         in_reading_order=not settings.shuffle.enabled,
@@ -93,9 +96,17 @@ def selections(settings: PipelineSettings) -> list[Selection]:
         return [training, replace(common, share=(0, data.val_fraction))]
     if not data.val_path and not data.val_filter:
         return [training]
-    validation = replace(
-        common, filter=Filter(data.val_filter, data.setting("val_filter")) if data.val_filter else None
-    )
+    val_filter = Filter(data.val_filter, data.setting("val_filter")) if data.val_filter else None
+    validation = replace(common, filter=val_filter)
     if data.val_path:
         validation = replace(validation, path=data.val_path, path_setting=data.setting("val_path"), version=None)
     return [training, validation]
+
+
+def files_read(storage: Storage, settings: PipelineSettings, indexes: Sequence[Index]) -> Iterator[str]:
+    """Yields the URLs of these splits' files, and of some that their cells name, to keep results as private as they."""
+    for index in indexes:
+        for name, table in (index.sources or {"": index}).items():
+            data = settings.by_source()[name].data if name else settings.data
+            columns = {data.columns.get(role, role) for role in ("image", "mask")}
+            yield from files_behind(storage, table, columns, data.image_root or table.root)

@@ -8,8 +8,6 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-import numpy as np
-
 from headrace import migrate
 from headrace.batching.bad_rows import BadRowLog
 from headrace.config.pipeline_settings import PipelineSettings
@@ -21,11 +19,9 @@ from headrace.lake.index import Index
 from headrace.lake.indexing import index_table
 from headrace.lake.privacy import keep_private
 from headrace.lake.storage import Storage
-from headrace.order import windows
 from headrace.samples.base import Samples
-from headrace.samples.files_read import files_read
 from headrace.samples.tables import Tables
-from headrace.samples.task_columns import selections
+from headrace.samples.task_columns import files_read, selections
 from headrace.snapshot.parts import STAGING, Parts, part_name
 from headrace.urls import redact_url
 
@@ -34,8 +30,6 @@ log = logging.getLogger("headrace")
 VERSION = 1
 MANIFEST = "_snapshot.json"
 _PART = re.compile(r"part-\d+\.parquet")
-_PART_BYTES = 256 * 2**20
-_FEWEST_PARTS = 16  # so that a small table keeps a pool busy too, and an interruption loses little
 
 
 def snapshot_tables(settings: PipelineSettings, storage: Storage, source: Tables, samples: list[Samples]) -> Tables:
@@ -43,10 +37,8 @@ def snapshot_tables(settings: PipelineSettings, storage: Storage, source: Tables
 
     `samples` has the task of each split of `source`.
     """
-    indexed = []
-    for split, index, task, selection in zip(
-        ("training", "validation"), source.indexes, samples, selections(settings), strict=False
-    ):
+    indexed, splits = [], ("training", "validation")
+    for split, index, task, selection in zip(splits, source.indexes, samples, selections(settings), strict=False):
         folder = _find_or_build(settings, storage, index, task, split, is_resumed=not source.indexed_tables)
         stored = replace(selection, path=folder, path_setting="snapshot.dir", version=None, filter=None, share=(0, 1))
         stored = replace(stored, minus_one_is_null="-1" not in map(str, source.classes))
@@ -91,36 +83,19 @@ def _find_or_build(
         with folder_lock.locked(storage, folder, f"snapshot.dir={folder}", wait=True):
             if not _is_complete(storage, folder):
                 _remove_leftovers(storage, folder)
-                parts = Parts(
-                    index=index,
-                    storage=storage,
-                    samples=samples,
-                    split=split,
-                    folder=folder,
-                    groups=_cut_parts(index, samples.static_bytes()),
-                    spread=spread,
-                    max_bad_rows=settings.data.max_bad_rows,
-                )
+                parts = Parts(index, storage, samples, split, folder, spread, settings.data.max_bad_rows)
                 _build(settings, parts, recipe)
                 return folder
     log.info(f"Found the {split} snapshot in {redact_url(folder)}")
     return folder
 
 
-def _cut_parts(index: Index, row_bytes: float | None) -> list[np.ndarray]:
-    """Divides the source's row groups into consecutive runs of about equal size, one for each part."""
-    sizes = index.column("rows") * row_bytes if row_bytes else np.maximum(index.column("bytes"), 1)
-    part_of = windows.cut(sizes, max(_FEWEST_PARTS, int(sizes.sum() // _PART_BYTES) + 1))
-    return np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(part_of)) + 1)
-
-
 def _file_sizes(storage: Storage, folder: str) -> dict[str, int]:
     try:
         return {name: stat.size for name, stat in storage.walk(folder).items()}
     except FileNotFoundError:
-        raise HeadraceError(
-            redact_url(f"snapshot.dir: the bucket of {folder} does not exist. Create it first.")
-        ) from None
+        message = f"snapshot.dir: the bucket of {folder} does not exist. Create it first."
+        raise HeadraceError(redact_url(message)) from None
 
 
 def _is_complete(storage: Storage, folder: str) -> bool:
@@ -162,23 +137,17 @@ def _build(settings: PipelineSettings, parts: Parts, recipe: dict[str, Any]) -> 
     bad_row_log = BadRowLog(parts.max_bad_rows)
     for bad_rows in run_job(parts.convert, to_convert, heading="Parts converted"):
         bad_row_log.add(bad_rows)
-    if bad_row_log.bad_rows:
-        log.warning(
-            f"{len(bad_row_log.bad_rows):,} bad row(s) are marked as such in the snapshot, and count when trained on."
-        )
+    if count := len(bad_row_log.bad_rows):
+        log.warning(f"{count:,} bad row(s) are marked as such in the snapshot, and count when trained on.")
     if parts.spread:
         list(run_job(lambda number, _: parts.collect(number), missing, heading="Parts spread"))
-    _write_manifest(parts, recipe)
-    parts.storage.remove(f"{parts.folder}/{STAGING}")
-
-
-def _write_manifest(parts: Parts, recipe: dict[str, Any]) -> None:
     sizes = _file_sizes(parts.storage, parts.folder)
     manifest = {
         "version": VERSION,
         "source": redact_url(parts.index.root),
         "rows": parts.index.num_rows,
         "steps": recipe,
-        "files": {part_name(n): sizes[part_name(n)] for n in range(len(parts.groups))},
+        "files": {part_name(n): sizes[part_name(n)] for n in numbers},
     }
     parts.storage.write(f"{parts.folder}/{MANIFEST}", json.dumps(manifest, indent=2).encode())
+    parts.storage.remove(f"{parts.folder}/{STAGING}")

@@ -5,6 +5,7 @@ bound for. Then each final part collects its row groups from all the staged ones
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +18,15 @@ from headrace.lake.parquet import ParquetFile
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.lake.writing import slices, to_parquet
+from headrace.order import windows
 from headrace.order.draws import derive
 from headrace.samples.base import RowFailure, Samples
 from headrace.samples.rows import Rows
 
 STAGING = "_staging"
 SOURCE_ROW = "_source_row_id"  # the column with each row's id in the source table
-_GROUP_BYTES = 8 * 2**20
+_PART_BYTES, _GROUP_BYTES = 256 * 2**20, 8 * 2**20
+_FEWEST_PARTS = 16  # so that a small table keeps a pool busy too, and an interruption loses little
 _SLICE_ROWS = 256
 
 
@@ -35,7 +38,7 @@ def _spread_keys(row_ids: np.ndarray) -> np.ndarray:
     return derive("spread", row_ids)  # no seed, so that runs with different seeds share the snapshot
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Parts:
     """The parts of one split's snapshot. `convert` and `collect` each write one, and run as table jobs."""
 
@@ -44,9 +47,16 @@ class Parts:
     samples: Samples
     split: str  # "training" or "validation"
     folder: str
-    groups: list[np.ndarray]  # the source's row groups, for each part
     spread: bool  # whether rows are scattered over all parts, rather than kept in the source's order
     max_bad_rows: int
+
+    @cached_property
+    def groups(self) -> list[np.ndarray]:
+        """The source's row groups for each part: consecutive runs of about equal size."""
+        index, row_bytes = self.index, self.samples.static_bytes()
+        sizes = index.column("rows") * row_bytes if row_bytes else np.maximum(index.column("bytes"), 1)
+        part_of = windows.cut(sizes, max(_FEWEST_PARTS, int(sizes.sum() // _PART_BYTES) + 1))
+        return np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(part_of)) + 1)
 
     def destinations(self, row_ids: np.ndarray) -> np.ndarray:
         """The part to which spreading sends each of these rows."""
@@ -59,21 +69,17 @@ class Parts:
 
     def convert(self, number: int, isolate_crashes: bool) -> list[BadRowRecord]:
         """Applies the static transforms to one part's rows, writes or stages it, and returns its bad rows."""
-        reader, bad_row_log = Source(self.index, self.storage), BadRowLog(self.max_bad_rows)
-        tables = [
-            self._convert_group(reader, group, bad_row_log, isolate_crashes) for group in self.groups[number].tolist()
-        ]
+        reader, bad_rows = Source(self.index, self.storage), BadRowLog(self.max_bad_rows)
+        tables = [self._convert_group(reader, own, bad_rows, isolate_crashes) for own in self.groups[number].tolist()]
         if self.spread:
             table = pa.concat_tables(tables)
             bound_for = self.destinations(table[SOURCE_ROW].to_numpy())
             groups = [table.filter(bound_for == destination) for destination in np.unique(bound_for)]
         else:
-            groups = []
-            for table in tables:
-                groups += slices(table, group_bytes=_GROUP_BYTES, most_rows=table.num_rows)
+            groups = [group for own in tables for group in slices(own, group_bytes=_GROUP_BYTES, most_rows=len(own))]
         folder = f"{self.folder}/{STAGING}" if self.spread else self.folder
         self.storage.write(f"{folder}/{part_name(number)}", to_parquet(tables[0].schema, groups))
-        return list(bad_row_log.bad_rows.values())
+        return list(bad_rows.bad_rows.values())
 
     def _convert_group(self, reader: Source, group: int, bad_row_log: BadRowLog, isolate_crashes: bool) -> pa.Table:
         source, row_ids, pieces = reader.read(group), self._row_ids(np.array([group])), []

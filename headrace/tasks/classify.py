@@ -1,7 +1,6 @@
 """Image classification."""
 
-from headrace.fields import Image, Label
-from headrace.fields.samples import FieldSamples
+from headrace.fields import FieldSamples, Image, Label
 
 
 class Classify(FieldSamples):

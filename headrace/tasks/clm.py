@@ -1,7 +1,6 @@
 """Causal language modelling."""
 
-from headrace.fields import Documents
-from headrace.fields.samples import FieldSamples
+from headrace.fields import Documents, FieldSamples
 
 
 class CausalLanguage(FieldSamples):

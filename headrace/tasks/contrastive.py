@@ -1,7 +1,6 @@
 """Contrastive learning from several views of each image."""
 
-from headrace.fields import Views
-from headrace.fields.samples import FieldSamples
+from headrace.fields import FieldSamples, Views
 
 
 class Contrastive(FieldSamples):

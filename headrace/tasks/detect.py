@@ -1,7 +1,6 @@
 """Object detection."""
 
-from headrace.fields import ImageWithBoxes
-from headrace.fields.samples import FieldSamples
+from headrace.fields import FieldSamples, ImageWithBoxes
 
 
 class Detect(FieldSamples):

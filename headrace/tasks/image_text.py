@@ -1,7 +1,6 @@
 """An image and a text in each row: with a label, as in a product catalogue, or without, as for CLIP."""
 
-from headrace.fields import Image, Label, Text
-from headrace.fields.samples import FieldSamples
+from headrace.fields import FieldSamples, Image, Label, Text
 
 
 class Captioned(FieldSamples):

@@ -1,15 +1,12 @@
 """The data halves of `headrace predict`. They read no label, and mark a bad row instead of leaving it out."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from headrace.fields import Image, Text
-from headrace.fields.base import derived
-from headrace.fields.samples import FieldSamples
+from headrace.fields import FieldSamples, Image, Text
 from headrace.images.annotations import Points
-from headrace.images.evaluation import fit
 from headrace.order.draws import Keys
 from headrace.samples.base import Context, Made, RowFailure, SplitTable
 from headrace.samples.rows import Rows
@@ -25,14 +22,11 @@ def _corners(rows: Rows) -> Points:
 class _Framed(Image):
     """Adds `stored_size` (height, width), and `frame`: the x and y at which the stored image's two ends have landed."""
 
+    padding = {"image": 0, "frame": np.array([0, 0, 1, 1]), "stored_size": 0}
     is_thread_safe = Image.is_thread_safe
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
-        return self.open_with(table, training, fit, lambda rows: (_corners(rows), None))
-
-    @derived
-    def padding(self) -> dict[str, Any]:
-        return {"image": 0, "frame": np.array([0, 0, 1, 1]), "stored_size": 0}
+        return self.open_with(table, training, annotations=lambda rows: (_corners(rows), None))
 
     def make(self, rows: Rows, keys: Keys) -> Made:  # type: ignore[override]
         corners = _corners(rows)

@@ -1,7 +1,6 @@
 """Masked language modelling."""
 
-from headrace.fields import MaskedText
-from headrace.fields.samples import FieldSamples
+from headrace.fields import FieldSamples, MaskedText
 
 
 class MaskedLanguage(FieldSamples):

@@ -1,7 +1,6 @@
 """Several classes for each image."""
 
-from headrace.fields import Flags, Image
-from headrace.fields.samples import FieldSamples
+from headrace.fields import FieldSamples, Flags, Image
 
 
 class MultiLabel(FieldSamples):

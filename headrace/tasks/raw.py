@@ -16,6 +16,7 @@ from headrace.samples.task_columns import kept_fields
 from headrace.transforms.base import Transform
 
 Sample = dict[str, Any]
+Collate = Callable[[list[Sample]], Batch]
 _SAMPLES = "\0samples"  # the array in which `make` hands the samples' dicts to `collate`
 
 
@@ -46,12 +47,7 @@ class Raw(Samples):
 
     is_thread_safe = declares_inputs = True
 
-    def __init__(
-        self,
-        context: Context,
-        steps: Sequence[Callable[..., Sample]] = (),
-        collate: Callable[[list[Sample]], Batch] | None = None,
-    ) -> None:
+    def __init__(self, context: Context, steps: Sequence[Callable] = (), collate: Collate | None = None) -> None:
         super().__init__(context)
         self._transforms = [Transform.of(step) for step in steps]
         self._seeds_globals = not all(transform.is_thread_safe for transform in self._transforms)

@@ -1,7 +1,6 @@
 """Numbers for each image. They may depend on any part of it, so validation keeps its edges."""
 
-from headrace.fields import Image, Numbers
-from headrace.fields.samples import FieldSamples
+from headrace.fields import FieldSamples, Image, Numbers
 
 
 class Regress(FieldSamples):

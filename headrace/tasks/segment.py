@@ -1,7 +1,6 @@
 """Semantic segmentation."""
 
-from headrace.fields import ImageWithMask
-from headrace.fields.samples import FieldSamples
+from headrace.fields import FieldSamples, ImageWithMask
 
 
 class Segment(FieldSamples):

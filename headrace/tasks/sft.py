@@ -1,7 +1,6 @@
 """Supervised fine-tuning."""
 
-from headrace.fields import Examples
-from headrace.fields.samples import FieldSamples
+from headrace.fields import Examples, FieldSamples
 
 
 class FineTuning(FieldSamples):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import BadRow, HeadraceError, first_line
+from headrace.errors import BadRow, first_line
 from headrace.lake.schema import is_list
 from headrace.text.vocabulary import Vocabulary
 
@@ -19,60 +19,51 @@ def holds_messages(kind: pa.DataType) -> bool:
     return is_list(kind) and pa.types.is_struct(kind.value_type) and {"role", "content"} <= set(kind.value_type.names)
 
 
-class Chat:
-    """A response is what the template marks with `{% generation %}`.
+def encode(vocabulary: Vocabulary, tokenizer: Any, messages: list[Any] | None) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids, and a mask of those that belong to a response. Raises `BadRow` if none does.
 
-    In a template without such marks, it is what an assistant's message adds after the prompt for it, which includes the
-    token that ends its turn.
+    A response is what the template marks with `{% generation %}`. In a template without such marks, it is what an
+    assistant's message adds after the prompt for it, which includes the token that ends its turn.
     """
+    if not messages or None in messages:
+        raise BadRow("it has no messages, or a null one")
+    # Parquet gives every message all the fields that any has, and templates ask whether a field is there.
+    messages = [{name: value for name, value in message.items() if value is not None} for message in messages]
+    is_marked = bool(_MARKS_RESPONSES.search(str(vocabulary.chat_template)))
+    text, marked = _render(vocabulary, messages, return_assistant_tokens_mask=is_marked)
+    encoding = tokenizer.encode(text, add_special_tokens=False)
+    ends = np.array(encoding.offsets, np.int64).reshape(-1, 2)[:, 1]
+    is_response = np.zeros(len(ends), bool)
+    for start, stop in marked if is_marked else _added_by_the_assistant(vocabulary, messages, text):
+        is_response |= (ends > start) & (ends <= stop)
+    if not is_response.any():
+        raise BadRow("it has no message whose role is assistant")
+    return np.array(encoding.ids), is_response
 
-    def __init__(self, vocabulary: Vocabulary, tokenizer_name: str | None) -> None:
-        if not vocabulary.chat_template:
-            raise HeadraceError(
-                f"data.columns.messages needs a chat template, which text.tokenizer={tokenizer_name or 'null'} lacks. "
-                "Name an instruction-tuned model's tokenizer, or a folder with a chat_template.jinja beside yours."
-            )
-        self._template, self._named_tokens = vocabulary.chat_template, dict(vocabulary.named_tokens)
-        self._is_marked = bool(_MARKS_RESPONSES.search(self._template))
 
-    def encode(self, tokenizer: Any, messages: list[Any] | None) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the ids, and a mask of those that belong to a response. Raises `BadRow` if none does."""
-        if not messages or None in messages:
-            raise BadRow("it has no messages, or a null one")
-        # Parquet gives every message all the fields that any has, and templates ask whether a field is there.
-        messages = [{name: value for name, value in message.items() if value is not None} for message in messages]
-        text, marked = self._render(messages, return_assistant_tokens_mask=self._is_marked)
-        encoding = tokenizer.encode(text, add_special_tokens=False)
-        ends = np.array(encoding.offsets, np.int64).reshape(-1, 2)[:, 1]
-        is_response = np.zeros(len(ends), bool)
-        for start, stop in marked if self._is_marked else self._added_by_the_assistant(messages, text):
-            is_response |= (ends > start) & (ends <= stop)
-        if not is_response.any():
-            raise BadRow("it has no message whose role is assistant")
-        return np.array(encoding.ids), is_response
+def _added_by_the_assistant(vocabulary: Vocabulary, messages: list[Any], text: str) -> list[tuple[int, int]]:
+    spans = []
+    for turn, message in enumerate(messages):
+        if turn and message.get("role") == "assistant":
+            before, _ = _render(vocabulary, messages[:turn], add_generation_prompt=True)
+            after = text if turn + 1 == len(messages) else _render(vocabulary, messages[: turn + 1])[0]
+            if not (text.startswith(before) and text.startswith(after)):
+                raise BadRow(
+                    "the chat template rewrites its earlier turns, so its responses cannot be told apart. Mark "
+                    "them in the template with {% generation %}"
+                )
+            spans.append((len(before), len(after)))
+    return spans
 
-    def _added_by_the_assistant(self, messages: list[Any], text: str) -> list[tuple[int, int]]:
-        spans = []
-        for turn, message in enumerate(messages):
-            if turn and message.get("role") == "assistant":
-                before, _ = self._render(messages[:turn], add_generation_prompt=True)
-                after = text if turn + 1 == len(messages) else self._render(messages[: turn + 1])[0]
-                if not (text.startswith(before) and text.startswith(after)):
-                    raise BadRow(
-                        "the chat template rewrites its earlier turns, so its responses cannot be told apart. Mark "
-                        "them in the template with {% generation %}"
-                    )
-                spans.append((len(before), len(after)))
-        return spans
 
-    def _render(self, messages: list[Any], **options: bool) -> tuple[str, list[tuple[int, int]]]:
-        """Returns the text, and the spans of it that the template has marked, if `options` ask for those."""
-        from transformers.utils.chat_template_utils import render_jinja_template
+def _render(vocabulary: Vocabulary, messages: list[Any], **options: bool) -> tuple[str, list[tuple[int, int]]]:
+    """Returns the text, and the spans of it that the template has marked, if `options` ask for those."""
+    from transformers.utils.chat_template_utils import render_jinja_template
 
-        values: dict[str, Any] = {"strftime_now": _TODAY.strftime, **self._named_tokens, **options}
-        try:
-            result: Any = render_jinja_template([messages], chat_template=self._template, **values)
-        except Exception as error:  # a template may raise anything, and many check the order of the roles
-            raise BadRow(f"the chat template refuses it: {first_line(error).rstrip('.')}") from None
-        (text,), marked = result
-        return text, marked[0] if marked else []
+    values: dict[str, Any] = {"strftime_now": _TODAY.strftime, **dict(vocabulary.named_tokens), **options}
+    try:
+        result: Any = render_jinja_template([messages], chat_template=vocabulary.chat_template, **values)
+    except Exception as error:  # a template may raise anything, and many check the order of the roles
+        raise BadRow(f"the chat template refuses it: {first_line(error).rstrip('.')}") from None
+    (text,), marked = result
+    return text, marked[0] if marked else []

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
+from typing import Any, Self
 
 from headrace.config.extras import optional
 from headrace.errors import HeadraceError, first_line
@@ -14,11 +14,11 @@ _ROLES = (("eos", "sep"), ("bos", "cls", "unk"))  # the special tokens that clos
 class Vocabulary:
     """A tokenizer as plain values, so that the processes that build batches import neither transformers nor Torch."""
 
-    definition: str | None  # the tokenizer as JSON for the `tokenizers` library; None without `text.tokenizer`
-    size: int | None
-    pad_id: int | None
-    mask_id: int | None
-    special_ids: tuple[int, ...]
+    size: int | None = None
+    pad_id: int | None = None
+    mask_id: int | None = None
+    special_ids: tuple[int, ...] = ()
+    definition: str | None = None  # the tokenizer as JSON for the `tokenizers` library; None without `text.tokenizer`
     # The tokenizer's settings that its definition lacks, if they are not the usual ones.
     pads_left: bool = False
     truncates_left: bool = False
@@ -45,27 +45,17 @@ class Vocabulary:
         tokenizer.encode_special_tokens = self.splits_special_tokens
         return tokenizer
 
-    @classmethod
-    def load(
-        cls,
-        name: str | None,
-        *,
-        size: int | None,
-        pad_id: int | None,
-        mask_id: int | None = None,
-        eos_id: int | None = None,
-        special_ids: tuple[int, ...] = (),
-    ) -> "Vocabulary":
-        """Loads the tokenizer, if one is named. The given size and ids win over its own, and special ids are added."""
+    def with_tokenizer(self, name: str | None) -> Self:
+        """Fills in what is not set from the tokenizer, if one is named, and adds its special ids to those that are."""
         tokenizer = load_tokenizer(name) if name else None
-        pad_id = getattr(tokenizer, "pad_token_id", None) if pad_id is None else pad_id
-        mask_id = getattr(tokenizer, "mask_token_id", None) if mask_id is None else mask_id
-        special = {*special_ids, *getattr(tokenizer, "all_special_ids", ()), pad_id, mask_id}
+        pad_id = getattr(tokenizer, "pad_token_id", None) if self.pad_id is None else self.pad_id
+        mask_id = getattr(tokenizer, "mask_token_id", None) if self.mask_id is None else self.mask_id
+        special = {*self.special_ids, *getattr(tokenizer, "all_special_ids", ()), pad_id, mask_id}
         closing, others = ([getattr(tokenizer, f"{name}_token_id", None) for name in names] for names in _ROLES)
         template = getattr(tokenizer, "chat_template", None)
         named = getattr(tokenizer, "special_tokens_map", {})
-        return cls(
-            eos_id=next((token for token in (eos_id, *closing) if token is not None), None),
+        return type(self)(
+            eos_id=next((token for token in (self.eos_id, *closing) if token is not None), None),
             chat_template=template.get("default") if isinstance(template, dict) else template,
             named_tokens=tuple((name, token) for name, token in named.items() if isinstance(token, str)),
             most_tokens=getattr(tokenizer, "model_max_length", None),
@@ -75,7 +65,7 @@ class Vocabulary:
             pad_is_also_a_token=pad_id is not None and pad_id in closing + others,
             pad_closes_texts=pad_id is not None and pad_id in closing,
             definition=tokenizer.backend_tokenizer.to_str() if tokenizer is not None else None,
-            size=size or (len(tokenizer) if tokenizer is not None else None),
+            size=self.size or (len(tokenizer) if tokenizer is not None else None),
             pad_id=pad_id,
             mask_id=mask_id,
             special_ids=tuple(sorted(token for token in special if token is not None)),
