@@ -25,7 +25,7 @@ class Views(Image):
 
     views: Any = setting("views", refusal="has no effect with {task}. Set task=contrastive, or leave it out.")
     val_augment: Any = setting("val_augment")  # for the saved model's own preprocessing
-    each: tuple[Image, ...] = found(())
+    each: tuple["Views", ...] = found(())
 
     is_thread_safe = Image.is_thread_safe
 
@@ -49,7 +49,8 @@ class Views(Image):
 
     @derived
     def cost(self) -> Cost:
-        return Cost(*map(sum, zip(*(super(Views, view).cost for view in self.each), strict=True)))
+        alone = [super(Views, view).cost for view in self.each]
+        return Cost(*map(sum, zip(*alone, strict=True)))
 
     @property
     def augmenters(self) -> list[Any]:

@@ -1,6 +1,5 @@
-"""Which files, rows and columns of a table the task reads."""
+"""Which rows and columns of a table the task reads."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -11,10 +10,8 @@ from headrace.errors import HeadraceError
 from headrace.lake.filters import Filter
 from headrace.lake.index import Index
 from headrace.lake.labels import Label
-from headrace.lake.privacy import files_behind
 from headrace.lake.schema import expand_patterns
 from headrace.lake.selection import Selection
-from headrace.lake.storage import Storage
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Samples
 
@@ -101,12 +98,3 @@ def selections(settings: PipelineSettings) -> list[Selection]:
     if data.val_path:
         validation = replace(validation, path=data.val_path, path_setting=data.setting("val_path"), version=None)
     return [training, validation]
-
-
-def files_read(storage: Storage, settings: PipelineSettings, indexes: Sequence[Index]) -> Iterator[str]:
-    """Yields the URLs of these splits' files, and of some that their cells name, to keep results as private as they."""
-    for index in indexes:
-        for name, table in (index.sources or {"": index}).items():
-            data = settings.by_source()[name].data if name else settings.data
-            columns = {data.columns.get(role, role) for role in ("image", "mask")}
-            yield from files_behind(storage, table, columns, data.image_root or table.root)

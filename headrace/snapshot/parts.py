@@ -6,6 +6,7 @@ bound for. Then each final part collects its row groups from all the staged ones
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -93,7 +94,8 @@ class Parts:
                 raise error.located(self.index, ids) from None
             for place, reason in bad.items():
                 bad_row_log.add([BadRowRecord(self.split, int(ids[place]), *self.index.locate(ids[place]), reason)])
-            columns = {name: changed.get(name, rows[name]) for name in rows.column_names} | {SOURCE_ROW: pa.array(ids)}
+            columns: dict[str, Any] = {name: changed.get(name, rows[name]) for name in rows.column_names}
+            columns[SOURCE_ROW] = pa.array(ids)
             metadata = {field.name: field.metadata for field in self.index.schema if field.name not in changed}
             fields = [pa.field(name, values.type, metadata=metadata.get(name)) for name, values in columns.items()]
             pieces.append(pa.table(list(columns.values()), schema=pa.schema(fields)))
