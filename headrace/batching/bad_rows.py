@@ -29,14 +29,18 @@ class BadRowLog:
         report: Callable[[list[BadRowRecord]], object] | None = None,
     ) -> None:
         self.cap, self._report = cap, report
-        self.bad_rows = {(bad_row.split, bad_row.row_id): bad_row for bad_row in bad_rows}
+        self.bad_rows = {_keys(bad_row)[0]: bad_row for bad_row in bad_rows}
+        self._known = {key for bad_row in self.bad_rows.values() for key in _keys(bad_row)}
 
-    def add(self, bad_rows: Iterable[BadRowRecord]) -> None:
-        """Records the rows, and raises at the first that is past the cap."""
-        count_before = len(self.bad_rows)
+    def add(self, bad_rows: Iterable[BadRowRecord]) -> list[BadRowRecord]:
+        """Records the rows, and returns those that are new. Raises at the first that is past the cap."""
+        new = []
         try:
             for bad_row in bad_rows:
-                self.bad_rows.setdefault((bad_row.split, bad_row.row_id), bad_row)
+                if self._known.isdisjoint(_keys(bad_row)):
+                    self._known.update(_keys(bad_row))
+                    self.bad_rows[_keys(bad_row)[0]] = bad_row
+                    new.append(bad_row)
                 if len(self.bad_rows) > self.cap:
                     raise HeadraceError(
                         f"Bad row {bad_row.row} of {bad_row.file}: {bad_row.reason}. That makes {len(self.bad_rows)}, "
@@ -44,5 +48,12 @@ class BadRowLog:
                         "`headrace describe describe.scan=true` finds them all."
                     )
         finally:
-            if self._report and len(self.bad_rows) > count_before:
+            if self._report and new:
                 self._report(list(self.bad_rows.values()))
+        return new
+
+
+def _keys(bad_row: BadRowRecord) -> list[tuple[object, ...]]:
+    """Either tells a row again. Its id changes if `data.refresh` finds files, and its file's URL if the table moves."""
+    split, row_id, file, row, _ = bad_row
+    return [(split, file, row), (split, row_id, file.rpartition("/")[2], row)]

@@ -64,7 +64,7 @@ class Progress(NamedTuple):
     epoch: int  # the source's own
     position: int  # in that epoch
     drawn: int  # samples, since the run began
-    epoch_samples: int  # in an epoch on the source's newest files
+    epoch_samples: float  # in an epoch on the source's newest files
 
 
 class Order(ABC):
@@ -108,6 +108,11 @@ class Order(ABC):
         """The number of positions in an epoch."""
         return self.parts[0].num_samples
 
+    @property
+    def own_samples(self) -> float:
+        """Its share of the samples in one pass over its table, which is `num_samples` unless lanes take turns."""
+        return self.num_samples
+
     @abstractmethod
     def picks(self, epoch: int, positions: np.ndarray) -> Picks:
         """The rows at these ascending positions."""
@@ -120,22 +125,23 @@ class Order(ABC):
         """A mask of the positions that hold no sample, if there are any before the end. Their picks are dropped."""
         return None
 
+    def passes(self, epoch: int, positions: np.ndarray) -> np.ndarray | None:
+        """If it combines orders: a number for each position, equal where they fall in one epoch of one table's lane."""
+        return None
+
     def reading_lengths(self, read: ReadLengths) -> Self:
         """The order to build batches with. One that needs its rows' lengths reads them a window at a time."""
         return self
 
     def following(self, epoch: int, position: int) -> Iterator[Picks]:
         """Yields the rows that may replace a bad one, each once: those after it in its window, then those before."""
+        window = self.window_range(epoch, self.window_at(epoch, position))
         seen = set(self.picks(epoch, np.array([position])).row_ids)
-        for other in self._neighbours(epoch, position):
+        for other in chain(range(position + 1, window.stop), range(window.start, position)):
             pick = self.picks(epoch, np.array([other]))
             if pick.row_ids[0] not in seen:
                 seen.add(pick.row_ids[0])
                 yield pick
-
-    def _neighbours(self, epoch: int, position: int) -> Iterator[int]:
-        window = self.window_range(epoch, self.window_at(epoch, position))
-        return chain(range(position + 1, window.stop), range(window.start, position))
 
     def end_of_run(self, epoch: int, position: int) -> int:
         """The position up to which `following` simply yields the rows of the next positions."""

@@ -15,8 +15,9 @@ from headrace.order.memo import recent
 class Bucketed(Order):
     """Sorts the rows in each window of any order by length, cuts them into batches, and shuffles those.
 
-    Rows that share a batch with another window, or that fall in the epoch's tail, stay as they were drawn. Each lane
-    sorts its own rows, and all shuffle their batches alike, so that the parts of a batch have about the same length.
+    A row only trades places with others of its own lane, source and epoch. So every batch keeps each source's share,
+    and takes the same rank of length from each. Rows that share a batch with another window, or that fall in the
+    epoch's tail, stay as they were drawn.
     """
 
     order: Order
@@ -59,11 +60,17 @@ class Bucketed(Order):
         """A lane's rows for those steps, with a row of the arrays for each step."""
         steps = self._sorted_steps(epoch, window)
         positions = np.array(steps)[:, None] * self.batch_size + lane * self._part + np.arange(self._part)
-        row_ids, keys = self.order.picks(epoch, positions.ravel())
-        by_length = np.argsort(self._lengths(row_ids), kind="stable").reshape(positions.shape)
+        (row_ids, keys), passes = (
+            self.order.picks(epoch, positions.ravel()),
+            self.order.passes(epoch, positions.ravel()),
+        )
+        passes = np.zeros(positions.size, np.int8) if passes is None else passes
+        ranks = np.arange(len(steps))  # of each step, from the shortest batch to the longest
         if self.seed is not None:
-            by_length = by_length[permutation(derive(self.seed, "buckets", epoch, window), len(steps))]
-        return Picks(row_ids[by_length], keys[by_length])
+            ranks = permutation(derive(self.seed, "buckets", epoch, window), len(steps))
+        chosen = np.empty(positions.shape, np.int64)
+        chosen.flat[np.lexsort((np.repeat(ranks, self._part), passes))] = np.lexsort((self._lengths(row_ids), passes))
+        return Picks(row_ids[chosen], keys[chosen])
 
     def picks(self, epoch: int, positions: np.ndarray) -> Picks:
         row_ids, keys = np.empty(len(positions), np.int64), np.empty(len(positions), np.uint64)
@@ -81,12 +88,15 @@ class Bucketed(Order):
             row_ids[is_left], keys[is_left] = self.order.picks(epoch, positions[is_left])
         return Picks(row_ids, keys)
 
-    def _neighbours(self, epoch: int, position: int) -> Iterator[int]:
-        """A bad row is replaced from its own lane."""
-        lane = position % self.batch_size // self._part
-        return (
-            other for other in super()._neighbours(epoch, position) if other % self.batch_size // self._part == lane
-        )
+    def passes(self, epoch: int, positions: np.ndarray) -> np.ndarray | None:
+        return self.order.passes(epoch, positions)
+
+    def following(self, epoch: int, position: int) -> Iterator[Picks]:
+        """A bad row is replaced by one of like length, unless that might be another lane's or source's."""
+        if self.passes(epoch, np.array([position])) is None:
+            return super().following(epoch, position)
+        (bad,) = self.picks(epoch, np.array([position])).row_ids
+        return (pick for pick in self.order.following(epoch, position) if pick.row_ids[0] != bad)
 
     def window_starts(self, epoch: int) -> np.ndarray:
         return self.order.window_starts(epoch)

@@ -55,6 +55,13 @@ class Combined(Order):
             found.append(pieces._replace(targets=real[places[sequences]] * self.sequence_length + within))
         return Pieces.joined(found)
 
+    def passes(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        numbers = np.empty(len(positions), np.int64)
+        for part, own_epoch, own, places in self._routes(epoch, positions):
+            inner = part.passes(own_epoch, own)
+            numbers[places] = (own_epoch if inner is None else inner) * len(self.orders) + self.orders.index(part)
+        return numbers
+
     def following(self, epoch: int, position: int) -> Iterator[Picks]:
         """A bad row is replaced from its own part."""
         (route,) = self._routes(epoch, np.array([position]))

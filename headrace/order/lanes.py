@@ -8,6 +8,7 @@ two neighbours may share a row group. Each lane has an order of its own, of any 
     nodes            |             0             |             1             |
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,7 @@ from headrace.order.shuffled import Share, Shuffled
 
 # Given some row groups, yields each with the size of each of its rows, in any order.
 RowSizes = Callable[[np.ndarray], Iterator[tuple[int, np.ndarray]]]
+FEWEST_LANE_SAMPLES = 8  # a source with fewer for each lane is not cut; see `EveryNth`
 
 
 def cut_into_lanes(whole: Shuffled, count: int, row_sizes: RowSizes | None = None) -> list[Share]:
@@ -153,3 +155,36 @@ class Lanes(Combined):
             next_epoch, own = lane.next_use(group, epoch, self._own_position(lane, position))
             uses.append(max((epoch, position), (next_epoch, own // self._part * self.batch_size)))
         return min(uses)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EveryNth(Combined):
+    """One lane's turns at a source that is too small to cut. Together, the lanes take its samples one after another.
+
+    `orders` has just that source's. An epoch here spans as many of its epochs as there are lanes.
+    """
+
+    lane: int
+    count: int  # of lanes
+
+    @property
+    def own_samples(self) -> float:
+        return self.num_samples / self.count
+
+    def _routes(self, epoch: int, positions: np.ndarray) -> Iterator[Route]:
+        epochs, own = np.divmod(positions * self.count + self.lane, self.num_samples)
+        for number in np.unique(epochs).tolist():
+            places = np.flatnonzero(epochs == number)
+            yield Route(self.orders[0], epoch * self.count + number, own[places], places)
+
+    def window_starts(self, epoch: int) -> np.ndarray:
+        return np.array([0, self.num_samples])
+
+    def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        return self.groups
+
+    def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
+        return epoch, position
+
+    def packing_totals(self) -> Counter[str]:
+        return Counter() if self.lane else super().packing_totals()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.order.base import NEVER, Order, Progress
+from headrace.order.base import NEVER, Order, Picks, Progress
 from headrace.order.combined import Combined, Route, windows_of_steps
 from headrace.order.interleave import Interleave, spread
 from headrace.order.memo import recent
@@ -130,6 +130,14 @@ class Mixture(Combined):
             places = np.flatnonzero(sources == source)
             yield from self._sources[source].routes(before[steps[places], source] + numbers[places], places)
 
+    def following(self, epoch: int, position: int) -> Iterator[Picks]:
+        """A bad row is replaced from its own source: if the files that it came with have no other, from the newest."""
+        (route,) = self._routes(epoch, np.array([position]))
+        yield from super().following(epoch, position)
+        newest = next(source.orders[-1] for source in self._sources if route.part in source.orders)
+        if newest is not route.part:
+            yield from newest.following(route.epoch, int(route.positions[0]) % newest.num_samples)
+
     @cached_property
     def _window_starts(self) -> np.ndarray:
         batch_size = self.interleave.batch_size
@@ -163,7 +171,7 @@ class Mixture(Combined):
         lane = []
         for source, start, number in zip(self._sources, self.starts, self._numbers_at(step), strict=True):
             _, epoch, position = source.place(number)
-            lane.append(Progress(epoch, position, start.drawn + number - source.start, source.orders[-1].num_samples))
+            lane.append(Progress(epoch, position, start.drawn + number - source.start, source.orders[-1].own_samples))
         return [lane]
 
     def source_shares(self) -> dict[int, np.ndarray]:

@@ -20,12 +20,13 @@ import numpy as np
 
 from headrace.order import bin_packing
 from headrace.order.base import Picks, Pieces, ReadLengths
-from headrace.order.draws import Keys, derive
+from headrace.order.draws import Keys, derive, uniform
 from headrace.order.memo import recent
 from headrace.order.shuffled import Layout, Shuffled, Windowed
 
 # Given some row groups, yields each with the lengths of its rows, in any order.
 CountLengths = Callable[[np.ndarray], Iterator[tuple[int, np.ndarray]]]
+_LONG_SHARE = 0.01  # of a window, above which a document is long
 
 
 class _Line(NamedTuple):
@@ -34,7 +35,7 @@ class _Line(NamedTuple):
     row_ids: np.ndarray
     begins: np.ndarray
     ends: np.ndarray
-    origins: np.ndarray  # where its first token would lie. That is `begins`, unless another lane has the row's start
+    origins: np.ndarray  # where its first token would lie. That is `begins`, unless the run starts inside its row
 
 
 def _own_tokens(order: Windowed, member: int, lengths: np.ndarray, *, whole: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -70,7 +71,6 @@ class Packed(Windowed):
     width: int
     room: np.ndarray  # how much of the line of tokens each member of the share accounts for
     tokens: int  # in an epoch, without padding
-    rows_too_long: int = 0  # and so left out
     read_lengths: ReadLengths | None = None
 
     keeps_rows_whole = False
@@ -95,7 +95,7 @@ class Packed(Windowed):
         return replace(self, read_lengths=read)
 
     def packing_totals(self) -> Counter[str]:
-        return Counter(tokens=self.tokens, sequences=self.num_samples, rows_too_long=self.rows_too_long)
+        return Counter(tokens=self.tokens, sequences=self.num_samples)
 
     @recent(4)
     def layout(self, epoch: int) -> Layout:
@@ -117,14 +117,16 @@ class Packed(Windowed):
             _own_tokens(self.order, member, lengths, whole=self.keeps_rows_whole)
             for member, lengths in zip(members.tolist(), by_group, strict=True)
         ]
-        (firsts, lengths), (drawn, _) = map(np.concatenate, zip(*own, strict=True)), self.draw(epoch, window)
-        key = derive(derive(self.shuffled.seed, "rows", epoch, window), "sequences")
-        placed, offsets = self._place(lengths[drawn], int(end - start), key)
-        rows, begins = drawn[placed], start + offsets
-        origins = begins - firsts[rows] if self.shuffled.share.partial_rows else begins
-        return _Line(
-            self.shuffled.share.row_ids(members)[rows], begins, np.minimum(begins + lengths[rows], end), origins
-        )
+        key, room = derive(self.shuffled.seed, "rows", epoch, window), int(end - start)
+        rows, firsts, counts = self._runs(epoch, window, *map(np.concatenate, zip(*own, strict=True)))
+        placed, offsets = self._place(counts, room, derive(key, "sequences"))
+        row_ids, begins = self.shuffled.share.row_ids(members)[rows[placed]], start + offsets
+        return _Line(row_ids, begins, np.minimum(begins + counts[placed], end), begins - firsts[placed])
+
+    def _runs(self, epoch: int, window: int, firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Given the tokens of a window's rows, returns the runs that are drawn: their rows, first tokens and counts."""
+        rows, _ = self.draw(epoch, window)
+        return rows, firsts[rows], counts[rows]
 
     def _sequences_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         """Which sequence of the epoch's line of tokens each position has."""
@@ -162,6 +164,27 @@ class JoinedDocuments(Packed):
         shuffles = bool(2 * in_long_documents > room.sum()) if shuffle is None else shuffle
         return cls(order=order, width=width, room=room, tokens=int(room.sum()), shuffles_sequences=shuffles)
 
+    def _runs(self, epoch: int, window: int, firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
+        """A long document that is due 1.3 times comes once, and then 30% of it, from a random token on.
+
+        To draw it whole, now once and now twice, would overflow the window.
+        """
+        expected = [self.order.expected_draws(member) for member in self.layout(epoch).members[window]]
+        if expected[0] is None:
+            return super()._runs(epoch, window, firsts, counts)
+        due, key = np.concatenate(expected), derive(self.shuffled.seed, "tokens", epoch, window)
+        long = np.flatnonzero(counts > max(self.width, _LONG_SHARE * (due * counts).sum()))
+        extra = np.rint(due[long] % 1 * counts[long]).astype(np.int64)
+        due[long] //= 1
+        by_length = np.argsort(counts, kind="stable")  # so that the draws' tokens, and not only their number, add up
+        times = np.diff(np.floor(np.cumsum(due[by_length]) + uniform(key, 1)[0, 0]), prepend=0).astype(np.int64)
+        whole = np.repeat(by_length, times)
+        starts = (uniform(derive(key, long), 1)[:, 0] * counts[long]).astype(np.int64)
+        to_end = np.minimum(extra, counts[long] - starts)
+        runs = [(whole, 0 * whole, counts[whole]), (long, starts, to_end), (long, 0 * long, extra - to_end)]
+        order = self.shuffled.permutation(derive(key, "order"), len(whole) + 2 * len(long))
+        return tuple(np.concatenate(values)[order] for values in zip(*runs, strict=True))
+
     def _place(self, lengths: np.ndarray, room: int, key: Keys) -> tuple[np.ndarray, np.ndarray]:
         """Draws that fall short of the room are followed by the same again."""
         placed = np.flatnonzero(lengths)
@@ -198,7 +221,8 @@ class WholeExamples(Packed):
     to epoch. Their order, and the examples that share a sequence, change. A window's first member has all its room.
     """
 
-    longest: int = 0  # example
+    rows_too_long: int  # and so left out
+    longest: int  # example
 
     keeps_rows_whole = True
 
@@ -215,6 +239,9 @@ class WholeExamples(Packed):
             room[members[0]] = width * bin_packing.count_sequences(counts)
             tokens += int(np.dot(counts, np.arange(width + 1)))
         return cls(order=order, width=width, room=room, tokens=tokens, rows_too_long=too_long, longest=longest)
+
+    def packing_totals(self) -> Counter[str]:
+        return super().packing_totals() + Counter(rows_too_long=self.rows_too_long, longest=self.longest)
 
     def loosened(self, sequences: int) -> Self:
         """The same examples, spread over this many sequences in an epoch."""

@@ -5,7 +5,7 @@ shuffle, weights and packing, for each table and lane → a mixture of sources, 
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -23,9 +23,8 @@ from headrace.order.bucketed import Bucketed
 from headrace.order.combined import Chain
 from headrace.order.draws import derive
 from headrace.order.interleave import Interleave
-from headrace.order.lanes import Lanes
+from headrace.order.lanes import FEWEST_LANE_SAMPLES, EveryNth, Lanes
 from headrace.order.mixture import Mixture, SourceStart
-from headrace.order.packed import Packed, WholeExamples
 from headrace.order.shuffled import Share, Shuffled
 from headrace.pipeline.lengths import LengthCounter
 from headrace.pipeline.timeline import Phase
@@ -43,6 +42,7 @@ class Table:
     settings: PipelineSettings  # as if it were the only table
     index: Index
     task: Samples
+    is_outgoing: bool = False  # whether `data.refresh` has found a newer version of it
 
 
 def training_batcher(
@@ -79,10 +79,6 @@ def arrangement(settings: PipelineSettings, index: Index, *, training: bool, sha
         )
     if lanes > len(share.groups) and not data.is_a_source:
         raise HeadraceError(f"shuffle.lanes={lanes} is more than the table's {len(share.groups)} row group(s).")
-    if lanes > index.num_rows:
-        raise HeadraceError(
-            f"shuffle.lanes={lanes} is more than the {index.num_rows} row(s) of {data.setting('path')}."
-        )
     shuffled = Shuffled(
         share=share,
         seed=seed,
@@ -101,7 +97,15 @@ def _orders_by_table(storage: Storage, tables: Mapping[str, Table], *, training:
     for key, table in tables.items():
         share = Share.of(groups, range(first, first + table.index.groups.num_rows))
         rows = arrangement(table.settings, table.index, training=training, share=share)
-        orders[key] = _packed(storage, table, rows, training=training) if table.task.packs_rows else rows.rows()
+        whole = _in_lanes(storage, table, replace(rows, lanes=1))[0]
+        if table.task.packs_rows and not table.is_outgoing:
+            _check_packing(storage, table, whole, training=training)
+        if rows.lanes == 1:
+            orders[key] = [whole]
+        elif table.settings.data.is_a_source and whole.num_samples < FEWEST_LANE_SAMPLES * rows.lanes:
+            orders[key] = [EveryNth([whole], lane=lane, count=rows.lanes) for lane in range(rows.lanes)]
+        else:
+            orders[key] = _in_lanes(storage, table, rows)
         first += len(share.groups)
     return orders
 
@@ -109,7 +113,7 @@ def _orders_by_table(storage: Storage, tables: Mapping[str, Table], *, training:
 def _mixtures(settings: PipelineSettings, each: Mapping[str, Sequence[Order]], phase: Phase) -> list[Order]:
     """Mixes the sources in each lane, by weight or else by size. An epoch has as many samples as they have together."""
     sources, batch_size, lanes = settings.data.sources, settings.loader.batch_size, settings.shuffle.lanes
-    sizes = {name: sum(order.num_samples for order in each[name]) for name in sources}
+    sizes = {name: round(sum(order.own_samples for order in each[name])) for name in sources}
     weights = [source.schedule or {0: sizes[name]} for name, source in sources.items()]
     steps = count_steps(sum(sizes.values()), batch_size=batch_size, drop_last=settings.loader.drop_last)
     return [
@@ -125,29 +129,23 @@ def _mixtures(settings: PipelineSettings, each: Mapping[str, Sequence[Order]], p
     ]
 
 
-def _packed(storage: Storage, table: Table, rows: Arrangement, *, training: bool) -> Sequence[Packed]:
-    """Raises if the rows give nothing to pack."""
-    settings, index, task = table.settings, table.index, table.task
+def _in_lanes(storage: Storage, table: Table, rows: Arrangement) -> Sequence[Order]:
+    settings = table.settings
+    if not table.task.packs_rows:
+        return rows.rows()
     # A private Ray has only this machine's cores too, and a loader needs none.
     engine = partial(make_engine if settings.ray.address else local_engine, settings, storage)
-    count, width = LengthCounter(engine, storage, index, int(rows.shuffled.groups[0])), settings.text.max_length
-    lanes: Sequence[Packed]
-    if task.keeps_rows_whole:
-        lanes = whole = rows.whole_examples(count, width=width)
-        _tell_of_long_examples(table, whole, training=training)
-    else:
-        shuffle = settings.shuffle.sequences
-        lanes = rows.joined_documents(count, width=width, shuffle=None if shuffle == "auto" else shuffle)
-    if not all(lane.num_samples for lane in lanes):
-        raise HeadraceError(f"No row of {index.root} gives a token to pack. Check data.columns and text.max_length.")
-    if training and sum(lane.tokens + lane.rows_too_long for lane in lanes) <= index.num_rows:
-        _refuse_rows_without_text(storage, index, task)
-    return lanes
+    count, width = LengthCounter(engine, storage, table.index, int(rows.shuffled.groups[0])), settings.text.max_length
+    if table.task.keeps_rows_whole:
+        return rows.whole_examples(count, width=width)
+    shuffle = settings.shuffle.sequences
+    return rows.joined_documents(count, width=width, shuffle=None if shuffle == "auto" else shuffle)
 
 
-def _tell_of_long_examples(table: Table, lanes: Sequence[WholeExamples], *, training: bool) -> None:
-    settings, index, task, width = table.settings, table.index, table.task, lanes[0].width
-    too_long, longest = sum(lane.rows_too_long for lane in lanes), max(lane.longest for lane in lanes)
+def _check_packing(storage: Storage, table: Table, order: Order, *, training: bool) -> None:
+    """Tells of examples that fit in no sequence, and raises if the rows give nothing to pack."""
+    settings, index, task, totals = table.settings, table.index, table.task, order.packing_totals()
+    width, too_long, longest = order.sequence_length, totals["rows_too_long"], totals["longest"]
     if settings.text.is_auto("max_length") and too_long > cut_rows.MOST_SHARE * index.num_rows:
         most = task.vocabulary and task.vocabulary.most_tokens
         raise cut_rows.too_short(width, too_long / index.num_rows, longest, "left out", most)
@@ -157,13 +155,12 @@ def _tell_of_long_examples(table: Table, lanes: Sequence[WholeExamples], *, trai
             f"{settings.data.setting('path')} are longer than text.max_length={width}, and are left out. The longest "
             f"has {longest:,} tokens."
         )
-
-
-def _refuse_rows_without_text(storage: Storage, index: Index, task: Samples) -> None:
-    """For rows that give one token each, as bad and empty ones do."""
-    problem = f"No row of {index.root} gives more than one token"
-    first_row = Rows.of(Source(index, storage).read(0).slice(0, 1))
-    if reason := task.make(first_row, np.zeros(1, np.uint64)).bad.get(0):
-        raise HeadraceError(f"{problem}, and its first is a bad row: {reason}.")
-    if task.facts().get("eos_id") is not None:  # which is then that one token
-        raise HeadraceError(f"{problem}. Are its texts empty? Check data.columns.")
+    if not order.num_samples:
+        raise HeadraceError(f"No row of {index.root} gives a token to pack. Check data.columns and text.max_length.")
+    if training and totals["tokens"] + too_long <= index.num_rows:  # as with bad and empty rows
+        problem = f"No row of {index.root} gives more than one token"
+        first_row = Rows.of(Source(index, storage).read(0).slice(0, 1))
+        if reason := task.make(first_row, np.zeros(1, np.uint64)).bad.get(0):
+            raise HeadraceError(f"{problem}, and its first is a bad row: {reason}.")
+        if task.facts().get("eos_id") is not None:  # which is then that one token
+            raise HeadraceError(f"{problem}. Are its texts empty? Check data.columns.")

@@ -15,6 +15,7 @@ from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable
 from headrace.lake.storage import Storage
 from headrace.order.base import NEVER, Order, Progress
+from headrace.order.lanes import FEWEST_LANE_SAMPLES
 from headrace.order.mixture import SourceStart
 from headrace.pipeline.timeline import Phase
 from headrace.samples import classes
@@ -58,7 +59,8 @@ def _continued(
         # Rows that have gone must not be read, and rows that are drawn by weight have no turn to wait for.
         if is_between_epochs or added is None or rows.weighting:
             return {unbegun: rows}, [lane._replace(epoch=unbegun, position=0) for lane in lanes]
-        following = [added, rows] if added.num_rows >= len(lanes) else [rows]
+        fewest = FEWEST_LANE_SAMPLES * len(lanes) if len(lanes) > 1 else 1  # fewer wait for the next epoch
+        following = [added, rows] if added.num_rows >= fewest else [rows]
         versions = versions | dict(enumerate(following, max(unbegun, last_epoch)))
     earliest = min(lane.epoch for lane in lanes)
     return {first: versions[first] for first, end in pairwise([*versions, NEVER]) if end > earliest}, lanes

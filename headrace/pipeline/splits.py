@@ -23,7 +23,7 @@ from headrace.pipeline.orders import Table, training_batcher, validation_batcher
 from headrace.pipeline.timeline import Phase
 from headrace.samples.base import Context, Samples
 from headrace.samples.kept_columns import KeptColumns
-from headrace.samples.tables import Tables, each_source, join_sources
+from headrace.samples.tables import Tables, each_source, join_sources, source_of
 from headrace.samples.task_columns import kept_fields, stored_classes, task_class
 from headrace.snapshot.build import snapshot_tables
 
@@ -43,17 +43,23 @@ def build_splits(
     library.say_if_missing()
     _refuse_pairs_without_meaning(settings)
     idle_settings.check(settings, has_validation=len(tables.indexes) > 1)
-    read = {key: _as_read(own, storage, source) for key, (own, source) in each_source(settings, tables).items()}
-    for key, (source, _) in read.items() if tables.indexed_tables else ():
+    each, read = each_source(settings, tables), dict[str, tuple[Tables, list[Samples]]]()
+    for key, (own, source) in reversed(each.items()):  # from each source's newest version to its oldest
+        newest, tasks = read.get(source_of(key, settings.data.sources), (None, []))
+        # A task judges its table by shares of its rows, and a version may hold only the few that were added.
+        is_alike = newest and newest.indexes[0].schema == source.indexes[0].schema and not settings.snapshot.enabled
+        read[key] = (source, tasks) if is_alike else _as_read(own, storage, source)
+    for key in each if tables.indexed_tables else ():
         own, _ = each_source(settings, tables)[key]
-        shuffle = window_size.shuffle_that_mixes(own, storage, source.indexed_tables[0])
+        shuffle = window_size.shuffle_that_mixes(own, storage, read[key][0].indexed_tables[0])
         settings = settings.model_copy(update={"shuffle": shuffle})
     training, validation = dict[str, Table](), dict[str, Table]()
     for key, (own, _) in each_source(settings, tables).items():
         source, tasks = read[key]
         for split, index, task in zip((training, validation), source.indexes, tasks, strict=False):
             needs_lengths = task.packs_rows or (task.is_bucketed and split is training)
-            split[key] = Table(own, with_lengths(own, index, task) if needs_lengths else index, task)
+            index = with_lengths(own, index, task) if needs_lengths else index
+            split[key] = Table(own, index, task, is_outgoing=key not in (settings.data.sources or each))
     batcher = training_batcher(settings, storage, training, phase or Phase(tables.indexes[0]))
     splits = [_split(settings, training, batcher, training=True)]
     if validation:
@@ -63,16 +69,10 @@ def build_splits(
 
 
 def _refuse_pairs_without_meaning(settings: PipelineSettings) -> None:
-    """docs/guarantees.md lists them all."""
+    """docs/combinations.md lists them all."""
     if task_class(settings).packs_rows and (settings.data.keep or settings.text.bucket):
-        key, reason = (
-            ("data.keep", "a sequence is no one row")
-            if settings.data.keep
-            else ("text.bucket", "all sequences are equally long")
-        )
-        raise HeadraceError(
-            f"task={settings.task.name} packs rows together, so {key} cannot act: {reason}. Leave it out."
-        )
+        key = "data.keep" if settings.data.keep else "text.bucket"
+        raise HeadraceError(f"task={settings.task.name} packs rows together, so {key} cannot act. Leave it out.")
 
 
 def _as_read(settings: PipelineSettings, storage: Storage, tables: Tables) -> tuple[Tables, list[Samples]]:

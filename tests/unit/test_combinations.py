@@ -8,6 +8,7 @@ from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -117,7 +118,7 @@ CASES = drawn_cases(int(os.environ.get("HEADRACE_TEST_COMBINATIONS", 0)))
 def test_features_keep_the_promises_together(case, jobs_here, monkeypatch):
     sources = range(1 + case["sources"])
     for source in sources:
-        add_file(source, 0, 100 - 40 * source)
+        add_file(source, 0, 130 - 30 * source)
     loader, epochs, stored, states = load(case).loader(workers=1, pad=True), [], [], []
     for number in range(EPOCHS):
         stored.append([stored_weights(case, source) for source in sources])
@@ -152,3 +153,65 @@ def test_features_keep_the_promises_together(case, jobs_here, monkeypatch):
             monkeypatch.setattr(Source, "read_compact", read_compact)
             assert groups <= set(np.flatnonzero(pipe.split.order.groups_of(range(node, node + 1), 2)))
         assert len(read[0] & read[1]) <= len(sources)  # the row group in which the lanes meet
+
+
+def mixed(task, tables, *overrides, weights=(1, 1), **more):
+    """Two sources, given the lengths of their rows. A row's tokens are all its id, and the second's begin at 5,000."""
+    typed = []
+    for name, first, lengths, weight in zip("ab", (1, 5000), tables, weights, strict=True):
+        texts = [length and [first + n] * length for n, length in enumerate(lengths)]
+        write(Path(name, "0.parquet").absolute(), {"text": texts, "label": [0] * len(texts)} | more, 10)
+        typed.append(f"data.sources.{name}={{path: {name}, weight: {weight}}}")
+    text = {"vocab_size": 9000, "pad_id": 0, "max_length": 32}
+    return headrace.load(*typed, f"task={task}", "loader.batch_size=8", *overrides, text=text, engine="local")
+
+
+def first_tokens(pipe, steps):
+    return np.array([pipe.batch(step)["input_ids"][:, 0] for step in range(steps)])
+
+
+def test_buckets_keep_each_sources_share_its_schedule_and_its_epochs():
+    lengths = [2 + n % 29 for n in range(200)]
+    pipe = mixed(
+        "text", [lengths, [None, *lengths[:11]]], "text.bucket=true", "data.max_bad_rows=1", weights=(1, "{0: 0, 5: 1}")
+    )
+    is_second = (rows := first_tokens(pipe, 26)) >= 5000
+    assert is_second.sum(axis=1).tolist() == [0] * 5 + [4] * 21
+    assert all(len(set(epoch)) == 11 for epoch in rows[is_second].reshape(-1, 12))
+    assert np.mean([np.ptp(np.take(lengths, own[own < 5000] - 1)) for own in rows]) < 3
+
+
+@pytest.mark.parametrize("rows", [3, 6])
+def test_lanes_take_turns_at_a_source_that_is_too_small_to_cut(rows):
+    tokens = first_tokens(mixed("text", [[2] * 100, [2] * rows], "shuffle.lanes=4"), 30)
+    counts = Counter(tokens[tokens >= 5000].tolist()).values()
+    assert len(counts) == rows and max(counts) - min(counts) <= 2
+
+
+def test_lanes_share_one_long_document(jobs_here):
+    pipe = mixed("clm", [[9] * 100, [640]], "shuffle.lanes=2")
+    assert sum((pipe.batch(step)["input_ids"] == 5000).sum() for step in range(5)) == 640
+
+
+def test_a_document_that_outweighs_its_window_gets_its_share_of_the_tokens(jobs_here):
+    texts = [[1] * 20] * 50 + [list(range(2, 4002))]
+    path = write(Path("t.parquet").absolute(), {"text": texts, "weight": [1] * 50 + [0.25]})
+    typed = ["task=clm", "text.max_length=64", "sampling.weight=weight", "loader.drop_last=false"]
+    pipe = headrace.load(f"data.path={path}", *typed)
+    assert pipe.steps_per_epoch == 1
+    seen = tokens_of(map(pipe.batch, range(100)))
+    assert seen[1] / seen.total() == pytest.approx(0.5, abs=0.01)
+    assert all(10 < seen[token] < 45 for token in range(2, 4002))
+
+
+@pytest.mark.parametrize(("task", "added"), [("text", None), ("text", [7] * 200), ("clm", [])])
+def test_a_few_added_rows_are_not_judged_as_a_table_and_a_bad_row_counts_once(task, added, jobs_here):
+    for name, first in (("a", 1), ("b", 2)):
+        write(Path(name, "1.parquet").absolute(), {"text": [None] + [[first] * 3] * 299, "label": [0] * 300})
+    typed = [f"data.sources.{name}={{path: {name}, weight: {weight}}}" for name, weight in (("a", 1), ("b", 2))]
+    typed += [f"task={task}", "text.vocab_size=9", "data.refresh=true", f"data.max_bad_rows={2 + (added is None)}"]
+    loader = headrace.load(*typed, "loader.batch_size=4" if task == "clm" else "seed=0").loader(workers=1)
+    list(loader)
+    write(Path("a/0.parquet").absolute(), {"text": pa.array([added], pa.list_(pa.int64())), "label": [0]})
+    assert all(batch["valid"].all() for _ in range(4) for batch in loader)
+    assert len(loader.bad_rows) == 2 + (added is None)
