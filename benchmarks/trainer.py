@@ -8,7 +8,7 @@ from torchvision.models import resnet18
 
 from benchmarks.loaders.common import MEAN, STD
 from headrace.loader.images import Normalizer
-from train.models.detection import detector
+from train.objectives.detect import detector
 
 _CLASSES = 91  # enough for every workload
 

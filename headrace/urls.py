@@ -11,7 +11,8 @@ _PASSWORD = re.compile(r"(://[^/:\s\[]*):(?!\d*/)\S*@")
 _TOKEN_AS_USER = re.compile(r"(https?://)[^/\s]+@")  # with other schemes, that is a user's or a container's name
 _SIGNATURE = re.compile(r"([?&][\w.-]*(?:sig|token|key|secret|credential|pass|auth|code|policy)[\w.-]*=)[^&\s]+", re.I)
 _SECRET_NAME = re.compile(
-    r"(.*[_-])?(api_?key|access_?key|secret(_?key)?|password|credentials?|(auth|access|hf|api)_?token)|token", re.I
+    r"(.*[_.-])?(api_?key|access_?key|secret(_?key)?|password|credentials?|(auth|access|hf|api)_?token)|(.*\.)?token",
+    re.I,
 )
 
 

@@ -1,4 +1,4 @@
-"""The events that a run reports to its caller, and the rules that compare its validations."""
+"""The events that a run reports to its caller, and the rule that compares its validations."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -68,8 +68,3 @@ def metric_sign(name: str, mode: str) -> int:
     is_a_cost = any(word in name.rpartition("/")[2] for word in ("loss", "error", "perplexity"))
     lower_is_better = mode == "min" or (mode == "auto" and is_a_cost)
     return -1 if lower_is_better else 1
-
-
-def out_of_patience(best: dict[str, Any] | None, step: int, steps_per_epoch: int, patience: int | None) -> bool:
-    """Whether `patience` epochs have passed since the best validation, so that training should stop early."""
-    return bool(best and patience and step - best["step"] >= patience * steps_per_epoch)

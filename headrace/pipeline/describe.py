@@ -21,7 +21,7 @@ from headrace.lake.storage import Storage
 from headrace.order import mixing
 from headrace.order.batcher import Batcher
 from headrace.pipeline import accounts, idle_settings, transform_costs, window_size
-from headrace.pipeline.orders import arrangement
+from headrace.pipeline.orders import estimated_arrangement
 from headrace.pipeline.splits import build_samples, build_splits
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Context
@@ -88,7 +88,7 @@ def _one_table(
     if classes:
         yield from [*_classes(tables, classes), ""]
     if not is_packed and not of:
-        order, size = arrangement(settings, tables[0].index, training=True).shuffled, settings.loader.batch_size
+        order, size = estimated_arrangement(settings, tables[0].index).shuffled, settings.loader.batch_size
         batcher = Batcher(order, size, settings.loader.drop_last)
         yield f"Epoch: {batcher.steps_per_epoch:,} steps of {size:,}, {batcher.dropped_rows:,} tail rows dropped"
     yield from _shuffle(settings, storage, tables[0])
@@ -217,10 +217,10 @@ def _rows_by_class(table: IndexedTable, classes: list[Label]) -> np.ndarray:
 
 
 def _shuffle(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> Iterator[str]:
-    rows = arrangement(settings, table.index, training=True)
+    rows = estimated_arrangement(settings, table.index)
     counts = window_size.label_counts(settings, storage, table) if rows.shuffled.enabled else []
     window = window_size.choose(settings, rows, counts)
-    rows = arrangement(settings.model_copy(update={"shuffle": window.shuffle}), table.index, training=True)
+    rows = estimated_arrangement(settings.model_copy(update={"shuffle": window.shuffle}), table.index)
     own, lanes = (orders := rows.rows())[0], rows.lanes
     if lanes > 1:
         read = tables_read(orders)

@@ -91,6 +91,13 @@ def arrangement(settings: PipelineSettings, index: Index, *, training: bool, sha
     return Arrangement(shuffled=shuffled, batch_size=settings.loader.batch_size, weights=index.weights, lanes=lanes)
 
 
+def estimated_arrangement(settings: PipelineSettings, index: Index) -> Arrangement:
+    """That of a training table as far as its rows tell, which is enough to judge its shuffle."""
+    rows = arrangement(settings, index, training=True)
+    is_too_small_to_cut = settings.data.is_a_source and index.num_rows < FEWEST_LANE_SAMPLES * rows.lanes
+    return replace(rows, lanes=1) if is_too_small_to_cut else rows
+
+
 def _orders_by_table(storage: Storage, tables: Mapping[str, Table], *, training: bool) -> dict[str, Sequence[Order]]:
     """Each table's order in each lane."""
     groups, first, orders = row_groups([table.index for table in tables.values()]), 0, dict[str, Sequence[Order]]()

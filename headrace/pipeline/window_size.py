@@ -14,7 +14,7 @@ from headrace.lake.storage import Storage
 from headrace.lake.value_counts import MOST_VALUES, count_values
 from headrace.order import mixing, windows
 from headrace.order.arrangement import Arrangement
-from headrace.pipeline.orders import arrangement
+from headrace.pipeline.orders import estimated_arrangement
 
 log = logging.getLogger("headrace")
 
@@ -86,7 +86,7 @@ def choose(settings: PipelineSettings, table: Arrangement, counts: mixing.GroupC
 
 def shuffle_that_mixes(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> Shuffle:
     """The shuffle settings, with a window that mixes this training table. Raises if a default cannot."""
-    rows = arrangement(settings, table.index, training=True)
+    rows = estimated_arrangement(settings, table.index)
     if not rows.shuffled.enabled or rows.shuffled.num_windows == 1:
         return settings.shuffle
     window = choose(settings, rows, label_counts(settings, storage, table))

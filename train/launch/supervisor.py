@@ -119,7 +119,7 @@ def _attempt(job: Job, feed: RayFeed, ranks: Ranks, on_event: OnEvent, sigterm: 
     if not error:
         return None
     if "low on memory" in str(error) or "OutOfMemoryError" in str(error):
-        raise HeadraceError(out_of_memory(settings))
+        raise HeadraceError(out_of_memory(settings.loader.batch_size, settings.train.accumulate))
     return _describe_loss(error)
 
 

@@ -37,7 +37,7 @@ def run_rank(
         torch.set_num_threads(threads)
     image_size = job.objective.facts.get("image_size")
     torch.backends.cudnn.benchmark = "image_size" in job.objective.facts  # every batch has one shape
-    with explaining_memory(job.settings), ExitStack() as cleanup:
+    with explaining_memory(job.settings.loader.batch_size, job.settings.train.accumulate), ExitStack() as cleanup:
         device_batches = on_device(batches, device, image_size=image_size, ahead=device.type != "cpu")
         if job.other_work:
             job.other_work.run(job, device_batches, device, on_event)

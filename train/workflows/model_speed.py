@@ -48,7 +48,7 @@ def samples_per_second(settings: RunSettings, pipe: Pipeline) -> float:
     def measure() -> float | HeadraceError:
         torch.set_num_threads(ranks.threads)
         try:
-            with explaining_memory(settings):
+            with explaining_memory(settings.loader.batch_size, settings.train.accumulate):
                 return steps_per_second(settings, objective, batch, seconds=1.5)
         except HeadraceError as error:
             return error

@@ -68,7 +68,7 @@ def test_ranks_wait_for_each_other_longer_than_one_may_wait_for_data():
 
 @pytest.mark.parametrize("text", ["CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"])
 def test_a_library_that_is_out_of_memory_names_the_batch_size(text):
-    with pytest.raises(HeadraceError, match=r"Lower loader\.batch_size"), explaining_memory(load_settings()):
+    with pytest.raises(HeadraceError, match=r"Lower loader\.batch_size"), explaining_memory(64, 1):
         raise RuntimeError(text)
 
 
