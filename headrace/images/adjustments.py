@@ -27,12 +27,6 @@ def _look_up(image: np.ndarray, table: np.ndarray) -> None:
     cv2.LUT(image, np.ascontiguousarray(table, np.uint8).reshape(1, 256, -1), dst=image)
 
 
-def _histograms(image: np.ndarray) -> np.ndarray:
-    """256×3 counts."""
-    counts = [cv2.calcHist([image], [channel], None, [256], [0, 256]).ravel() for channel in range(3)]
-    return np.stack(counts, axis=1).astype(np.int64)
-
-
 def identity(image: np.ndarray, amount: float) -> None:
     pass
 
@@ -80,22 +74,18 @@ def autocontrast(image: np.ndarray, amount: float) -> None:
 
 
 def equalize(image: np.ndarray, amount: float) -> None:
-    counts = _histograms(image)
+    histograms = [cv2.calcHist([image], [channel], None, [256], [0, 256]).ravel() for channel in range(3)]
+    counts = np.stack(histograms, axis=1).astype(np.int64)
     below = np.cumsum(counts, axis=0) - counts
     step = (below * (counts > 0)).max(axis=0) // 255  # the brightest level's own pixels do not count
     levelled = np.minimum((below + step // 2) // np.maximum(step, 1), 255)
     _look_up(image, np.where(step > 0, levelled, _LEVELS[:, None]))
 
 
-@dataclass(frozen=True)
-class GaussianBlur:
-    """An adjustment whose amount is the standard deviation."""
-
-    taps: tuple[int, int]  # across, down
-
-    def __call__(self, image: np.ndarray, sigma: float) -> None:
-        taps = [min(most, 2 * int(_BLUR_REACH * sigma + 0.5) + 1) for most in self.taps]
-        pixels.blur(image, *(cv2.getGaussianKernel(count, sigma).ravel() for count in taps))
+def gaussian_blur(image: np.ndarray, sigma: float, most_taps: tuple[int, int]) -> None:
+    """`most_taps` is the kernel's size across and down."""
+    taps = [min(most, 2 * int(_BLUR_REACH * sigma + 0.5) + 1) for most in most_taps]
+    pixels.blur(image, *(cv2.getGaussianKernel(count, sigma).ravel() for count in taps))
 
 
 # A pose maps an output's (x, y) to the input's, given an amount and the image's height and width.

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from operator import ge
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +14,12 @@ from headrace.images.annotations import Annotations
 from headrace.images.codecs.decode import Cell
 from headrace.images.codecs.depth import BitDepth
 from headrace.images.fast_path import fast_ops
-from headrace.images.ops import BoxSafeCrop, Flip, Op, PadForCrop, TransformError
+from headrace.images.ops import EXTREME_SIZES, BoxSafeCrop, Op, PadForCrop, Resize, TransformError
 from headrace.images.per_image import PerImageTransforms
 from headrace.images.pixel_ops import PixelOp
 from headrace.images.stored import StoredImages
-from headrace.images.views import Croppable, Views, count_leading
-from headrace.order.draws import Keys, derive
+from headrace.images.views import Views
+from headrace.order.draws import Keys
 from headrace.samples import buffers
 from headrace.samples.global_random import generators_restored
 from headrace.samples.stage_clock import timing
@@ -26,26 +27,10 @@ from headrace.samples.stage_clock import timing
 _CHUNK_BYTES = 2 * 2**20  # images pass through the operations while they are still in the CPU's cache
 
 
-class DrawnViews(NamedTuple):
-    """What is drawn before any image is decoded. It covers only the rows whose headers are good."""
-
-    stored_images: Sequence[Croppable]
-    places: np.ndarray  # the place of each image among all the rows
-    views: Views
-    rest: list[tuple[Op, Keys]]  # the operations after the view, each with a key for every image
-    keys: Keys  # each image's own
-
-    def flips(self) -> tuple[np.ndarray, list[tuple[Op, Keys]]]:
-        """A mask of the views that are mirrored as they are decoded, which is free, and the operations after that."""
-        if self.rest and isinstance(flip := self.rest[0][0], Flip) and flip.horizontal:
-            return flip.chosen(self.rest[0][1]), self.rest[1:]
-        return np.zeros(len(self.places), bool), self.rest
-
-
 class Augmenter:
     """Runs transforms on the fast path up to the first that it cannot take, and from there on the per-image path.
 
-    The fast path's operations are `ops`. The first `leading` of them make up the view, and are applied in decoding.
+    The fast path's operations are `ops`. The first of them make up the view, and are applied in decoding.
     `setting` is the config key that errors quote. Without `fast`, every transform takes the per-image path. `entries`
     are those of the `Annotations` that will follow the images.
     """
@@ -70,7 +55,6 @@ class Augmenter:
                 break
             self.ops += [op for op in ops if not self._is_idle(op)]
             del self.per_image_transforms[0]
-        self.leading = count_leading(self.ops)
 
     def _can_append(self, op: Op) -> bool:
         """Whether this operation can follow those in `self.ops` and still treat any annotations correctly."""
@@ -80,7 +64,8 @@ class Augmenter:
 
     def _is_idle(self, op: Op) -> bool:
         """Padding that cannot act would still keep the crop after it out of the view."""
-        return isinstance(op, PadForCrop) and bool(self.ops) and op.is_idle_after(self.ops[-1])
+        last = self.ops[-1] if self.ops else None
+        return isinstance(op, PadForCrop) and isinstance(last, Resize) and all(map(ge, last.least_size, op.least))
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the built transforms out of a pickle: each process builds them for itself."""
@@ -97,10 +82,11 @@ class Augmenter:
 
     def known_size(self) -> tuple[int, int] | None:
         """The output's height and width, if they are known without running the transforms."""
-        size = None
+        sizes = EXTREME_SIZES
         for op in self.ops:
-            size = op.size_after(size)
-        return None if self.per_image_transforms else size
+            sizes = op.sizes(sizes)
+        of_wide, of_tall = map(tuple, sizes.tolist())
+        return of_wide if of_wide == of_tall and not self.per_image_transforms else None
 
     def batch(
         self, cells: Sequence[Cell], keys: Keys, size: tuple[int, int], annotations: Annotations | None = None
@@ -111,57 +97,39 @@ class Augmenter:
         `size`.
         """
         out, images = buffers.empty((len(cells), *size, 3), np.uint8), self.open(cells)
-        bad = dict(images.bad)
         if images:
-            self.fill(out, self.draw(images, keys, annotations), slice(0, len(images)), annotations, bad)
-        out[list(bad)] = 0
-        return out, bad
+            self.fill(out, self.draw(images, keys, annotations), slice(0, len(images)), annotations)
+        out[list(images.bad)] = 0
+        return out, images.bad
 
     def each(
         self, cells: Sequence[Cell], keys: Keys, annotations: Annotations | None = None
     ) -> Iterator[tuple[int, np.ndarray | BadRow]]:
         """Yields each place with its image, of whatever size that comes out. Bad rows come last."""
-        stored_images = self.open(cells)
-        bad = dict(stored_images.bad)
-        if stored_images:
-            drawn = self.draw(stored_images, keys, annotations)
-            for places, images in self._chunks(drawn, slice(0, len(stored_images)), annotations, bad, None):
-                yield from ((place, image) for place, image in zip(places, images, strict=True) if place not in bad)
-        yield from ((place, BadRow(reason)) for place, reason in bad.items())
+        if images := self.open(cells):
+            for places, chunk in self._chunks(self.draw(images, keys, annotations), slice(0, len(images)), annotations):
+                yield from (pair for pair in zip(places, chunk, strict=True) if pair[0] not in images.bad)
+        yield from ((place, BadRow(reason)) for place, reason in images.bad.items())
 
-    def draw(self, images: StoredImages, keys: Keys, annotations: Annotations | None) -> DrawnViews:
+    def draw(self, images: StoredImages, keys: Keys, annotations: Annotations | None = None) -> Views:
         """Draws the views of one image or more, and moves the annotations through the fast path."""
-        places, sizes, ops = images.places, images.sizes, self.ops
+        sizes, ops = images.sizes, self.ops
         if annotations:
-            annotations.start(places.tolist(), sizes)
+            annotations.start(images.places.tolist(), sizes)
             ops = [op.given(annotations) for op in ops]
-        keys = keys[places]
-        keyed_ops = [(op, derive(keys, "op", number)) for number, op in enumerate(ops)]
         try:
-            views = Views.draw(sizes, keyed_ops[: self.leading])
-            for op, op_keys in keyed_ops:
+            views = Views(images, ops, keys)
+            for op, op_keys in views.keyed_ops:
                 if annotations and (geometry := op.geometry(sizes, op_keys)):
                     annotations.follow(geometry)
                     sizes = geometry.sizes
         except TransformError as error:
-            raise TransformError(int(places[error.place]), str(error)) from None
-        return DrawnViews(images, places, views, keyed_ops[self.leading :], keys)
+            raise TransformError(images.places.item(error.place), str(error)) from None
+        return views
 
-    def fill(
-        self,
-        out: np.ndarray,
-        drawn: DrawnViews,
-        part: slice,
-        annotations: Annotations | None,
-        bad: dict[int, str],
-        *,
-        is_rendered: bool = False,
-    ) -> None:
-        """Writes a part of the drawn images to their places in `out`, and adds bad rows to `bad`.
-
-        If `is_rendered`, their views are there already, flipped as `drawn.flips` says.
-        """
-        for places, images in self._chunks(drawn, part, annotations, bad, out, is_rendered):
+    def fill(self, out: np.ndarray, views: Views, part: slice, annotations: Annotations | None = None) -> None:
+        """Finishes a part of the drawn images, and writes them to their places in `out`."""
+        for places, images in self._chunks(views, part, annotations, out):
             if images.shape[1:] != out.shape[1:]:
                 raise TransformError(
                     places[0],
@@ -172,48 +140,38 @@ class Augmenter:
                 out[places] = images
 
     def _chunks(
-        self,
-        drawn: DrawnViews,
-        within: slice,
-        annotations: Annotations | None,
-        bad: dict[int, str],
-        out: np.ndarray | None,
-        is_rendered: bool = False,
+        self, views: Views, within: slice, annotations: Annotations | None, out: np.ndarray | None = None
     ) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Yields the places and finished pixels of a few images of one size at a time, and adds bad rows to `bad`.
+        """Yields the places and finished pixels of a few images of one size at a time.
 
-        Views that have the size of `out` are decoded straight into it. A chunk may include rows that failed to decode.
+        Views that have the size of `out` are decoded straight into it. Rows that fail join `views.images.bad`, though
+        a chunk may still include them.
         """
-        stored_images, places, views, _, keys = drawn
-        flips, later_ops = drawn.flips()
-        goes_by_image = all(isinstance(op, PixelOp) for op, _ in later_ops) and not self.per_image_transforms
+        goes_by_image = all(isinstance(op, PixelOp) for op, _ in views.rest) and not self.per_image_transforms
         chunk_bytes = out.nbytes if out is not None and goes_by_image else _CHUNK_BYTES
-        sizes = views.window[:, 2:]  # a chunk has one size and consecutive places
-        is_break = np.diff(sizes[within], axis=0).any(axis=1) | (np.diff(places[within]) != 1)
+        sizes, bad = views.window[:, 2:], views.images.bad  # a chunk has one size and consecutive places
+        is_break = np.diff(sizes[within], axis=0).any(axis=1) | (np.diff(views.images.places[within]) != 1)
         for part in runs(within, is_break, lambda first: chunk_bytes // (3 * int(sizes[first].prod()))):
-            chunk_places = places[part].tolist()
-            shape = (len(chunk_places), *sizes[part.start].tolist(), 3)
-            if shape[1] * shape[2] > max(self._max_pixels, 0 if out is None else out[0].size):
-                reason = f"resizing gives it {shape[2]}×{shape[1]} pixels, more than data.max_pixels={self._max_pixels}"
-                bad |= dict.fromkeys(chunk_places, reason)
+            places, (height, width) = views.images.places[part].tolist(), sizes[part.start].tolist()
+            if height * width > max(self._max_pixels, 0 if out is None else out[0].size):
+                reason = f"resizing gives it {width}×{height} pixels, more than data.max_pixels={self._max_pixels}"
+                bad |= dict.fromkeys(places, reason)
                 continue
-            if out is not None and out.shape[1:] == shape[1:]:
-                images = out[chunk_places[0] : chunk_places[-1] + 1]
+            if out is not None and out.shape[1:3] == (height, width):
+                images = out[places[0] : places[-1] + 1]
             else:
-                images = np.empty(shape, np.uint8)
-            if not is_rendered:
-                with timing("decode"):
-                    failures = views.render(stored_images, part, images, flips[part])
-                    bad |= {int(places[number]): reason for number, reason in failures.items()}
+                images = np.empty((len(places), height, width, 3), np.uint8)
+            with timing("decode"):
+                views.render(part, images)
             try:
-                for op, op_keys in later_ops:
+                for op, op_keys in views.rest:
                     images = op.apply(images, op_keys[part])
             except TransformError as error:
-                raise TransformError(chunk_places[error.place], str(error)) from None
+                raise TransformError(places[error.place], str(error)) from None
             if self.per_image_transforms:
-                yield from self._one_by_one(images, chunk_places, keys[part], annotations, bad)
+                yield from self._one_by_one(images, places, views.keys[part], annotations, bad)
             else:
-                yield chunk_places, images
+                yield places, images
 
     def _one_by_one(
         self, images: np.ndarray, places: list[int], keys: Keys, annotations: Annotations | None, bad: dict[int, str]

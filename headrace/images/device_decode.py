@@ -9,6 +9,7 @@ from headrace.images.annotations import Annotations
 from headrace.images.augment import Augmenter
 from headrace.images.codecs.decode import Cell
 from headrace.images.ops import Flip
+from headrace.images.views import leading
 from headrace.order.draws import Keys
 from headrace.samples.base import Batch
 
@@ -21,7 +22,7 @@ _VERTICAL_FLIP, _HORIZONTAL_FLIP = 10, 11  # columns of `image_view`
 
 def check(augmenter: Augmenter, setting: str) -> None:
     """Raises HeadraceError unless the transforms are what the device can do: a view of a fixed size, then flips."""
-    only_flips = all(isinstance(op, Flip) for op in augmenter.ops[augmenter.leading :])
+    only_flips = all(isinstance(op, Flip) for op in augmenter.ops[len(leading(augmenter.ops)) :])
     if not (only_flips and augmenter.known_size()):
         raise HeadraceError(
             f"loader.decode=device takes crops and one resize to a fixed size, then flips, all on the fast path; "
@@ -34,20 +35,17 @@ def describe(
 ) -> tuple[Batch, dict[int, str]]:
     """Returns `image_source` and `image_view`, and why each bad row is bad, by place."""
     sources, view_table = np.full(len(cells), None), np.zeros((len(cells), 12), np.int64)
-    images = augmenter.open(cells)
-    bad = dict(images.bad)
-    if images:
-        _, places, views, flips, _ = augmenter.draw(images, keys, annotations)
+    if images := augmenter.open(cells):
+        views, places = augmenter.draw(images, keys, annotations), images.places
         view_table[places, :10] = np.hstack([views.source, views.resized, views.window])
-        for flip, flip_keys in flips:
+        view_table[places, _HORIZONTAL_FLIP], views.flips = views.flips, np.zeros_like(views.flips)  # the device flips
+        for flip, flip_keys in views.rest:
             assert isinstance(flip, Flip)
             view_table[places, _HORIZONTAL_FLIP if flip.horizontal else _VERTICAL_FLIP] ^= flip.chosen(flip_keys)
         for number, (image, place) in enumerate(zip(images, places.tolist(), strict=True)):
             if data := image.plain_jpeg:
                 sources[place] = data.tobytes()
-                continue
-            pixels = np.empty((1, *views.window[number, 2:], 3), np.uint8)
-            if failures := views.render(images, slice(number, number + 1), pixels):
-                bad[place] = failures[number]
-            sources[place] = pixels[0]
-    return {SOURCE: sources, VIEW: view_table}, bad
+            else:
+                sources[place] = np.empty((*views.window[number, 2:], 3), np.uint8)
+                views.render(slice(number, number + 1), sources[place][None])
+    return {SOURCE: sources, VIEW: view_table}, images.bad

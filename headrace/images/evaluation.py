@@ -9,7 +9,7 @@ from headrace.config.section import Target
 from headrace.config.targets import instance
 from headrace.images import ops
 from headrace.images.fast_path import fast_ops
-from headrace.images.libraries.origin import ALBUMENTATIONS, V2, albumentations_name, origin
+from headrace.images.libraries.origin import ALBUMENTATIONS, V2, library_of, role
 from headrace.images.resize import ANTIALIASED, ANTIALIASED_CUBIC
 
 Evaluation = Callable[[int, int], tuple[Target, ...]]  # from the training images' height and width
@@ -55,11 +55,11 @@ def like_training(
 
 def _longest_side(target: Target) -> list[ops.Op]:
     """Stand-ins for the two steps of albumentations' letterbox, where they take the per-image path."""
-    library, name = origin(built := instance(target))
-    name, given = (name, vars(built)) if library == ALBUMENTATIONS else (albumentations_name(target) or "", target)
-    if name == "LongestMaxSize":
+    built = instance(target)
+    transform, given = (built, vars(built)) if library_of(built) == ALBUMENTATIONS else (target, target)
+    if role(transform) == "fit":
         return [ops.ResizeToFrame((1, 1), cv2.INTER_LINEAR, covers=False)]
-    if name == "PadIfNeeded":
+    if role(transform) == "pad":
         fill = tuple(np.broadcast_to(given.get("fill", 0), 3).astype(int).tolist())
         return [ops.Pad((0, 0, 0, 0), (1, 1), cv2.BORDER_CONSTANT, fill, given.get("position") != "top_left")]
     return []

@@ -6,7 +6,7 @@ import cv2
 from pydantic import validate_call
 
 from headrace.images import ops
-from headrace.images.libraries.registry import Fill, colour
+from headrace.images.libraries.base import Fill, colour
 from headrace.images.libraries.torchvision import Filter, Size, resize_filter
 
 

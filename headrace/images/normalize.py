@@ -6,18 +6,15 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt, ValidationError, validate_call
 
 from headrace.config.section import Target
-from headrace.config.targets import INSTANCE, arguments, instance
+from headrace.config.targets import INSTANCE, arguments
 from headrace.errors import HeadraceError
 from headrace.images.fast_path import fast_ops
 from headrace.images.framing import OwnTransform
-from headrace.images.libraries import timm
-from headrace.images.libraries.origin import TIMM, V2, albumentations_name, origin, torchvision_name
-from headrace.images.libraries.registry import Always, Range, Share
-from headrace.images.libraries.torchvision import Shares
+from headrace.images.libraries import origin
+from headrace.images.libraries.base import Always, Range, Share, Shares
 from headrace.images.pixel_ops import Erase, EraseSeveral
 from headrace.transforms.base import Transform
 
-_TO_TENSOR = ("ToTensorV2", "ToPureTensor")
 _Levels = float | tuple[float] | tuple[float, float, float]
 _Spreads = PositiveFloat | tuple[PositiveFloat] | tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
@@ -60,42 +57,21 @@ def _erase_normalised(
     return {"_target_": "RandomErasing", INSTANCE: Transform("RandomErasing", erasing)}
 
 
-def _name(target: Target) -> str | None:
-    return albumentations_name(target) or torchvision_name(target)
-
-
-def _erasing(target: Target) -> dict[str, Any] | None:
-    """The arguments of a random erasing, of torchvision's or of timm's."""
-    if origin(transform := instance(target)) == (TIMM, "RandomErasing"):
-        return timm.erasing_arguments(transform)
-    return arguments(target) if torchvision_name(target) == "RandomErasing" else None
-
-
-def _divisor(target: Target) -> int | None:
-    """If the transform is torchvision's step to floats, what it divides the levels by."""
-    name, dtype = torchvision_name(target), str(target.get("dtype", "float32"))
-    if name in ("ToTensor", "ToDtype", "ConvertImageDtype") and "float" in dtype:
-        return 255 if target.get("scale", name != "ToDtype") else 1
-    return None
-
-
 def _ignores_scale(target: Target) -> bool:
     """Whether a transform does to floats what the fast path does to levels."""
     has_level = any(target.get(name) for name in ("fill", "threshold", "value", "transforms"))
-    return bool(torchvision_name(target)) and not has_level and fast_ops(target) is not None
+    return bool(origin.torchvision_name(target)) and not has_level and fast_ops(target) is not None
 
 
 def _refuse_misplaced(rest: list[Target], setting: str) -> None:
     """Raises if a step to floats is left among the CPU's, since those after it would get levels all the same."""
     for number, target in enumerate(rest):
-        # A config may name the older ToTensor, which really converts, and convert back later.
-        is_to_floats = _divisor(target) and target["_target_"].startswith(V2)
-        if is_to_floats or _name(target) in ("Normalize", "ToTensorV2"):
-            later = [own for own in rest[number + 1 :] if _name(own) != "Normalize"]
-            others = [own for own in later if not _ignores_scale(own)] or later
-            name = others[0]["_target_"].rpartition(".")[2] if others else "Normalize"
+        if origin.must_close(target):
+            later = [own for own in rest[number + 1 :] if origin.role(own) != "normalize"]
+            others = [own for own in later if not _ignores_scale(own)] or later or [{"_target_": "Normalize"}]
+            closing, name = (own["_target_"].rpartition(".")[2] for own in (target, others[0]))
             raise HeadraceError(
-                f"{setting}: {_name(target)} must close the list, since images travel as uint8, but {name} follows "
+                f"{setting}: {closing} must close the list, since images travel as uint8, but {name} follows "
                 f"it. Put {name} before it, where it gets levels from 0 to 255."
             )
 
@@ -107,23 +83,23 @@ def split_off_normalize(transforms: tuple[Target, ...], setting: str) -> tuple[t
     erasing may follow those steps, and is then moved before them.
     """
     rest, erasings = list(transforms), list[Target]()
-    while rest and (_name(rest[-1]) in _TO_TENSOR or _erasing(rest[-1]) is not None):
-        last = rest.pop()
-        erasings[:0] = [] if _name(last) in _TO_TENSOR else [last]
-    closing = rest.pop() if rest and _name(rest[-1]) == "Normalize" else None
-    first = next((n for n, target in enumerate(rest) if _divisor(target)), len(rest))
-    divisor = _divisor(rest.pop(first)) if rest[first:] and all(map(_ignores_scale, rest[first + 1 :])) else None
+    while rest and (origin.role(rest[-1]) == "to tensor" or origin.erasing_arguments(rest[-1]) is not None):
+        if origin.role(last := rest.pop()) != "to tensor":
+            erasings.insert(0, last)
+    closing = rest.pop() if rest and origin.role(rest[-1]) == "normalize" else None
+    first = next((n for n, target in enumerate(rest) if origin.divisor(target)), len(rest))
+    divisor = origin.divisor(rest.pop(first)) if rest[first:] and all(map(_ignores_scale, rest[first + 1 :])) else None
     _refuse_misplaced(rest, setting)
     try:
         normalize = _normalize()
-        if closing and albumentations_name(closing):
+        if closing and origin.albumentations_name(closing):
             normalize = _normalize(**arguments(closing))
         elif closing or divisor:
             given = arguments(closing) if closing else {"mean": 0, "std": 1}
             given.pop("inplace", None)
             normalize = _normalize(**given, max_pixel_value=divisor or 255)
         for target in erasings:
-            given = _erasing(target) or {}
+            given = origin.erasing_arguments(target) or {}
             is_normalised = closing or divisor or INSTANCE in target or isinstance(given.get("value"), str)
             rest.append(_erase_normalised(normalize, **given) if is_normalised else target)
     except ValidationError as error:

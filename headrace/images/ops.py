@@ -19,6 +19,7 @@ from headrace.order.draws import Keys, derive, uniform
 Colour = tuple[int, int, int]
 
 SHAPE_ATTEMPTS = 10
+EXTREME_SIZES = np.array([[1, 2**20], [2**20, 1]])  # what becomes of these two bounds what becomes of any image
 _SMALL_IMAGE_BYTES = 2**16
 
 
@@ -40,9 +41,9 @@ class Op(ABC):
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
         """Turns N×H×W×3 images into N×H'×W'×3. An operation that keeps the size may work in place."""
 
-    def size_after(self, size: tuple[int, int] | None) -> tuple[int, int] | None:
-        """Returns the output's height and width, given the input's. None, for either, means unknown."""
-        return size
+    def sizes(self, sizes: Sizes) -> Sizes:
+        """Returns the output size for each input size."""
+        return sizes
 
     def geometry(self, sizes: Sizes, keys: Keys) -> Geometry | None:
         """Returns what becomes of images of these sizes, or None if nothing in them moves."""
@@ -97,8 +98,8 @@ class Crop(Op):
         windows = np.lib.stride_tricks.sliding_window_view(rows, (self.height, self.width * 3), axis=(1, 2))
         return windows[np.arange(count), regions[:, 0], regions[:, 1] * 3].reshape(count, self.height, self.width, 3)
 
-    def size_after(self, size: tuple[int, int] | None) -> tuple[int, int]:
-        return self.height, self.width
+    def sizes(self, sizes: Sizes) -> Sizes:
+        return np.tile((self.height, self.width), (len(sizes), 1))
 
     def geometry(self, sizes: Sizes, keys: Keys) -> Geometry:
         return Geometry.of(self.regions(sizes, keys))
@@ -114,7 +115,7 @@ class Resize(Op):
     @property
     def least_size(self) -> tuple[int, int]:
         """A height and a width that every result reaches."""
-        return (self.size, self.size) if isinstance(self.size, int) else self.size
+        return tuple(self.sizes(EXTREME_SIZES).min(axis=0).tolist())
 
     def filters(self, keys: Keys) -> np.ndarray:
         if isinstance(self.interpolation, int):
@@ -127,7 +128,6 @@ class Resize(Op):
         return whole(sizes)
 
     def sizes(self, sizes: Sizes) -> Sizes:
-        """Returns the output size for each input size."""
         if isinstance(self.size, int):
             return np.rint(sizes * (self.size / sizes.min(axis=1, keepdims=True))).astype(np.int64)
         return np.tile(self.size, (len(sizes), 1))
@@ -139,11 +139,6 @@ class Resize(Op):
         for image, target, (y, x, h, w, interpolation) in zip(images, out, jobs, strict=True):
             resize(image[y : y + h, x : x + w], (height, width), interpolation, target)
         return out
-
-    def size_after(self, size: tuple[int, int] | None) -> tuple[int, int] | None:
-        if size:
-            return tuple(self.sizes(np.array([size]))[0].tolist())
-        return None if isinstance(self.size, int) else self.size
 
     def geometry(self, sizes: Sizes, keys: Keys) -> Geometry:
         regions = self.regions(sizes, keys)
@@ -159,10 +154,6 @@ class ResizeSides(Resize):
 
     longest: int | None = None
 
-    @property
-    def least_size(self) -> tuple[int, int]:
-        return (1, 1) if self.longest else super().least_size
-
     def sizes(self, sizes: Sizes) -> Sizes:
         if self.size:
             sizes = sizes * self.size // sizes.min(axis=1, keepdims=True)
@@ -177,13 +168,6 @@ class ResizeToFrame(Resize):
     """Keeps the aspect ratio, and makes an image just fit inside a frame of `size`, or with `covers` just cover it."""
 
     covers: bool
-
-    def size_after(self, size: tuple[int, int] | None) -> tuple[int, int] | None:
-        return super().size_after(size) if size else None
-
-    @property
-    def least_size(self) -> tuple[int, int]:
-        return super().least_size if self.covers else (1, 1)
 
     def sizes(self, sizes: Sizes) -> Sizes:
         scales = (np.max if self.covers else np.min)(np.divide(self.size, sizes), axis=1, keepdims=True)
@@ -274,33 +258,29 @@ class Pad(Op):
     fill: Colour
     centred: bool = True  # or else the image stays at the top left
 
-    def margins_for(self, height: int, width: int) -> list[int]:
-        """Returns the top, bottom, left and right margins for an image of this size."""
-        rows, columns = max(0, self.least[0] - height), max(0, self.least[1] - width)
-        above, beside = (rows // 2, columns // 2) if self.centred else (0, 0)
-        return np.add(self.margins, (above, rows - above, beside, columns - beside)).tolist()
+    def margins_for(self, sizes: Sizes) -> np.ndarray:
+        """Returns the top, bottom, left and right margins for images of these sizes, N×4."""
+        missing = np.maximum(np.subtract(self.least, sizes), 0)
+        before = missing // 2 if self.centred else np.zeros_like(missing)
+        return np.dstack([before, missing - before]).reshape(-1, 4) + self.margins
+
+    def sizes(self, sizes: Sizes) -> Sizes:
+        return sizes + self.margins_for(sizes).reshape(-1, 2, 2).sum(axis=2)
 
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
         count, height, width, _ = images.shape
-        top, bottom, left, right = self.margins_for(height, width)
+        top, bottom, left, right = self.margins_for(np.array([[height, width]]))[0].tolist()
         out = np.empty((count, height + top + bottom, width + left + right, 3), np.uint8)
         for image, target in zip(images, out, strict=True):
             cv2.copyMakeBorder(image, top, bottom, left, right, self.border_mode, dst=target, value=self.fill)
         return out
-
-    def size_after(self, size: tuple[int, int] | None) -> tuple[int, int] | None:
-        if not size:
-            return None
-        top, bottom, left, right = self.margins_for(*size)
-        return size[0] + top + bottom, size[1] + left + right
 
     @property
     def can_be_followed(self) -> bool:  # type: ignore[override]
         return self.border_mode == cv2.BORDER_CONSTANT  # a mirrored border repeats boxes
 
     def geometry(self, sizes: Sizes, keys: Keys) -> Geometry:
-        margins = np.array([self.margins_for(*size) for size in sizes.tolist()])
-        return replace(Geometry.of(whole(sizes)), margins=margins)
+        return replace(Geometry.of(whole(sizes)), margins=self.margins_for(sizes))
 
 
 @dataclass(frozen=True)
@@ -309,9 +289,6 @@ class PadForCrop(Pad):
 
     random: bool = False
 
-    def margins_for(self, height: int, width: int) -> list[int]:
-        top, bottom, left, right = super().margins_for(height, width)
-        return [top + bottom] * 2 + [left + right] * 2 if self.random else [top, bottom, left, right]
-
-    def is_idle_after(self, op: Op) -> bool:
-        return isinstance(op, Resize) and bool(np.all(np.greater_equal(op.least_size, self.least)))
+    def margins_for(self, sizes: Sizes) -> np.ndarray:
+        margins = super().margins_for(sizes)
+        return margins + margins[:, [1, 0, 3, 2]] if self.random else margins

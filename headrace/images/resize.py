@@ -30,7 +30,7 @@ def resize(
         out[:] = resized_window(pixels, size, (top, left, *out.shape[:2]))
     elif interpolation >= ANTIALIASED:
         pillow_filter = Image.Resampling(interpolation - ANTIALIASED)
-        if not resampling.resample(pixels, size, pillow_filter, out, corner):
+        if not (resampling.rounds_as_pillow() and resampling.resample(pixels, size, pillow_filter, out, corner)):
             out[:] = resampling.by_pillow(pixels, size, pillow_filter)[window]
     elif size == out.shape[:2]:
         cv2.resize(pixels, (width, height), dst=out, interpolation=interpolation)

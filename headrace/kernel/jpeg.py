@@ -1,5 +1,6 @@
 """Calls the kernel's JPEG functions. `src/jpeg.h` describes their stages, and what they decline."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -68,7 +69,7 @@ def render(files: Files, views: np.ndarray, *outs: np.ndarray, places: np.ndarra
     return done
 
 
-def decode_region(file: Files, region: list[int], shrink: int) -> np.ndarray | None:
+def decode_region(file: Files, region: Sequence[int], shrink: int) -> np.ndarray | None:
     """Decodes a region of one image at 1/`shrink` scale, in which the region is given. Returns None if it declines."""
     _, _, height, width = region
     out = np.empty((1, height, width, 3), np.uint8)

@@ -19,14 +19,9 @@ def by_pillow(pixels: np.ndarray, size: tuple[int, int], pillow_filter: int) -> 
 def resample(
     pixels: np.ndarray, size: tuple[int, int], pillow_filter: int, out: np.ndarray, corner: tuple[int, int]
 ) -> bool:
-    """Does what `images.resize.resize` does, and returns True, unless it declines."""
-    is_ordinary = pillow_filter in _FILTERS and pixels.strides[1:] == (3, 1)
-    return is_ordinary and rounds_as_pillow() and _call(pixels, size, pillow_filter, out, corner)
-
-
-def _call(
-    pixels: np.ndarray, size: tuple[int, int], pillow_filter: int, out: np.ndarray, corner: tuple[int, int]
-) -> bool:
+    """Does what `images.resize.resize` does, and returns True, unless it declines. Ask `rounds_as_pillow` first."""
+    if pillow_filter not in _FILTERS or pixels.strides[1:] != (3, 1):
+        return False
     assert pixels.dtype == out.dtype == np.uint8 and pixels.shape[2] == out.shape[2] == 3 and pixels.size
     assert all(0 <= start < start + kept <= side for start, kept, side in zip(corner, out.shape, size, strict=False))
     axes, done = np.array([pixels.shape[:2], size, corner, out.shape[:2]], np.int32).T.copy(), np.zeros(1, bool)
@@ -42,6 +37,6 @@ def rounds_as_pillow() -> bool:
         return False
     noise, out = np.random.default_rng(0).integers(0, 256, (40, 96, 3), np.uint8), np.empty((61, 37, 3), np.uint8)
     return all(
-        _call(noise, (61, 37), kind, out, (0, 0)) and np.array_equal(out, by_pillow(noise, (61, 37), kind))
+        resample(noise, (61, 37), kind, out, (0, 0)) and np.array_equal(out, by_pillow(noise, (61, 37), kind))
         for kind in _FILTERS
     )

@@ -66,8 +66,7 @@ class Trainer(transformers.Trainer):
     def _use(self, loader: Loader) -> None:
         """Validation follows the training loader's pipeline, so that after a resume both have the pinned classes."""
         self.loader = loader
-        validation = loader.pipe.validation  # type: ignore[attr-defined]
-        self._validation = validation and self._loader_of(validation)
+        self._validation = loader.pipe.validation and self._loader_of(loader.pipe.validation)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         folder = resume_from_checkpoint

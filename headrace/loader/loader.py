@@ -9,44 +9,25 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import distributed
 
 from headrace.batching.bad_rows import BadRowLog, BadRowRecord
-from headrace.batching.split import Split
 from headrace.batching.stage_times import STARVED_SHARE, data_verdict
-from headrace.config.pipeline_settings import PipelineSettings
 from headrace.engine import local_engine
 from headrace.errors import HeadraceError
-from headrace.lake.storage import Storage
 from headrace.loader.device import Tensors, as_tensors, converted
 from headrace.loader.gpus import why_unusable
 from headrace.loader.images import Normalizer
 from headrace.loader.lightning import load_pending_state
 from headrace.local import launcher
 from headrace.local.stream import RankStream
-from headrace.order.tickets import StepRange
 from headrace.samples.base import Batch
 
 log = logging.getLogger("headrace")
 Result = TypeVar("Result")
-
-
-class PipelineLike(Protocol):
-    """What a loader needs of a `Pipeline`."""
-
-    @property
-    def settings(self) -> PipelineSettings: ...
-    @property
-    def storage(self) -> Storage: ...
-    @property
-    def split(self) -> Split: ...
-    def pins(self) -> dict[str, Any]: ...
-    def restored(self, state: Mapping[str, Any]) -> Self: ...
-    def step_range(self) -> StepRange: ...
-    def at_epoch(self, epoch: int, agree: Any) -> Self: ...
 
 
 class Loader:
@@ -61,7 +42,7 @@ class Loader:
 
     def __init__(
         self,
-        pipe: PipelineLike,
+        pipe: Any,  # a `Pipeline`, whose module imports this one
         *,
         device: torch.device | str | int | None,
         normalize: bool,
@@ -291,9 +272,7 @@ def _count_and_tell(bad_row_log: BadRowLog, bad_rows: list[BadRowRecord]) -> Non
 class _Running:
     """A running stream whose batches are being turned into tensors, and the clock of the loop that takes them."""
 
-    def __init__(
-        self, stream: RankStream, step: int, pipe: PipelineLike, device: torch.device, *, normalize: bool
-    ) -> None:
+    def __init__(self, stream: RankStream, step: int, pipe: Any, device: torch.device, *, normalize: bool) -> None:
         self.stream, self.step, self._settings, self._pid = stream, step, pipe.settings, os.getpid()
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())

@@ -1,7 +1,7 @@
 """The one form in which a pipeline holds a function of a sample or of a batch."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -37,15 +37,14 @@ class Transform:
         return getattr(innermost(self.function), "is_thread_safe", False) is True
 
     @cached_property
-    def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(getattr(self.function, "forward", self.function)).parameters
+    def parameters(self) -> frozenset[str]:
+        """The names of its parameters, apart from any `**options`."""
+        listed = inspect.signature(getattr(self.function, "forward", self.function)).parameters
+        return frozenset(name for name, own in listed.items() if own.kind is not own.VAR_KEYWORD)
 
     def __call__(self, *values: Any, **offered: Any) -> Any:
         """Calls the function with `values`, and with whichever of `offered` it has a parameter for."""
         return self.function(*values, **{name: own for name, own in offered.items() if name in self.parameters})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "parameters"}  # they do not pickle
 
     def __repr__(self) -> str:
         return repr(self.function)

@@ -6,7 +6,6 @@ Source text would not do: an interpreter keeps none, and a file may have been ed
 import dis
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType
@@ -72,21 +71,18 @@ def instructions(code: CodeType) -> list[Instruction]:
 @lru_cache(maxsize=1024)
 def uses(code: CodeType) -> list[Use]:
     """Each use of a variable, in the code and in the functions and comprehensions that it defines."""
-    return list(_uses(code))
-
-
-def _uses(code: CodeType) -> Iterator[Use]:
-    listed = instructions(code)
+    listed, found = instructions(code), []
     rebound = {own.argument for own in listed if own.name in ("STORE_FAST", "STORE_DEREF")} - set(code.co_freevars)
     for number, (name, argument, _) in enumerate(listed):
         if name in ("LOAD_DEREF", "LOAD_FAST") and argument in rebound:  # a path may start from another value by now
-            yield Use(argument, is_global=False)
+            found.append(Use(argument, is_global=False))
         elif name in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST"):
-            yield Use(argument, name == "LOAD_GLOBAL", *_path(listed, number))
+            found.append(Use(argument, name == "LOAD_GLOBAL", *_path(listed, number)))
         elif name == "STORE_GLOBAL" or (name == "STORE_DEREF" and argument in code.co_freevars):
-            yield Use(argument, name == "STORE_GLOBAL", assignment="=")
+            found.append(Use(argument, name == "STORE_GLOBAL", assignment="="))
         elif isinstance(argument, CodeType):
-            yield from (use for use in uses(argument) if use.is_global or use.variable in argument.co_freevars)
+            found += [use for use in uses(argument) if use.is_global or use.variable in argument.co_freevars]
+    return found
 
 
 def _path(listed: list[Instruction], load: int) -> tuple[tuple[Step, ...], str | None]:

@@ -28,18 +28,18 @@ def test_crops_of_coco_photos_are_those_of_the_release(name):
 
 def test_the_pinned_crops_are_decoded_at_every_scale(monkeypatch):
     cases.copy_lake()
-    decode_region, render, shrinks = jpeg.decode_region, kernel.render, []
+    decode, render, shrinks = jpeg.decode, kernel.render, []
 
-    def noting_the_scale(*arguments, shrink):
+    def noting_the_scale(data, header, rows, shrink, out):
         shrinks.append(shrink)
-        return decode_region(*arguments, shrink=shrink)
+        return decode(data, header, rows, shrink, out)
 
     def noting_the_kernels_scales(files, views, out):
         done = render(files, views, out)
         shrinks.extend(views[done, 4].tolist())
         return done
 
-    monkeypatch.setattr(jpeg, "decode_region", noting_the_scale)
+    monkeypatch.setattr(jpeg, "decode", noting_the_scale)
     monkeypatch.setattr(kernel, "render", noting_the_kernels_scales)
     for size in cases.CROP_SIZES:
         load(*cases.BATCH_CASES[f"crops to {size}"]).batch(0)

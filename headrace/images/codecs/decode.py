@@ -4,9 +4,9 @@ EXIF orientation is applied. Transparency is laid over white. Of several frames,
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import cast
+from typing import Any, cast
 
 import cv2
 import numpy as np
@@ -17,14 +17,15 @@ from headrace.images.codecs import arrays, jpeg, pillow, png
 from headrace.images.codecs.depth import BitDepth
 
 Cell = memoryview | np.ndarray | BadRow  # encoded bytes, an array of pixels, or why the row has neither
-Box = tuple[int, int, int, int]  # top, left, height, width
+Box = Sequence[int]  # top, left, height, width
 
 BAD_ROW_MARK = b"headrace: bad row: "  # a snapshot stores this and the reason in place of an image
 
 _PPM = re.compile(rb"P6\n(\d{1,6}) (\d{1,6})\n255\n")
 _UNDECODABLE = "the image cannot be decoded"
-# How to turn an image upright, by its EXIF orientation. 1 is upright already, and 5 to 8 swap height and width.
+# How to turn an image upright, by its EXIF orientation. 5 to 8 swap height and width.
 UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
+    1: lambda pixels: pixels,
     2: lambda pixels: cv2.flip(pixels, 1),
     3: lambda pixels: cv2.flip(pixels, -1),
     4: lambda pixels: cv2.flip(pixels, 0),
@@ -35,8 +36,17 @@ UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    return pixels if orientation == 1 else UPRIGHT[orientation](pixels)
+def shrunk(box: Any, shrink: Any) -> tuple[Any, ...]:
+    """A box in an image that is decoded at 1/`shrink` scale, with its edges rounded. The numbers may be arrays."""
+    top, left, height, width = box
+    top, left = top + shrink // 2, left + shrink // 2
+    first_row, first_column = top // shrink, left // shrink
+    return first_row, first_column, (top + height) // shrink - first_row, (left + width) // shrink - first_column
+
+
+def cut(pixels: np.ndarray, box: Box) -> np.ndarray:
+    top, left, height, width = box
+    return pixels[top : top + height, left : left + width]
 
 
 def refuse_marked(cell: memoryview) -> None:
@@ -67,21 +77,23 @@ class StoredImage:
     Both construction and `crop` raise BadRow for an unusable image. Without `fast`, Pillow decodes every JPEG and PNG.
     """
 
-    __slots__ = ("_data", "_depth", "_is_plain_png", "_jpeg_header", "_orientation", "_pixels", "height", "width")
+    _pixels: np.ndarray | None = None  # of an image that needs no decoder
+    _jpeg_header: jpeg.Header | None = None
+    _is_plain_png = False
+    _orientation = 1
 
     def __init__(self, cell: Cell, *, max_pixels: int, fast: bool, depth: BitDepth | None = None) -> None:
         if isinstance(cell, BadRow):
             raise cell
-        self._jpeg_header = self._pixels = None
-        self._is_plain_png, self._depth = False, depth or BitDepth()
+        self._depth = depth or BitDepth()
         if isinstance(cell, np.ndarray):
             self._pixels = arrays.as_rgb(cell, max_pixels, self._depth)
         elif fast and (header := jpeg.read_header(cell)):
             self._jpeg_header, self._orientation = header, pillow.orientation(header.exif) if header.exif else 1
             size = header.height, header.width
         elif fast and (plain_size := png.plain_size(cell)):
-            self._is_plain_png, self._orientation, size = True, 1, plain_size
-        elif cell[:2] == b"P6" and (ppm := _PPM.match(cell)) and len(cell) == _ppm_length(ppm):
+            self._is_plain_png, size = True, plain_size
+        elif (ppm := _PPM.match(cell)) and len(cell) - ppm.end() == 3 * int(ppm[1]) * int(ppm[2]):
             raw = np.frombuffer(cell, np.uint8, offset=ppm.end()).reshape(int(ppm[2]), int(ppm[1]), 3)
             self._pixels = arrays.as_rgb(raw, max_pixels, self._depth)
         elif bytes(cell[:6]).startswith(arrays.MAGICS):
@@ -90,7 +102,8 @@ class StoredImage:
         else:
             refuse_marked(cell)
             with bad_if_it_fails(cell, _UNDECODABLE):
-                size, self._orientation = pillow.read_size(cell, max_pixels)
+                image = pillow.open_image(cell, max_pixels)
+                size, self._orientation = (image.height, image.width), pillow.orientation_of(image, cell)
         if self._pixels is not None:
             self.height, self.width = self._pixels.shape[:2]
             return
@@ -112,32 +125,22 @@ class StoredImage:
         """Decodes a region of the upright image to uint8 H×W×3.
 
         `shrink` and `out` are offers, which only the fast JPEG decoder takes up: to decode at 1/`shrink` scale, and to
-        write into `out`. Pass `out` only if the region is the whole image.
+        write the whole image into `out`.
         """
-        top, left, height, width = box
-        pixels = png.decode(self._data) if self._is_plain_png else self._pixels
         if header := self._jpeg_header:
-            half = shrink // 2
-            rows = slice((top + half) // shrink, (top + height + half) // shrink)
-            columns = slice((left + half) // shrink, (left + width + half) // shrink)
+            small, is_upright = shrunk(box, shrink), self._orientation == 1
+            rows = (small[0] + small[2]) * shrink if is_upright else header.height
+            out = out if is_upright and tuple(box[2:]) == (self.height, self.width) else None
             with suppress(ValueError):  # then Pillow decides, from the whole file, whatever the crop
-                if self._orientation == 1 and out is None:
-                    return jpeg.decode_region(self._data, header, rows, columns, shrink=shrink)
-                out = out if self._orientation == 1 else None
-                whole = jpeg.decode(self._data, header, rows=header.height, shrink=shrink, out=out)
-                return upright(whole, self._orientation)[rows, columns]
+                return cut(UPRIGHT[self._orientation](jpeg.decode(self._data, header, rows, shrink, out)), small)
+        pixels = png.decode(self._data) if self._is_plain_png else self._pixels
         if pixels is None:
             with bad_if_it_fails(self._data, _UNDECODABLE):
                 pixels = pillow.decode(self._data, self.height * self.width, self._depth)
-            pixels = upright(pixels, self._orientation)
+            pixels = UPRIGHT[self._orientation](pixels)
             if pixels.shape[:2] != (self.height, self.width):
                 raise BadRow("the image's size is not what its header says")
-        return pixels[top : top + height, left : left + width]
-
-
-def _ppm_length(header: re.Match[bytes]) -> int:
-    """The length in bytes of a whole PPM file that has this header."""
-    return header.end() + 3 * int(header[1]) * int(header[2])
+        return cut(pixels, box)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ import simplejpeg
 _SEQUENTIAL, _PROGRESSIVE, _EXIF, _SCAN = (0xC0, 0xC1), 0xC2, 0xE1, 0xDA
 # Smooth upsampling of colour looks at the next row, so decoding stops a little below the crop.
 _MARGIN_ROWS = 4
-_MAX_CACHED_BYTES = 1024  # the longest header that is kept in `_last_header`
 
 
 class Header(NamedTuple):
@@ -21,21 +20,12 @@ class Header(NamedTuple):
     exif: bytes | None
 
 
-# The last short header, as bytes up to its scan and as parsed. Thumbnails from one encoder share theirs to the byte.
-_last_header: list[tuple[bytes, Header | None]] = [(b"\0", None)]
-
-
 def read_header(data: memoryview) -> Header | None:
     """Parses the header of an 8-bit grey or colour JPEG that ends with its end marker. Returns None for all else.
 
     A file cut short therefore never takes the partial decode, which might stop before the cut.
     """
-    if data[-2:] != b"\xff\xd9":
-        return None
-    last_bytes, header = _last_header[0]
-    if data[: len(last_bytes)].tobytes() == last_bytes:
-        return header
-    if data[:2] != b"\xff\xd8":
+    if data[:2] != b"\xff\xd8" or data[-2:] != b"\xff\xd9":
         return None
     offset, exif, frame = 2, None, 0
     try:
@@ -58,14 +48,10 @@ def read_header(data: memoryview) -> Header | None:
     height, width = data[frame + 5] << 8 | data[frame + 6], data[frame + 7] << 8 | data[frame + 8]
     # Decoding can stop early only if the first scan is sequential and holds every component.
     can_stop_early = data[frame + 1] != _PROGRESSIVE and data[offset + 4] == data[frame + 9]
-    height_offset = frame + 5 if can_stop_early else 0
-    header = Header(height, width, height_offset, exif) if height and width else None
-    if offset < _MAX_CACHED_BYTES:
-        _last_header[0] = data[: offset + 5].tobytes(), header
-    return header
+    return Header(height, width, frame + 5 if can_stop_early else 0, exif) if height and width else None
 
 
-def decode(data: memoryview, header: Header, *, rows: int, shrink: int, out: np.ndarray | None) -> np.ndarray:
+def decode(data: memoryview, header: Header, rows: int, shrink: int, out: np.ndarray | None) -> np.ndarray:
     """Decodes at least the top `rows` rows of the full-size image to RGB, at 1/`shrink` scale (1, 2, 4 or 8).
 
     `out` is used only at full scale. Raises ValueError if decoding fails.
@@ -85,8 +71,3 @@ def decode(data: memoryview, header: Header, *, rows: int, shrink: int, out: np.
         if "memory" in str(error).lower():  # Pillow might succeed, with other pixels
             raise MemoryError from None
         raise
-
-
-def decode_region(data: memoryview, header: Header, rows: slice, columns: slice, *, shrink: int) -> np.ndarray:
-    """Decodes these rows and columns of the image as it is at 1/`shrink` scale. Raises ValueError if that fails."""
-    return decode(data, header, rows=rows.stop * shrink, shrink=shrink, out=None)[rows, columns]

@@ -4,7 +4,7 @@ import numpy as np
 
 from headrace.errors import BadRow
 from headrace.images.codecs import arrays, pillow
-from headrace.images.codecs.decode import Cell, bad_if_it_fails, refuse_marked, upright
+from headrace.images.codecs.decode import UPRIGHT, Cell, bad_if_it_fails, refuse_marked
 
 MOST_VALUES = 2**16
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads the levels of such a PNG over 0 to 255
@@ -20,17 +20,16 @@ def read_mask(cell: Cell, max_pixels: int, *, may_be_lossy: bool = False) -> np.
     with bad_if_it_fails(cell, "its mask cannot be decoded"):
         if bytes(cell[:6]).startswith(arrays.MAGICS):
             return _checked(arrays.load(cell, max_pixels))
-        (height, width), orientation = pillow.read_size(cell, max_pixels)
-        arrays.check_size(height, width, max_pixels)
         image = pillow.open_image(cell, max_pixels)
+        arrays.check_size(image.height, image.width, max_pixels)
         if image.format in ("JPEG", "MPO") and not may_be_lossy:
             raise BadRow(
                 "its mask is a JPEG, which blurs class numbers; save masks as PNG or, for grey levels that lie far "
                 "apart, list them, as in data.classes=[0,255] +task.samples.soft_edges=true"
             )
         step = _STRETCHED.get(str(image.tile[0].args), 1) if image.tile else 1
-        values = _checked(np.asarray(image) // step if step > 1 else np.asarray(image))
-    return upright(values, orientation)
+        upright = UPRIGHT[pillow.orientation_of(image, cell)]
+        return upright(_checked(np.asarray(image) // step if step > 1 else np.asarray(image)))
 
 
 def palette_numbers(cell: Cell, max_pixels: int) -> dict[str, int]:
@@ -44,18 +43,13 @@ def palette_numbers(cell: Cell, max_pixels: int) -> dict[str, int]:
     return numbers if len(numbers) == len(used) else {}  # colours that repeat stand for no class
 
 
-def _is_drawn_in_alpha(values: np.ndarray) -> bool:
-    """Whether H×W×C values are of one colour throughout, so that only their transparency can show a shape."""
-    if values.shape[2] not in (2, 4) or not values.size or values[..., -1].all():
-        return False
-    return not np.ptp(values[..., 0])
-
-
 def _checked(values: np.ndarray) -> np.ndarray:
     if values.ndim == 3 and values.shape[2] <= 4:
         if values.shape[2] >= 3 and (values[..., 1:3] != values[..., :1]).any():
             raise BadRow("its mask is in colour; save it with a palette, or with class numbers as grey levels")
-        values = values[..., -1 if _is_drawn_in_alpha(values) else 0]
+        has_transparency = values.shape[2] in (2, 4) and not values[..., -1].all()
+        is_drawn_in_alpha = has_transparency and not np.ptp(values[..., 0])  # since it is of one colour throughout
+        values = values[..., -1 if is_drawn_in_alpha else 0]
     elif values.ndim == 3 and len(values) == 1:
         values = values[0]
     if values.ndim != 2 or not values.size:

@@ -63,23 +63,20 @@ def orientation_in(info: Mapping[Any, Any]) -> int:
 
 def open_image(data: memoryview, max_pixels: int) -> ImageFile.ImageFile:
     content = png.checked(data) if data[: len(png.SIGNATURE)] == png.SIGNATURE else data
-    try:
-        with _without_warnings():
-            # Opening a GIF already fills its frame. Pillow refuses one of more than twice this limit first.
-            Image.MAX_IMAGE_PIXELS = -(-max_pixels // 2) if data[:3] == b"GIF" else None
-            try:
-                return Image.open(io.BytesIO(content), formats=_FORMATS)
-            finally:
-                Image.MAX_IMAGE_PIXELS = None  # data.max_pixels is the limit
-    except Image.DecompressionBombError:
-        raise BadRow(f"the image has more pixels than data.max_pixels={max_pixels}") from None
+    with _without_warnings():
+        # Opening a GIF already fills its frame. Pillow refuses one of more than twice this limit first.
+        Image.MAX_IMAGE_PIXELS = -(-max_pixels // 2) if data[:3] == b"GIF" else None
+        try:
+            return Image.open(io.BytesIO(content), formats=_FORMATS)
+        except Image.DecompressionBombError:
+            raise BadRow(f"the image has more pixels than data.max_pixels={max_pixels}") from None
+        finally:
+            Image.MAX_IMAGE_PIXELS = None  # data.max_pixels is the limit
 
 
-def read_size(data: memoryview, max_pixels: int) -> tuple[tuple[int, int], int]:
-    """Returns the stored height and width, and the orientation. That is 1 for a TIFF, which Pillow turns by itself."""
-    image = open_image(data, max_pixels)
-    info = png.exif_info(data) if image.format == "PNG" else image.info
-    return (image.height, image.width), 1 if image.format == "TIFF" else orientation_in(info)
+def orientation_of(image: Image.Image, data: memoryview) -> int:
+    """As `orientation`, for an image that was opened from `data`. It is 1 for a TIFF, which Pillow turns by itself."""
+    return 1 if image.format == "TIFF" else orientation_in(png.exif_info(data) if image.format == "PNG" else image.info)
 
 
 def unread_file(image: Image.Image) -> bytes | None:

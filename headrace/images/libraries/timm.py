@@ -1,17 +1,14 @@
 """The transforms of timm that have a fast path. They are read from built objects, since factories make most of them."""
 
-import math
 from typing import Any
 
 from headrace.images import adjustments as adjust
 from headrace.images import ops
-from headrace.images.libraries.registry import Factories, colour
+from headrace.images.libraries.base import Library, colour
 from headrace.images.libraries.torchvision import PLAIN_FILTERS, filter_name, resize_filter
 from headrace.images.pixel_ops import Choice, Policy, Strength
 
-FACTORIES = Factories()
-
-_FULL_MAGNITUDE = 10
+_FULL = 10  # the magnitude at the end of each span
 _ENHANCEMENTS: dict[str, adjust.Adjustment] = {
     "Color": adjust.saturation,
     "Contrast": adjust.contrast,
@@ -57,31 +54,18 @@ def _choice(op: Any) -> Choice | None:
     return Choice(adjustments, span=span, signed=True, side=side)
 
 
-@FACTORIES.stands_for("RandAugment")
-def _rand_augment(transform: Any) -> list[ops.Op] | None:
-    choices = [choice for op in transform.ops if (choice := _choice(op))]
-    settings = {(op.prob, op.magnitude, op.magnitude_std, op.magnitude_max or _FULL_MAGNITUDE) for op in transform.ops}
-    if len(choices) < len(transform.ops) or len(settings) != 1 or transform.choice_weights is not None:
-        return None
-    p, mean, std, most = settings.pop()
-    strength = Strength(mean / _FULL_MAGNITUDE, std / _FULL_MAGNITUDE, most / _FULL_MAGNITUDE)
-    return [Policy(tuple(choices), transform.num_layers, strength, p)]
+class Timm(Library):
+    def RandAugment(self, transform: Any) -> list[ops.Op] | None:
+        choices = [choice for op in transform.ops if (choice := _choice(op))]
+        settings = {(op.prob, op.magnitude, op.magnitude_std, op.magnitude_max or _FULL) for op in transform.ops}
+        if len(choices) < len(transform.ops) or len(settings) != 1 or transform.choice_weights is not None:
+            return None
+        p, mean, std, most = settings.pop()
+        strength = Strength(mean / _FULL, std / _FULL, most / _FULL)
+        return [Policy(tuple(choices), transform.num_layers, strength, p)]
 
-
-@FACTORIES.stands_for("RandomResizedCropAndInterpolation")
-def _random_resized_crop(transform: Any) -> list[ops.Op] | None:
-    if not (names := _filter_names(transform.interpolation)):
-        return None
-    filters = tuple(resize_filter("nearest-exact" if name == "nearest" else name) for name in names)  # as Pillow's is
-    return [ops.RandomResizedCrop(transform.size, filters, tuple(transform.scale), tuple(transform.ratio))]
-
-
-def erasing_arguments(transform: Any) -> dict[str, Any]:
-    """The arguments of torchvision's `RandomErasing` for what timm's does, and the bounds of its `counts`."""
-    return {
-        "counts": (transform.min_count, transform.max_count),
-        "p": transform.probability,
-        "scale": (transform.min_area, transform.max_area),
-        "ratio": tuple(map(math.exp, transform.log_aspect_ratio)),
-        "value": "random" if transform.per_pixel else "random colour" if transform.rand_color else 0,
-    }
+    def RandomResizedCropAndInterpolation(self, transform: Any) -> list[ops.Op] | None:
+        if not (names := _filter_names(transform.interpolation)):
+            return None
+        filters = tuple(resize_filter("nearest-exact" if name == "nearest" else name) for name in names)  # as Pillow's
+        return [ops.RandomResizedCrop(transform.size, filters, tuple(transform.scale), tuple(transform.ratio))]

@@ -1,6 +1,7 @@
 """The transforms of torchvision that have a fast path. Those of v2 and the older ones take the same arguments."""
 
 import math
+from functools import partial, partialmethod
 from typing import Annotated, Any, Literal
 
 import cv2
@@ -9,22 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from headrace.images import adjustments as adjust
 from headrace.images import ops
-from headrace.images.libraries.registry import (
-    Ascending,
-    Byte,
-    Factories,
-    Fill,
-    Padding,
-    Range,
-    Share,
-    colour,
-    flip,
-    margins,
-)
+from headrace.images.libraries.base import Ascending, Fill, Library, Padding, Range, Share, Shares, colour, margins
 from headrace.images.pixel_ops import Choice, Erase, Jitter, Policy, Sometimes, Strength
 from headrace.images.resize import ANTIALIASED
-
-FACTORIES = Factories()
 
 _BORDERS = {
     "constant": cv2.BORDER_CONSTANT,
@@ -62,8 +50,8 @@ def _odd(taps: tuple[int, int]) -> tuple[int, int]:
 
 Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_twice)]
 Filter = Annotated[Literal["nearest", "nearest-exact", "bilinear", "bicubic"], BeforeValidator(filter_name)]
+WarpFilter = Annotated[Literal["nearest", "bilinear", "bicubic"], BeforeValidator(filter_name)]
 Border = Literal["constant", "edge", "reflect", "symmetric"]
-Shares = Annotated[tuple[Share, Share], Ascending]
 Factor = Annotated[float, Field(ge=0, le=30)]  # one more than this still fits the 16 bits of `pixels.recolour`
 Factors = Factor | Annotated[tuple[Factor, Factor], Ascending] | None
 Turn = Annotated[float, Field(ge=-0.5, le=0.5)]
@@ -75,128 +63,8 @@ def resize_filter(name: str, antialias: bool | None = True) -> int:
     return ANTIALIASED + Resampling[name.upper()] if antialias and is_smooth else PLAIN_FILTERS[name]
 
 
-def as_v2(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments with which v2 does what an older transform does to a Pillow image, whose "nearest" is exact."""
-    is_nearest = arguments.get("interpolation") in ("nearest", "NEAREST", Resampling.NEAREST)
-    return arguments | {"interpolation": "nearest-exact"} if "Resize" in name and is_nearest else arguments
-
-
-# These have nothing to do: images are always uint8 RGB, and empty boxes are always dropped.
-for _name in ("ToImage", "ToPureTensor", "PILToTensor", "RGB", "Identity", "SanitizeBoundingBoxes"):
-    FACTORIES.stands_for(_name)(lambda: [])
-
-
-@FACTORIES.stands_for("ToDtype")
-def _to_bytes(dtype: Literal["uint8", "torch.uint8"], scale: bool = False) -> list[ops.Op]:
-    return []
-
-
-@FACTORIES.stands_for("RandomResizedCrop")
-def _random_resized_crop(
-    size: Size,
-    scale: Shares = (0.08, 1.0),
-    ratio: Range = (3 / 4, 4 / 3),
-    interpolation: Filter = "bilinear",
-    antialias: bool | None = True,
-) -> list[ops.Op]:
-    return [ops.RandomResizedCrop(size, resize_filter(interpolation, antialias), scale, ratio)]
-
-
-@FACTORIES.stands_for("Resize")
-def _resize(
-    size: Annotated[PositiveInt | tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_alone)],
-    interpolation: Filter = "bilinear",
-    max_size: PositiveInt | None = None,
-    antialias: bool | None = True,
-) -> list[ops.Op] | None:
-    kind = resize_filter(interpolation, antialias)
-    if isinstance(size, tuple):
-        return None if max_size else [ops.Resize(size, kind)]
-    makes_sense = (size or 0) < max_size if max_size else size
-    return [ops.ResizeSides(size or 0, kind, max_size)] if makes_sense else None
-
-
-@FACTORIES.stands_for("CenterCrop")
-def _centre_crop(size: Size) -> list[ops.Op]:
-    padding = ops.PadForCrop((0, 0, 0, 0), size, cv2.BORDER_CONSTANT, (0, 0, 0))
-    return [padding, ops.Crop(*size, random=False, rounds_to_even=True)]
-
-
-@FACTORIES.stands_for("RandomCrop")
-def _random_crop(
-    size: Size,
-    padding: Padding | None = None,
-    pad_if_needed: bool = False,
-    fill: Fill = 0,
-    padding_mode: Border = "constant",
-) -> list[ops.Op] | None:
-    if padding and pad_if_needed and padding_mode != "constant":
-        return None
-    pads = (_pad(padding, fill, padding_mode) or []) if padding else []
-    if pad_if_needed:
-        pads.append(ops.PadForCrop((0, 0, 0, 0), size, _BORDERS[padding_mode], colour(fill), random=True))
-    return [*pads, ops.Crop(*size, random=True)]
-
-
-@FACTORIES.stands_for("Pad")
-def _pad(padding: Padding, fill: Fill = 0, padding_mode: Border = "constant") -> list[ops.Op]:
-    return [ops.Pad(margins(padding), (0, 0), _BORDERS[padding_mode], colour(fill))]
-
-
-FACTORIES.stands_for("RandomHorizontalFlip", True)(flip)
-FACTORIES.stands_for("RandomVerticalFlip", False)(flip)
-
-
-@FACTORIES.stands_for("ColorJitter")
-def _colour_jitter(
-    brightness: Factors = None,
-    contrast: Factors = None,
-    saturation: Factors = None,
-    hue: Annotated[Turn, Field(ge=0)] | Annotated[tuple[Turn, Turn], Ascending] | None = None,
-) -> list[ops.Op]:
-    factors = {adjust.brightness: brightness, adjust.contrast: contrast, adjust.saturation: saturation}
-    ranges: dict[adjust.Adjustment, tuple[float, float]] = {
-        adjustment: value if isinstance(value, tuple) else (max(0, 1 - value), 1 + value)
-        for adjustment, value in factors.items()
-        if value
-    }
-    if hue:
-        ranges[adjust.hue] = hue if isinstance(hue, tuple) else (-hue, hue)
-    return [Jitter(tuple(ranges.items()))] if ranges else []
-
-
 def _sometimes(adjustment: adjust.Adjustment, amount: float, p: float) -> list[ops.Op]:
     return [Sometimes((Jitter(((adjustment, (amount, amount)),)),), p)]
-
-
-@FACTORIES.stands_for("RandomGrayscale")
-def _grayscale(p: Share = 0.1) -> list[ops.Op]:
-    return _sometimes(adjust.saturation, 0, p)
-
-
-@FACTORIES.stands_for("RandomSolarize")
-def _solarize(threshold: Annotated[float, Field(ge=0, le=255)], p: Share = 0.5) -> list[ops.Op]:
-    return _sometimes(adjust.solarize, threshold, p)
-
-
-@FACTORIES.stands_for("GaussianBlur")
-def _gaussian_blur(
-    kernel_size: Annotated[Size, AfterValidator(_odd)],
-    sigma: Annotated[tuple[PositiveFloat, PositiveFloat], BeforeValidator(_twice), Ascending] = (0.1, 2.0),
-) -> list[ops.Op]:
-    return [Jitter(((adjust.GaussianBlur(kernel_size), sigma),))]
-
-
-@FACTORIES.stands_for("RandomErasing")
-def _erase(
-    p: Share = 0.5,
-    scale: Shares = (0.02, 0.33),
-    ratio: Range = (0.3, 3.3),
-    value: Annotated[Byte | tuple[Byte, Byte, Byte], BeforeValidator(_alone)] = 0,
-    inplace: bool = False,
-) -> list[ops.Op]:
-    """Only as it acts on uint8 pixels. `normalize.py` has the case in which it follows a `Normalize`."""
-    return [Erase(p, scale, ratio, colour(value))]
 
 
 def _choices(
@@ -222,25 +90,118 @@ def _choices(
     )
 
 
-WarpFilter = Annotated[Literal["nearest", "bilinear", "bicubic"], BeforeValidator(filter_name)]
+class Torchvision(Library):
+    def ToImage(self) -> list[ops.Op]:
+        return []
 
+    # These too have nothing to do: images are always uint8 RGB, and empty boxes are always dropped.
+    ToPureTensor = PILToTensor = RGB = Identity = SanitizeBoundingBoxes = ToImage
 
-@FACTORIES.stands_for("RandAugment")
-def _rand_augment(
-    num_ops: NonNegativeInt = 2,
-    magnitude: NonNegativeInt = 9,
-    num_magnitude_bins: Bins = 31,
-    interpolation: WarpFilter = "nearest",
-    fill: Fill | None = None,
-) -> list[ops.Op] | None:
-    choices = _choices(interpolation, fill, shear=0.3, shift=150 / 331, degrees=30, factor=0.9, bits=4)
-    strength = Strength(magnitude / (num_magnitude_bins - 1))
-    return [Policy(choices, num_ops, strength)] if magnitude < num_magnitude_bins else None
+    def ToDtype(self, dtype: Literal["uint8", "torch.uint8"], scale: bool = False) -> list[ops.Op]:
+        return []
 
+    def RandomResizedCrop(
+        self,
+        size: Size,
+        scale: Shares = (0.08, 1.0),
+        ratio: Range = (3 / 4, 4 / 3),
+        interpolation: Filter = "bilinear",
+        antialias: bool | None = True,
+    ) -> list[ops.Op]:
+        return [ops.RandomResizedCrop(size, resize_filter(interpolation, antialias), scale, ratio)]
 
-@FACTORIES.stands_for("TrivialAugmentWide")
-def _trivial_augment(
-    num_magnitude_bins: Bins = 31, interpolation: WarpFilter = "nearest", fill: Fill | None = None
-) -> list[ops.Op]:
-    choices = _choices(interpolation, fill, shear=0.99, shift=32, degrees=135, factor=0.99, bits=6)
-    return [Policy(choices, 1, Strength(1, math.inf, bins=num_magnitude_bins))]
+    def Resize(
+        self,
+        size: Annotated[PositiveInt | tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_alone)],
+        interpolation: Filter = "bilinear",
+        max_size: PositiveInt | None = None,
+        antialias: bool | None = True,
+    ) -> list[ops.Op] | None:
+        kind = resize_filter(interpolation, antialias)
+        if isinstance(size, tuple):
+            return None if max_size else [ops.Resize(size, kind)]
+        makes_sense = (size or 0) < max_size if max_size else size
+        return [ops.ResizeSides(size or 0, kind, max_size)] if makes_sense else None
+
+    def CenterCrop(self, size: Size) -> list[ops.Op]:
+        padding = ops.PadForCrop((0, 0, 0, 0), size, cv2.BORDER_CONSTANT, (0, 0, 0))
+        return [padding, ops.Crop(*size, random=False, rounds_to_even=True)]
+
+    def RandomCrop(
+        self,
+        size: Size,
+        padding: Padding | None = None,
+        pad_if_needed: bool = False,
+        fill: Fill = 0,
+        padding_mode: Border = "constant",
+    ) -> list[ops.Op] | None:
+        if padding and pad_if_needed and padding_mode != "constant":
+            return None
+        pads = self.Pad(padding, fill, padding_mode) if padding else []
+        if pad_if_needed:
+            pads.append(ops.PadForCrop((0, 0, 0, 0), size, _BORDERS[padding_mode], colour(fill), random=True))
+        return [*pads, ops.Crop(*size, random=True)]
+
+    def Pad(self, padding: Padding, fill: Fill = 0, padding_mode: Border = "constant") -> list[ops.Op]:
+        return [ops.Pad(margins(padding), (0, 0), _BORDERS[padding_mode], colour(fill))]
+
+    RandomHorizontalFlip, RandomVerticalFlip = partialmethod(Library._flip, True), partialmethod(Library._flip, False)
+
+    def ColorJitter(
+        self,
+        brightness: Factors = None,
+        contrast: Factors = None,
+        saturation: Factors = None,
+        hue: Annotated[Turn, Field(ge=0)] | Annotated[tuple[Turn, Turn], Ascending] | None = None,
+    ) -> list[ops.Op]:
+        factors = {adjust.brightness: brightness, adjust.contrast: contrast, adjust.saturation: saturation}
+        ranges: dict[adjust.Adjustment, tuple[float, float]] = {
+            adjustment: value if isinstance(value, tuple) else (max(0, 1 - value), 1 + value)
+            for adjustment, value in factors.items()
+            if value
+        }
+        if hue:
+            ranges[adjust.hue] = hue if isinstance(hue, tuple) else (-hue, hue)
+        return [Jitter(tuple(ranges.items()))] if ranges else []
+
+    def RandomGrayscale(self, p: Share = 0.1) -> list[ops.Op]:
+        return _sometimes(adjust.saturation, 0, p)
+
+    def RandomSolarize(self, threshold: Annotated[float, Field(ge=0, le=255)], p: Share = 0.5) -> list[ops.Op]:
+        return _sometimes(adjust.solarize, threshold, p)
+
+    def GaussianBlur(
+        self,
+        kernel_size: Annotated[Size, AfterValidator(_odd)],
+        sigma: Annotated[tuple[PositiveFloat, PositiveFloat], BeforeValidator(_twice), Ascending] = (0.1, 2.0),
+    ) -> list[ops.Op]:
+        return [Jitter(((partial(adjust.gaussian_blur, most_taps=kernel_size), sigma),))]
+
+    def RandomErasing(
+        self,
+        p: Share = 0.5,
+        scale: Shares = (0.02, 0.33),
+        ratio: Range = (0.3, 3.3),
+        value: Annotated[Fill, BeforeValidator(_alone)] = 0,
+        inplace: bool = False,
+    ) -> list[ops.Op]:
+        """Only as it acts on uint8 pixels. `normalize.py` has the case in which it follows a `Normalize`."""
+        return [Erase(p, scale, ratio, colour(value))]
+
+    def RandAugment(
+        self,
+        num_ops: NonNegativeInt = 2,
+        magnitude: NonNegativeInt = 9,
+        num_magnitude_bins: Bins = 31,
+        interpolation: WarpFilter = "nearest",
+        fill: Fill | None = None,
+    ) -> list[ops.Op] | None:
+        choices = _choices(interpolation, fill, shear=0.3, shift=150 / 331, degrees=30, factor=0.9, bits=4)
+        strength = Strength(magnitude / (num_magnitude_bins - 1))
+        return [Policy(choices, num_ops, strength)] if magnitude < num_magnitude_bins else None
+
+    def TrivialAugmentWide(
+        self, num_magnitude_bins: Bins = 31, interpolation: WarpFilter = "nearest", fill: Fill | None = None
+    ) -> list[ops.Op]:
+        choices = _choices(interpolation, fill, shear=0.99, shift=32, degrees=135, factor=0.99, bits=6)
+        return [Policy(choices, 1, Strength(1, math.inf, bins=num_magnitude_bins))]
