@@ -1,6 +1,6 @@
 """Gives a file's columns the names that its table has for them, which may have changed since it was written."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -19,6 +19,15 @@ class Column(NamedTuple):
 
 
 ColumnMapping = Sequence[Column]
+
+
+def mapping_of(kind: pa.DataType, stored_as: Callable[[pa.Field], tuple[int | None, list[str]]]) -> list[Column]:
+    """Map the fields of a table's struct type. `stored_as` gives a field's `field_id` and `stored_names`."""
+    if pa.types.is_struct(kind):
+        return [Column(field.name, *stored_as(field), mapping_of(field.type, stored_as)) for field in kind]
+    if pa.types.is_map(kind):
+        return mapping_of(kind.item_type, stored_as)
+    return mapping_of(kind.value_type, stored_as) if kind.num_fields else []
 
 
 def renamed_schema(schema: pa.Schema, mapping: ColumnMapping | None) -> pa.Schema:

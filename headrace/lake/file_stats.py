@@ -48,15 +48,18 @@ def look_up(protocol: str, fs: fsspec.AbstractFileSystem, path: str) -> dict[str
         if isinstance(error, OSError) and error.errno in _NO_SUCH_PATH:
             raise FileNotFoundError(path) from None
         is_in_doubt = is_denial(error) or (protocol == "s3" and isinstance(error, FileNotFoundError))
-        if protocol in OBJECT_STORES and is_in_doubt and walk_remote(protocol, fs, path):
+        if protocol in OBJECT_STORES and is_in_doubt and walk(protocol, fs, path):
             return {"type": "directory", "size": 0}
         raise
 
 
-def walk_remote(protocol: str, fs: fsspec.AbstractFileSystem, path: str) -> dict[str, Stat]:
-    """List every file below a remote folder, by relative path."""
+def walk(protocol: str, fs: fsspec.AbstractFileSystem, path: str) -> dict[str, Stat]:
+    """List every file below a folder, by relative path."""
+    if protocol == "file":
+        return _walk_disk(path)
     if protocol == "hf":
-        path = hub.folder_to_list(fs, path)
+        fs.invalidate_cache()  # see `hub`
+        path = fs.resolve_path(path).unresolve()  # as the listing will spell it
     files = fs.find(path, detail=True) if protocol in OBJECT_STORES else _find_by_folder(fs, path)
     prefix = path.rstrip("/") + "/"
     return {name.removeprefix(prefix): stat_from_info(files[name]) for name in files if name.startswith(prefix)}
@@ -79,10 +82,9 @@ def _find_by_folder(fs: fsspec.AbstractFileSystem, top: str) -> dict[str, dict[s
     return files
 
 
-def walk_disk(folder: str, ancestors: frozenset[Path] = frozenset()) -> dict[str, Stat]:
-    """List every file below a local folder, by relative path.
+def _walk_disk(folder: str, ancestors: frozenset[Path] = frozenset()) -> dict[str, Stat]:
+    """Unlike fsspec's walk, this follows links to folders, lists broken links and fails on a folder it may not read.
 
-    Unlike fsspec's walk, this follows links to folders, lists broken links and fails on a folder that it may not read.
     `ancestors` holds the real paths of the folders above, to break cycles of links.
     """
     real = Path(folder).resolve()
@@ -91,7 +93,7 @@ def walk_disk(folder: str, ancestors: frozenset[Path] = frozenset()) -> dict[str
     files = {}
     for entry in os.scandir(folder):
         if entry.is_dir():
-            inside = walk_disk(entry.path, ancestors | {real})
+            inside = _walk_disk(entry.path, ancestors | {real})
             files.update({f"{entry.name}/{name}": stat for name, stat in inside.items()})
         elif entry.is_file():
             files[entry.name] = stat_from_info({"size": entry.stat().st_size, "mtime": entry.stat().st_mtime})

@@ -1,8 +1,7 @@
 """Filters rows by SQL `WHERE` expressions, which sqlglot parses and Arrow evaluates."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -14,6 +13,7 @@ from sqlglot import exp
 
 from headrace.errors import HeadraceError, first_line
 
+LOW, HIGH = "\0min ", "\0max "  # go before a column's name, to name its bounds
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     exp.EQ: operator.eq,
     exp.NEQ: operator.ne,
@@ -45,8 +45,6 @@ _UNARY: dict[type, str] = {
 }
 _CASTS = {"DATE": pa.date32(), "TIMESTAMP": pa.timestamp("us"), "TEXT": pa.string(), "VARCHAR": pa.string()}
 _CASTS |= dict.fromkeys(["INT", "BIGINT"], pa.int64()) | dict.fromkeys(["FLOAT", "DOUBLE"], pa.float64())
-
-
 # The parts of a node that are read. One with any other, such as a cast's format, is refused.
 _KNOWN_PARTS = {"this", "expression", "negate", "to", "is_string", "quoted", "table", "db", "catalog"}
 
@@ -58,16 +56,6 @@ def _null_if_zero(divisor: pc.Expression) -> pc.Expression:
 class _Dialect(sqlglot.Dialect):
     class Tokenizer(sqlglot.Tokenizer):
         IDENTIFIERS = ['"', "`"]  # noqa: RUF012  the standard's quotes, and Spark's
-
-
-def low(name: str) -> str:
-    """Return the name under which a table of bounds holds a column's minimum."""
-    return f"\0min {name}"
-
-
-def high(name: str) -> str:
-    """Return the name under which a table of bounds holds a column's maximum."""
-    return f"\0max {name}"
 
 
 class Filter:
@@ -91,37 +79,22 @@ class Filter:
         self.columns = list(dict.fromkeys(map(_column_name, self._tree.find_all(exp.Column))))
         self.canonical = tree.sql()
 
-    def rows(self, table: pa.Table) -> np.ndarray:
-        """Return a mask of the rows that pass. The table must have the filter's columns."""
-        with self._explain_errors():
-            return _evaluate(_to_arrow(self._tree, table.schema), table)
+    def may_pass(self, table: pa.Table) -> np.ndarray:
+        """Return a mask of the rows that pass, which is exact if the table has all of the filter's columns.
 
-    def possible(self, bounds: pa.Table) -> np.ndarray:
-        """Return a mask of the files or row groups that may hold a passing row.
-
-        `bounds` has a row for each of them. Its columns are the partition keys, and the `low` and `high` of whichever
-        other columns have known bounds.
+        A row may also stand for a file or a row group, and give a column's `LOW` and `HIGH` bounds, or nothing of it.
+        It is then left out only if none of the rows that it stands for can pass.
         """
-        with self._explain_errors():
-            return _evaluate(_may_pass(self._tree, bounds.schema), bounds)
-
-    @contextmanager
-    def _explain_errors(self) -> Iterator[None]:
+        numbered = table.append_column("\0row", pa.array(np.arange(table.num_rows)))
+        passing = np.zeros(table.num_rows, bool)
         try:
-            yield
+            passing[numbered.filter(_may_pass(self._tree, table.schema))["\0row"].to_numpy()] = True
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             reason = first_line(error).replace("large_", "")
             raise HeadraceError(
                 f"{self.label} cannot be applied: {reason}. Check the columns' types with `headrace describe`."
             ) from None
-
-
-def _evaluate(condition: pc.Expression, table: pa.Table) -> np.ndarray:
-    """Return a mask of the rows for which the condition is true."""
-    numbered = table.append_column("\0row", pa.array(np.arange(table.num_rows)))
-    passing = np.zeros(table.num_rows, bool)
-    passing[numbered.filter(condition)["\0row"].to_numpy()] = True
-    return passing
+        return passing
 
 
 def _column_name(column: exp.Column) -> str:
@@ -139,15 +112,9 @@ def _as_comparisons(node: Any) -> Any:
     if isinstance(node, exp.In) and node.expressions:
         return _balanced_or([exp.EQ(this=node.this.copy(), expression=item) for item in node.expressions])
     if isinstance(node, exp.Between):
-        ends = [node.args["low"], node.args["high"]]
-        ranges = [
-            exp.And(
-                this=exp.GTE(this=node.this.copy(), expression=least.copy()),
-                expression=exp.LTE(this=node.this.copy(), expression=most.copy()),
-            )
-            for least, most in ([ends, ends[::-1]] if node.args.get("symmetric") else [ends])
-        ]
-        return _balanced_or(ranges)
+        ends = node.args["low"], node.args["high"]
+        orders = [ends, ends[::-1]] if node.args.get("symmetric") else [ends]
+        return _balanced_or([(node.this >= least).and_(node.this <= most) for least, most in orders])
     return node
 
 
@@ -169,19 +136,10 @@ def _type_of(value: pc.Expression, schema: pa.Schema) -> pa.DataType:
     return dataset.dataset(schema.empty_table()).scanner(columns={"value": value}).projected_schema[0].type
 
 
-def _column_expression(name: str, schema: pa.Schema) -> pc.Expression:
-    """Refer to a column, with zoned times in UTC and small integers widened so that arithmetic does not overflow."""
-    kind = schema.field(name).type
-    if pa.types.is_timestamp(kind) and kind.tz:
-        return pc.field(name).cast(pa.timestamp(kind.unit, "UTC"))
-    return pc.field(name).cast(pa.int64()) if pa.types.is_integer(kind) and kind.bit_width < 64 else pc.field(name)
-
-
-def _compare(
-    comparison: type, column: pc.Expression, column_type: pa.DataType, other: Any, schema: pa.Schema
-) -> pc.Expression:
-    """Compare a column with the SQL node `other` as people mean it: '2024' with a year, 7 with a month of '07'."""
-    value = _to_arrow(other, schema)
+def _compare(comparison: type, left: Any, other: Any, schema: pa.Schema) -> pc.Expression:
+    """Compare two SQL nodes as people mean it: a column of years with '2024', a month of '07' with 7."""
+    column, value = _to_arrow(left, schema), _to_arrow(other, schema)
+    column_type = schema.field(_column_name(left)).type if isinstance(left, exp.Column) else _type_of(column, schema)
     if pa.types.is_null(column_type):
         return pc.scalar(pa.scalar(None, pa.bool_()))
     if column_type in (pa.string(), pa.large_string()):
@@ -225,18 +183,18 @@ def _to_arrow(node: Any, schema: pa.Schema) -> pc.Expression:
     if any(value for part, value in node.args.items() if part not in _KNOWN_PARTS):
         raise _unsupported(node)
     if kind is exp.Column:
-        return _column_expression(_column_name(node), schema)
+        column, stored = pc.field(_column_name(node)), schema.field(_column_name(node)).type
+        if pa.types.is_timestamp(stored) and stored.tz:
+            return column.cast(pa.timestamp(stored.unit, "UTC"))
+        is_small = pa.types.is_integer(stored) and stored.bit_width < 64  # arithmetic would overflow
+        return column.cast(pa.int64()) if is_small else column
     if kind in (exp.Literal, exp.Boolean, exp.Null):
         value = node.to_py()
         if isinstance(value, int) and value >= 2**63:
             return pc.scalar(pa.scalar(value, pa.uint64()))
         return pc.scalar(float(value) if isinstance(value, Decimal) else value)
     if kind in _COMPARISONS:
-        kind, left, right = _comparison_parts(node)
-        compared = _to_arrow(left, schema)
-        is_column = isinstance(left, exp.Column)
-        left_type = schema.field(_column_name(left)).type if is_column else _type_of(compared, schema)
-        return _compare(kind, compared, left_type, right, schema)
+        return _compare(*_comparison_parts(node), schema)
     if kind in _BINARY:
         return _BINARY[kind](_to_arrow(node.this, schema), _to_arrow(node.expression, schema))
     if kind in _UNARY:
@@ -264,28 +222,14 @@ def _may_pass(node: Any, bounds: pa.Schema) -> pc.Expression:
     if isinstance(node, exp.And | exp.Or):
         return _BINARY[type(node)](_may_pass(node.this, bounds), _may_pass(node.expression, bounds))
     result = pc.scalar(True)
-    for test in _bound_tests(node, bounds):
-        result &= pc.coalesce(test, True)
-    return result
-
-
-def _bound_tests(node: Any, bounds: pa.Schema) -> list[pc.Expression]:
-    """Return what a column's minimum and maximum must satisfy for its comparison with a constant to pass any row.
-
-    The list is empty for any other node, and wherever the bounds cannot decide.
-    """
     if type(node) not in _COMPARISONS:
-        return []
+        return result
     kind, left, right = _comparison_parts(node)
     name = _column_name(left) if isinstance(left, exp.Column) and _is_constant(right) else ""
-    if low(name) not in bounds.names:
-        return []
-    if not right.is_string and bounds.field(low(name)).type == pa.large_string():
-        return []  # bounds of text say nothing about its order as numbers or dates
-    tests = []
-    for strict, inclusive, bound in [(exp.LT, exp.LTE, low(name)), (exp.GT, exp.GTE, high(name))]:
-        if kind in (strict, inclusive, exp.EQ):
-            comparison = strict if kind is strict else inclusive
-            column = _column_expression(bound, bounds)
-            tests.append(_compare(comparison, column, bounds.field(bound).type, right, bounds))
-    return tests
+    # Bounds of text say nothing about its order as numbers or dates.
+    if LOW + name in bounds.names and (right.is_string or bounds.field(LOW + name).type != pa.large_string()):
+        for strict, inclusive, bound in [(exp.LT, exp.LTE, LOW + name), (exp.GT, exp.GTE, HIGH + name)]:
+            if kind in (strict, inclusive, exp.EQ):
+                test = _compare(strict if kind is strict else inclusive, exp.column(bound), right, bounds)
+                result &= pc.coalesce(test, True)
+    return result

@@ -13,7 +13,8 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,21 +39,16 @@ def is_own(name: str) -> bool:
     return name.partition("/")[0] == _NAME
 
 
-@contextmanager
-def locked(storage: Storage, folder: str, subject: str, *, wait: bool = False) -> Iterator[Check]:
+def locked(storage: Storage, folder: str, subject: str, *, wait: bool = False) -> AbstractContextManager[Check]:
     """Hold the folder's lock. If another job has it, wait or else raise. `subject` is what messages call the folder."""
-    has_said = False
 
+    @cache  # so that it is said once
     def when_busy() -> None:
-        nonlocal has_said
         if not wait:
             raise HeadraceError(f"{subject} is in use by another run. Wait for it, or give another.")
-        if not has_said:
-            log.info(f"Waiting for another job to finish with {subject}")
-        has_said = True
+        log.info(f"Waiting for another job to finish with {subject}")
 
-    with (_on_disk if scheme(folder) == "file" else _leased)(storage, folder, subject, when_busy) as check:
-        yield check
+    return (_on_disk if scheme(folder) == "file" else _Lease)(storage, folder, subject, when_busy)
 
 
 @contextmanager
@@ -79,27 +75,22 @@ def _on_disk(storage: Storage, folder: str, subject: str, when_busy: Callable[[]
         lock.release()
 
 
-@contextmanager
-def _leased(storage: Storage, folder: str, subject: str, when_busy: Callable[[], None]) -> Iterator[Check]:
-    lease = _Lease(storage, f"{folder}/{_NAME}", subject)
-    try:
-        lease.take(when_busy)
-    except FileNotFoundError:
-        raise HeadraceError(f"{subject} is in a bucket that does not exist. Create it first.") from None
-    is_over = threading.Event()
-    renewing = in_background(lease.renew_until, is_over)
-    try:
-        yield lease.check
-    finally:
-        is_over.set()
+class _Lease(AbstractContextManager[Check]):
+    def __init__(self, storage: Storage, folder: str, subject: str, when_busy: Callable[[], None]) -> None:
+        self._storage, self._folder, self._subject, self._when_busy = storage, f"{folder}/{_NAME}", subject, when_busy
+        self._id, self._is_lost, self._is_over = uuid.uuid4().hex, False, threading.Event()
+
+    def __enter__(self) -> Check:
+        try:
+            self._renewing = in_background(self._renew, self._take())
+        except FileNotFoundError:
+            raise HeadraceError(f"{self._subject} is in a bucket that does not exist. Create it first.") from None
+        return self._check
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
         with suppress(HeadraceError, TimeoutError):  # it then expires
-            renewing.result(RENEW_SECONDS)
-
-
-class _Lease:
-    def __init__(self, storage: Storage, folder: str, subject: str) -> None:
-        self._storage, self._folder, self._subject = storage, folder, subject
-        self._number, self._is_lost, self._id = -1, False, uuid.uuid4().hex
+            self._renewing.result(RENEW_SECONDS)
 
     def _content(self) -> bytes:
         holder = {"version": 1, "id": self._id, "renewed": time.time(), "machine": _machine(), "pid": os.getpid()}
@@ -119,15 +110,19 @@ class _Lease:
     def _is_ours(self, number: int) -> bool:
         return (self._read(number) or {}).get("id") == self._id
 
-    def take(self, when_busy: Callable[[], None]) -> None:
-        while self._number < 0:
-            numbers = self._numbers()
-            if not numbers or self._has_ended(numbers[-1], when_busy):
-                self._create(numbers[-1] + 1 if numbers else 0)
-        for number in numbers:
-            self._storage.remove(f"{self._folder}/{number}")
+    def _take(self) -> int:
+        """Create the next lease once the last has ended, remove the earlier ones, and return its number."""
+        while True:
+            earlier = self._numbers()
+            number = max(earlier, default=-1) + 1
+            if not earlier or self._has_ended(number - 1):
+                self._storage.call(f"{self._folder}/{number}", self._create)
+                if self._is_ours(number):  # also after a retry of a write that had succeeded
+                    for each in earlier:
+                        self._storage.remove(f"{self._folder}/{each}")
+                    return number
 
-    def _has_ended(self, number: int, when_busy: Callable[[], None]) -> bool:
+    def _has_ended(self, number: int) -> bool:
         """Watch a lease, by this machine's clock. Returns False if it is renewed or given up meanwhile."""
         if (holder := self._read(number)) is None:
             return False
@@ -138,43 +133,39 @@ class _Lease:
             time.sleep(RENEW_SECONDS / 5)
             if (now := self._read(number)) != holder:
                 if now is not None:
-                    when_busy()
+                    self._when_busy()
                 return False
             if not has_said and time.monotonic() > began + 2 * RENEW_SECONDS:
                 log.info(f"{self._subject} is locked by a job that seems to have died. Waiting for that to expire.")
                 has_said = True
         return True
 
-    def _create(self, number: int) -> None:
-        def create(fs: Any, path: str) -> None:
-            if scheme(self._folder) not in OBJECT_STORES:
-                fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-            try:
-                fs.pipe_file(path, self._content(), mode="create")
-            except OSError as error:
-                # Only AWS words the refusal so that s3fs raises FileExistsError.
-                if isinstance(error, FileExistsError) or fs.exists(path):
-                    return
-                if error.errno != errno.ENOSYS:
-                    raise
-                fs.pipe_file(path, self._content())  # a server without conditional writes
+    def _create(self, fs: Any, path: str) -> None:
+        """Write a lease unless it exists."""
+        if scheme(self._folder) not in OBJECT_STORES:
+            fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        try:
+            fs.pipe_file(path, self._content(), mode="create")
+        except OSError as error:
+            # Only AWS words the refusal so that s3fs raises FileExistsError.
+            if isinstance(error, FileExistsError) or fs.exists(path):
+                return
+            if error.errno != errno.ENOSYS:
+                raise
+            fs.pipe_file(path, self._content())  # a server without conditional writes
 
-        self._storage.call(f"{self._folder}/{number}", create)
-        if self._is_ours(number):  # also after a retry of a write that had succeeded
-            self._number = number
-
-    def renew_until(self, is_over: threading.Event) -> None:
-        url = f"{self._folder}/{self._number}"
-        while not is_over.wait(RENEW_SECONDS):
+    def _renew(self, number: int) -> None:
+        url = f"{self._folder}/{number}"
+        while not self._is_over.wait(RENEW_SECONDS):
             with suppress(HeadraceError, OSError):  # in an outage, no other job can take over either
-                if self._numbers()[-1:] != [self._number] or not self._is_ours(self._number):
+                if self._numbers()[-1:] != [number] or not self._is_ours(number):
                     self._is_lost = True
                     return
                 self._storage.call(url, lambda fs, path: fs.pipe_file(path, self._content()))
-        if self._is_ours(self._number):
+        if self._is_ours(number):
             self._storage.remove(url)
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if self._is_lost:
             raise HeadraceError(
                 f"Another run has taken over {self._subject}, since this one stood still. It ends here."

@@ -29,7 +29,7 @@ class Footers:
     def add(self, file: ParquetFile) -> bool:
         """Return whether the file is parquet. The first files stay open, for the scan that follows."""
         try:
-            metadata = file.open().metadata
+            file.open()
         except NotParquet:
             return False
         if file.path.encode(errors="replace").decode() != file.path:
@@ -38,9 +38,10 @@ class Footers:
         key, names = file.schema.remove_metadata().serialize().to_pybytes(), _class_names(file.schema, self._label)
         with self._lock:
             self.schemas[file], self._has_rows[file] = self._distinct.setdefault(key, file.schema), has_rows
-            self._class_names |= {} if names is None or not has_rows else {names: file.url}
-            self._held_bytes += metadata.serialized_size
-            self._largest_bytes = max(self._largest_bytes, metadata.serialized_size)
+            if names is not None and has_rows:
+                self._class_names[names] = file.url
+            self._held_bytes += file.footer_bytes
+            self._largest_bytes = max(self._largest_bytes, file.footer_bytes)
             if self._held_bytes > FOOTER_BUDGET_BYTES and len(self.schemas) > 1:
                 file.close()
         return True
@@ -59,8 +60,9 @@ class Footers:
             first.setdefault((id(self.schemas[file]), listing.origin(file.path)[0]), file)
         schemas = {}
         for (_, origin), file in first.items():
-            url, stored, declared = redact_url(file.url), self.schemas[file], listing.declared_schemas.get(origin)
-            if listing.column_mapping and all(DROPPED in f.name and FIELD_ID not in (f.metadata or {}) for f in stored):
+            url, stored = redact_url(file.url), self.schemas[file]
+            declared = listing.declared_schemas.get(origin, listing.log.schema)
+            if file.column_mapping and all(DROPPED in f.name and FIELD_ID not in (f.metadata or {}) for f in stored):
                 raise HeadraceError(  # they would all be taken for null
                     f"The columns of {url} have no field ids, nor any name that its table maps to a column. Rewrite "
                     "that file, or for Iceberg set the table's schema.name-mapping.default."
@@ -110,9 +112,7 @@ def settle_types(selection: Selection, listing: Listing, schemas: dict[str, pa.S
     """Return one type for each needed or filtered column. Raises if a column is missing or unfit for its use."""
     asked_by = dict.fromkeys(selection.filter.columns, selection.filter.label) if selection.filter else {}
     asked_by |= dict.fromkeys(selection.optional, "data.keep")
-    required = (
-        {selection.share_key: "data.val_key", **selection.required} if selection.share_key else selection.required
-    )
+    required = {**({selection.share_key: "data.val_key"} if selection.share_key else {}), **selection.required}
     asked_by |= {name: f"{setting}={name}" for name, setting in required.items()}
     fields = []
     for name, setting in asked_by.items():

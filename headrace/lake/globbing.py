@@ -39,15 +39,14 @@ def find(storage: Storage, path: str, setting: str) -> Found:
         except FileNotFoundError:
             stats = {}
         is_meant = partial(_matches, pattern)
-        stats |= _with_versions(storage, root, {name: stat for name, stat in stats.items() if is_meant(name)})
-        return Found(quoted, root, {name: stat for name, stat in stats.items() if is_meant(name)}, stats, is_meant)
+        matches = _with_versions(storage, root, {name: stat for name, stat in stats.items() if is_meant(name)})
+        return Found(quoted, root, matches, stats | matches, is_meant)
     if stat is None:
         stats = _with_versions(storage, path, storage.walk(path))
         return Found(quoted, path, stats, stats)
     root, _, name = path.rpartition("/")
-    return Found(
-        quoted, root, {name: stat._replace(version=stat.version or storage.hashed_version(path))}, {}, name.__eq__
-    )
+    stat = stat._replace(version=stat.version or storage.hashed_version(path))
+    return Found(quoted, root, {name: stat}, {}, name.__eq__)
 
 
 def _with_versions(storage: Storage, root: str, stats: dict[str, Stat]) -> dict[str, Stat]:

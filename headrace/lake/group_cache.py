@@ -53,10 +53,8 @@ class GroupCache(Generic[Value]):
         self._next_visit: dict[GroupKey, int] = {}  # the visit that next needs each cached group
         self._by_next_visit: dict[int, dict[GroupKey, None]] = {}  # the same, to evict without a search
         self._requests: deque[tuple[Hashable, int]] = deque(maxlen=2)  # the latest (client, visit) pairs
-        self._active_visits = (0, -1)  # the visits of the slowest and the fastest active client
-        self._furthest_visit = -1  # the last one counted in `needed_bytes`
+        self._active_visits = (0, -1)  # of the slowest and the fastest active client; the latter -1 until one asks
         self._arrivals: deque[tuple[int, float]] = deque(maxlen=8)  # the latest new visits, each with its time
-        self._has_position = False  # whether any of the present clients has made a request
         self._is_throttled = self._has_warned = False
         self._counts: Counter[str] = Counter()
         self.keeps_all = False  # whether no group is expected to be evicted
@@ -69,7 +67,7 @@ class GroupCache(Generic[Value]):
         with self._lock:
             self._owns, self._requests = owns, deque(maxlen=2 * clients)
             self._active_visits = (self._active_visits[0], -1)
-            self._has_position, self._is_throttled = False, throttled
+            self._is_throttled = throttled
             for key in [key for key in self._next_visit if not owns(key)]:
                 self._evict(key)
 
@@ -129,23 +127,21 @@ class GroupCache(Generic[Value]):
         slowest, fastest = min(visits), max(visits)
         if (slowest, fastest) == self._active_visits:
             return
-        went_back = slowest < self._active_visits[0]
+        went_back, first_time = slowest < self._active_visits[0], self._active_visits[1] < 0
         self._active_visits = (slowest, fastest)
-        for new_visit in range(max(slowest, self._furthest_visit + 1), fastest + 1):
-            owned = filter(self._owns, self._access_order.groups(new_visit))
-            self._counts["needed_bytes"] += sum(map(self._footer_bytes, owned))
-        if fastest > self._furthest_visit:
-            self._furthest_visit = fastest
+        furthest = self._arrivals[-1][0] if self._arrivals else -1
+        if fastest > furthest:
+            self._counts["needed_bytes"] += sum(map(self._window_bytes, range(max(slowest, furthest + 1), fastest + 1)))
             self._arrivals.append((fastest, time.monotonic()))
         for key, next_visit in list(self._next_visit.items()):
             if went_back or next_visit < slowest:
                 self._schedule(key, slowest)
-        if not self._has_position:
+        if first_time:
             self.keeps_all = self._share_fits()
-        self._start_read_ahead(first_time=not self._has_position)
-        self._has_position = True
+        self._start_read_ahead(first_time=first_time)
 
     def _start_read_ahead(self, *, first_time: bool) -> None:
+        """Start loading the owned groups of the present and the next visits, until they would exceed the limit."""
         (slowest, fastest), windows = self._active_visits, self._read_ahead
         if not windows:
             return
@@ -153,29 +149,7 @@ class GroupCache(Generic[Value]):
             windows = 0
         elif windows == "auto":
             windows = self._access_order.visits_per_epoch if first_time and self.keeps_all else self._windows_at_pace()
-        self._start_what_fits(range(slowest, fastest + 1 + windows))
-
-    def _windows_at_pace(self) -> int:
-        """Return how many windows pass in `_AHEAD_SECONDS`, within their share of the limit, and at least one."""
-        if len(self._arrivals) < 2 or self.keeps_all:
-            return 1
-        (first, began), (last, ended) = self._arrivals[0], self._arrivals[-1]
-        window_bytes = sum(map(self._footer_bytes, filter(self._owns, self._access_order.groups(last))))
-        wanted = math.ceil(_AHEAD_SECONDS * (last - first) / max(ended - began, 1e-6))
-        fitting = int(_MOST_AHEAD_SHARE * self._limit_bytes) // max(1, window_bytes)
-        return max(1, min(wanted, fitting, self._access_order.visits_per_epoch))
-
-    def _share_fits(self) -> bool:
-        """Return whether all owned groups fit in half the limit, since footers understate values that repeat."""
-        owned_bytes = 0
-        for split, order in enumerate(self._access_order.orders):
-            sizes = order.group_bytes.tolist()
-            owned_bytes += sum(size for group, size in enumerate(sizes) if self._owns((split, group)))
-        return 2 * owned_bytes <= self._limit_bytes
-
-    def _start_what_fits(self, visits: range) -> None:
-        """Start loading the owned groups of these visits, in order, until they would exceed the limit."""
-        room = self._limit_bytes
+        room, visits = self._limit_bytes, range(slowest, fastest + 1 + windows)
         owned = (key for visit in visits for key in self._access_order.groups(visit) if self._owns(key))
         for key in islice(dict.fromkeys(owned), self._most_groups):
             room -= self._sizes.get(key) or self._footer_bytes(key)
@@ -183,6 +157,25 @@ class GroupCache(Generic[Value]):
                 return
             if key not in self._groups:
                 self._start_load(key)
+
+    def _windows_at_pace(self) -> int:
+        """Return how many windows pass in `_AHEAD_SECONDS`, within their share of the limit, and at least one."""
+        if len(self._arrivals) < 2 or self.keeps_all:
+            return 1
+        (first, began), (last, ended) = self._arrivals[0], self._arrivals[-1]
+        wanted = math.ceil(_AHEAD_SECONDS * (last - first) / max(ended - began, 1e-6))
+        fitting = int(_MOST_AHEAD_SHARE * self._limit_bytes) // max(1, self._window_bytes(last))
+        return max(1, min(wanted, fitting, self._access_order.visits_per_epoch))
+
+    def _share_fits(self) -> bool:
+        """Return whether all owned groups fit in half the limit, since footers understate values that repeat."""
+        owned_bytes = 0
+        for split, order in enumerate(self._access_order.orders):
+            owned_bytes += sum(size for n, size in enumerate(order.group_bytes.tolist()) if self._owns((split, n)))
+        return 2 * owned_bytes <= self._limit_bytes
+
+    def _window_bytes(self, visit: int) -> int:
+        return sum(map(self._footer_bytes, filter(self._owns, self._access_order.groups(visit))))
 
     def _footer_bytes(self, key: GroupKey) -> int:
         return int(self._access_order.orders[key[0]].group_bytes[key[1]])

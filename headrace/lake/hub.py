@@ -29,12 +29,6 @@ def _is_still_served(fs: Any, entry: dict[str, Any]) -> bool:
     return False
 
 
-def folder_to_list(fs: Any, path: str) -> str:
-    """Drop the kept listings, and return a folder's path as new ones will spell it."""
-    fs.invalidate_cache()
-    return fs.resolve_path(path).unresolve()
-
-
 def read(fs: Any, path: str, start: int | None, end: int | None) -> bytes:
     """As `fs.cat_file`, which would fetch 5 MiB beyond the range, and cut it at the size in an old listing."""
     try:

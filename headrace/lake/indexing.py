@@ -23,7 +23,8 @@ from headrace.lake.storage import Storage
 from headrace.lake.threads import in_parallel
 from headrace.lake.weights import with_weights
 from headrace.order.mixing import GroupCounts
-from headrace.urls import url_under
+
+_NO_ROWS = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     if selection.in_reading_order:
         keys = file_order.sort_keys([file.path for file in listing.files])
         unpruned.sort(key=lambda number: (listing.origin(listing.files[number].path)[0], keys[number]))
-    files = {n: ParquetFile(storage, listing.root, listing.files[n], listing.column_mapping) for n in unpruned}
+    files = {n: ParquetFile(storage, listing.root, listing.files[n], listing.log.column_mapping) for n in unpruned}
     footers = Footers(selection.label)
     threads = partial(footers.most_threads, storage.threads)
     for number, is_parquet in zip(unpruned, in_parallel(threads, footers.add, files.values()), strict=True):
@@ -62,12 +63,12 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     if (class_names := footers.class_names()) is not None:
         selection = replace(selection, minus_one_is_null=True, classes=None)  # its names are matched, not its numbers
     partitions = {key: values.take(list(files)) for key, values in listing.partitions.items() if key in schema.names}
-    defaults = _defaults_in_use(listing, {file.path: footers.schemas[file] for file in files.values()}, schema)
+    defaults = _defaults_in_use(listing, {file.url: footers.schemas[file] for file in files.values()}, schema)
 
     def scan(place: int, file: ParquetFile) -> pa.Table:
         constants = {key: values[place] for key, values in partitions.items()}
         constants |= {name: values[place] for name, values in defaults.items() if values[place].is_valid}
-        left_out = [rows.get(file.path, np.empty(0, np.int64)) for rows in (listing.deleted_rows, selection.without)]
+        left_out = [listing.log.deleted_rows.get(file.url, _NO_ROWS), selection.without.get(file.path, _NO_ROWS)]
         with closing(file):
             name = listing.origin(file.path)[1]
             return FileScan(file, selection, schema, name, constants, np.sort(np.concatenate(left_out))).result()
@@ -99,8 +100,8 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
         found_rows=found_rows,
         pruned_files=len(listing.files) - len(unpruned),
         other_files=sorted(file.path for number, file in enumerate(listing.files) if number not in files),
-        table_version=listing.table_version,
-        column_mapping=listing.column_mapping,
+        table_version=listing.log.number,
+        column_mapping=listing.log.column_mapping,
     ).only(selection.needed)
     return IndexedTable(with_weights(storage, index), listing, schemas, selection.label, labels, label_counts)
 
@@ -116,8 +117,8 @@ def _made_definite(selection: Selection, columns: list[str]) -> Selection:
 def _defaults_in_use(listing: Listing, stored: dict[str, pa.Schema], wanted: pa.Schema) -> dict[str, pa.Array]:
     """Return the log's value for each wanted column that some of these files lack, with null for the other files."""
     defaults: dict[str, list[pa.Scalar | None]] = defaultdict(lambda: [None] * len(stored))
-    for place, (path, schema) in enumerate(stored.items()):
-        for name, value in listing.defaults.get(path, {}).items():
+    for place, (url, schema) in enumerate(stored.items()):
+        for name, value in listing.log.defaults.get(url, {}).items():
             if wanted.get_field_index(name) >= 0 and not find_field(schema, name):
                 defaults[name][place] = value.cast(wanted.field(name).type)
     return {name: pa.array(values, wanted.field(name).type) for name, values in defaults.items()}
@@ -125,18 +126,15 @@ def _defaults_in_use(listing: Listing, stored: dict[str, pa.Schema], wanted: pa.
 
 def _refuse_stored_keys(storage: Storage, listing: Listing, selection: Selection) -> None:
     """Raise if a selected column is a partition key of some files only, and others store it. It would read as null."""
-    if listing.table_version is not None:
+    if listing.log.number is not None:
         return
     selected = {*selection.required, selection.share_key, *(selection.filter.columns if selection.filter else ())}
     selected.update(expand_patterns(selection.optional, list(listing.partitions), selection.never_matched))
     for key in [key for key in listing.partitions if key in selected]:
         for number in np.flatnonzero(listing.partitions[key].is_null()):
-            file = listing.files[number]
-            if f"/{key}=" in url_under(listing.root, file.path):
-                continue
-            parquet = ParquetFile(storage, listing.root, file, listing.column_mapping)
-            with suppress(NotParquet), closing(parquet.open()):
-                if find_field(parquet.schema, key):
+            file = ParquetFile(storage, listing.root, listing.files[number], listing.log.column_mapping)
+            with suppress(NotParquet):
+                if f"/{key}=" not in file.url and find_field(file.open().schema, key):
                     raise HeadraceError(
                         f"{key} is a partition key of some files of {selection.quoted_path}, but a column stored in "
                         f"{file.path}. Leave one kind out with a glob, or make each kind one of data.parquets."
@@ -152,19 +150,17 @@ def _strata(groups: pa.Table, files: list[DataFile], num_labels: int, label_coun
 
 def _prune(listing: Listing, selection: Selection) -> list[int]:
     """Return the offsets of the listed files whose partition keys allow a passing row. Raises if none does."""
-    if not selection.filter or not listing.files:
+    if not (condition := selection.filter) or not listing.files:
         return list(range(len(listing.files)))
     keys = pa.table({"": pa.nulls(len(listing.files)), **listing.partitions})
-    unpruned = np.flatnonzero(selection.filter.possible(keys)).tolist()
+    unpruned = np.flatnonzero(condition.may_pass(keys)).tolist()
     if not unpruned:
         hints = [
             f" {key} is one of: {', '.join(map(str, keys[key].unique().sort()[:12].to_pylist()))}."
-            for key in selection.filter.columns
+            for key in condition.columns
             if key in listing.partitions
         ]
-        raise HeadraceError(
-            f"{selection.filter.label} matches no partition of {selection.quoted_path}.{''.join(hints)}"
-        )
+        raise HeadraceError(f"{condition.label} matches no partition of {selection.quoted_path}.{''.join(hints)}")
     return unpruned
 
 

@@ -25,9 +25,7 @@ def plain_label(value: Any) -> Label | None:
         return None
     if isinstance(value, bytes):
         return value.decode()
-    if isinstance(value, str):
-        return value
-    if hasattr(value, "isoformat"):
+    if isinstance(value, str) or hasattr(value, "isoformat"):
         return str(value)
     if value != int(value):  # pandas stores integers as floats once one of them is missing
         raise ValueError(f"{value} is not a whole number")

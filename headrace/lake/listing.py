@@ -2,7 +2,7 @@
 
 import mimetypes
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, takewhile
@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
-from headrace.lake.column_mapping import ColumnMapping
+from headrace.lake.file_stats import BROKEN_LINK
 from headrace.lake.formats import FORMATS
 from headrace.lake.formats.base import TableFormat, TableVersion
 from headrace.lake.globbing import Found, find
 from headrace.lake.logs import tables_with
 from headrace.lake.partitions import is_hidden_folder, partition_columns
-from headrace.lake.storage import BROKEN_LINK, Stat, Storage
+from headrace.lake.storage import Stat, Storage
 from headrace.lake.threads import in_parallel
 from headrace.urls import url_under
 
@@ -33,6 +33,7 @@ DATA_NAME = re.compile(
 )
 # Media files beside a table are too many to open, so they are told by name: by Python's table, not the machine's.
 _MIME_TYPES = mimetypes.MimeTypes()
+_NO_LOG = TableVersion(table="", number=None, files=[], schema=None)
 
 
 class DataFile(NamedTuple):
@@ -51,15 +52,14 @@ class Listing:
     files: list[DataFile]
     partitions: dict[str, pa.Array]  # a value for each file
     ignored: dict[str, str]  # the reason, by path
-    # The rest comes from the table's log, if it has one. See `TableVersion`.
-    table_version: int | None = None
-    deleted_rows: dict[str, np.ndarray] = field(default_factory=dict)  # by path
-    column_mapping: ColumnMapping | None = None
-    declared_schemas: dict[int, pa.Schema] = field(default_factory=dict)  # by the number of the listed path
-    defaults: dict[str, dict[str, pa.Scalar]] = field(default_factory=dict)  # by path
-    is_only_compacted_since: Callable[[int], bool] | None = None
+    log: TableVersion = _NO_LOG  # of several paths, what their logs say together
     # If several paths were listed: for each file, which of them it came from, and its path under that one's own root.
     origins: dict[str, tuple[int, str]] = field(default_factory=dict)
+    declared_schemas: dict[int, pa.Schema | None] = field(default_factory=dict)  # and the schema in each one's log
+
+    @property
+    def deleted_rows(self) -> Mapping[str, np.ndarray]:
+        return self.log.deleted_rows
 
     def origin(self, path: str) -> tuple[int, str]:
         """Return the number of the listed path that a file came from, and what it is called if that is listed alone."""
@@ -76,7 +76,7 @@ def list_table(storage: Storage, path: str | Sequence[str], setting: str, versio
         listing = _list_path(storage, path, setting, version)
     else:
         listing = _joined({each: _list_path(storage, each, setting, None) for each in path}, setting)
-    if version is not None and listing.table_version is None:
+    if version is not None and listing.log.number is None:
         raise HeadraceError(
             f"{setting}={path} has no version {version}: only one Delta or Iceberg table has versions. Leave it out."
         )
@@ -116,11 +116,9 @@ def _list_path(storage: Storage, path: str, setting: str, version: int | None) -
 def _of_version(storage: Storage, kind: TableFormat, version: TableVersion, found: Found) -> Listing:
     """List those files of a version that the user's path means. For the whole table, some may lie outside it."""
     root, is_whole = found.root, found.root == version.table and found.matches is found.everything
-    names = [url.removeprefix(f"{root}/") for url in version.files]
-    outside = [name for name, url in zip(names, version.files, strict=True) if name == url]
-    places = {name: place for place, name in enumerate(names) if found.is_meant(name)}
-    if not is_whole:
-        places, outside = {name: places[name] for name in places.keys() - set(outside)}, []
+    inside = {url.removeprefix(f"{root}/"): n for n, url in enumerate(version.files) if url.startswith(f"{root}/")}
+    outside = {url: n for n, url in enumerate(version.files) if is_whole and not url.startswith(f"{root}/")}
+    places = {name: n for name, n in inside.items() if found.is_meant(name)} | outside
     looked_up = in_parallel(storage.threads, partial(_stat_if_there, storage), outside)
     stats = found.matches | dict(zip(outside, looked_up, strict=True))
     if missing := sorted(name for name in places if not stats.get(name)):
@@ -138,12 +136,7 @@ def _of_version(storage: Storage, kind: TableFormat, version: TableVersion, foun
             for name, stat in found.matches.items()
             if name not in places
         },
-        table_version=version.number,
-        deleted_rows={url.removeprefix(f"{root}/"): rows for url, rows in version.deleted_rows.items()},
-        column_mapping=version.column_mapping,
-        declared_schemas={0: version.schema},
-        defaults={url.removeprefix(f"{root}/"): values for url, values in version.defaults.items()},
-        is_only_compacted_since=version.is_only_compacted_since,
+        log=version,
     )
 
 
@@ -160,7 +153,7 @@ def _joined(listings: dict[str, Listing], setting: str) -> Listing:
     for path, listing in listings.items():
         if not listing.files:
             raise HeadraceError(f"{setting} lists {path}, which holds no parquet file. Correct it, or leave it out.")
-        if listing.column_mapping != first.column_mapping:
+        if listing.log.column_mapping != first.log.column_mapping:
             raise HeadraceError(
                 f"{setting} lists {first_path} and {path}, which find their columns in different ways (by field ids or "
                 "column mapping). Make each one of data.sources."
@@ -192,12 +185,12 @@ def _joined(listings: dict[str, Listing], setting: str) -> Listing:
         [files[place] for place in taken],
         partitions,
         ignored={path: reason for path, reason in ignored.items() if path not in places},
-        deleted_rows={moved(part, path): rows for part in parts for path, rows in part.deleted_rows.items()},
-        column_mapping=first.column_mapping,
-        declared_schemas={
-            number: schema for number, part in enumerate(parts) for schema in part.declared_schemas.values()
-        },
-        defaults={moved(part, path): values for part in parts for path, values in part.defaults.items()},
+        log=_NO_LOG._replace(
+            column_mapping=first.log.column_mapping,
+            deleted_rows={url: rows for part in parts for url, rows in part.log.deleted_rows.items()},
+            defaults={url: values for part in parts for url, values in part.log.defaults.items()},
+        ),
+        declared_schemas={number: part.log.schema for number, part in enumerate(parts)},
         origins=origins,
     )
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -25,10 +25,6 @@ class Table(NamedTuple):
 
     format: TableFormat
     url: str
-
-    @property
-    def log_url(self) -> str:
-        return f"{self.url}/{self.format.log_folder}"
 
 
 def tables_with(storage: Storage, root: str, data: list[str], everything: Collection[str]) -> list[Table]:
@@ -64,7 +60,8 @@ def _table_around(storage: Storage, folder: str, below: str = "") -> Table | Non
         return None
     could_be_part = True  # whether the way up has led only through the kinds of folder that a table has
     denied: list[tuple[str, str]] = []  # each folder, and its child if that could be a part of a table
-    for url, child in _folders_upward(folder, below):
+    url, child = folder, below
+    while url and not url.endswith(":/") and not is_hidden_folder(child):  # no table reaches into a hidden folder
         could_be_part &= not child or is_partition(child) or any(child == kind.data_folder for kind in FORMATS)
         if denied and not could_be_part:
             break
@@ -76,6 +73,7 @@ def _table_around(storage: Storage, folder: str, below: str = "") -> Table | Non
             return candidates[exists.index(True)]
         if None in exists:
             denied.append((url, child if could_be_part else ""))
+        url, _, child = url.rpartition("/")
     if denied:
         url, child = next((pair for pair in denied if pair[1]), denied[0])
         if child and not storage.assumes_no_log:
@@ -115,20 +113,14 @@ def _refuse_links(storage: Storage, root: str, names: Sequence[str], honoured: I
             )
 
 
-def _folders_upward(folder: str, child: str) -> Iterator[tuple[str, str]]:
-    """Yield each folder with the name of the child that leads down. No table reaches into a hidden folder."""
-    while folder and not folder.endswith(":/") and not is_hidden_folder(child):
-        yield folder, child
-        folder, _, child = folder.rpartition("/")
-
-
 def _has_log(storage: Storage, table: Table) -> bool | None:
     """Return None if it may not look."""
+    log_url = f"{table.url}/{table.format.log_folder}"
     try:
-        if not storage.exists(table.log_url, may_be_denied=True):
+        if not storage.exists(log_url, may_be_denied=True):
             return False
     except AccessDenied:
         return None
     except BadRequest:  # no file can have this name, such as above a repository of the Hugging Face Hub
         return False
-    return not table.format.log_file or any(map(table.format.log_file.fullmatch, storage.walk(table.log_url)))
+    return not table.format.log_file or any(map(table.format.log_file.fullmatch, storage.walk(log_url)))

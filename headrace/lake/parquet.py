@@ -30,6 +30,7 @@ _TAIL_BYTES = 1024  # enough for the smallest footers; a larger guess would fetc
 _SLICE_BYTES = 256 * 2**20
 _SLICE_ROWS_WITH_BLOBS = 1024  # a footer understates blobs that repeat
 _PAGE_HEADER_BYTES = 2**14  # with statistics
+_READ_BEGUN = "the plan of the read is sound"
 
 
 class NotParquet(Exception):
@@ -63,15 +64,11 @@ class _RemoteFile(io.RawIOBase):
         return self.read_buffer(size).to_pybytes()
 
 
-class _ReadBegun(Exception):
-    MESSAGE = "the plan of the read is sound"
-
-
 class _NoContent(_RemoteFile):
     """A file of the right size, of which nothing can be read. See `ParquetFile.check`."""
 
     def read_buffer(self, count: int) -> NoReturn:
-        raise _ReadBegun(_ReadBegun.MESSAGE)
+        raise OSError(_READ_BEGUN)
 
 
 class ParquetFile:
@@ -90,25 +87,25 @@ class ParquetFile:
         self.remote = scheme(self.url) != "file"
         self.identity = f"{self.url} {file.size} {file.version}"
         self._lock = threading.Lock()
-        self._is_open = False
+        self.footer_bytes = 0  # as stored; 0 unless the file is open
 
     def open(self) -> Self:
         """Read the footer, once, into `metadata` and `schema`. Raises NotParquet for a file of some other kind."""
         with self._lock:
-            if not self._is_open:
+            if not self.footer_bytes:
                 with self._open_file() as file:
                     self.metadata = self._read_footer(file)
                     self.schema: pa.Schema = renamed_schema(self._reader(file).schema_arrow, self.column_mapping)
                 self._leaves, self._checked_leaves = _leaves_by_name(self.schema), set[int]()
-                self._is_open = True
+                self.footer_bytes = self.metadata.serialized_size
         return self
 
     def close(self) -> None:
         """Let go of the footer, which for a wide table takes megabytes. `open` reads it again."""
         with self._lock:
-            if self._is_open:
+            if self.footer_bytes:
                 del self.metadata, self.schema, self._leaves
-                self._is_open = False
+                self.footer_bytes = 0
 
     def _check_unchanged(self) -> None:
         try:
@@ -162,20 +159,17 @@ class ParquetFile:
         file.seek(max(0, size - _TAIL_BYTES))
         tail = file.read(_TAIL_BYTES)
         length = int.from_bytes(tail[-8:-4], "little") + 8  # the footer, its 4-byte length and the magic number
-        if not tail.endswith(_MAGIC) or length > size:
-            file.seek(0)
-            raise self._no_footer_error(file.read(4))
-        file.seek(size - length)
-        return pq.read_metadata(pa.BufferReader(file.read(max(0, length - len(tail))) + tail))
-
-    def _no_footer_error(self, head: bytes) -> Exception:
-        if head == b"PARE":
-            return OSError("it is encrypted")
-        if not self.size:
-            return OSError("it is empty, so its rows are missing. Restore it, or remove it or leave it out with a glob")
+        if tail.endswith(_MAGIC) and length <= size:
+            file.seek(size - length)
+            return pq.read_metadata(pa.BufferReader(file.read(max(0, length - len(tail))) + tail))
+        file.seek(0)
+        if (head := file.read(4)) == b"PARE":
+            raise OSError("it is encrypted")
+        if not size:
+            raise OSError("it is empty, so its rows are missing. Restore it, or remove it or leave it out with a glob")
         if head == _MAGIC or DATA_NAME.search(self.path):
-            return OSError("it has no parquet footer. It is cut short, still being written, or not parquet")
-        return NotParquet()
+            raise OSError("it has no parquet footer. It is cut short, still being written, or not parquet")
+        raise NotParquet
 
     def _reader(
         self, file: Any, *, pre_buffer: bool = False, dictionaries: list[str] | None = None
@@ -214,8 +208,8 @@ class ParquetFile:
         groups = np.flatnonzero(self.group_rows).tolist()
         try:  # the reader keeps its error, so a name for it here would make a cycle through C++
             list(self._reader(_NoContent(self), pre_buffer=True).iter_batches(1, groups, leaves, use_threads=False))
-        except (OSError, ValueError, pa.ArrowException, _ReadBegun) as error:
-            if _ReadBegun.MESSAGE not in str(error):
+        except (OSError, ValueError, pa.ArrowException) as error:
+            if _READ_BEGUN not in str(error):
                 raise self._unreadable(error) from None
         self._checked_leaves.update(leaves)
 
@@ -236,10 +230,8 @@ class ParquetFile:
 
     def stored_bytes(self, group: int, names: Sequence[str]) -> int:
         """Return the uncompressed size of these columns in a row group, less any checksums that Headrace wrote."""
-        size = sum(chunk.total_uncompressed_size for chunk in self.chunks(group, names))
-        return (
-            size if self._checksum_bytes is None else size - int(self._checksum_bytes[group, self.leaves(*names)].sum())
-        )
+        checksums = 0 if self._checksum_bytes is None else int(self._checksum_bytes[group, self.leaves(*names)].sum())
+        return sum(chunk.total_uncompressed_size for chunk in self.chunks(group, names)) - checksums
 
     @cached_property
     def _checksum_bytes(self) -> np.ndarray | None:
@@ -274,9 +266,13 @@ class ParquetFile:
         return pa.table(arrays, names=schema.names)
 
     def _read_in_slices(self, file: Any, group: int, fields: list[pa.Field]) -> dict[str, pa.ChunkedArray]:
-        leaves = self.leaves(*(field.name for field in fields))
+        names = [field.name for field in fields]
+        size = sum(chunk.total_uncompressed_size for chunk in self.chunks(group, names))
+        rows = max(1, self.metadata.row_group(group).num_rows * _SLICE_BYTES // max(size, _SLICE_BYTES))
+        if any("binary" in str(field.type) for field in fields):
+            rows = min(rows, _SLICE_ROWS_WITH_BLOBS)
         reader = self._reader(file)
-        batches = reader.iter_batches(self._slice_rows(group, fields), [group], leaves, use_threads=False)
+        batches = reader.iter_batches(rows, [group], self.leaves(*names), use_threads=False)
         renamed = (renamed_batch(batch, self.column_mapping) for batch in batches)
         slices = [[select(batch, field) for field in fields] for batch in renamed]
         return {f.name: pa.chunked_array([s[i] for s in slices], f.type) for i, f in enumerate(fields)}
@@ -297,12 +293,6 @@ class ParquetFile:
                 if has_dictionary(values.type) and plain_type(values.type) == field.type:
                     columns[field.name] = values
         return columns
-
-    def _slice_rows(self, group: int, fields: list[pa.Field]) -> int:
-        """Return how many rows of a row group to decode at a time."""
-        size = sum(chunk.total_uncompressed_size for chunk in self.chunks(group, [f.name for f in fields]))
-        rows = max(1, self.metadata.row_group(group).num_rows * _SLICE_BYTES // max(size, _SLICE_BYTES))
-        return min(rows, _SLICE_ROWS_WITH_BLOBS) if any("binary" in str(f.type) for f in fields) else rows
 
 
 def _is_all_in_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:

@@ -25,15 +25,13 @@ def partition_folder(key: str, value: object) -> str:
     return f"{quote(key, safe='')}={'%4EULL' if text == _DUCKDB_NULL else text}"
 
 
-def enclosing_partitions(root: str) -> list[str]:
-    """Return the `key=value` folders that a path ends in, outermost first."""
-    return list(takewhile(is_partition, reversed(root.split("/"))))[::-1]
-
-
 def partition_columns(root: str, paths: Sequence[str]) -> dict[str, pa.Array]:
     """Return each partition key's value for each file. A file outside a key's folders has null."""
-    enclosing = enclosing_partitions(root)
-    by_file = [_partition_values([*enclosing, *path.split("/")[:-1]]) for path in paths]
+    enclosing = list(takewhile(is_partition, reversed(root.split("/"))))[::-1]  # the folders that the root ends in
+    by_file = []
+    for path in paths:
+        pairs = [folder.split("=", 1) for folder in [*enclosing, *path.split("/")[:-1]] if is_partition(folder)]
+        by_file.append({unquote(key): value for key, value in pairs})
     keys = dict.fromkeys(key for values in by_file for key in values)
     return {key: _with_nulls([values.get(key) for values in by_file]) for key in keys}
 
@@ -46,11 +44,6 @@ def _with_nulls(escaped: list[str | None]) -> pa.Array:
     if without_markers.type == pa.int64() and without_markers.null_count < len(texts):
         return without_markers
     return typed(texts)
-
-
-def _partition_values(folders: list[str]) -> dict[str, str]:
-    pairs = [folder.partition("=") for folder in folders if is_partition(folder)]
-    return {unquote(key): value for key, _, value in pairs}
 
 
 def typed(texts: list[str | None]) -> pa.Array:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from headrace.lake import folder_lock
+from headrace.lake.clients import is_anonymous
 from headrace.lake.index import Index
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
@@ -35,7 +36,8 @@ def keep_private(storage: Storage, out: str, sources: Iterable[str | None], *, i
     if mode == _EVERYONE:
         return
     storage.limit_modes(out, mode)
-    if place.is_dir() and (is_ours or _holds_only_locks(place)):
+    held = (name for _, _, names in os.walk(place) for name in names)
+    if place.is_dir() and (is_ours or all(map(folder_lock.is_own, held))):
         with suppress(OSError):  # it is another user's, or its file system has no modes
             place.chmod(stat.S_IMODE(place.stat().st_mode) & ~(_EVERYONE - mode))
 
@@ -52,9 +54,7 @@ def files_behind(storage: Storage, index: Index, path_columns: Iterable[str], ro
 def _sampled_paths(storage: Storage, index: Index) -> Iterator[str]:
     """Yield paths from all over an index's one column, if that holds text or Hugging Face's image structs."""
     kind, rows = index.schema[0].type, index.column("rows")
-    is_struct = (
-        pa.types.is_struct(kind) and {"path": pa.large_string()}.items() <= {f.name: f.type for f in kind}.items()
-    )
+    is_struct = pa.types.is_struct(kind) and ("path", pa.large_string()) in [(f.name, f.type) for f in kind]
     if kind != pa.large_string() and (not is_struct or index.column("bytes").sum() > _MOST_ROW_BYTES * index.num_rows):
         return
     reader, groups = Source(index, storage), range(0, len(rows), len(rows) // _SAMPLED_GROUPS + 1)
@@ -78,7 +78,7 @@ def _widest_mode(storage: Storage, place: Path, sources: Iterable[str]) -> int:
     real_folder, mode = cache(lambda folder: Path(os.path.realpath(folder))), _EVERYONE
     for url in sources:
         if scheme(url) != "file":
-            mode &= _EVERYONE if storage.is_anonymous(url) else _OWNER
+            mode &= _EVERYONE if is_anonymous(url, storage.options) else _OWNER
             continue
         path = Path(url).absolute()
         with suppress(OSError, ValueError):  # what cannot be found is not copied either
@@ -112,7 +112,3 @@ def _has_access_list(path: Path) -> bool:
     with suppress(OSError, AttributeError):  # not every system has extended attributes
         return any(name.startswith("system.posix_acl") for name in os.listxattr(path))
     return False
-
-
-def _holds_only_locks(folder: Path) -> bool:
-    return all(folder_lock.is_own(name) for _, _, names in os.walk(folder) for name in names)

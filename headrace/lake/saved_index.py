@@ -9,7 +9,7 @@ import json
 import zipfile
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from itertools import count
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -30,13 +30,7 @@ _LEAST_THINNED_BYTES = 128  # a shorter mask is not worth the time
 
 def save_index(index: Index) -> bytes:
     """Serialise one index, which may join several sources."""
-    return _archive(index.tables, list(index.sources))
-
-
-def save_indexes(indexes: Sequence[Index]) -> bytes:
-    """Serialise the indexes of single tables. What they have in common is stored once."""
-    assert indexes and not any(index.sources for index in indexes)
-    return _archive(indexes, [])
+    return save_indexes(index.tables, list(index.sources))
 
 
 def load_index(content: bytes, name: str = "The saved index") -> Index:
@@ -82,7 +76,9 @@ class _Changes:
         return np.cumsum(self._last[offsets])
 
 
-def _archive(indexes: Sequence[Index], sources: list[str]) -> bytes:
+def save_indexes(indexes: Sequence[Index], sources: Sequence[str] = ()) -> bytes:
+    """Serialise the indexes of single tables, which `sources` names if they are those of one joined index."""
+    assert indexes and not any(index.sources for index in indexes)
     files, other_files, groups, masks, shares = (_Pool() for _ in range(5))
     headers, parts = [], dict[str, bytes | memoryview]()
     offsets: dict[str, list[np.ndarray]] = defaultdict(list)  # in a pool, for each index
@@ -192,11 +188,9 @@ def _from_pools(parts: dict[str, bytes]) -> list[Index]:
     for n in np.flatnonzero(size):
         masks[n] = _restored(masks[n], size[n], lists["shares"][share[n]], files[file[n]].path, first_row[n])
     groups = groups.drop_columns("mask").append_column("mask", pa.array(masks, pa.large_binary()))
-    numbers, end = defaultdict[str, deque[np.ndarray]](deque), 0
-    for key, lengths in lists["lengths"].items():
-        for length in lengths:
-            numbers[key].append(np.frombuffer(parts["numbers"], "<i8", length, offset=8 * end))
-            end += length
+    lengths = lists["lengths"]
+    pieces = iter(np.split(np.frombuffer(parts["numbers"], "<i8"), np.cumsum(list(chain(*lengths.values())))))
+    numbers = {key: deque(islice(pieces, len(own))) for key, own in lengths.items()}
     values, strata = _columns(parts["values"]), _Changes(len(groups))
     changes = {column: _Changes(len(files)) for column in values}
     indexes, place_of_file = [], np.zeros(len(files), np.int64)

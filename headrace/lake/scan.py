@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
-from headrace.lake.filters import high, low
+from headrace.lake.filters import HIGH, LOW
 from headrace.lake.index import from_bytes, to_bytes
 from headrace.lake.parquet import ParquetFile
 from headrace.lake.selection import Selection
@@ -65,7 +65,7 @@ class FileScan:
         possible, first_rows = np.array(stored_rows) > 0, np.cumsum([0, *stored_rows]).tolist()
         file.check(self.schema.names)
         if condition and stored_rows:
-            possible &= condition.possible(self._bounds(condition.columns))
+            possible &= condition.may_pass(self._bounds(condition.columns))
         if (last := self.left_out.max(initial=-1)) >= first_rows[-1]:
             raise HeadraceError(f"The table's log deletes row {last} of {file.url}, which has no such row.")
         summaries = [
@@ -89,13 +89,11 @@ class FileScan:
         to_read.update(asked.filter.columns if asked.filter else ())
         table = self.file.read(group, pa.schema([f for f in self.schema if f.name in to_read]), self.constants)
 
-        keep, (start, end) = (
-            np.ones(stored_rows, bool),
-            self.left_out.searchsorted([first_row, first_row + stored_rows]),
-        )
+        keep = np.ones(stored_rows, bool)
+        start, end = self.left_out.searchsorted([first_row, first_row + stored_rows])
         keep[self.left_out[start:end] - first_row] = False
         if asked.filter:
-            keep &= asked.filter.rows(table if table.num_columns else pa.table({"": pa.nulls(stored_rows)}))
+            keep &= asked.filter.may_pass(table if table.num_columns else pa.table({"": pa.nulls(stored_rows)}))
         if asked.share_key:
             keep &= in_share(asked.share, _checksums(table[asked.share_key], keep, asked.share_key, self.file.url))
         elif asked.share != (0, 1):
@@ -129,7 +127,7 @@ class FileScan:
         return statistics.null_count > 0 if statistics and statistics.has_null_count else None
 
     def _bounds(self, names: list[str]) -> pa.Table:
-        """Return what the path and the statistics say of each row group, in the form that `Filter.possible` takes."""
+        """Return what the path and the statistics say of each row group, in the form that `Filter.may_pass` takes."""
         groups = range(self.file.metadata.num_row_groups)
         columns = {"": pa.nulls(len(groups))}
         for name in names:
@@ -139,7 +137,7 @@ class FileScan:
             elif self.file.leaves(name) and (pa.types.is_primitive(kind) or pa.types.is_large_string(kind)):
                 with suppress(pa.ArrowException, ValueError, OverflowError):  # such as text cut inside a character
                     pairs = [_min_max(self.file.statistics(group, name)) for group in groups]
-                    columns[low(name)], columns[high(name)] = (pa.array(own, kind) for own in zip(*pairs, strict=True))
+                    columns[LOW + name], columns[HIGH + name] = (pa.array(b, kind) for b in zip(*pairs, strict=True))
         return pa.table(columns)
 
 

@@ -35,11 +35,6 @@ class Source:
     index: Index
     storage: Storage
 
-    @property
-    def groups(self) -> pa.Table:
-        """A row for each row group, with its number of rows and its size. See `index.GROUPS`."""
-        return self.index.groups
-
     @cached_property
     def _readers(self) -> list["_TableReader"]:
         return [_TableReader(table, self.storage) for table in self.index.tables]
@@ -48,17 +43,14 @@ class Source:
     def _first_groups(self) -> list[int]:
         return [0, *accumulate(table.groups.num_rows for table in self.index.tables)]
 
-    def read(self, group: int) -> pa.Table:
-        return self._read(group, compact=False)
-
     def read_compact(self, group: int) -> pa.Table:
         """As `read`, for a cache. Text and bytes that repeat a lot stay dictionaries, for `gather` to expand.
 
         Windows are sized by the footers, which count such a value once. This keeps their memory near that size.
         """
-        return self._read(group, compact=True)
+        return self.read(group, compact=True)
 
-    def _read(self, group: int, *, compact: bool) -> pa.Table:
+    def read(self, group: int, *, compact: bool = False) -> pa.Table:
         source = bisect_right(self._first_groups, group) - 1
         reader, group = self._readers[source], group - self._first_groups[source]
         index, table, added = reader.index, reader.read_compact(group) if compact else reader.read(group), {}
@@ -75,27 +67,20 @@ class _TableReader:
     def __init__(self, index: Index, storage: Storage) -> None:
         self.index, self._storage = index, storage
         self._files: dict[int, ParquetFile] = {}  # by file, the most recently used last
-        self._footer_bytes: dict[int, int] = {}
         self._lock = threading.Lock()
         self._values_repeat = True  # whether they did in the last row group that was read compactly
 
     def _open(self, file: int) -> ParquetFile:
-        index = self.index
+        index, files = self.index, self._files
         with self._lock:
-            parquet = self._files.pop(file, None)
-            self._files[file] = parquet = parquet or ParquetFile(
-                self._storage, index.root, index.files[file], index.column_mapping
-            )
-        size = parquet.open().metadata.serialized_size
+            known = files.pop(file, None)
+            parquet = known or ParquetFile(self._storage, index.root, index.files[file], index.column_mapping)
+            files[file] = parquet
+        parquet.open()
         with self._lock:
-            if file in self._files and file not in self._footer_bytes:
-                self._footer_bytes[file] = size
-                while len(self._files) > 2 and (
-                    len(self._files) > _CACHED_FOOTERS or sum(self._footer_bytes.values()) > FOOTER_BUDGET_BYTES
-                ):
-                    oldest = next(iter(self._files))
-                    del self._files[oldest]
-                    self._footer_bytes.pop(oldest, None)
+            held_bytes = 0 if known else sum(each.footer_bytes for each in files.values())
+            while len(files) > _CACHED_FOOTERS or (len(files) > 2 and held_bytes > FOOTER_BUDGET_BYTES):
+                held_bytes -= files.pop(next(iter(files))).footer_bytes
         return parquet
 
     def read(self, group: int, *, keep_dictionaries: bool = False) -> pa.Table:

@@ -3,6 +3,8 @@
 import glob
 import logging
 import os
+import random
+import time
 import uuid
 from collections.abc import Callable
 from functools import partial, reduce
@@ -12,7 +14,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import fsspec
-import tenacity
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 from headrace.config import pipeline_settings
@@ -21,10 +22,8 @@ from headrace.imports import application
 from headrace.lake import clients, file_stats, hub
 from headrace.lake.clients import OBJECT_STORES, is_denial, is_mistake
 from headrace.lake.disk_cache import DiskCache
-from headrace.lake.file_stats import BROKEN_LINK, Stat, stat_from_info
+from headrace.lake.file_stats import Stat, stat_from_info
 from headrace.urls import redact_url, scheme
-
-__all__ = ["BROKEN_LINK", "OBJECT_STORES", "AccessDenied", "BadRequest", "Stat", "Storage"]
 
 log = logging.getLogger("headrace")
 Result = TypeVar("Result")
@@ -46,7 +45,7 @@ class Storage:
     def __init__(self, config: pipeline_settings.Storage, cache: pipeline_settings.Cache) -> None:
         self.threads, self.assumes_no_log = config.threads, config.assume_no_log
         self.cache = DiskCache(Path(cache.dir), cache.disk_bytes)
-        self._config = config
+        self.options, self._retries = config.options, config.retries
         self._s3_options = clients.s3_options(config)
         self._bundled_sample = f"{application.bundled('sample')}/"
         self._modes: dict[Path, int] = {}
@@ -58,15 +57,11 @@ class Storage:
     def _mode_at(self, path: Path) -> int:
         return reduce(and_, (mode for top, mode in self._modes.items() if path.is_relative_to(top)), 0o777)
 
-    def is_anonymous(self, url: str) -> bool:
-        """Return whether a remote URL is read without credentials, so that anyone else could read it too."""
-        return clients.is_anonymous(url, self._config.options)
-
     def filesystem(self, url: str) -> tuple[fsspec.AbstractFileSystem, str]:
         """Return the file system of a URL, and the path within it."""
         if scheme(url) == "file":
             return fsspec.filesystem("file"), url
-        return clients.connect(url, self._s3_options if scheme(url) == "s3" else self._config.options)
+        return clients.connect(url, self._s3_options if scheme(url) == "s3" else self.options)
 
     def call(
         self, url: str, action: Callable[[fsspec.AbstractFileSystem, str], Result], *, may_be_denied: bool = False
@@ -75,44 +70,22 @@ class Storage:
 
         A missing file raises FileNotFoundError, and any other failure HeadraceError.
         """
-
-        def worth_retrying(state: tenacity.RetryCallState) -> bool:
-            error = state.outcome.exception() if state.outcome else None
-            if not isinstance(error, Exception) or is_mistake(error) or (may_be_denied and is_denial(error)):
-                return False
-            if is_denial(error):  # once, with a new client, in case the credentials have been renewed
-                fsspec.get_filesystem_class(scheme(url)).clear_instance_cache()
-                return state.attempt_number == 1
-            return not isinstance(error, FileNotFoundError | HeadraceError | MemoryError)
-
-        def announce(state: tenacity.RetryCallState) -> None:
-            error = state.outcome.exception() if state.outcome else None
-            log.warning(redact_url(f"Retry {state.attempt_number} of {self._config.retries} for {url}: {error}"))
-
-        try:
-            if scheme(url) == "file":
+        retries = 0
+        while True:
+            try:
                 return action(*self.filesystem(url))
-            retrying = tenacity.Retrying(
-                retry=worth_retrying,
-                stop=tenacity.stop_after_attempt(self._config.retries + 1),
-                wait=tenacity.wait_exponential(0.25, max=8) + tenacity.wait_random(0, 0.25),
-                before_sleep=announce,
-                reraise=True,
-            )
-            return retrying(lambda: action(*self.filesystem(url)))
-        except (FileNotFoundError, HeadraceError, MemoryError):
-            raise
-        except Exception as error:
-            if scheme(url) == "file" or cure_for(error):
-                message = f"Cannot use {url}: {error}."
-            elif is_mistake(error):
-                message = f"Cannot use {url}: {error}. Check the URL and storage.options."
-            elif is_denial(error):
-                message = f"Access to {url} was denied: {error}. Check the credentials and storage.options."
-            else:
-                message = f"Cannot reach {url}: {error}. Check storage.options, or raise storage.retries."
-            kind = AccessDenied if is_denial(error) else BadRequest if is_mistake(error) else HeadraceError
-            raise kind(message + cure_for(error)) from None
+            except (FileNotFoundError, HeadraceError, MemoryError):
+                raise
+            except Exception as error:
+                may_pass = scheme(url) != "file" and not is_mistake(error) and not (may_be_denied and is_denial(error))
+                if may_pass and is_denial(error):  # once, with a new client, in case the credentials have been renewed
+                    fsspec.get_filesystem_class(scheme(url)).clear_instance_cache()
+                    may_pass = not retries
+                if not may_pass or retries == self._retries:
+                    raise _explained(url, error) from None
+                log.warning(redact_url(f"Retry {retries + 1} of {self._retries} for {url}: {error}"))
+            time.sleep(0.25 * 2 ** min(retries, 5) + random.uniform(0, 0.25))
+            retries += 1
 
     def stat(self, url: str, *, may_be_denied: bool = False) -> Stat | None:
         """Return a file's size and version, or None for a folder. Raises FileNotFoundError if there is neither."""
@@ -156,10 +129,7 @@ class Storage:
 
     def walk(self, url: str) -> dict[str, Stat]:
         """List every file below a folder, by relative path. Raises if any part of it cannot be listed."""
-        if scheme(url) == "file":
-            files = self.call(url, lambda _, path: file_stats.walk_disk(path))
-        else:
-            files = self.call(url, partial(file_stats.walk_remote, scheme(url)))
+        files = self.call(url, partial(file_stats.walk, scheme(url)))
         return {name: self._with_stable_version(f"{url}/{name}", stat) for name, stat in files.items()}
 
     def read(self, url: str, start: int | None = None, end: int | None = None) -> bytes:
@@ -218,3 +188,14 @@ class Storage:
         elif self.exists(url):  # fsspec would take the name for a pattern
             for file in [url] if self.stat(url) else [f"{url}/{name}" for name in self.walk(url)]:
                 self.call(file, lambda fs, path: fs.rm_file(path))
+
+
+def _explained(url: str, error: Exception) -> HeadraceError:
+    kind = AccessDenied if is_denial(error) else BadRequest if is_mistake(error) else HeadraceError
+    if scheme(url) == "file" or cure_for(error):
+        return kind(f"Cannot use {url}: {error}.{cure_for(error)}")
+    if is_mistake(error):
+        return kind(f"Cannot use {url}: {error}. Check the URL and storage.options.")
+    if is_denial(error):
+        return kind(f"Access to {url} was denied: {error}. Check the credentials and storage.options.")
+    return kind(f"Cannot reach {url}: {error}. Check storage.options, or raise storage.retries.")

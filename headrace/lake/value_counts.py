@@ -20,8 +20,7 @@ def count_values(storage: Storage, index: Index, field: pa.Field) -> pa.Table:
 
     A row group with more than `MOST_VALUES` distinct values is summed up by that many, evenly spaced in their order.
     """
-    partitions = {key: values for key, values in index.partitions.items() if key == field.name}
-    index = replace(index, schema=pa.schema([field]), partitions=partitions, lengths=None)
+    index = replace(index, schema=pa.schema([field])).only([field.name])
     key = repr(("values", _VERSION, index.root, index.fingerprint()))
     if (cached := storage.cache.get(key)) is not None:
         return from_bytes(cached)

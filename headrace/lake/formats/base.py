@@ -19,7 +19,7 @@ class TableVersion(NamedTuple):
     table: str  # the URL of its folder
     number: int | None  # such as Delta's version or Iceberg's snapshot id; None if nothing was ever committed
     files: list[str]
-    schema: pa.Schema
+    schema: pa.Schema | None
     partitions: Mapping[str, pa.Array] = {}  # a value for each file
     deleted_rows: Mapping[str, np.ndarray] = {}  # by file, their ascending numbers in it
     column_mapping: ColumnMapping | None = None  # if columns may have been renamed

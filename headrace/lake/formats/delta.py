@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from headrace.errors import HeadraceError, first_line
-from headrace.lake.column_mapping import Column
+from headrace.lake.column_mapping import mapping_of
 from headrace.lake.formats.base import TableFormat, TableVersion, UnsupportedFeature
 from headrace.lake.globbing import Found
 from headrace.lake.partitions import is_partition
@@ -43,9 +43,7 @@ class Delta(TableFormat):
 
     def read_version(self, storage: Storage, table: str, version: int | None, found: Found) -> TableVersion | None:
         """A folder inside the table is a part of it if the table keeps its files there, or has kept them."""
-        logged = _replay(
-            storage, table, version, found.everything if table == found.root and found.everything else None
-        )
+        logged = _replay(storage, table, version, list(found.everything) if table == found.root else [])
         below, folder = found.root.removeprefix(table).split("/")[1:], f"{found.root}/"
         is_part = (
             all(map(is_partition, below))
@@ -56,22 +54,20 @@ class Delta(TableFormat):
         return logged if is_part else None
 
 
-def _replay(storage: Storage, table: str, version: int | None, listed: Iterable[str] | None) -> TableVersion:
+def _replay(storage: Storage, table: str, version: int | None, listed: list[str]) -> TableVersion:
     """Read a version, by default the newest. `listed` names all files under the table, if the caller knows them.
 
     It replays a local copy of the log, so that `deltalake` needs no client or credentials of its own.
     """
     from deltalake import DeltaTable
 
-    names = _list_log(storage, table) if listed is None else list(listed)
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder).resolve()
         (copy / LOG).mkdir()
-        log_files = _files_of_version(table, names, version)
+        log_files = _files_of_version(table, listed or _list_log(storage, table), version)
         try:
             _download(storage, table, log_files, copy)
-            sidecars = [each for name in log_files for each in _sidecars(name, (copy / name).read_bytes())]
-            _download(storage, table, sidecars, copy)
+            _download(storage, table, _sidecars(storage, str(copy), log_files), copy)
             delta = DeltaTable(copy, version)
             # deltalake 1.7 fails to flatten these if only some of the files have a deletion vector.
             actions = pa.table(delta.get_add_actions(flatten=False))
@@ -81,8 +77,7 @@ def _replay(storage: Storage, table: str, version: int | None, listed: Iterable[
             places = set(vectors["storageType"].drop_null().to_pylist() if vectors else ())
             _refuse_unsupported(table, delta, paths, places)
             if "u" in places:
-                names = list(storage.walk(table)) if listed is None else names
-                _download(storage, table, filter(_VECTOR_FILE.fullmatch, names), copy)
+                _download(storage, table, filter(_VECTOR_FILE.fullmatch, listed or storage.walk(table)), copy)
             deleted_rows = _deleted_rows(delta, copy) if places else {}
         except HeadraceError:
             raise
@@ -90,14 +85,15 @@ def _replay(storage: Storage, table: str, version: int | None, listed: Iterable[
             reason = first_line(error).replace(str(copy), table)
             raise HeadraceError(f"Cannot read the log of the Delta table {table}: {reason}") from None
         mode = delta.metadata().configuration.get("delta.columnMapping.mode", "none")
+        schema = pa.schema(delta.schema().to_arrow())
         return TableVersion(
             table=table,
             number=delta.version(),
             files=[f"{table}/{path}" for path in paths],
             partitions=_struct_fields(actions, "partition"),
             deleted_rows={f"{table}/{path}": rows for path, rows in deleted_rows.items()},
-            column_mapping=None if mode == "none" else _columns(json.loads(delta.schema().to_json()), mode),
-            schema=pa.schema(delta.schema().to_arrow()),
+            column_mapping=None if mode == "none" else mapping_of(pa.struct(schema), partial(_stored_as, mode)),
+            schema=schema,
             is_only_compacted_since=partial(_is_only_compacted, storage, table, delta.version()),
         )
 
@@ -142,21 +138,10 @@ def _deleted_rows(delta: Any, copy: Path) -> dict[str, np.ndarray]:
     return deleted_rows
 
 
-def _columns(kind: Any, mode: str) -> list[Column]:
-    """Return the fields of a type in Delta's JSON schema. `mode` says whether files are matched by `id` or `name`."""
-    if not isinstance(kind, dict):
-        return []
-    if "fields" not in kind:
-        return _columns(kind.get("elementType") or kind.get("valueType"), mode)
-    return [
-        Column(
-            name=field["name"],
-            field_id=field["metadata"]["delta.columnMapping.id"] if mode == "id" else None,
-            stored_names=[field["metadata"]["delta.columnMapping.physicalName"]],
-            fields=_columns(field["type"], mode),
-        )
-        for field in kind["fields"]
-    ]
+def _stored_as(mode: str, field: pa.Field) -> tuple[int | None, list[str]]:
+    """`mode` says whether files are matched by `id` or `name`."""
+    field_id = int(field.metadata[b"delta.columnMapping.id"]) if mode == "id" else None
+    return field_id, [field.metadata[b"delta.columnMapping.physicalName"].decode()]
 
 
 def _list_log(storage: Storage, table: str) -> list[str]:
@@ -184,41 +169,40 @@ def _whole_checkpoints(names: list[str]) -> dict[int, list[str]]:
     return {version: files[:parts] for (version, parts), files in found.items() if len(files) >= parts}
 
 
-def _sidecars(name: str, content: bytes) -> list[str]:
+def _sidecars(storage: Storage, table: str, names: list[str]) -> list[str]:
     """Return the files in which a V2 checkpoint keeps its list of data files."""
-    actions = _actions(name, content, "sidecar") if _CHECKPOINT.fullmatch(name) else []
+    actions = _actions(storage, table, filter(_CHECKPOINT.fullmatch, names), "sidecar")
     return [f"{LOG}/_sidecars/{unquote(action['path']).rpartition('/')[2]}" for action in actions]
 
 
 def _removed_files(storage: Storage, table: str) -> set[str]:
     """Return the URLs of the data files whose removal the log still remembers."""
     names = _list_log(storage, table)
-    checkpoint = [name for name in _files_of_version(table, names, None) if _CHECKPOINT.fullmatch(name)]
-    checkpoint += [sidecar for name in checkpoint for sidecar in _sidecars(name, storage.read(f"{table}/{name}"))]
-    removals = _removals(storage, table, [*checkpoint, *filter(_COMMIT.fullmatch, names)])
-    return {f"{table}/{unquote(removal['path'])}" for removal in removals}
+    newest = _files_of_version(table, names, None)
+    log_files = {*newest, *_sidecars(storage, table, newest), *filter(_COMMIT.fullmatch, names)}
+    return {f"{table}/{unquote(removal['path'])}" for removal in _actions(storage, table, log_files, "remove")}
 
 
 def _is_only_compacted(storage: Storage, table: str, newest: int, since: int) -> bool:
     """Return whether the commits after a version show that files were removed only to be written anew."""
     try:
-        removals = _removals(storage, table, (f"{LOG}/{number:020}.json" for number in range(since + 1, newest + 1)))
+        removals = _actions(storage, table, (f"{LOG}/{n:020}.json" for n in range(since + 1, newest + 1)), "remove")
     except FileNotFoundError:  # old commits are cleaned up
         return False
     return bool(removals) and not any(removal.get("dataChange", True) for removal in removals)
 
 
-def _removals(storage: Storage, table: str, names: Iterable[str]) -> list[dict[str, Any]]:
-    each = in_parallel(storage.threads, lambda name: _actions(name, storage.read(f"{table}/{name}"), "remove"), names)
-    return [action for actions in each for action in actions]
+def _actions(storage: Storage, table: str, names: Iterable[str], kind: str) -> list[dict[str, Any]]:
+    """Return the actions of one kind in these files of the log."""
 
+    def read(name: str) -> list[dict[str, Any] | None]:
+        content = storage.read(f"{table}/{name}")
+        try:
+            if name.endswith(".json"):
+                return [json.loads(line).get(kind) for line in content.splitlines() if line.strip()]
+            rows = pq.ParquetFile(pa.BufferReader(content)).read([kind])
+            return rows[kind].drop_null().to_pylist() if rows.num_columns else []
+        except (ValueError, OSError) as error:
+            raise HeadraceError(f"Cannot read {name} of a Delta table: {error}") from None
 
-def _actions(name: str, content: bytes, kind: str) -> list[dict[str, Any]]:
-    """Return the actions of one kind in a file of the log."""
-    try:
-        if name.endswith(".json"):
-            return [action for line in content.splitlines() if line.strip() and (action := json.loads(line).get(kind))]
-        rows = pq.ParquetFile(pa.BufferReader(content)).read([kind])
-        return rows[kind].drop_null().to_pylist() if rows.num_columns else []
-    except (ValueError, OSError) as error:
-        raise HeadraceError(f"Cannot read {name} of a Delta table: {error}") from None
+    return [action for actions in in_parallel(storage.threads, read, names) for action in actions if action]

@@ -5,7 +5,6 @@ import json
 import re
 from collections import defaultdict
 from types import ModuleType
-from typing import NamedTuple
 
 from headrace.config.extras import require
 from headrace.errors import HeadraceError, first_line
@@ -40,14 +39,16 @@ def _snapshots(needed_by: str) -> ModuleType:
     return iceberg_snapshot
 
 
-class _Metadata(NamedTuple):
-    name: str
-    number: int
-    table_uuid: str | None
-    has_snapshots: bool
-    earlier_files: list[str]  # a table remembers only so many
-    first_ms: int  # when the earliest of those was written
-    last_ms: int
+class _Metadata:
+    """What a metadata file says of its place in a table's history."""
+
+    def __init__(self, name: str, content: bytes) -> None:
+        fields = json.loads(gzip.decompress(content) if ".gz" in name else content)
+        self.name, self.last_ms = name, fields["last-updated-ms"]
+        self.table_uuid, self.has_snapshots = fields.get("table-uuid"), bool(fields.get("snapshots"))
+        earlier = fields.get("metadata-log") or []  # a table remembers only so many
+        self.earlier_files = [entry["metadata-file"].rpartition("/")[2] for entry in earlier]
+        self.first_ms = min([self.last_ms, *(entry["timestamp-ms"] for entry in earlier)])
 
 
 def _current_metadata(storage: Storage, table: str) -> str:
@@ -62,7 +63,7 @@ def _current_metadata(storage: Storage, table: str) -> str:
             raise _ambiguous(table, f"no metadata file {hint}, which its {_HINT} names")
     elif numbers:
         files = _latest_table(table, _last_files(storage, table, numbers))
-        candidates = [file.name for file in files if file.number == files[0].number]
+        candidates = [file.name for file in files if numbers[file.name] == numbers[files[0].name]]
     else:
         raise _ambiguous(table, "no numbered metadata file")
     if len(candidates) > 1:
@@ -84,7 +85,7 @@ def _last_files(storage: Storage, table: str, numbers: dict[str, int]) -> list[_
         if name in superseded:
             continue
         try:
-            files.append(_read(storage, table, name, numbers[name]))
+            files.append(_Metadata(name, storage.read(f"{table}/metadata/{name}")))
         except (OSError, EOFError, ValueError, LookupError, TypeError) as error:
             if files:  # an old file that has just been cleaned up, or that a failed writer left
                 continue
@@ -93,21 +94,6 @@ def _last_files(storage: Storage, table: str, numbers: dict[str, int]) -> list[_
             ) from None
         superseded.update(files[-1].earlier_files)
     return files
-
-
-def _read(storage: Storage, table: str, name: str, number: int) -> _Metadata:
-    content = storage.read(f"{table}/metadata/{name}")
-    fields = json.loads(gzip.decompress(content) if ".gz" in name else content)
-    last_ms, earlier = fields["last-updated-ms"], fields.get("metadata-log") or []
-    return _Metadata(
-        name=name,
-        number=number,
-        table_uuid=fields.get("table-uuid"),
-        has_snapshots=bool(fields.get("snapshots")),
-        earlier_files=[entry["metadata-file"].rpartition("/")[2] for entry in earlier],
-        first_ms=min([last_ms, *(entry["timestamp-ms"] for entry in earlier)]),
-        last_ms=last_ms,
-    )
 
 
 def _latest_table(table: str, files: list[_Metadata]) -> list[_Metadata]:

@@ -8,7 +8,6 @@ from uuid import UUID
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyiceberg import types
 from pyiceberg.catalog import load_catalog
 from pyiceberg.io import FileIO, InputFile
 from pyiceberg.io.pyarrow import schema_to_pyarrow
@@ -21,7 +20,7 @@ from pyiceberg.table.snapshots import Operation, ancestors_of
 from pyiceberg.transforms import IdentityTransform
 
 from headrace.errors import HeadraceError, first_line
-from headrace.lake.column_mapping import Column
+from headrace.lake.column_mapping import FIELD_ID, mapping_of
 from headrace.lake.formats.base import TableVersion, UnsupportedFeature
 from headrace.lake.schema import plain_type
 from headrace.lake.storage import Storage
@@ -127,13 +126,19 @@ def _read_snapshot(metadata: Any, files: _Files, snapshot_id: int | None, folder
         raise _unsupported(folder, "default values for the rows from before a nested field was added")
     name_mapping, urls = metadata.name_mapping(), [files.url(task.file.file_path) for task in tasks]
     keys, defaults = _values_outside_files(metadata.specs(), schema, [task.file for task in tasks])
+    stored_names = _stored_names(name_mapping.root if name_mapping else [])
+
+    def stored_as(field: pa.Field) -> tuple[int, list[str]]:
+        field_id = int(field.metadata[FIELD_ID])
+        return field_id, stored_names.get(field_id, [])
+
     return TableVersion(
         table=folder,
         number=snapshot.snapshot_id if snapshot else None,
         files=urls,
         partitions=keys,
         deleted_rows=_deleted_rows(tasks, files, threads),
-        column_mapping=_columns(schema.as_struct(), _stored_names(name_mapping.root if name_mapping else [])),
+        column_mapping=mapping_of(pa.struct(schema_to_pyarrow(schema)), stored_as),
         schema=schema_to_pyarrow(schema, include_field_ids=False),
         defaults={url: own for url, own in zip(urls, defaults, strict=True) if own},
         is_only_compacted_since=_only_compacted_since(snapshot, metadata).__contains__,
@@ -213,14 +218,3 @@ def _stored_names(mapped_fields: Sequence[Any]) -> dict[int, list[str]]:
     for field in mapped_fields:
         names |= _stored_names(field.fields)
     return names
-
-
-def _columns(kind: Any, stored_names: dict[int, list[str]]) -> list[Column]:
-    if isinstance(kind, types.ListType):
-        return _columns(kind.element_type, stored_names)
-    if isinstance(kind, types.MapType):
-        return _columns(kind.value_type, stored_names)
-    return [
-        Column(f.name, f.field_id, stored_names.get(f.field_id, []), _columns(f.field_type, stored_names))
-        for f in (kind.fields if isinstance(kind, types.StructType) else ())
-    ]

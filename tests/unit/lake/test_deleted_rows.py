@@ -7,7 +7,7 @@ from deltalake import DeltaTable, write_deltalake
 from pyiceberg.table.snapshots import Operation
 
 from headrace.errors import HeadraceError
-from headrace.lake import deleted_rows
+from headrace.lake import changes
 from tests.support import lakes
 from tests.support.runs import train_here
 from tests.support.tables import assert_same, photo_table, raw
@@ -77,7 +77,7 @@ def test_changes_to_other_rows_and_columns_do_not(delta, tmp_path, change, caplo
 
 
 def test_a_compaction_is_told_from_the_log_alone(delta, iceberg, tmp_path, monkeypatch):
-    monkeypatch.setattr(deleted_rows, "_MOST_COMPARED_ROWS", 0)
+    monkeypatch.setattr(changes, "_MOST_COMPARED_ROWS", 0)
     resume_delta, resume_iceberg = begin(tmp_path / "t"), begin(iceberg.location())
     delta.optimize.compact()
     iceberg.overwrite(rows(*range(6)))
