@@ -96,13 +96,13 @@ def model(saved: Stored) -> Stored:
     return missing | saved
 
 
-def earlier_snapshot_recipes(steps: Stored, file_versions: Container[str]) -> list[Stored]:
+def earlier_snapshot_recipes(steps: Stored, unknown: Container[str]) -> list[Stored]:
     """The recipes from which the releases made the key of the snapshot that has these `steps` today.
 
-    They left out the entries named in `file_versions`, which stand for the image files behind path cells, and they
-    noted `data.confine_paths=true`.
+    They left out the entries named in `unknown`, which stand for the image files behind path cells and the fingerprints
+    of the user's steps, and they noted `data.confine_paths=true`.
     """
     if not isinstance(steps.get("data"), list):  # it holds no images, so its key is the same
         return []
-    plain = {name: value for name, value in steps.items() if name not in file_versions}
+    plain = {name: value for name, value in steps.items() if name not in unknown}
     return [plain, plain | {"data": [*plain["data"], "confined"]}]

@@ -73,6 +73,8 @@ class FieldSamples(Samples):
         if unknown := arguments.keys() - {name for field in self.fields.values() for name in field.arguments()}:
             raise TypeError(f"it got an unexpected keyword argument {min(unknown)!r}")
         trained = context.training.fields if context.training else {}
+        of_fields = {name: value for field in self.fields.values() for name, value in field.padding.items()}
+        own_padding = {name: value for name, value in self.padding.items() if of_fields.get(name, ...) is not value}
         self.fields = dict(self.fields)
         for name, field in self.fields.items():
             own = {key: arguments[key] for key in field.arguments() if arguments.get(key) is not None}
@@ -82,8 +84,9 @@ class FieldSamples(Samples):
         self.padding = {name: value for field in fields for name, value in field.padding.items()}
         if len(self.padding) < sum(len(field.padding) for field in fields):
             raise HeadraceError(f"Two of the fields {', '.join(self.fields)} make the same array. Leave one out.")
-        self.narrow = tuple(name for field in fields for name in field.narrow)
-        self.counters = tuple(name for field in fields for name in field.counters)
+        self.padding |= own_padding  # a subclass may make arrays of its own
+        self.narrow += tuple(name for field in fields for name in field.narrow if name not in self.narrow)
+        self.counters += tuple(name for field in fields for name in field.counters if name not in self.counters)
         self.cost = Cost(sum(field.cost.seconds for field in fields), sum(field.cost.bytes for field in fields))
         self.gil_share = max(field.gil_share for field in fields)
         self.hint_bytes = max(field.hint_bytes for field in fields)
@@ -99,7 +102,7 @@ class FieldSamples(Samples):
             for role, column in field.with_columns(named).columns().items():
                 if columns.setdefault(role, column) != column:
                     raise HeadraceError(f"A task has one {role}, but its fields read {columns[role]} and {column}.")
-        return columns
+        return super().columns_read(named) | columns  # a subclass may have added roles
 
     @classmethod
     def columns_if_present(cls, named: Mapping[str, str]) -> tuple[str, ...]:

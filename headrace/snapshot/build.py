@@ -11,6 +11,7 @@ from typing import Any
 from headrace import migrate
 from headrace.batching.bad_rows import BadRowLog
 from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.targets import recipe_entries
 from headrace.engine import make_engine
 from headrace.errors import Damaged, HeadraceError
 from headrace.images.paths import FileVersions
@@ -71,13 +72,16 @@ def _find_or_build(
     recipe = samples.static_recipe() | {"spread": spread}
     files = {name: value for name, value in recipe.items() if isinstance(value, FileVersions)}
     recipe |= {name: versions.digest for name, versions in files.items()}
+    code = recipe_entries("snapshot.steps", settings.snapshot.steps)
+    del code["snapshot.steps"]
+    recipe |= code
     folder = f"{settings.snapshot.dir}/{fingerprint(index, recipe)}"
-    # A release's snapshot serves a resumed run, and any other if none of the image files is newer than it.
-    for earlier_recipe in migrate.earlier_snapshot_recipes(recipe, files):
+    # A release's snapshot serves a resumed run, and any other unless an image file or the user's code may be newer.
+    for earlier_recipe in migrate.earlier_snapshot_recipes(recipe, {*files, *code}):
         earlier = f"{settings.snapshot.dir}/{fingerprint(index, earlier_recipe)}"
         if storage.exists(f"{earlier}/{MANIFEST}", may_be_denied=True) and not _is_complete(storage, folder):
             built_at = storage.call(f"{earlier}/{MANIFEST}", lambda fs, path: fs.modified(path)).timestamp()
-            if is_resumed or all(versions.changed_at <= built_at for versions in files.values()):
+            if is_resumed or (not code and all(versions.changed_at <= built_at for versions in files.values())):
                 folder = earlier if _is_complete(storage, earlier) else folder
     keep_private(storage, folder, files_read(storage, settings, [index]), is_ours=True)
     if not _is_complete(storage, folder):

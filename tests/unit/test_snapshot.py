@@ -193,3 +193,17 @@ def test_a_snapshot_leaves_the_batches_of_any_order_as_they_are(jobs_here, token
     for step in (0, 3, source.steps_per_epoch):
         assert_same(stored.batch(step), source.batch(step))
     assert_same(stored.validation.batch(0), source.validation.batch(0))
+
+
+BRIGHTNESS = {"divisor": 1}
+
+
+def dimmed(image):
+    return image // BRIGHTNESS["divisor"]
+
+
+def test_a_snapshot_is_built_anew_when_a_value_that_its_step_uses_has_changed(table, jobs_here, monkeypatch):
+    step = f"snapshot.steps=[{{_target_: {__name__}.dimmed}}]"
+    before = snapshot(table, step).batch(0)["image"]
+    monkeypatch.setitem(BRIGHTNESS, "divisor", 4)
+    assert snapshot(table, step).batch(0)["image"].mean() == pytest.approx(before.mean() / 4, rel=0.05)

@@ -16,12 +16,13 @@ from ray.tune.schedulers import ASHAScheduler
 
 from headrace.background import in_background, until_done
 from headrace.config.extras import require
+from headrace.config.targets import code_digests
 from headrace.config.training_settings import RunSettings, Tune
 from headrace.engine import ray_engine
 from headrace.errors import HeadraceError, last_line
 from headrace.lake import folder_lock
 from headrace.pipeline.pipeline import build_pipeline
-from headrace.pipeline.recipe import table_recipe
+from headrace.pipeline.recipe import as_json, table_recipe
 from headrace.samples.tables import index_tables
 from headrace.urls import redact_settings
 from pipelines.cluster import monitor
@@ -54,6 +55,9 @@ def _trial_name(values: dict[str, Any], settings: RunSettings, table: str) -> st
     decisive = redact_settings(settings.model_dump(mode="json", include=sections))
     # These are written as they were when the oldest searches named their trials, which must still be found.
     recipe = {name: value for name, value in table_recipe(settings).items() if value or name not in _NAMED_IF_SET}
+    recipe = as_json({name: value for name, value in recipe.items() if value != "auto"})
+    code = code_digests([settings.task.samples, recipe.get("snapshot.steps"), settings.batch_steps], "task.samples")
+    recipe |= {f"the code of {name}": digest for name, digest in code.items()}
     if settings.snapshot.enabled:
         recipe["snapshot.size"] = settings.snapshot.size
     identity = json.dumps([values, decisive, recipe, table], sort_keys=True, default=str)

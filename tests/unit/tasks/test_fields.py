@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import headrace
-from headrace import FieldSamples, Samples, fields
+from headrace import FieldSamples, Made, Samples, fields
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
 from headrace.tasks.classify import Classify
@@ -114,3 +114,32 @@ def test_a_field_is_frozen_and_declares_only_settings_that_exist(name):
 def test_what_makes_a_row_bad_is_in_the_recipe_only_if_bad_rows_are_replaced(table, limit):
     assert recipe(table, limit) == recipe(table)
     assert recipe(table, limit, "data.max_bad_rows=1") != recipe(table, "data.max_bad_rows=1")
+
+
+class WithIds(Classify):
+    roles = (*Classify.roles, "number")
+    padding = {**Classify.padding, "number": -7}  # noqa: RUF012
+
+    def make(self, rows, keys):
+        return super().make(rows, keys) | Made({"number": rows.column(self.columns["number"]).to_numpy()}, {})
+
+
+def test_a_subclass_of_a_built_in_task_may_add_a_role_and_an_array(table):
+    typed = [f"task.samples._target_={__name__}.WithIds", "+data.columns.number=id", "loader.batch_size=50"]
+    assert photos(table, *typed, "shuffle.enabled=false").batch(2)["number"][18:22].tolist() == [118, 119, -7, -7]
+
+
+@dataclasses.dataclass(frozen=True)
+class Keyed(fields.Field):
+    api_key: str = ""
+
+
+class WithKey(FieldSamples):
+    fields = {"id": Keyed()}  # noqa: RUF012
+
+
+def test_a_fields_secret_stays_out_of_the_state(table):
+    pipe = headrace.load(
+        f"data.path={table}", f"task.samples._target_={__name__}.WithKey", "+task.samples.api_key=sesame"
+    )
+    assert "sesame" not in str(pipe.pins())
