@@ -103,10 +103,8 @@ def walk(value: Any) -> Iterator[Target]:
     """Yields every target in a config value, nested ones too."""
     if isinstance(value, dict) and "_target_" in value:
         yield value
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from walk(item)
 
 

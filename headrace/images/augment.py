@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
-from operator import ge
 from typing import Any
 
 import numpy as np
@@ -64,8 +63,9 @@ class Augmenter:
 
     def _is_idle(self, op: Op) -> bool:
         """Padding that cannot act would still keep the crop after it out of the view."""
-        last = self.ops[-1] if self.ops else None
-        return isinstance(op, PadForCrop) and isinstance(last, Resize) and all(map(ge, last.least_size, op.least))
+        if not (isinstance(op, PadForCrop) and self.ops and isinstance(resize := self.ops[-1], Resize)):
+            return False
+        return bool(np.greater_equal(resize.least_size, op.least).all())
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the built transforms out of a pickle: each process builds them for itself."""

@@ -83,10 +83,8 @@ class Crop(Op):
         """Returns the part of each image that is kept. Raises TransformError if an image is too small."""
         room = sizes - (self.height, self.width)
         if (too_small := np.flatnonzero(room.min(axis=1) < 0)).size:
-            height, width = sizes[too_small[0]]
-            raise TransformError(
-                too_small[0], f"a crop of {self.width}×{self.height} does not fit in {width}×{height} pixels"
-            )
+            height, width = sizes[place := too_small[0]]
+            raise TransformError(place, f"a crop of {self.width}×{self.height} does not fit in {width}×{height} pixels")
         centred = np.rint(room / 2).astype(np.int64) if self.rounds_to_even else room // 2
         corners = integers_up_to(room, uniform(keys, 2)) if self.random else centred
         return np.hstack([corners, sizes - room])

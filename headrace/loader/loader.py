@@ -239,15 +239,10 @@ class Loader:
             # Checked no sooner, since it starts CUDA, after which FSDP would not choose each rank's GPU.
             if self._device.type == "cuda" and (problem := why_unusable()):
                 raise HeadraceError(f"device={str(self._device)!r}: this machine {problem}")
-            pipe, count_bad_rows = self.pipe, partial(_count_and_tell, self._bad_row_log)
+            pipe, count = self.pipe, partial(_count_and_tell, self._bad_row_log)
+            engine, split = local_engine(pipe.settings, pipe.storage), replace(pipe.split, pads=self._pad)
             endless = replace(pipe.step_range(), start_step=step, stop_step=sys.maxsize)
-            stream = local_engine(pipe.settings, pipe.storage).open_stream(
-                [replace(pipe.split, pads=self._pad)],
-                endless,
-                self._world(),
-                count_bad_rows=count_bad_rows,
-                workers=self._workers,
-            )
+            stream = engine.open_stream([split], endless, self._world(), count_bad_rows=count, workers=self._workers)
             self._running = _Running(stream, step, pipe, self._device, normalize=self._normalize)
         return self._running
 
@@ -263,9 +258,7 @@ def _checked_device(device: torch.device | str | int | None) -> torch.device:
 
 
 def _count_and_tell(bad_row_log: BadRowLog, bad_rows: list[BadRowRecord]) -> None:
-    new = [bad for bad in bad_rows if (bad.split, bad.row_id) not in bad_row_log.bad_rows]
-    bad_row_log.add(bad_rows)
-    for bad in dict.fromkeys(new):
+    for bad in bad_row_log.add(bad_rows):
         log.warning(f"Bad row {bad.row} of {bad.file} is left out: {bad.reason}.")
 
 
