@@ -151,13 +151,23 @@ def recipe_entries(setting: str, value: Any, saved: Mapping[str, Any] | None = N
     saved, named = saved or {}, [{"_target_": own["_target_"]} for own in walk(value) if INSTANCE not in own]
     live = [target for target in walk(value) if isinstance(target.get(INSTANCE), Transform)]
     has_reprs = any(target.get(INSTANCE) for target in walk(saved.get(setting)))
+    objects = []
 
-    def printed(own: Any) -> str | None:
-        is_left_out = isinstance(own, Transform) and not has_reprs
-        return None if is_left_out else re.sub(r" at 0x\w+|__mp_main__\.|__main__\.", "", repr(own))
+    def printed(own: Any) -> Any:
+        text = re.sub(r" at 0x\w+|__mp_main__\.|__main__\.", "", repr(own))
+        if isinstance(own, Transform):
+            return text if has_reprs else None
+        if json.dumps(text) in json.dumps(saved.get(setting)):
+            return text
+        if isinstance(own, set | frozenset):
+            return sorted(own, key=repr)
+        objects.append(own)
+        return f"an object of class {type(own).__name__}"
 
     plain = json.loads(json.dumps(value, default=printed))
     code = {name: fingerprint(own) for name, own in _users_code(named, setting)}
+    if objects:
+        code[f"the objects in {setting}"] = fingerprint(objects)
     for number, target in enumerate(live, 1):
         code[f"{target['_target_']} (object {number} in {setting})"] = target[INSTANCE].fingerprint
     for name, digest in code_digests([named, live], setting).items() if saved else ():

@@ -4,15 +4,17 @@ Source text would not do: an interpreter keeps none, and a file may have been ed
 """
 
 import dis
+import inspect
 import re
 from bisect import bisect_left
+from collections import Counter
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
 # The methods by which a cache or a log grows.
-MUTATORS = ("__setitem__", "add", "append", "appendleft", "clear", "extend", "pop", "popitem", "setdefault", "update")
+MUTATORS = ("__setitem__", "add", "append", "appendleft", "clear", "extend", "pop", "popitem", "setdefault")
 
 # These depend on the layout of the source, or on where a module was imported.
 _IGNORED = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
@@ -27,7 +29,7 @@ _SYNONYMS = {
 class Instruction(NamedTuple):
     name: str
     argument: Any
-    start: tuple[int | None, int | None] = (None, None)  # the line and column at which its expression starts
+    start: tuple[int, int] = (0, 0)  # the line and column at which its expression starts
 
 
 class Step(NamedTuple):
@@ -44,6 +46,7 @@ class Use(NamedTuple):
     is_global: bool
     path: tuple[Step, ...] = ()
     assignment: str | None = None  # "=", or "+=" for any augmented one
+    is_called: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -53,7 +56,7 @@ def instructions(code: CodeType) -> list[Instruction]:
     kept = [own for own in bytecode if own.opname not in _IGNORED]
     offsets, listed = [own.offset for own in kept], []
     for own in kept:
-        start, argument = (own.positions.lineno, own.positions.col_offset), own.argval
+        start, argument = (own.positions.lineno or 0, own.positions.col_offset or 0), own.argval
         if own.opcode in dis.hasconst:
             argument = code.co_consts[own.arg]
         elif own.opcode in dis.hasjrel:
@@ -70,42 +73,66 @@ def instructions(code: CodeType) -> list[Instruction]:
 
 @lru_cache(maxsize=1024)
 def uses(code: CodeType) -> list[Use]:
-    """Each use of a variable, in the code and in the functions and comprehensions that it defines."""
-    listed, found = instructions(code), []
-    rebound = {own.argument for own in listed if own.name in ("STORE_FAST", "STORE_DEREF")} - set(code.co_freevars)
-    for number, (name, argument, _) in enumerate(listed):
-        if name in ("LOAD_DEREF", "LOAD_FAST") and argument in rebound:  # a path may start from another value by now
-            found.append(Use(argument, is_global=False))
-        elif name in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST"):
-            found.append(Use(argument, name == "LOAD_GLOBAL", *_path(listed, number)))
-        elif name == "STORE_GLOBAL" or (name == "STORE_DEREF" and argument in code.co_freevars):
-            found.append(Use(argument, name == "STORE_GLOBAL", assignment="="))
-        elif isinstance(argument, CodeType):
+    """Each use of a variable, in the code and in the functions and comprehensions that it defines.
+
+    After `args = self.args`, a use of `args` is one of `self.args`. An assignment that is computed from the old value,
+    as in `self.table = self.table.to(device)`, is left out, so that the old value counts.
+    """
+    listed, found, reads = instructions(code), [], list[tuple[tuple[int, int], Use]]()
+    stores = Counter(own.argument for own in listed if own.name in ("STORE_FAST", "STORE_DEREF"))
+    named, starred, options = inspect.getargs(code)
+    rebound = {options, *(stores.keys() & {*named, starred})}  # `**options` is a copy, so writing to it leaves no state
+    aliases, made_from = dict[str, Use](), dict[str, list[Use]]()
+    for number, (name, argument, start) in enumerate(listed):
+        if isinstance(argument, CodeType):
             found += [use for use in uses(argument) if use.is_global or use.variable in argument.co_freevars]
+        if not re.fullmatch("(LOAD|STORE)_(FAST|DEREF|GLOBAL)", name):
+            continue
+        assigned = [use for at, use in reads if at > start]  # a right side runs first, but is written last
+        use, following = Use(argument, "GLOBAL" in name), listed[number]
+        if "STORE" in name and not use.is_global and argument not in code.co_freevars:
+            made_from[argument] = assigned
+            continue
+        if "STORE" in name:
+            use = use._replace(assignment="=")
+        elif argument not in rebound:  # or a path may start from another value by now
+            use, following = _extended(aliases.get(argument, use), listed[number:])
+        reads += [(start, own) for own in (use, *made_from.get(argument, ()))]
+        if following.name == "STORE_FAST" and stores[following.argument] == 1 and following.argument not in rebound:
+            aliases[following.argument] = use
+        elif not any(_is_replaced(old, use) for old in assigned):
+            found.append(use)
     return found
 
 
-def _path(listed: list[Instruction], load: int) -> tuple[tuple[Step, ...], str | None]:
-    """The steps from the variable that instruction number `load` loads, and any assignment to the last."""
-    path, end = list[Step](), load + 1
-    while True:
-        first, second = listed[end], listed[min(end + 1, len(listed) - 1)]
-        if first.name == "LOAD_ATTR":
-            path, end = [*path, Step(first.argument)], end + 1
-        elif (first.name, second.name) == ("LOAD_CONST", "BINARY_SUBSCR"):
-            path, end = [*path, Step(first.argument, is_item=True)], end + 2
-        else:
-            break
+def _is_replaced(old: Use, use: Use) -> bool:
+    """Whether `use` assigns to what `old` reads."""
+    path = tuple(takewhile(lambda step: step.key != "__setitem__", use.path))
+    is_assignment = use.assignment == "=" or path != use.path
+    return is_assignment and (old.variable, old.path[: len(path)]) == (use.variable, path)
+
+
+def _extended(use: Use, listed: list[Instruction]) -> tuple[Use, Instruction]:
+    """Adds what is done to the variable that the first instruction loads. Also gives the instruction after its path."""
+    (load, *rest), path, assignment = listed, list(use.path), None
+    while rest[0].name == "LOAD_ATTR" or (rest[0].name, rest[1].name) == ("LOAD_CONST", "BINARY_SUBSCR"):
+        path.append(Step(rest[0].argument, is_item=rest[0].name == "LOAD_CONST"))
+        del rest[: 2 if path[-1].is_item else 1]
+    first, second = rest[:2]
     # What else is done to this expression, short of calling it. A store starts at the same column as its target.
-    same_start = (own for own in listed[end : end + 64] if own.start == listed[load].start and own.start[1] is not None)
+    same_start = [own for own in rest[:64] if own.start == load.start and own.name not in ("KW_NAMES", "LOAD_CONST")]
     later = list(takewhile(lambda own: "CALL" not in own.name, same_start))
-    stores = {own.name for own in later} & {"STORE_ATTR", "STORE_SUBSCR"}
+    stores, is_called = {own.name for own in later} & {"STORE_ATTR", "STORE_SUBSCR"}, bool(same_start) and not later
     if first.name == "STORE_ATTR":
-        return (*path, Step(first.argument)), "="
-    if stores and (first.name, second.name) == ("COPY", "LOAD_ATTR"):
-        return (*path, Step(second.argument)), "+="
-    if stores and first.name == "LOAD_CONST" and second.name in ("STORE_SUBSCR", "COPY"):
-        return (*path, Step(first.argument, is_item=True)), "+=" if second.name == "COPY" else "="
-    if stores or any(own.name == "LOAD_ATTR" and own.argument in MUTATORS for own in later):
+        path, assignment = [*path, Step(first.argument)], "="
+    elif stores and (first.name, second.name) == ("COPY", "LOAD_ATTR"):
+        path, assignment = [*path, Step(second.argument)], "+="
+    elif stores and first.name == "LOAD_CONST" and second.name in ("STORE_SUBSCR", "COPY"):
+        path, assignment = [*path, Step(first.argument, is_item=True)], "+=" if second.name == "COPY" else "="
+    elif stores or any(own.name == "LOAD_ATTR" and own.argument in MUTATORS for own in later):
         path.append(Step("__setitem__"))
-    return tuple(path), None
+    elif is_called and first.name == "LOAD_CONST" and path and path[-1].key in ("get", "pop", "setdefault"):
+        after_key = next(own for own in rest[1:] if own.start <= first.start)
+        if after_key.start == load.start:  # which is the call, so the constant is the whole key
+            path[-1], is_called = Step(first.argument, is_item=True), False
+    return Use(use.variable, use.is_global, tuple(path), assignment, is_called), first

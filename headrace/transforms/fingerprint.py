@@ -4,18 +4,18 @@ It is the same in every process of one program, which a hash of a pickle is not.
 
 - Only what the code reads counts. A function that reads `args.size` does not depend on `args.rank`.
 - What the code itself writes is its *state*, such as a counter or a cache, and does not count. Nor do random
-  generators, files, locks, loggers, devices and secrets.
+  generators, files, locks, loggers and devices.
 - A library's code counts by its name, and its objects by their attributes.
 """
 
 import copyreg
 import inspect
-import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
-from enum import Enum
 from functools import cache, cached_property, partial
 from hashlib import sha256
+from itertools import filterfalse
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -23,25 +23,15 @@ import numpy as np
 
 from headrace.imports import application
 from headrace.transforms.bytecode import MUTATORS, Step, instructions, uses
-from headrace.urls import HIDDEN, redact_settings, redact_url
+from headrace.transforms.values import is_resource, stand_in
+from headrace.urls import redact_url
 
 # A transform in one of these packages is not the user's own code.
 LIBRARIES = ("albumentations", "headrace", "timm", "torch", "torchvision")
 
-# The classes whose objects belong to one process, by the start of their dotted names.
-_RESOURCES = (
-    *("random.", "numpy.random.", "torch._C.Generator", "torch.device", "os._Environ", "logging.", "loguru.", "tqdm."),
-    *("threading.", "multiprocessing.", "concurrent.", "queue.", "botocore.", "fsspec.", "requests.", "ray."),
-)
-_TOKENIZER_PARTS = ("model", "normalizer", "pre_tokenizer", "post_processor")
-_TOKENIZER_SETTINGS = (
-    *("added_tokens_decoder", "special_tokens_map", "split_special_tokens", "chat_template"),
-    *("model_max_length", "model_input_names", "padding_side", "truncation_side"),
-)
 _CONTAINERS = (MutableMapping, MutableSequence, MutableSet, np.ndarray)
 _WHOLE = object()  # in place of a key: all of a container is state
 _MOST_DEPTH = 80
-_MOST_MAPPED_BYTES = 2**26  # a larger array on disk is sampled
 
 
 def fingerprint(function: Any) -> str:
@@ -62,19 +52,6 @@ def _name(code: Any) -> str:
     return f"{str(code.__module__).partition('.')[0]}.{code.__qualname__}".replace("__mp_main__", "__main__")
 
 
-def _is_of(value: Any, classes: str | tuple[str, ...]) -> bool:
-    """As `isinstance`, by the start of a dotted name, so that no library need be imported."""
-    return any(f"{kind.__module__}.{kind.__qualname__}".startswith(classes) for kind in type(value).__mro__)
-
-
-def _is_resource(value: Any) -> bool:
-    return isinstance(value, Iterator) or _is_of(value, _RESOURCES)
-
-
-def _is_secret(name: Any, value: Any) -> bool:
-    return isinstance(value, str) and redact_settings({name: ""})[name] == HIDDEN
-
-
 def _is_users(module: str, home: str) -> bool:
     """Whether a module's code counts. An installed package's does only if it is `home`, the transform's own."""
     package = module.partition(".")[0]
@@ -90,7 +67,8 @@ class _Walk:
 
     def __init__(self, root: Any, state: dict[tuple[int, Any], Any]) -> None:
         module = str(getattr(innermost(root), "__module__", ""))
-        self._is_users, self._state = cache(partial(_is_users, home=module.partition(".")[0])), state
+        self._is_users = cache(partial(_is_users, home=module.partition(".")[0]))
+        self._state = self._writes = state
         # Paths are taken relative to the code, which may move.
         file = getattr(sys.modules.get(module), "__file__", None) if self._is_users(module) else None
         self._folder = (file or "").rpartition("/")[0]
@@ -119,7 +97,7 @@ class _Walk:
         return self._digests.get(key, ["too deep"])[0]
 
     def _parts(self, value: Any) -> Iterable[str]:
-        kind, torch = type(value), sys.modules.get("torch")
+        kind = type(value)
         if isinstance(value, FunctionType | MethodType | partial) or (callable(value) and _stated(value)):
             return [self.call(value)]
         if isinstance(value, CodeType):
@@ -128,69 +106,52 @@ class _Walk:
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, ModuleType):
-            return [value.__name__.replace("__mp_main__", "__main__")]
+            return [self._once(self._module, vars(value)) if self._is_users(value.__name__) else value.__name__]
         if isinstance(value, BuiltinMethodType):
-            return [value.__qualname__, self.digest(value.__self__)]
+            owner: Any = value.__self__
+            is_loop = isinstance(owner, dict) and value.__name__ in ("items", "keys", "values")
+            return [value.__qualname__, *(self._entries(owner, owner.items()) if is_loop else [self.digest(owner)])]
         if isinstance(value, property | cached_property):
             return [self.digest(_getter(value))]
-        if _is_resource(value) or (id(value), _WHOLE) in self._state:
+        if is_resource(value) or (id(value), _WHOLE) in self._state:
             return []
-        if isinstance(value, bytes | bytearray):
-            return [sha256(value).hexdigest()]
-        if isinstance(value, os.PathLike):
-            return [self.digest(os.fspath(value))]
-        if isinstance(value, Enum):
-            return [value.name, self.digest(value.value)]
-        if isinstance(value, np.ndarray):
-            return self._array(value)
-        if torch and isinstance(value, torch.Tensor):
-            as_bytes = value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
-            return [f"{value.dtype}{value.shape}", *self._array(as_bytes.numpy())]
+        if (plainer := stand_in(value)) is not None:
+            return [self.digest(plainer)]
         if isinstance(value, set | frozenset):
             return ["set", *sorted(map(self.digest, value))]
         if not self._is_users(kind.__module__):
             if isinstance(value, staticmethod | classmethod) or "__wrapped__" in getattr(value, "__dict__", ()):
                 return [self.digest(value.__wrapped__)]
-            if isinstance(value, Mapping):
-                return self._entries(value, value.items())
+            if isinstance(value, Mapping) and not isinstance(value, defaultdict):
+                return self._mapping(value, value)
             if isinstance(value, tuple | MutableSequence):
                 return [kind.__name__, *map(self.digest, value)]
-        if _is_of(value, "transformers.tokenization_utils_base.PreTrainedTokenizerBase"):
-            return self._tokenizer(value)
-        if _is_of(value, "albumentations.core.utils.DataProcessor"):  # the rest is the labels that it last saw
-            return [self.digest(value.params)]
         return self._object(value)
 
-    def _array(self, array: np.ndarray) -> list[str]:
-        if array.dtype.hasobject:
-            return [self.digest(array.tolist())]
-        is_sampled = isinstance(array, np.memmap) and array.nbytes > _MOST_MAPPED_BYTES
-        values = array.flat[:: array.size // 1024 + 1] if is_sampled else np.ascontiguousarray(array).reshape(-1)
-        return [f"{array.dtype}{array.shape}", sha256(values.view(np.uint8).data).hexdigest()]
+    def _entries(self, owner: Any, entries: Iterable[tuple[Any, Any]]) -> Iterator[str]:
+        for key, value in list(entries):
+            if (id(owner), key) not in self._state and not is_resource(value):
+                yield f"{self.digest(key)}: {self.digest(value)}"
 
-    def _tokenizer(self, tokenizer: Any) -> Iterable[str]:
-        """Leaves out its folder, and the padding and truncation of its last call."""
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
-            parts = [getattr(backend, name) for name in _TOKENIZER_PARTS]
-        else:
-            options = {name: value for name, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
-            parts = [type(tokenizer), tokenizer.get_vocab(), options | {"is_local": None, "local_files_only": None}]
-        return map(self.digest, [*parts, *(getattr(tokenizer, name, None) for name in _TOKENIZER_SETTINGS)])
+    def _mapping(self, owner: Any, items: Mapping[Any, Any]) -> Iterable[str]:
+        """Order counts in a dict of steps or of replacements. Any other may have been filled from a set."""
+        entries, values = self._entries(owner, items.items()), filterfalse(inspect.ismethod, items.values())
+        return entries if any(callable(own) or isinstance(own, str) for own in values) else sorted(entries)
 
-    def _entries(self, owner: Any, entries: Iterable[tuple[Any, Any]], *, are_named: bool = False) -> list[str]:
-        """Order counts only in a dict of steps, since any other may have been filled from a set."""
-        kept = [(key, own) for key, own in entries if (id(owner), key) not in self._state and not _is_secret(key, own)]
-        digests = [f"{self.digest(key)}: {self.digest(value)}" for key, value in kept]
-        has_steps = any(callable(value) and not inspect.ismethod(value) for _, value in kept)
-        return digests if has_steps and not are_named else sorted(digests)
+    def _module(self, names: dict[str, Any]) -> list[str]:
+        """All that it holds. What its functions write is no state, since they may only be there to set it up."""
+        writes, self._writes = self._writes, {}
+        digests = sorted(self._entries(names, (pair for pair in names.items() if pair[0][:2] != "__")))
+        self._writes = writes
+        return digests
 
     def _class(self, kind: type, left_out: str | None = None) -> list[str]:
         if not self._is_users(kind.__module__):
             return [_name(kind)]
-        members = {name: own for name, own in vars(kind).items() if name[:2] != "__" or inspect.isfunction(own)}
-        counted = [pair for pair in members.items() if pair[0] not in (left_out, "__annotate_func__")]
+        members = [(name, own) for name, own in vars(kind).items() if name[:2] != "__" or inspect.isfunction(own)]
+        counted = [pair for pair in members if pair[0] not in (left_out, "__annotate_func__")]
         bases = [self._once(self._class, base, left_out) for base in kind.__bases__]
-        return [*bases, *self._entries(kind, counted, are_named=True)]
+        return [*bases, *sorted(self._entries(kind, counted))]
 
     def _object(self, value: Any) -> Iterator[str]:
         """Its class, and what a pickle would hold of it, less its state."""
@@ -206,11 +167,11 @@ class _Walk:
             return
         _, arguments, attributes, items, entries = (*reduced, None, None, None)[:5]
         yield self.digest([[own for own in arguments or () if own is not kind], list(items or ())])
-        yield from self._entries(value, entries or ())
+        yield from self._mapping(value, dict(entries or ()))
         for own in attributes if isinstance(attributes, tuple) else [attributes]:  # a dict, and one of slots
             if isinstance(own, dict):
                 stored = [pair for pair in own.items() if not _getter(inspect.getattr_static(kind, str(pair[0]), None))]
-                yield from self._entries(value, stored, are_named=True)
+                yield from sorted(self._entries(value, stored))
             elif own is not None:
                 yield self.digest(own)
 
@@ -228,7 +189,7 @@ class _Walk:
 
     def call(self, function: Any, /, *given: Any, **keywords: Any) -> str:
         """The digest of calling a function with these arguments, and with others that are not known."""
-        if stated := _stated(function):
+        if stated := _stated(function := self._method(function)):
             return stated
         if isinstance(function, partial):
             return self.call(function.func, *function.args, *given, **function.keywords | keywords)
@@ -236,16 +197,23 @@ class _Walk:
             return self.call(function.__func__, function.__self__, *given, **keywords)
         if isinstance(function, FunctionType):
             return self._once(self._function, function, keywords or None, *given)
-        method = inspect.getattr_static(type(function), "__call__", None)
-        if isinstance(method, FunctionType) and self._is_users(method.__module__):
-            return self.call(method, function, *given, **keywords)
         return self.digest([function, given, keywords])
+
+    def _method(self, value: Any) -> Any:
+        """The user's method that a call of an object runs, or else the object."""
+        method = inspect.getattr_static(type(value), "__call__", None)
+        if getattr(method, "__module__", None) == "torch.nn.modules.module":
+            has_hooks = value._forward_hooks or value._forward_pre_hooks or "forward" in vars(value)
+            method = None if has_hooks else inspect.getattr_static(type(value), "forward")
+        is_users = isinstance(method, FunctionType) and self._is_users(method.__module__)
+        return MethodType(method, value) if method and is_users and not _stated(value) else value
 
     def _function(self, function: FunctionType, keywords: dict[str, Any] | None, *given: Any) -> Iterator[str]:
         code, keywords = function.__code__, keywords or {}
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if wrapped := vars(function).get("__wrapped__"):
             yield self.call(wrapped, *given, **keywords)
+            yield self.digest(vars(function).get("registry"))  # of `singledispatch`
         if not self._is_users(function.__globals__.get("__name__", "")):
             if not wrapped:
                 closed_over = [self._follow(cell, [Step("cell_contents")]) for cell in cells.values()]
@@ -253,12 +221,13 @@ class _Walk:
             return
         bound = inspect.signature(function, follow_wrapped=False).bind_partial(*given, **keywords)
         bound.apply_defaults()
-        own_copies = [name for name, own in bound.signature.parameters.items() if own.kind is own.VAR_KEYWORD]
-        yield self.digest([code, *map(bound.arguments.pop, own_copies)])  # so writing to `**options` is no state
+        yield self.digest(code)
         if "super" in code.co_names:
             yield self.digest(given[:1])
         owner: Any
-        for variable, is_global, path, assignment in uses(code):
+        for variable, is_global, path, assignment, is_called in uses(code):
+            if is_global and variable in ("eval", "globals"):
+                yield self._once(self._module, function.__globals__)
             if is_global and not variable.startswith("__"):  # `__name__` and `__file__` differ between processes
                 owner, first = function.__globals__, Step(variable, is_item=True)
             elif variable in cells:
@@ -268,7 +237,7 @@ class _Walk:
             else:
                 continue
             value = self._follow(owner, [first, *path], assignment)
-            yield "" if _is_secret(path[-1].key if path else variable, value) else f"{variable}: {self.digest(value)}"
+            yield f"{variable}: {self.digest(self._method(value) if is_called else value)}"
 
     def _follow(self, value: Any, path: Iterable[Step], assignment: str | None = None) -> Any:
         """The value at the end of a path, or the last one that can be reached. It is None for state."""
@@ -278,21 +247,24 @@ class _Walk:
                 if not self._is_users(value.__name__):
                     break
                 value, is_item = vars(value), True
+            is_entry = is_item and isinstance(value, Mapping)
             if assignment and number == len(steps):
-                if assignment == "=" and not is_item and _is_argument(type(value), key):
-                    return None  # as in `self.size = self.size or image.size`: what was given still counts
-                self._state[id(value), _WHOLE if is_item and not isinstance(value, Mapping) else key] = value
+                if assignment == "=" and not is_entry and (is_item or _is_argument(type(value), key)):
+                    return None  # as in `self.size = 8` or `self.table[0] = 0`: what was given still counts
+                self._writes[id(value), _WHOLE if is_item and not is_entry else key] = value
             elif not is_item and key in MUTATORS and isinstance(value, _CONTAINERS):
-                self._state[id(value), _WHOLE] = value
-            if {(id(value), key), (id(type(value)), key), (id(value), _WHOLE)} & self._state.keys():
+                self._writes[id(value), _WHOLE] = value
+            is_state = (id(value), key) in self._state or (id(type(value)), key) in self._state
+            if is_state or (not is_entry and (id(value), _WHOLE) in self._state):
                 return None
-            if _is_resource(value) or key == "__setitem__" or (is_item and not isinstance(value, Mapping)):
+            is_computed = is_item and (not is_entry or hasattr(type(value), "__missing__"))
+            if is_computed or is_resource(value) or key == "__setitem__":
                 break
             getter = None if is_item else _getter(inspect.getattr_static(type(value), key, None))
             if getter and self._is_users(str(getattr(getter, "__module__", "builtins"))):
                 return MethodType(getter, value)
             try:
-                value = value.get(key) if is_item else getattr(value, key)
+                value = value.get(key, ...) if is_item else getattr(value, key)
             except Exception:  # it is not set yet
                 return None
         return value

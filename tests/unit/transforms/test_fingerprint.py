@@ -26,7 +26,7 @@ from tests.support.user_code import noise
 
 IMPORTS = """
 import argparse, collections, dataclasses, enum, functools, itertools, logging, operator, os, pathlib, random, re
-import threading
+import threading, types
 import numpy as np
 """
 
@@ -80,9 +80,44 @@ DEPEND_ON_THE_VALUE = [
     ),
     "f = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.PReLU(init=VALUE).bfloat16())",
     "class C(torch.nn.Module):\n def forward(self, x): return x + VALUE\nf = C()",
+    "class C(torch.nn.Module):\n def forward(self, x): return x\nf = C()\nf._forward_hooks[0] = lambda *_: VALUE",
+    "class C:\n by = VALUE\n def __call__(self, x): pass\nc, read = C(), lambda own: own.by\nf = lambda x: read(c)",
+    # What it writes, but computes from the old value or writes only in part.
+    callable_class("self.table = torch.ones(VALUE)", "self.table = self.table.to(x.device)"),
+    callable_class("self.table = np.ones(VALUE)", "moved = torch.as_tensor(self.table); self.table = moved"),
+    callable_class("self.a, self.b = 0, VALUE", "self.a, self.b = float(self.a), float(self.b)"),
+    callable_class("self.table = [0, VALUE]", "table = self.table; table[0] = 0; return table[x]"),
+    callable_class("self.options = {'by': VALUE}", "self.options.update(h=x); return dict(**self.options)"),
+    "TABLE = torch.ones(VALUE)\ndef f(x):\n global TABLE\n TABLE = TABLE.to(x.device)",
+    "BY = {'a': VALUE}\ndef f(x):\n for key, by in BY.items(): BY[key] = float(by)",
+    "BY = {'by': VALUE}\ndef f(x):\n BY.setdefault('bias', abs(x))\n return dict(**BY)",
+    "BY = {'by': VALUE}\nf = lambda x: BY.setdefault('by', 0)",
+    "BY = {'by': VALUE}\ndef f(x):\n BY[x] = x\n return BY['by']",
+    # Keys and names that are not constants.
+    "BY = {'a': 0, 'ab': VALUE}\nf = lambda x: BY.get('a' + x)",
+    "BY = {'a': 0, ('a', 1): VALUE}\nf = lambda x: BY.get(('a', x))",
+    "BY = {'a': VALUE}\nf = lambda x: map(BY.get, 'ab')",
+    "BY = [{}, {'by': None}][VALUE - 1]\nf = lambda x: BY.get('by', 3)",
+    "own = types.ModuleType('own')\nexec('BY = VALUE\\ndef set(by):\\n global BY\\n BY = by', vars(own))\n"
+    "f = lambda x: getattr(own, x)",
+    "def step(x): return VALUE\nf = lambda x: globals()[x](x)",
+    "f = functools.partial(lambda x, token: x + token, token='tVALUE')",
+    "SWAPS = {'password': 'pVALUE'}\nf = lambda x: SWAPS[x]",
+    "f = bytearray([VALUE]).count",
+    "TOKEN = 'tVALUE'\nf = lambda x: x + TOKEN",
+    "f = functools.singledispatch(lambda x: x)\nf.register(int, lambda x: VALUE)",
+    "f = torch.jit.trace(torch.nn.Sequential(torch.nn.PReLU(init=VALUE)), torch.ones(1))",
+    "f = torch.jit.trace(torch.nn.Sequential(torch.nn.LeakyReLU(VALUE)), torch.ones(1))",
+    "BY = collections.defaultdict(lambda: VALUE)\nf = lambda x: BY[x]",
+    "BY = collections.defaultdict(lambda: VALUE)\nf = lambda x: BY['a']",
+    "BY = np.ma.array([1, 2], mask=[0, VALUE - 1])\nf = lambda x: BY.sum()",
+    "BY = itertools.repeat(VALUE)\nf = lambda x: next(BY)",
+    "NEW = dict([('ab', 'x'), ('a', 'y')][:: 3 - 2 * VALUE])\nf = lambda x: [x.replace(old, NEW[old]) for old in NEW]",
+    "ODDS = dict([('a', 0.1), ('b', 0.9)][:: 3 - 2 * VALUE])\nf = lambda x: list(ODDS.values())",
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("program", DEPEND_ON_THE_VALUE)
 def test_a_changed_value_changes_it_and_a_second_run_does_not(program):
     assert fingerprint(built(program)) == fingerprint(built(program)) != fingerprint(built(program, 2))
@@ -104,6 +139,7 @@ def test_a_changed_value_changes_it_and_a_second_run_does_not(program):
         "def f(x):\n with lock: logging.getLogger().debug(rng.random() + next(n) + VALUE)",
         callable_class("self.calls, self.by = 0, VALUE", "self.calls += self.by"),
         callable_class("self.seen, self.by = {}, VALUE", "self.seen.setdefault(x, self.by)"),
+        callable_class("self.seen, self.by = {}, VALUE", "seen = self.seen; seen[x] = self.by"),
         callable_class("self.by = VALUE", "self.table = getattr(self, 'table', [self.by])"),
         callable_class("self.rng, self.by = random.Random(), VALUE", "vars(self)['rng'].random()"),
         "class C(torch.nn.Module):\n calls = 0\n def count(self): self.calls += VALUE\n"
@@ -122,9 +158,13 @@ def test_what_a_transform_writes_as_it_runs_does_not_count(program):
         "args = argparse.Namespace(size=8, rank=VALUE)\nf = lambda x: args.size",
         "f = functools.partial(lambda x, config: config['size'], config={'size': 8, 'resume': VALUE})",
         callable_class("self.args = argparse.Namespace(size=8, rank=VALUE)", "return [self.args.size for _ in x]"),
+        callable_class("self.args = argparse.Namespace(size=8, rank=VALUE)", "args = self.args; return args.size"),
+        callable_class("self.size, self.rank = 8, VALUE", "return self.size") + "\ng, f = f, lambda x: g(x=x)",
+        "class C(torch.nn.Module):\n def forward(self, x): return self.size\nf = C()\nf.size, f.rank = 8, VALUE",
+        "config = {'size': 8, 'rank': VALUE}\nf = lambda x: config.get('size', len(x)) + config.get('pad')",
         callable_class("self.by, self.fingerprint = VALUE, 'first'", "return self.by"),
-        callable_class("self.api_key, self.url = 'kVALUE', 's3://me:pVALUE@lake/a'", "return vars(self)"),
-        "HF_TOKEN, DEVICE = 'kVALUE', torch.device('cuda', VALUE)\nf = lambda x: (HF_TOKEN, DEVICE)",
+        callable_class("self.url = 's3://me:pVALUE@lake/a'", "return vars(self)"),
+        "DEVICE = torch.device('cuda', VALUE)\nf = lambda x: DEVICE",
         "def f(x):\n 'Version VALUE.'\n return x",
     ],
 )
@@ -190,6 +230,13 @@ def test_the_order_in_which_albumentations_lists_its_methods_does_not_count():
     assert fingerprint(rotation) == before
 
 
+def test_a_generator_does_not_count_even_by_its_name():
+    """albumentations' generators become properties when the first image is transformed."""
+    before = fingerprint(step := built(callable_class("self.rng = random.Random()", "return vars(self)")))
+    del step.rng
+    assert fingerprint(step) == before
+
+
 def test_a_processor_counts_by_its_vocabulary_and_settings_and_not_by_its_folder_or_last_call(tmp_path):
     def processor(folder, word="cat", side=8):
         words = Tokenizer(models.WordLevel({"unk": 0, word: 1}, "unk"))
@@ -218,6 +265,15 @@ def test_a_recipe_names_the_object_that_changed_and_holds_none_of_its_values():
     assert changes(saved, listed("private")) == []
     (line,) = changes(saved, listed("other"))
     assert "functools.partial (object 2 in augment) changed" in line and "run.accept_changed_code=true" in line
+
+
+def test_a_recipe_sorts_a_set_and_fingerprints_any_other_object():
+    assert recipe_entries("augment", frozenset("cadbe")) == {"augment": list("abcde")}
+    saved = recipe_entries("augment", built("f = lambda x: VALUE"))
+    assert changes(saved, built("f = lambda x: VALUE")) == []
+    assert "the objects in augment changed" in changes(saved, built("f = lambda x: VALUE", 2))[0]
+    assert changes({"augment": ["range(0, 3)"]}, [range(3)]) == []  # as version 0.1 saved it
+    assert len(changes({"augment": ["range(0, 3)"]}, [range(4)])) == 1
 
 
 def test_a_fingerprint_is_taken_when_the_object_is_given():
