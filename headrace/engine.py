@@ -22,14 +22,8 @@ def make_engine(settings: PipelineSettings, storage: Storage) -> Engine:
 
 def local_engine(settings: PipelineSettings, storage: Storage) -> LocalEngine:
     """This machine's engine, on which `pipe.loader()` runs whatever `engine` says."""
-    rows_and_order = repr([settings.seed, settings.shuffle, settings.sampling, settings.data])
-    store = StoreOptions(
-        storage=storage,
-        memory_bytes=settings.cache.memory_bytes,
-        read_ahead=settings.loader.read_ahead,
-        lanes=settings.shuffle.lanes,
-        key=sha256(rows_and_order.encode()).hexdigest(),
-    )
+    key = sha256(repr([settings.seed, settings.shuffle, settings.sampling, settings.data]).encode()).hexdigest()
+    store = StoreOptions(storage, settings.cache.memory_bytes, read_ahead=settings.loader.read_ahead, key=key)
     return LocalEngine(loader=settings.loader, store=store)
 
 

@@ -1,6 +1,6 @@
 """Mixup and CutMix. The samples at positions 2n and 2n + 1 of an epoch mix, whichever ranks have them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import cv2
@@ -25,23 +25,25 @@ def check(settings: Settings, arrays: Collection[str], *, task: str, decode: str
         raise HeadraceError(f"batch_mix mixes pairs, so loader.batch_size={batch_size} must be even.")
 
 
-def partners_of(positions: np.ndarray, num_samples: int) -> np.ndarray:
-    """The last sample of an odd number is its own partner."""
-    return np.minimum(positions ^ 1, num_samples - 1)
-
-
 @dataclass(frozen=True)
 class BatchMix:
     settings: Settings
     seed: int
 
-    def __call__(self, arrays: Batch, epoch: int, positions: np.ndarray, partners: np.ndarray, others: Batch) -> Batch:
+    def __call__(
+        self, arrays: Batch, epoch: int, positions: np.ndarray, num_samples: int, make: Callable[[np.ndarray], Batch]
+    ) -> Batch:
         """Mixes the images at these positions, in place. Returns `mix_label` and `mix_weight`, or mixes the masks.
 
-        `partners` has each one's partner as a place in `arrays`, or past their end in `others`, which other ranks have.
+        If a pair spans two ranks, each rank has `make` build the other's sample too.
         """
         count, has_label = len(positions), "label" in arrays
         weights, boxes = self._draw(derive(self.seed, "mix", epoch, positions // 2), arrays["image"].shape[1:3])
+        wanted = np.minimum(positions ^ 1, num_samples - 1)  # the last of an odd number is its own partner
+        is_missing = ~np.isin(wanted, positions)
+        others = make(wanted[is_missing]) if is_missing.any() else {}
+        # Each one's partner, as a place in `arrays`, or past their end in `others`.
+        partners = np.where(is_missing, count + np.cumsum(is_missing) - 1, np.searchsorted(positions, wanted))
 
         def of_all(name: str) -> np.ndarray:
             return np.concatenate([own[name] for own in (arrays, others) if own])
@@ -62,10 +64,8 @@ class BatchMix:
         mixup, cutmix, draws = self.settings.mixup, self.settings.cutmix, uniform(keys, 4)
         cuts = draws[:, 1] < (0.5 if mixup and cutmix else bool(cutmix))
         weights = np.where(cuts, beta(derive(keys, "cutmix"), cutmix or 1), beta(derive(keys, "mixup"), mixup or 1))
-        centres, halves = (
-            (draws[:, 2:] * size).astype(np.int64),
-            (np.sqrt(weights)[:, None] * size).astype(np.int64) // 2,
-        )
+        centres = (draws[:, 2:] * size).astype(np.int64)
+        halves = (np.sqrt(weights)[:, None] * size).astype(np.int64) // 2
         starts, ends = np.maximum(centres - halves, 0), np.minimum(centres + halves, size)
         weights = np.where(cuts, (ends - starts).prod(axis=1) / np.prod(size), weights)
         return weights * (draws[:, 0] < self.settings.probability), np.hstack([starts, ends]) * cuts[:, None]

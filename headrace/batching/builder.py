@@ -1,11 +1,12 @@
 """Builds a ticket's batches. The same code runs in the workers and, for `pipe.batch`, in the caller's process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.padding import rows_to_keep, with_rows
@@ -14,14 +15,19 @@ from headrace.batching.sequences import PackedSequences
 from headrace.batching.split import Split
 from headrace.batching.ticket_samples import TicketSamples
 from headrace.errors import HeadraceError
+from headrace.lake.cache_size import bytes_for_two_windows
+from headrace.lake.group_cache import GroupCache
 from headrace.lake.row_lengths import LENGTHS
-from headrace.order.access_order import AccessOrder
+from headrace.lake.source import Source
+from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.order.draws import derive
 from headrace.order.tickets import Ticket
 from headrace.samples.base import Batch, widened
 from headrace.samples.global_random import seeded
-from headrace.samples.rows import Fetch, gather
+from headrace.samples.rows import Fetch, Part, gather
 from headrace.samples.stage_clock import timing
+
+_LEAST_AUTO_CACHE_BYTES = 2**30
 
 
 class BuiltBatch(NamedTuple):
@@ -35,7 +41,7 @@ class _Lengths:
     """Fetches the lengths of a split's rows, under the visit of the ticket that is being built."""
 
     def __init__(self, fetch: Fetch, number: int, split: Split) -> None:
-        self._fetch, self._number, self._group_rows, self.visit = fetch, number, split.order.group_rows, 0
+        self._fetch, self._number, self._group_rows, self.visit = fetch, number, split.order.table.rows, 0
 
     def __call__(self, groups: np.ndarray) -> np.ndarray:
         wanted = {(self._number, group): np.arange(self._group_rows[group]) for group in groups.tolist()}
@@ -78,6 +84,22 @@ class BatchBuilder:
                 f"Memory ran out in building step {ticket.step}. Lower data.max_pixels, loader.actors or "
                 "cache.memory_bytes, or allow the process more."
             ) from None
+
+
+def builder_on_demand(split: Split, source: Source, cache_bytes: int | Literal["auto"]) -> BatchBuilder:
+    """The builder behind `pipe.batch`, which reads in the caller's process, and only what it is asked for."""
+
+    def load(key: GroupKey) -> tuple[pa.Table, int]:
+        table = source.read_compact(key[1])
+        return table, table.nbytes
+
+    def fetch(wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None) -> list[Part]:
+        return list(zip(cache.get(list(wanted), visit=visit), wanted.values(), strict=True))
+
+    limit = max(_LEAST_AUTO_CACHE_BYTES, bytes_for_two_windows([split.order])) if cache_bytes == "auto" else cache_bytes
+    access_order = AccessOrder([split.batcher])
+    cache = GroupCache(access_order, load, limit_bytes=limit, threads=source.storage.threads, read_ahead=0)
+    return BatchBuilder([split], fetch)
 
 
 def _finished(split: Split, samples: TicketSamples) -> list[BuiltBatch]:

@@ -17,7 +17,7 @@ from headrace.samples.rows import Rows
 _MAY_DIFFER = ("label_mean", "label_std")  # facts that only scale the model, for which the first source's will do
 _OF_THE_FIRST = (
     "columns", "roles", "fields", "padding", "counters", "narrow", "vocabulary", "declares_inputs", "is_bucketed",
-    "packs_rows", "keeps_rows_whole",
+    "packs_rows", "keeps_rows_whole", "collate", "recipe", "facts",
 )  # fmt: skip
 
 
@@ -25,10 +25,10 @@ class BySource(Samples):
     """Stands for the tasks of a split's sources, which it takes by name. The first finishes every batch."""
 
     def __init__(self, tasks: Mapping[str, Samples]) -> None:
-        (first_name, self.first), *_ = tasks.items()
+        (first_name, first), *_ = tasks.items()
         self._tasks = list(tasks.values())
         for name in _OF_THE_FIRST:
-            setattr(self, name, getattr(self.first, name))
+            setattr(self, name, getattr(first, name))
         self.is_thread_safe = all(task.is_thread_safe for task in self._tasks)
         self.cost = Cost(*map(max, zip(*(task.cost for task in self._tasks), strict=True)))
         self.gil_share = max(task.gil_share for task in self._tasks)
@@ -39,7 +39,7 @@ class BySource(Samples):
                     f"Only one of data.sources.{first_name} and data.sources.{name} gives {uneven[0]}, but a batch has "
                     "the same arrays for all. Name the same roles in their columns."
                 )
-            for fact, value in self.first.facts().items():
+            for fact, value in first.facts().items():
                 if fact not in _MAY_DIFFER and (own := task.facts().get(fact)) != value:
                     raise HeadraceError(
                         f"data.sources.{name} gives {fact}={own}, but data.sources.{first_name} gives {value}. "
@@ -80,12 +80,3 @@ class BySource(Samples):
             own = runs.take(chosen)._replace(places=np.searchsorted(places, runs.places[chosen]))
             bad |= {int(chosen[run]): reason for run, reason in task.pack(rows.take(places), own, arrays).items()}
         return bad
-
-    def collate(self, batch: Batch) -> Batch:
-        return self.first.collate(batch)
-
-    def recipe(self) -> dict[str, Any]:
-        return self.first.recipe()
-
-    def facts(self) -> dict[str, Any]:
-        return self.first.facts()

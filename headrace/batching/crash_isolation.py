@@ -57,26 +57,20 @@ def check_static_transforms(samples: Samples, rows: Rows) -> None:
 
 
 def _crashing_places(attempt: Callable[[np.ndarray], object], places: np.ndarray) -> Iterator[int]:
-    """Yields the places at which `attempt` kills its process even when they are tried alone, by bisection."""
-    if not _crashes(attempt, places):
-        return
-    if len(places) == 1:
-        yield int(places[0])
-        return
-    for half in np.array_split(places, 2):
-        yield from _crashing_places(attempt, half)
-
-
-def _crashes(attempt: Callable[[np.ndarray], object], places: np.ndarray) -> bool:
-    """Whether `attempt(places)` kills a forked child process.
+    """Yields the places at which `attempt` kills a forked child even when they are tried alone, by bisection.
 
     An exception is not a crash. Nor is a hang, since a forked child may inherit a lock that another thread held.
-    SIGKILL is how Linux ends a process when memory runs out, which is no fault of a row's, so that raises MemoryError.
     """
     code = exit_code_in_child(lambda: attempt(places))
-    if code == -signal.SIGKILL and len(places) == 1:
+    if code in (0, -signal.SIGALRM):
+        return
+    if len(places) > 1:
+        for half in np.array_split(places, 2):
+            yield from _crashing_places(attempt, half)
+    elif code == -signal.SIGKILL:  # how Linux ends a process when memory runs out, which is no fault of a row's
         raise MemoryError
-    return code not in (0, -signal.SIGALRM)
+    else:
+        yield int(places[0])
 
 
 def exit_code_in_child(function: Callable[[], object], seconds: int = _TRIAL_SECONDS) -> int:

@@ -103,12 +103,10 @@ class Engine(ABC):
 
         The workers must reach the tables that the work `reads`, and `snapshot_dir` if it writes there.
         """
-        if not items:
-            return
-        for done, result in enumerate(self._map(work, items, reads, snapshot_dir), 1):
-            notices_due = done * _PROGRESS_NOTICES // len(items)
-            notices_given = (done - 1) * _PROGRESS_NOTICES // len(items)
-            if heading and notices_due > notices_given:
+        notices_given = 0
+        for done, result in enumerate(self._map(work, items, reads, snapshot_dir) if items else (), 1):
+            if heading and (notices_due := done * _PROGRESS_NOTICES // len(items)) > notices_given:
+                notices_given = notices_due
                 log.info(f"{heading}: {done:,} of {len(items):,}")
             yield result
 

@@ -23,7 +23,7 @@ def warn_of_overlap(order: Order) -> None:
     if (read := tables_read(order.lanes)) > _MOST_READ:
         log.warning(
             f"shuffle.lanes={len(order.lanes)} read {read:.2f}× the table, since neighbours share some of its "
-            f"{len(order.group_rows):,} row groups. Use fewer lanes, or write smaller row groups."
+            f"{len(order.table.rows):,} row groups. Use fewer lanes, or write smaller row groups."
         )
 
 
@@ -31,7 +31,7 @@ def advise(batcher: Batcher, *, trainer_nodes: int) -> None:
     """Warns a large, shuffled run on several trainer nodes, unless its lanes divide among them."""
     order = batcher.order
     lanes, size = len(order.lanes), int(order.group_bytes.sum())
-    can_be_cut = not batcher.batch_size % trainer_nodes and len(order.group_rows) >= 10 * trainer_nodes
+    can_be_cut = not batcher.batch_size % trainer_nodes and len(order.table.rows) >= 10 * trainer_nodes
     if lanes % trainer_nodes and can_be_cut and size * trainer_nodes > _LARGE_BYTES and order.is_shuffled:
         log.warning(
             f"With shuffle.lanes={lanes}, the {trainer_nodes} trainer nodes draw on the same row groups, of "

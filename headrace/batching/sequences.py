@@ -25,12 +25,12 @@ class PackedSequences(SampleMaker):
                 bad_rows[sequences[piece] // size].append(split.bad_row(int(pieces.row_ids[piece]), reason))
             is_first = np.diff(sequences, prepend=-1) > 0
             first_row_ids[sequences[is_first]] = pieces.row_ids[is_first]
-        self._pad(flat, _gaps(pieces, count, width))
-        arrays = {name: array.reshape(count, width) for name, array in flat.items()}
+        if pieces.counts.sum() < count * width:
+            self._pad(flat, _gaps(pieces, count, width))
+        arrays = {"row_id": first_row_ids, "valid": first_row_ids >= 0}
+        arrays |= {name: array.reshape(count, width) for name, array in flat.items()}
         keys = derive(split.seed, "sequence", epoch if split.training else 0, np.resize(positions, count))
-        return TicketSamples(
-            {"row_id": first_row_ids, "valid": first_row_ids >= 0, **arrays}, keys, [{}] * steps, bad_rows
-        )
+        return TicketSamples(arrays, keys, [{}] * steps, bad_rows)
 
     def _pack(self, epoch: int, positions: np.ndarray, pieces: Pieces, flat: Batch) -> dict[int, str]:
         """Copies pieces, each of which is for one of `positions`, and returns the reason why each bad one is bad."""
@@ -53,8 +53,6 @@ class PackedSequences(SampleMaker):
 
 def _gaps(pieces: Pieces, count: int, width: int) -> Runs:
     """The parts of so many sequences that no piece fills. The pieces are sorted by their targets."""
-    if pieces.counts.sum() == count * width:
-        return Runs(*np.empty((4, 0), np.int64))
     edges = np.arange(count + 1) * width
     starts = np.sort(np.concatenate([edges[:-1], pieces.targets + pieces.counts]))
     ends = np.sort(np.concatenate([edges[1:], pieces.targets]))

@@ -54,11 +54,6 @@ class Split:
         return self.samples.is_thread_safe and self.batch_steps.is_thread_safe
 
     @property
-    def reads_only_declared_columns(self) -> bool:
-        """Whether the task leaves the columns of `data.keep` alone, so that a row store may repack them."""
-        return self.samples.declares_inputs
-
-    @property
     def has_user_collate(self) -> bool:
         """Whether `collate` may draw from the global generators, which must then be seeded for it."""
         return not self.samples.is_thread_safe

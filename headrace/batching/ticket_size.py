@@ -9,15 +9,10 @@ _HEADER_BYTES = 2**11
 _UNKNOWN_BYTES = 2**23  # allowed for a block whose task cannot tell the size of its samples
 
 
-def _rank_batch_bytes(split: Split, world_size: int) -> int:
-    """A guess at the size of one rank's batch."""
-    return split.cost.bytes * split.batcher.rank_batch_size(world_size)
-
-
 def block_bytes(split: Split, *, steps: int, world_size: int) -> int:
     """A guess at the size of a built ticket of `steps` steps."""
     extra = _HEADER_BYTES if split.samples.cost.bytes or split.measured_bytes else _UNKNOWN_BYTES
-    return steps * _rank_batch_bytes(split, world_size) + extra
+    return steps * split.cost.bytes * split.batcher.rank_batch_size(world_size) + extra
 
 
 def steps(split: Split, loader: Loader, *, world_size: int, actors: int, room: int, target: Cost = _ON_RAY) -> int:
@@ -31,7 +26,7 @@ def steps(split: Split, loader: Loader, *, world_size: int, actors: int, room: i
     order, rows = split.order, split.batcher.rank_batch_size(world_size)
     limits = [
         target.seconds / (split.cost.seconds * rows),
-        target.bytes / _rank_batch_bytes(split, world_size),
+        target.bytes / (split.cost.bytes * rows),
         split.batcher.steps_per_epoch * world_size / actors,
     ]
     if (table_bytes := order.group_bytes.sum()) > room:

@@ -28,10 +28,9 @@ def bytes_of_a_sample(split: Split, storage: Storage) -> int:
     is_known = not split.batch_steps and (split.samples.cost.bytes or not split.has_user_collate)
     if is_known or split.order.sequence_length:
         return 0
-    table, rows = Source(split.index, storage).read_compact(0), min(_ROWS, int(split.order.group_rows[0]))
-    first = Shuffled(
-        share=Share.of(split.order.table, range(1)), seed=0, enabled=False, window_bytes=1, window_rows=None
-    )
+    table, rows = Source(split.index, storage).read_compact(0), min(_ROWS, int(split.order.table.rows[0]))
+    share = Share.of(split.order.table, range(1))
+    first = Shuffled(share=share, seed=0, enabled=False, window_bytes=1, window_rows=None)
     trial = replace(split, batcher=Batcher(first, rows, drop_last=True))
     builder = BatchBuilder([trial], lambda wanted, *_: [(table, own) for own in wanted.values()])
     result = np.frombuffer(mmap.mmap(-1, 8), np.int64)

@@ -8,7 +8,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    PrivateAttr,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -30,7 +29,6 @@ from headrace.config.section import (
 )
 
 _BOX_FORMAT_ALIASES = {"xywh": "coco", "xyxy": "voc", "pascal_voc": "voc"}
-
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -75,17 +73,16 @@ class Data(Section):
     val_fraction: Annotated[float, Field(ge=0, lt=1)]
     columns: dict[str, str]
     keep: Names
-    # Settings that came after the first release have defaults here too, for whole configs that were saved without them.
-    version: NonNegativeInt | None = None
-    sources: dict[str, SourceTable] = Field(default_factory=dict)
-    refresh: bool = False
-    val_key: str | None = None
-    classes: Classes | None = None
-    nulls: Literal["objects", "fill", "mask"] = "objects"
-    lists: Literal["objects", "padded", "offsets"] = "objects"
-    fill_value: int | float = 0
-    list_length: PositiveInt | None = None
-    confine_paths: bool = True
+    version: NonNegativeInt | None
+    sources: dict[str, SourceTable]
+    refresh: bool
+    val_key: str | None
+    classes: Classes | None
+    nulls: Literal["objects", "fill", "mask"]
+    lists: Literal["objects", "padded", "offsets"]
+    fill_value: int | float
+    list_length: PositiveInt | None
+    confine_paths: bool
     image_bits: Annotated[int, Field(ge=8, le=16)] = 16
     image_root: Location | None
     image_shape: tuple[PositiveInt, PositiveInt, Annotated[Literal[1, 3, 4], BeforeValidator(with_numbers)]] | None
@@ -96,7 +93,7 @@ class Data(Section):
     max_pixels: PositiveInt
     max_bad_rows: NonNegativeInt
     is_stand_in: bool = Field(False, exclude=True)  # no table was named, so the bundled sample took its place
-    _source_name: str | None = PrivateAttr(None)
+    _source_name: str = ""
 
     def recipe(self, key: str) -> dict[str, Any]:
         weights = {f"{key}.sources.{name}.weight": source.schedule for name, source in self.sources.items()}
@@ -108,7 +105,7 @@ class Data(Section):
 
     @property
     def is_a_source(self) -> bool:
-        return self._source_name is not None
+        return bool(self._source_name)
 
     def of_source(self, name: str) -> Self:
         """The section as if this source were the only table."""
@@ -129,7 +126,7 @@ class Data(Section):
         return data
 
     @model_validator(mode="after")
-    def _one_table_or_sources(self) -> Self:
+    def _settings_agree(self) -> Self:
         if self.refresh and self.version is not None:
             raise ValueError("data.refresh follows the table's newest files, so leave out data.version")
         if not self.sources and self.path is None:
@@ -137,6 +134,17 @@ class Data(Section):
         for name in ("path", "val_path", "version") if self.sources else ():
             if getattr(self, name) is not None:
                 raise ValueError(f"data.{name} has no effect with data.sources; give a source its own {name}")
+        if self.val_fraction and (self.val_path or self.val_filter):
+            raise ValueError(
+                f"data.val_fraction={self.val_fraction} and data.val_path or data.val_filter both choose "
+                "the validation rows; set those to null (the bundled sample sets data.val_path), or the fraction to 0"
+            )
+        if self.val_key and not self.val_fraction:
+            raise ValueError(f"data.val_key={self.val_key} decides which rows data.val_fraction takes, so set that too")
+        if self.list_length and self.lists != "padded":
+            raise ValueError(f"data.list_length={self.list_length} needs data.lists=padded")
+        if self.fill_value and self.nulls == "objects" and self.lists != "padded":
+            raise ValueError(f"data.fill_value={self.fill_value} needs data.nulls=fill or mask, or data.lists=padded")
         return self
 
     @model_validator(mode="after")
@@ -153,25 +161,6 @@ class Data(Section):
             current |= {name: schedule[step] for name, schedule in schedules.items() if step in schedule}
             if not any(current.values()):
                 raise ValueError(f"every weight of data.sources is 0 from step {step}")
-        return self
-
-    @model_validator(mode="after")
-    def _one_validation_source(self) -> Self:
-        if self.val_fraction and (self.val_path or self.val_filter):
-            raise ValueError(
-                f"data.val_fraction={self.val_fraction} and data.val_path or data.val_filter both choose "
-                "the validation rows; set those to null (the bundled sample sets data.val_path), or the fraction to 0"
-            )
-        if self.val_key and not self.val_fraction:
-            raise ValueError(f"data.val_key={self.val_key} decides which rows data.val_fraction takes, so set that too")
-        return self
-
-    @model_validator(mode="after")
-    def _column_settings_act(self) -> Self:
-        if self.list_length and self.lists != "padded":
-            raise ValueError(f"data.list_length={self.list_length} needs data.lists=padded")
-        if self.fill_value and self.nulls == "objects" and self.lists != "padded":
-            raise ValueError(f"data.fill_value={self.fill_value} needs data.nulls=fill or mask, or data.lists=padded")
         return self
 
 
@@ -224,8 +213,8 @@ class Shuffle(Section):
     enabled: bool
     window_bytes: Annotated[Size, Field(gt=0)] = 512 * 2**20
     window_rows: PositiveInt | None = 1_000_000
-    lanes: PositiveInt = 1
-    sequences: bool | Auto = "auto"
+    lanes: PositiveInt
+    sequences: bool | Auto
 
 
 class Loader(Section):
@@ -260,7 +249,7 @@ class Storage(Section):
     threads: PositiveInt
     retries: NonNegativeInt
     timeout_seconds: PositiveFloat
-    assume_no_log: bool = False
+    assume_no_log: bool
 
 
 class Snapshot(Section):
@@ -302,9 +291,9 @@ class PipelineSettings(Section):
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt]
     augment: Steps
     val_augment: Steps | None
-    views: Annotated[int, Field(ge=2)] | Annotated[tuple[Steps, ...], Field(min_length=2)] = 2
-    batch_mix: BatchMix = BatchMix()
-    batch_steps: tuple[Target, ...] = ()
+    views: Annotated[int, Field(ge=2)] | Annotated[tuple[Steps, ...], Field(min_length=2)]
+    batch_mix: BatchMix
+    batch_steps: tuple[Target, ...]
     text: Text
     sampling: Sampling
     shuffle: Shuffle
@@ -312,7 +301,7 @@ class PipelineSettings(Section):
     cache: Cache
     storage: Storage
     snapshot: Snapshot
-    engine: Literal["ray", "local"] = "ray"
+    engine: Literal["ray", "local"]
     ray: Ray
 
     @field_validator("loader")
@@ -322,11 +311,6 @@ class PipelineSettings(Section):
         is_in_order = "shuffle" in info.data and not info.data["shuffle"].enabled
         return loader.with_chosen(drop_last=False) if is_in_order and loader.is_auto("drop_last") else loader
 
-    @property
-    def accepts_changed_code(self) -> bool:
-        """`run.accept_changed_code`, in settings that have that section."""
-        return getattr(getattr(self, "run", None), "accept_changed_code", False)
-
     def by_source(self) -> dict[str, Self]:
         """The settings of each of `data.sources`, as if it were the only table."""
         return {name: self.model_copy(update={"data": self.data.of_source(name)}) for name in self.data.sources}
@@ -334,10 +318,6 @@ class PipelineSettings(Section):
     def each_table(self) -> list[Self]:
         """The settings of each source, or just these."""
         return list(self.by_source().values()) or [self]
-
-    def as_stored_in_snapshot(self) -> Self:
-        """The settings for reading the snapshot, whose images record their own shape and need no `data.image_shape`."""
-        return self.model_copy(update={"data": self.data.model_copy(update={"image_shape": None})})
 
 
 SomeSettings = TypeVar("SomeSettings", bound=PipelineSettings)

@@ -6,7 +6,6 @@ import pickle
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from io import FileIO
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -14,6 +13,7 @@ from weakref import WeakSet
 _LENGTH_BYTES = 8
 _FILES_AT_ONCE = 64
 _MFD_CLOEXEC = 1
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 Handle = TypeVar("Handle", socket.socket, FileIO)
 _not_inherited: WeakSet[Any] = WeakSet()
@@ -39,14 +39,9 @@ class _MemoryFile(FileIO):
         self.close()
 
 
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
-
-
 def memory_file(name: str) -> FileIO:
     """A file in memory that has no path. The kernel frees it when its last user ends, however that happens."""
-    descriptor = _libc().memfd_create(f"headrace-{name}".encode(), _MFD_CLOEXEC)  # conda's Python lacks the one in `os`
+    descriptor = _LIBC.memfd_create(f"headrace-{name}".encode(), _MFD_CLOEXEC)  # conda's Python lacks the one in `os`
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return _MemoryFile(descriptor, "r+")

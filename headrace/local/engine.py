@@ -71,10 +71,8 @@ class LocalFeed(Feed):
         self, rank: int, start_step: int | None, meanwhile: Callable[[], object]
     ) -> Generator[Batch, None, None]:
         step_range = self.step_range if start_step is None else replace(self.step_range, start_step=start_step)
-        world, count_bad_rows = World(rank, self.world_size), self.bad_row_log.add
-        stream = self.engine.open_stream(
-            self.splits, step_range, world, count_bad_rows=count_bad_rows, meanwhile=meanwhile
-        )
+        world, add = World(rank, self.world_size), self.bad_row_log.add
+        stream = self.engine.open_stream(self.splits, step_range, world, count_bad_rows=add, meanwhile=meanwhile)
         self._streams[rank] = stream
         with closing(stream):
             yield from stream

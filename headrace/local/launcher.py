@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 from headrace.errors import HeadraceError
 
-# The variables that hold the rank and the world size under torchrun (and all that imitate it), the mpirun of Open MPI,
-# MVAPICH, and MPICH or Intel, and srun. A launcher passes on those of the one that started it, so the inner come first.
+# The variables that hold the rank and the world size under the mpirun of Open MPI, MVAPICH, and MPICH or Intel, and
+# under srun. A launcher passes on those of the one that started it, so the inner come first, and torchrun's before all.
 # Slurm sets SLURM_NTASKS in a batch script too, where one process runs, but the step's count only under srun.
-_TORCHRUN = ("RANK", "WORLD_SIZE")
 _LAUNCHERS = (
-    _TORCHRUN,
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
@@ -71,24 +69,25 @@ def _from_torch() -> World | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return World(distributed.get_rank(), distributed.get_world_size())
-    return None
+    return _from_environment("RANK", "WORLD_SIZE")
 
 
 def torch_world() -> World:
     """The world of `torch.distributed` or torchrun, or else a world of one."""
-    return _from_torch() or _from_environment(*_TORCHRUN) or World()
+    return _from_torch() or World()
 
 
 def current_world() -> World:
     """The world of `torch.distributed` or of any known launcher, or else a world of one."""
-    world = _from_torch() or next(filter(None, (_from_environment(*names) for names in _LAUNCHERS)), World())
-    if world.size == 1 and not (_from_torch() or _from_environment(*_TORCHRUN)):
-        for name in _RANKS_WITHOUT_SIZE:
-            if os.environ.get(name, "0") != "0":
-                raise HeadraceError(
-                    f"{name}={os.environ[name]} says that this process is one of several, but not of how many. Start "
-                    "torch.distributed first, or give pipe.loader its rank and world_size."
-                )
+    if world := _from_torch():
+        return world
+    world = next(filter(None, (_from_environment(*names) for names in _LAUNCHERS)), World())
+    for name in _RANKS_WITHOUT_SIZE:
+        if world.size == 1 and os.environ.get(name, "0") != "0":
+            raise HeadraceError(
+                f"{name}={os.environ[name]} says that this process is one of several, but not of how many. Start "
+                "torch.distributed first, or give pipe.loader its rank and world_size."
+            )
     return world
 
 

@@ -3,8 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,14 +22,12 @@ Kept = TypeVar("Kept")
 _AUTO_SHARE_OF_MEMORY = 0.2
 
 
-@dataclass(frozen=True, kw_only=True)
-class StoreOptions:
+class StoreOptions(NamedTuple):
     """How a machine's row store reads, and how much it keeps."""
 
     storage: Storage
     memory_bytes: int | Literal["auto"]
     read_ahead: int | Literal["auto"]
-    lanes: int  # the most machines that can divide the table among them
     key: str  # stands for the rows and their order; only ranks with the same key share a store
 
 
@@ -44,12 +41,12 @@ class RowCache:
         self._options, self._splits, self._clients = options, splits, clients
         self.access_order = AccessOrder([split.batcher for split in splits])
         share = int(_AUTO_SHARE_OF_MEMORY * machine.memory_bytes())
-        nodes = min(options.lanes, world.nodes())
+        nodes = min(len(splits[0].order.lanes), world.nodes())  # that divide the table among them
         two_windows = cache_size.bytes_for_two_windows(self.access_order.orders) // nodes
         self.limit_bytes = max(share, two_windows) if options.memory_bytes == "auto" else options.memory_bytes
         self.room_bytes = self.limit_bytes * nodes
         self._world, self._served = world, set[int]()
-        self._is_needed = [np.zeros(len(split.order.group_rows), bool) for split in splits]
+        self._is_needed = [np.zeros(len(split.order.table.rows), bool) for split in splits]
         self.serve(world.rank)
 
     def serve(self, rank: int) -> None:
@@ -67,7 +64,7 @@ class RowCache:
 
         def load(key: GroupKey) -> tuple[Kept, int]:
             split, table = self._splits[key[0]], readers[key[0]].read_compact(key[1])
-            if split.reads_only_declared_columns:
+            if split.samples.declares_inputs:  # and so leaves the columns of `data.keep` alone
                 table = split.kept.packed(table)
             hint_bytes = split.samples.hint_bytes * table.num_rows
             return keep(key, table, hint_bytes), table.nbytes + hint_bytes
@@ -87,8 +84,8 @@ class RowCache:
 class PrivateStore(RowCache):
     """The row store of a lone rank whose workers are threads. They use the row groups as Arrow read them."""
 
-    def __init__(self, options: StoreOptions, splits: Sequence[Split], *, clients: int) -> None:
-        super().__init__(options, splits, World(), clients=clients)
+    def __init__(self, options: StoreOptions, splits: Sequence[Split], world: World, *, clients: int) -> None:
+        super().__init__(options, splits, world, clients=clients)
         self._cache = self._new_cache(lambda _, table, size: with_hints(table, pa.py_buffer(np.zeros(size, np.uint8))))
 
     def client(self) -> Fetch:

@@ -10,7 +10,7 @@ import os
 import pickle
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from io import FileIO
 from itertools import count
@@ -58,7 +58,7 @@ class Packed(NamedTuple):
 class _Block:
     memory: pa.Buffer
     file: FileIO | None  # until the parent has been sent it
-    array: "weakref.ref[np.ndarray]"  # dead once the worker no longer uses it
+    array: Callable[[], np.ndarray | None] = lambda: None  # a weak reference, dead once the worker is done with it
     is_lent: bool = False
     idle_results: int = 0
 
@@ -78,9 +78,7 @@ class Lender:
         if block is None or block.memory.size > 2 * size:
             file = memory_file("batches")
             file.truncate(size + size // 8)  # the next ticket's array may be a little larger
-            array = np.frombuffer(memory := _map(file), np.uint8, size)
-            self._blocks[next(self._numbers)] = _Block(memory, file, weakref.ref(array))
-            return array
+            block = self._blocks[next(self._numbers)] = _Block(_map(file), file)
         array = np.frombuffer(block.memory, np.uint8, size)
         block.array, block.idle_results = weakref.ref(array), 0
         return array

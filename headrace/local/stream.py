@@ -59,15 +59,10 @@ def _make_work(splits: Sequence[Split], store: RowStore | PrivateStore, world_si
     return build
 
 
-def _shut_down(
-    owner_pid: int,
-    store: RowStore | PrivateStore,
-    workers: ThreadWorkers | ProcessWorkers,
-    final_counts: dict[str, int],
-) -> None:
+def _shut_down(owner_pid: int, store: RowStore | PrivateStore, pool: ThreadWorkers, counts: dict[str, int]) -> None:
     def close() -> None:
-        final_counts.update(store.counts())
-        workers.close()
+        counts.update(store.counts())
+        pool.close()
         store.close()
 
     if os.getpid() == owner_pid:  # a forked child has a copy of the stream, but its workers are not the child's
@@ -102,18 +97,11 @@ class RankStream(Iterator[Batch]):
         self.workers = _count_workers(loader, world) if workers == "auto" else workers
         self.uses_threads = _suits_threads(splits, self.workers)
         clients = self.workers * world.ranks_sharing_cores()
-        self._store = (
-            PrivateStore(store, splits, clients=clients)
-            if self.uses_threads and world.size == 1
-            else RowStore(store, splits, world, clients=clients)
-        )
+        kind = PrivateStore if self.uses_threads and world.size == 1 else RowStore
+        self._store: RowStore | PrivateStore = kind(store, splits, world, clients=clients)
+        actors, room = self.workers * world.size, self._store.room_bytes
         self.ticket_steps = ticket_size.steps(
-            splits[0],
-            loader,
-            world_size=world.size,
-            actors=self.workers * world.size,
-            room=self._store.room_bytes,
-            target=_TICKET,
+            splits[0], loader, world_size=world.size, actors=actors, room=room, target=_TICKET
         )
         if self.uses_threads:
             cv2.setNumThreads(0)  # each worker would otherwise split every resize among all the cores

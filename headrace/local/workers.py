@@ -45,9 +45,10 @@ class ThreadWorkers:
         self._threads = ThreadPoolExecutor(count, "headrace-worker")
 
     def submit(self, piece: Any, name: str) -> Future[Any]:
-        return self._threads.submit(self._run, piece)
+        """`name` is what an error calls the piece."""
+        return self._threads.submit(self._run, piece, name)
 
-    def _run(self, piece: Any) -> Any:
+    def _run(self, piece: Any, name: str) -> Any:
         with forks.working():
             if not hasattr(self._own, "work"):
                 self._own.work = self._make_work()
@@ -58,18 +59,14 @@ class ThreadWorkers:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-class ProcessWorkers:
-    """Runs work in forked processes. `make_work` is called once in each."""
+class ProcessWorkers(ThreadWorkers):
+    """Has each thread hand its work to a forked process. `make_work` is called once in each of those."""
 
     def __init__(self, make_work: Callable[[], Work], count: int) -> None:
         with forks.paused():
             self._processes = [_Process(make_work) for _ in range(count)]
         self._idle = deque(self._processes)
-        self._threads = ThreadPoolExecutor(count, "headrace-worker")
-
-    def submit(self, piece: Any, name: str) -> Future[Any]:
-        """`name` is what an error calls the piece."""
-        return self._threads.submit(self._run, piece, name)
+        super().__init__(make_work, count)
 
     def _run(self, piece: Any, name: str) -> Any:
         process = self._idle.popleft()  # there are as many as threads
@@ -79,7 +76,7 @@ class ProcessWorkers:
             self._idle.append(process)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        super().close()
         for process in self._processes:
             process.close()
 

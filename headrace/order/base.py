@@ -61,10 +61,12 @@ class Pieces(NamedTuple):
 class Progress(NamedTuple):
     """How far a mixture has got in one source."""
 
-    epoch: int  # the source's own
-    position: int  # in that epoch
-    drawn: int  # samples, since the run began
-    epoch_samples: float  # in an epoch on the source's newest files
+    # Its files may change from one of its epochs to the next. It has an order from each of these epochs on.
+    first_epochs: Sequence[int] = (0,)
+    epoch: int = 0  # the source's own
+    position: int = 0  # in that epoch
+    drawn: int = 0  # samples, since the run began
+    epoch_samples: float = 0  # in an epoch on the source's newest files
 
 
 class Order(ABC):
@@ -81,10 +83,6 @@ class Order(ABC):
     @property
     def table(self) -> RowGroups:
         return self.parts[0].table
-
-    @property
-    def group_rows(self) -> np.ndarray:
-        return self.table.rows
 
     @property
     def group_bytes(self) -> np.ndarray:
@@ -135,7 +133,7 @@ class Order(ABC):
 
     def following(self, epoch: int, position: int) -> Iterator[Picks]:
         """Yields the rows that may replace a bad one, each once: those after it in its window, then those before."""
-        window = self.window_range(epoch, self.window_at(epoch, position))
+        window = self.window_around(epoch, position)
         seen = set(self.picks(epoch, np.array([position])).row_ids)
         for other in chain(range(position + 1, window.stop), range(window.start, position)):
             pick = self.picks(epoch, np.array([other]))
@@ -181,6 +179,9 @@ class Order(ABC):
     def window_range(self, epoch: int, window: int) -> range:
         return range(*self.window_starts(epoch)[window : window + 2].tolist())
 
+    def window_around(self, epoch: int, position: int) -> range:
+        return self.window_range(epoch, self.window_at(epoch, position))
+
     def window_groups(self, epoch: int, window: int) -> np.ndarray:
         positions = self.window_range(epoch, window)
         return self.groups_between(epoch, positions.start, positions.stop)
@@ -194,7 +195,7 @@ class Order(ABC):
 
     def groups_of(self, ranks: range, world_size: int) -> np.ndarray:
         """A mask of the row groups from which these ranks ever draw."""
-        count, used = len(self.lanes), np.zeros(len(self.group_rows), bool)
+        count, used = len(self.lanes), np.zeros(len(self.table.rows), bool)
         for lane in self.lanes[ranks.start * count // world_size : -(-ranks.stop * count // world_size)]:
             used[lane.groups] = True
         return used

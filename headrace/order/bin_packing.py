@@ -26,10 +26,8 @@ def assign(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
         first += repeats
     slot_lengths, *places = np.concatenate(slots, axis=1)
     packed = np.flatnonzero((lengths > 0) & (lengths <= capacity))
-    by_length, slots_by_length = (
-        packed[np.argsort(lengths[packed], kind="stable")],
-        np.argsort(slot_lengths, kind="stable"),
-    )
+    by_length = packed[np.argsort(lengths[packed], kind="stable")]
+    slots_by_length = np.argsort(slot_lengths, kind="stable")
     sequences, offsets = np.full((2, len(lengths)), -1)
     sequences[by_length], offsets[by_length] = (values[slots_by_length] for values in places)
     return sequences, offsets

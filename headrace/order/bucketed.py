@@ -46,7 +46,7 @@ class Bucketed(Order):
     def _lengths(self, row_ids: np.ndarray) -> np.ndarray:
         assert self.read_lengths
         groups, of_row = np.unique(self.table.starts.searchsorted(row_ids, "right") - 1, return_inverse=True)
-        shifts = self.table.starts[groups] - (np.cumsum(self.group_rows[groups]) - self.group_rows[groups])
+        shifts = self.table.starts[groups] - (np.cumsum(self.table.rows[groups]) - self.table.rows[groups])
         return self.read_lengths(groups)[row_ids - shifts[of_row]]
 
     def _sorted_steps(self, epoch: int, window: int) -> range:
@@ -60,10 +60,8 @@ class Bucketed(Order):
         """A lane's rows for those steps, with a row of the arrays for each step."""
         steps = self._sorted_steps(epoch, window)
         positions = np.array(steps)[:, None] * self.batch_size + lane * self._part + np.arange(self._part)
-        (row_ids, keys), passes = (
-            self.order.picks(epoch, positions.ravel()),
-            self.order.passes(epoch, positions.ravel()),
-        )
+        row_ids, keys = self.order.picks(epoch, positions.ravel())
+        passes = self.order.passes(epoch, positions.ravel())
         passes = np.zeros(positions.size, np.int8) if passes is None else passes
         ranks = np.arange(len(steps))  # of each step, from the shortest batch to the longest
         if self.seed is not None:
@@ -88,12 +86,9 @@ class Bucketed(Order):
             row_ids[is_left], keys[is_left] = self.order.picks(epoch, positions[is_left])
         return Picks(row_ids, keys)
 
-    def passes(self, epoch: int, positions: np.ndarray) -> np.ndarray | None:
-        return self.order.passes(epoch, positions)
-
     def following(self, epoch: int, position: int) -> Iterator[Picks]:
         """A bad row is replaced by one of like length, unless that might be another lane's or source's."""
-        if self.passes(epoch, np.array([position])) is None:
+        if self.order.passes(epoch, np.array([position])) is None:
             return super().following(epoch, position)
         (bad,) = self.picks(epoch, np.array([position])).row_ids
         return (pick for pick in self.order.following(epoch, position) if pick.row_ids[0] != bad)
@@ -101,13 +96,10 @@ class Bucketed(Order):
     def window_starts(self, epoch: int) -> np.ndarray:
         return self.order.window_starts(epoch)
 
-    def _whole_window(self, epoch: int, position: int) -> range:
-        return self.window_range(epoch, self.window_at(epoch, position))
-
     def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        first, last = self._whole_window(epoch, start), self._whole_window(epoch, stop - 1)
+        first, last = self.window_around(epoch, start), self.window_around(epoch, stop - 1)
         return self.order.groups_between(epoch, first.start, last.stop)
 
     def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
-        next_epoch, use = self.order.next_use(group, epoch, self._whole_window(epoch, position).start)
-        return max((epoch, position), (next_epoch, self._whole_window(next_epoch, use).start))
+        next_epoch, use = self.order.next_use(group, epoch, self.window_around(epoch, position).start)
+        return max((epoch, position), (next_epoch, self.window_around(next_epoch, use).start))

@@ -67,6 +67,21 @@ class Combined(Order):
         (route,) = self._routes(epoch, np.array([position]))
         return route.part.following(route.epoch, int(route.positions[0]))
 
+    # Unless a subclass knows better, an epoch is one window, which may need any row group at any time.
+
+    @cached_property
+    def _window_starts(self) -> np.ndarray:
+        return np.array([0, self.num_samples])
+
+    def window_starts(self, epoch: int) -> np.ndarray:
+        return self._window_starts
+
+    def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        return self.groups
+
+    def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
+        return epoch, position
+
     @cached_property
     def _owners(self) -> tuple[np.ndarray, np.ndarray]:
         groups = np.concatenate([order.groups for order in self.orders])
@@ -123,13 +138,6 @@ class Chain(Combined):
         firsts = [0, *accumulate(order.num_windows for order in self.orders)]
         part = bisect_right(firsts, window) - 1
         return self.orders[part].window_groups(epoch, window - firsts[part])
-
-    def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        each = [
-            order.groups_between(epoch, max(0, start - first), min(stop - first, order.num_samples))
-            for order, first in zip(self.orders, self._starts, strict=False)
-        ]
-        return np.unique(np.concatenate(each))
 
     def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
         (part,) = self._parts_that_read(group)

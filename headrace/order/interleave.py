@@ -24,10 +24,8 @@ class Interleave:
 
     def __init__(self, weights: Sequence[Mapping[int, float]], batch_size: int, lane: int = 0, lanes: int = 1) -> None:
         self.batch_size, moved = batch_size, lane * _PERIOD // lanes
-        self.changes = sorted(
-            {step for schedule in weights for step in schedule}
-        )  # the steps at which a weight changes
-        self._cuts = []  # from each of those on, in parts of a sample
+        self.changes = sorted({step for schedule in weights for step in schedule})  # at which a weight changes
+        self._cuts = []  # from each of those steps on, in parts of a sample
         for step in self.changes:
             current = (Fraction(schedule[max(at for at in schedule if at <= step)]) for schedule in weights)
             sums = [Fraction(), *accumulate(current)]

@@ -61,14 +61,8 @@ def cut_into_lanes(whole: Shuffled, count: int, row_sizes: RowSizes | None = Non
         own = np.arange(ends.searchsorted(first, "right"), starts.searchsorted(end))
         own = own[np.argsort(groups[own])]
         firsts = np.maximum(starts[own], first)
-        share = Share(
-            table=table,
-            groups=groups[own],
-            first_row_ids=table.starts[groups[own]] + firsts - starts[own],
-            rows=np.minimum(ends[own], end) - firsts,
-            partial_rows=partial_rows,
-        )
-        shares.append(share)
+        row_ids, rows = table.starts[groups[own]] + firsts - starts[own], np.minimum(ends[own], end) - firsts
+        shares.append(Share(table, groups[own], first_row_ids=row_ids, rows=rows, partial_rows=partial_rows))
     return shares
 
 
@@ -134,9 +128,6 @@ class Lanes(Combined):
         drawn = [self._part] * len(self.orders)
         return windows_of_steps(self.orders, drawn, samples=self.num_samples, batch_size=self.batch_size)
 
-    def window_starts(self, epoch: int) -> np.ndarray:
-        return self._window_starts
-
     def _own_position(self, lane: Order, position: int) -> int:
         """A lane's first position in the step that holds a position."""
         return min(position // self.batch_size * self._part, lane.num_samples - 1)
@@ -176,15 +167,6 @@ class EveryNth(Combined):
         for number in np.unique(epochs).tolist():
             places = np.flatnonzero(epochs == number)
             yield Route(self.orders[0], epoch * self.count + number, own[places], places)
-
-    def window_starts(self, epoch: int) -> np.ndarray:
-        return np.array([0, self.num_samples])
-
-    def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        return self.groups
-
-    def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
-        return epoch, position
 
     def packing_totals(self) -> Counter[str]:
         return Counter() if self.lane else super().packing_totals()

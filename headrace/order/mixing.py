@@ -1,7 +1,8 @@
 """Estimates how well an order mixes a table's labels, from the label counts of its row groups."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,20 +16,15 @@ _SAMPLED_WINDOWS = 64
 GroupCounts = Sequence[tuple[np.ndarray, np.ndarray]]  # for each row group: class numbers and their counts
 
 
-@dataclass(frozen=True)
-class Mixing:
+class Mixing(NamedTuple):
     """Expected numbers of distinct labels in a batch."""
 
     full_shuffle: float  # if the whole table were one window
     mean: float  # under the order, over a sample of its windows
     last_window: float  # under the order, at the end of the epoch
-    part_share: float  # as `share`, for one lane's part of a batch
-    least_share: float  # as `share`, for the one common class that is missing most often
-
-    @property
-    def share(self) -> float:
-        """The mean as a fraction of a full shuffle's."""
-        return self.mean / self.full_shuffle if self.full_shuffle else 1.0
+    share: float  # the mean as a fraction of a full shuffle's
+    part_share: float  # the same, for one lane's part of a batch
+    least_share: float  # the same, for the one common class that is missing most often
 
 
 def class_counts(counts: GroupCounts) -> np.ndarray:
@@ -69,13 +65,14 @@ def measure(table: Arrangement, counts: GroupCounts) -> Mixing:
         sampled = _sampled_windows(lane, part, by_position=table.weights is not None)
         chances = np.array([_chance_of_absence(counts, groups, classes, part) for groups in sampled])
         absent, in_a_part = absent * chances, in_a_part + (1 - chances).sum(axis=1).mean() / table.lanes
-    distinct = (1 - absent).sum(axis=1).tolist()
+    distinct = (1 - absent).sum(axis=1)
     best, best_part = (1 - _chance_of_absence(counts, everything, classes, n) for n in (table.batch_size, part))
     shares = (1 - absent.mean(axis=0))[best >= _COMMON] / best[best >= _COMMON]
     return Mixing(
         full_shuffle=float(best.sum()),
-        mean=float(np.mean(distinct)),
-        last_window=distinct[-1],
+        mean=float(distinct.mean()),
+        last_window=float(distinct[-1]),
+        share=distinct.mean() / best.sum() if best.any() else 1.0,
         part_share=in_a_part / best_part.sum() if best_part.any() else 1.0,
         least_share=float(shares.min(initial=1)),
     )

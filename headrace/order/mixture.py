@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,21 +15,11 @@ from headrace.order.interleave import Interleave, spread
 from headrace.order.memo import recent
 
 
-class SourceStart(NamedTuple):
-    """Where one source stands at a mixture's first step."""
-
-    # Its files may change from one of its epochs to the next. It has an order for each of these epochs on.
-    first_epochs: Sequence[int] = (0,)
-    epoch: int = 0
-    position: int = 0
-    drawn: int = 0
-
-
 class _Endless:
     """A source's epochs, laid end to end. Its samples are numbered from the start of its first order."""
 
-    def __init__(self, orders: Sequence[Order], start: SourceStart) -> None:
-        self.orders, self._first_epochs = orders, start.first_epochs
+    def __init__(self, orders: Sequence[Order], start: Progress) -> None:
+        self.orders, self._first_epochs, self._drawn_before = orders, start.first_epochs, start.drawn
         epochs = (end - first for first, end in pairwise([*start.first_epochs, NEVER]))
         self._firsts = [0, *accumulate(count * order.num_samples for count, order in zip(epochs, orders, strict=True))]
         self.start = self.number(start.epoch, start.position)
@@ -44,6 +33,11 @@ class _Endless:
         part = bisect_right(self._firsts, number) - 1
         epochs, position = divmod(number - self._firsts[part], self.orders[part].num_samples)
         return self.orders[part], self._first_epochs[part] + epochs, position
+
+    def progress(self, number: int) -> Progress:
+        _, epoch, position = self.place(number)
+        drawn = self._drawn_before + number - self.start
+        return Progress(self._first_epochs, epoch, position, drawn, self.orders[-1].own_samples)
 
     def routes(self, numbers: np.ndarray, places: np.ndarray) -> Iterator[Route]:
         while len(numbers):
@@ -81,7 +75,7 @@ class Mixture(Combined):
     and so on, as `starts` lists them.
     """
 
-    starts: Sequence[SourceStart]
+    starts: Sequence[Progress]
     interleave: Interleave
     steps_per_epoch: int
     first_step: int = 0  # at which `first_epoch` begins, and the sources stand at `starts`
@@ -144,9 +138,6 @@ class Mixture(Combined):
         most_drawn = np.repeat(self.interleave.shares.max(axis=0) * batch_size, np.diff(self._first_parts))
         return windows_of_steps(self.orders, most_drawn.tolist(), samples=self.num_samples, batch_size=batch_size)
 
-    def window_starts(self, epoch: int) -> np.ndarray:
-        return self._window_starts
-
     def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
         steps = self._step(epoch, start), self._step(epoch, stop + self.interleave.batch_size - 1)
         spans = zip(self._sources, *map(self._numbers_at, steps), strict=True)
@@ -168,11 +159,7 @@ class Mixture(Combined):
         return bisect_left(range(NEVER), count + 1, key=lambda step: self.interleave.counts_before(step + 1)[source])
 
     def progress(self, step: int) -> list[list[Progress]]:
-        lane = []
-        for source, start, number in zip(self._sources, self.starts, self._numbers_at(step), strict=True):
-            _, epoch, position = source.place(number)
-            lane.append(Progress(epoch, position, start.drawn + number - source.start, source.orders[-1].own_samples))
-        return [lane]
+        return [list(map(_Endless.progress, self._sources, self._numbers_at(step)))]
 
     def source_shares(self) -> dict[int, np.ndarray]:
         return dict(zip(self.interleave.changes, self.interleave.shares, strict=True))

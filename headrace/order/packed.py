@@ -22,7 +22,7 @@ from headrace.order import bin_packing
 from headrace.order.base import Picks, Pieces, ReadLengths
 from headrace.order.draws import Keys, derive, uniform
 from headrace.order.memo import recent
-from headrace.order.shuffled import Layout, Shuffled, Windowed
+from headrace.order.shuffled import Layout, Windowed
 
 # Given some row groups, yields each with the lengths of its rows, in any order.
 CountLengths = Callable[[np.ndarray], Iterator[tuple[int, np.ndarray]]]
@@ -45,7 +45,8 @@ def _own_tokens(order: Windowed, member: int, lengths: np.ndarray, *, whole: boo
     weight, the lanes divide its weight instead.
     """
     share = order.shuffled.share
-    counts = share.own_part(member, lengths).astype(np.int64)
+    start = share.first_row_ids[member] - share.table.starts[share.groups[member]]
+    counts = lengths[start : start + share.rows[member]].astype(np.int64)
     firsts = np.zeros_like(counts)
     if (partial_rows := share.partial_rows_of(member)) and order.expected_draws(member) is None:
         for offset, *part in partial_rows:
@@ -84,10 +85,6 @@ class Packed(Windowed):
         return [self.order]
 
     @property
-    def shuffled(self) -> Shuffled:
-        return self.order.shuffled
-
-    @property
     def sequence_length(self) -> int:
         return self.width
 
@@ -112,7 +109,7 @@ class Packed(Windowed):
         assert self.read_lengths
         members, (start, end) = self.layout(epoch).members[window], self.layout(epoch).starts[window : window + 2]
         groups = self.groups[members]
-        by_group = np.split(self.read_lengths(groups), np.cumsum(self.group_rows[groups])[:-1])
+        by_group = np.split(self.read_lengths(groups), np.cumsum(self.table.rows[groups])[:-1])
         own = [
             _own_tokens(self.order, member, lengths, whole=self.keeps_rows_whole)
             for member, lengths in zip(members.tolist(), by_group, strict=True)

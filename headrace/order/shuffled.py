@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from headrace.order.draws import Keys, derive, permutation
 from headrace.order.memo import recent
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Share:
     """The rows from which an order draws: a run of rows from each of some row groups, such as a source's or a lane's.
 
@@ -32,19 +32,14 @@ class Share:
     def of(cls, table: RowGroups, groups: range | None = None) -> Self:
         """All rows of these row groups, or of the table."""
         numbers = np.array(groups or range(len(table.rows)))
-        return cls(table=table, groups=numbers, first_row_ids=table.starts[numbers], rows=table.rows[numbers])
+        return cls(table, numbers, first_row_ids=table.starts[numbers], rows=table.rows[numbers])
 
     def row_ids(self, members: np.ndarray) -> np.ndarray:
         counts = self.rows[members]
         return np.arange(counts.sum()) + np.repeat(self.first_row_ids[members] - (np.cumsum(counts) - counts), counts)
 
-    def own_part(self, member: int, values: np.ndarray) -> np.ndarray:
-        """Given a value for each row of a whole row group, returns those of the rows that are in the share."""
-        start = self.first_row_ids[member] - self.table.starts[self.groups[member]]
-        return values[start : start + self.rows[member]]
-
     def partial_rows_of(self, member: int) -> list[tuple[int, float, float]]:
-        """For each partial row of a row group: its offset in `own_part`, and where the share's part begins and ends."""
+        """For each partial row of a row group: its offset in the share's run, and where its part begins and ends."""
         offsets = {int(row_id - self.first_row_ids[member]): part for row_id, part in self.partial_rows.items()}
         return [(offset, *part) for offset, part in offsets.items() if 0 <= offset < self.rows[member]]
 
@@ -67,9 +62,9 @@ class Windowed(Order):
     """An order of one table's rows in which each row group belongs to one window of an epoch."""
 
     @property
-    @abstractmethod
     def shuffled(self) -> "Shuffled":
         """The innermost order, which has the share and the seed."""
+        return cast(Windowed, self.parts[0]).shuffled
 
     @abstractmethod
     def layout(self, epoch: int) -> Layout: ...
@@ -170,8 +165,7 @@ class Shuffled(Windowed):
 
     def keys(self, epoch: int, row_ids: np.ndarray) -> Keys:
         seed = self.seed if self.key_seed is None else self.key_seed
-        own_row_ids = row_ids - self.first_row_id if self.first_row_id else row_ids
-        return derive(seed, "sample", 0 if self.same_keys_every_epoch else epoch, own_row_ids)
+        return derive(seed, "sample", 0 if self.same_keys_every_epoch else epoch, row_ids - self.first_row_id)
 
     def permutation(self, key: Keys, count: int) -> np.ndarray:
         return permutation(key, count) if self.enabled else np.arange(count)
@@ -216,4 +210,4 @@ class Shuffled(Windowed):
         return self.permutation(derive(self.seed, "rows", epoch, window), len(self.window_range(epoch, window))), None
 
     def end_of_run(self, epoch: int, position: int) -> int:
-        return self.window_range(epoch, self.window_at(epoch, position)).stop
+        return self.window_around(epoch, position).stop

@@ -22,10 +22,6 @@ class Weighted(Windowed):
     def parts(self) -> list[Shuffled]:
         return [self.order]
 
-    @property
-    def shuffled(self) -> Shuffled:
-        return self.order
-
     def _weights_of(self, member: int) -> np.ndarray:
         share = self.order.share
         start = share.first_row_ids[member] - self.order.first_row_id

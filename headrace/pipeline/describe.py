@@ -8,8 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from headrace.batching.lane_advice import tables_read
-from headrace.batching.split import Split
-from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.pipeline_settings import PipelineSettings, Snapshot
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError, human_bytes, printable
 from headrace.lake.column_mapping import DROPPED
@@ -17,6 +16,7 @@ from headrace.lake.indexing import IndexedTable, index_table
 from headrace.lake.labels import Label
 from headrace.lake.schema import find_field, plain_type, type_name
 from headrace.lake.selection import Selection
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order import mixing
 from headrace.order.batcher import Batcher
@@ -24,10 +24,9 @@ from headrace.pipeline import accounts, idle_settings, transform_costs, window_s
 from headrace.pipeline.orders import estimated_arrangement
 from headrace.pipeline.splits import build_samples, build_splits
 from headrace.samples import classes as class_lists
-from headrace.samples.base import Context
 from headrace.samples.label_column import ClassNumbers
 from headrace.samples.tables import Tables, check_splits, kept_apart, tables_of
-from headrace.samples.task_columns import selections, stored_classes, task_class
+from headrace.samples.task_columns import selections, task_class
 from headrace.urls import redact_url
 
 _LISTED_PARTITION_VALUES = 12
@@ -45,7 +44,6 @@ def describe(settings: PipelineSettings, *, epochs: int = 1, max_steps: int | No
 
 def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> Iterator[str]:
     storage, each, problems = Storage(settings.storage, settings.cache), [], []
-    is_packed = task_class(settings).packs_rows
     for own in settings.each_table():
         results = [_index_present_columns(storage, selection) for selection in selections(own)]
         each.append([table for table, _ in results])
@@ -54,14 +52,14 @@ def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> I
         each = each if problems else kept_apart(settings, storage, each)
     except HeadraceError as error:
         problems = [str(error)]
-    for (name, own), splits in zip((settings.by_source() or {"": settings}).items(), each, strict=True):
-        yield from _one_table(own, storage, splits, f" of source {name}" if name else "", is_packed=is_packed)
+    for name, own, splits in zip(settings.data.sources or [""], settings.each_table(), each, strict=True):
+        yield from _one_table(own, storage, splits, f" of source {name}" if name else "")
     if not problems:
         try:
             check_splits(settings, storage, each, trains=False)
             tables = tables_of(settings, each)
-            if is_packed or settings.data.sources:
-                yield from _steps_of_run(_training_split(settings, storage, tables), epochs, max_steps)
+            if task_class(settings).packs_rows or settings.data.sources:
+                yield from _run(settings, storage, tables, epochs, max_steps)
             else:
                 yield from _task(settings, storage, tables)
         except HeadraceError as error:
@@ -70,9 +68,7 @@ def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> I
         yield from f"\nNot ready for task={settings.task.name}: {problem}".split("\n")
 
 
-def _one_table(
-    settings: PipelineSettings, storage: Storage, tables: list[IndexedTable], of: str, *, is_packed: bool
-) -> Iterator[str]:
+def _one_table(settings: PipelineSettings, storage: Storage, tables: list[IndexedTable], of: str) -> Iterator[str]:
     tables = class_lists.with_names(tables, settings.data.classes)
     classes = class_lists.list_classes(tables, settings.data.classes)
     if any(class_lists.unknown_labels(table, classes) for table in tables):  # the last lines say so
@@ -87,18 +83,12 @@ def _one_table(
         yield ""
     if classes:
         yield from [*_classes(tables, classes), ""]
-    if not is_packed and not of:
+    if not task_class(settings).packs_rows and not of:
         order, size = estimated_arrangement(settings, tables[0].index).shuffled, settings.loader.batch_size
         batcher = Batcher(order, size, settings.loader.drop_last)
         yield f"Epoch: {batcher.steps_per_epoch:,} steps of {size:,}, {batcher.dropped_rows:,} tail rows dropped"
     yield from _shuffle(settings, storage, tables[0])
     yield from [""] if of else []
-
-
-def _training_split(settings: PipelineSettings, storage: Storage, tables: Tables) -> Split:
-    """Raises what training would. Tokens may be counted, but no snapshot is built."""
-    without_snapshot = {"snapshot": type(settings.snapshot).model_validate(defaults()["snapshot"])}
-    return build_splits(settings.model_copy(update=without_snapshot), storage, replace(tables, indexed_tables=[]))[1][0]
 
 
 def _task(settings: PipelineSettings, storage: Storage, tables: Tables) -> Iterator[str]:
@@ -108,17 +98,15 @@ def _task(settings: PipelineSettings, storage: Storage, tables: Tables) -> Itera
     if not tables.classes and (classes := samples.facts().get("classes")):
         listed = _join_with_ellipsis(list(map(str, classes[:_LISTED_CLASSES])), len(classes))
         yield f"Classes: {len(classes):,} ({listed})"
-    context = Context(
-        settings=settings,
-        index=tables.indexes[0],
-        storage=storage,
-        classes=stored_classes(settings, tables.classes, tables.indexes[0]),
-        training=None,
-    )
-    yield from transform_costs.lines(samples, context)
+    yield from transform_costs.lines(samples, Source(tables.indexes[0], storage), fast_path=settings.loader.fast_path)
 
 
-def _steps_of_run(split: Split, epochs: int, max_steps: int | None) -> Iterator[str]:
+def _run(
+    settings: PipelineSettings, storage: Storage, tables: Tables, epochs: int, max_steps: int | None
+) -> Iterator[str]:
+    """Raises what training would, and yields what its steps read. Tokens may be counted, but no snapshot is built."""
+    settings = settings.model_copy(update={"snapshot": Snapshot.model_validate(defaults()["snapshot"])})
+    _, (split, *_) = build_splits(settings, storage, replace(tables, indexed_tables=[]))
     batcher, width = split.batcher, split.order.sequence_length
     length = f" sequences of {width:,} tokens" if width else ""
     yield f"Epoch: {batcher.steps_per_epoch:,} steps of {batcher.batch_size:,}{length}"
@@ -219,8 +207,8 @@ def _rows_by_class(table: IndexedTable, classes: list[Label]) -> np.ndarray:
 def _shuffle(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> Iterator[str]:
     rows = estimated_arrangement(settings, table.index)
     counts = window_size.label_counts(settings, storage, table) if rows.shuffled.enabled else []
-    window = window_size.choose(settings, rows, counts)
-    rows = estimated_arrangement(settings.model_copy(update={"shuffle": window.shuffle}), table.index)
+    shuffle, advice = window_size.choose(settings, rows, counts)
+    rows = estimated_arrangement(settings.model_copy(update={"shuffle": shuffle}), table.index)
     own, lanes = (orders := rows.rows())[0], rows.lanes
     if lanes > 1:
         read = tables_read(orders)
@@ -238,5 +226,5 @@ def _shuffle(settings: PipelineSettings, storage: Storage, table: IndexedTable) 
         )
         if lanes > 1:
             yield f"  One lane's part, which is what a rank's batch norm sees: {mixed.part_share:.0%}"
-        if window.advice:
-            yield f"  {window.advice}"
+        if advice:
+            yield f"  {advice}"

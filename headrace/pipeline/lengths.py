@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from headrace.lake.disk_cache import DiskCache
 from headrace.lake.index import Index
 from headrace.lake.row_lengths import LENGTHS, RowLengths
 from headrace.lake.source import Source
-from headrace.lake.storage import Storage
+from headrace.order.packed import CountLengths
 from headrace.progress_bar import bar
 from headrace.samples.base import Samples
 from headrace.samples.rows import Rows
@@ -48,58 +48,38 @@ def _count(task: Samples, table: pa.Table) -> np.ndarray:
     return np.concatenate([task.lengths(Rows.of(table.slice(start, _SLICE_ROWS))) for start in starts])
 
 
-@dataclass(frozen=True)
-class _GroupCount:
-    """The work of the table job: returns a row group's number and its rows' lengths."""
-
-    index: Index
-    storage: Storage
-
-    @cached_property
-    def _reader(self) -> Source:
-        return Source(self.index, self.storage)
-
-    def __call__(self, group: int, isolate_crashes: bool) -> tuple[int, np.ndarray]:
-        return group, self._reader.read(group)[LENGTHS].to_numpy()
+def _count_group(source: Source, group: int, isolate_crashes: bool) -> tuple[int, np.ndarray]:
+    return group, source.read(group)[LENGTHS].to_numpy()
 
 
-@dataclass(frozen=True)
-class LengthCounter:
-    """The `CountLengths` of one table, whose row groups are numbered from `first_group` on in its split."""
+def length_counter(engine: Callable[[], Engine], source: Source, first_group: int) -> CountLengths:
+    """Takes each row group's lengths from the cache, or else counts them in parallel, on an engine made only then.
 
-    engine: Callable[[], Engine]  # which is made only if there is something to count
-    storage: Storage
-    index: Index
-    first_group: int
+    The table's row groups are numbered from `first_group` on. Ranks that share a cache take turns, so the first counts
+    and the others find its results.
+    """
+    index, kept = source.index, source.index.lengths
+    assert kept
+    lock_file = kept.cache.folder / f"{index.fingerprint()}.lock"
 
-    @cached_property
-    def _lock_name(self) -> str:
-        return f"{self.index.fingerprint()}.lock"
-
-    def __call__(self, groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Takes each row group's lengths from the cache, or else counts them in parallel.
-
-        Ranks that share a cache take turns, so the first counts and the others find its results.
-        """
-        index, missing = self.index, []
-        assert index.lengths
+    def count(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         with ExitStack() as cleanup:
             with suppress(OSError):  # then there is no cache to share
-                index.lengths.cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                cleanup.enter_context(FileLock(index.lengths.cache.folder / self._lock_name))
-            for group in (groups - self.first_group).tolist():
-                if (lengths := index.lengths.cached(index.group_identity(group))) is None:
+                lock_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                cleanup.enter_context(FileLock(lock_file))
+            missing = []
+            for group in (groups - first_group).tolist():
+                if (lengths := kept.cached(index.group_identity(group))) is None:
                     missing.append(group)
                 else:
-                    yield self.first_group + group, lengths
-            for group, lengths in self._counted(missing) if missing else ():
-                index.lengths.keep(index.group_identity(group), lengths)  # a cluster's node has kept it only for itself
-                yield self.first_group + group, lengths
-
-    def _counted(self, groups: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-        work = _GroupCount(self.index, self.storage)
-        rows = int(self.index.column("rows")[groups].sum())
-        with bar(rows, unit="Counting tokens: row", quiet_seconds=_QUIET_SECONDS) as counted:
-            for group, lengths in self.engine().run_table_job(work, groups, reads=[self.index]):
+                    yield first_group + group, lengths
+            if not missing:
+                return
+            rows = int(index.column("rows")[missing].sum())
+            counted = cleanup.enter_context(bar(rows, unit="Counting tokens: row", quiet_seconds=_QUIET_SECONDS))
+            for group, lengths in engine().run_table_job(partial(_count_group, source), missing, reads=[index]):
                 counted.update(len(lengths))
-                yield group, lengths
+                kept.keep(index.group_identity(group), lengths)  # a cluster's node has kept it only for itself
+                yield first_group + group, lengths
+
+    return count

@@ -17,16 +17,16 @@ from headrace.lake.index import Index
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.arrangement import Arrangement
-from headrace.order.base import Order, RowGroups
+from headrace.order.base import Order, Progress, RowGroups
 from headrace.order.batcher import Batcher, count_steps
 from headrace.order.bucketed import Bucketed
 from headrace.order.combined import Chain
 from headrace.order.draws import derive
 from headrace.order.interleave import Interleave
 from headrace.order.lanes import FEWEST_LANE_SAMPLES, EveryNth, Lanes
-from headrace.order.mixture import Mixture, SourceStart
+from headrace.order.mixture import Mixture
 from headrace.order.shuffled import Share, Shuffled
-from headrace.pipeline.lengths import LengthCounter
+from headrace.pipeline.lengths import length_counter
 from headrace.pipeline.timeline import Phase
 from headrace.samples.base import Samples
 from headrace.samples.rows import Rows
@@ -69,14 +69,12 @@ def row_groups(indexes: Sequence[Index]) -> RowGroups:
 
 def arrangement(settings: PipelineSettings, index: Index, *, training: bool, share: Share | None = None) -> Arrangement:
     """How one table's rows are drawn. `share` says where they lie in a split that has other tables too."""
-    data, shuffle, seed = settings.data, settings.shuffle, settings.seed
+    data, shuffle, seed, batch_size = settings.data, settings.shuffle, settings.seed, settings.loader.batch_size
     if data.is_a_source:  # so that sources of one size do not share their order and their draws
         seed = int(derive(seed, data.setting("seed"))[0]) >> 1
     share, lanes = share or Share.of(row_groups([index])), shuffle.lanes if training else 1
-    if settings.loader.batch_size % lanes:
-        raise HeadraceError(
-            f"loader.batch_size={settings.loader.batch_size} does not divide into shuffle.lanes={lanes}."
-        )
+    if batch_size % lanes:
+        raise HeadraceError(f"loader.batch_size={batch_size} does not divide into shuffle.lanes={lanes}.")
     if lanes > len(share.groups) and not data.is_a_source:
         raise HeadraceError(f"shuffle.lanes={lanes} is more than the table's {len(share.groups)} row group(s).")
     shuffled = Shuffled(
@@ -88,7 +86,7 @@ def arrangement(settings: PipelineSettings, index: Index, *, training: bool, sha
         first_row_id=int(share.first_row_ids[0]),
         same_keys_every_epoch=not training,
     )
-    return Arrangement(shuffled=shuffled, batch_size=settings.loader.batch_size, weights=index.weights, lanes=lanes)
+    return Arrangement(shuffled=shuffled, batch_size=batch_size, weights=index.weights, lanes=lanes)
 
 
 def estimated_arrangement(settings: PipelineSettings, index: Index) -> Arrangement:
@@ -126,7 +124,7 @@ def _mixtures(settings: PipelineSettings, each: Mapping[str, Sequence[Order]], p
     return [
         Mixture(
             [orders[lane] for orders in each.values()],
-            starts=[phase.starts[name][lane] if phase.starts else SourceStart() for name in sources],
+            starts=[phase.starts[name][lane] if phase.starts else Progress() for name in sources],
             interleave=Interleave(weights, batch_size // lanes, lane, lanes),
             steps_per_epoch=max(1, steps),
             first_step=phase.first_step,
@@ -142,11 +140,11 @@ def _in_lanes(storage: Storage, table: Table, rows: Arrangement) -> Sequence[Ord
         return rows.rows()
     # A private Ray has only this machine's cores too, and a loader needs none.
     engine = partial(make_engine if settings.ray.address else local_engine, settings, storage)
-    count, width = LengthCounter(engine, storage, table.index, int(rows.shuffled.groups[0])), settings.text.max_length
+    count = length_counter(engine, Source(table.index, storage), int(rows.shuffled.groups[0]))
     if table.task.keeps_rows_whole:
-        return rows.whole_examples(count, width=width)
-    shuffle = settings.shuffle.sequences
-    return rows.joined_documents(count, width=width, shuffle=None if shuffle == "auto" else shuffle)
+        return rows.whole_examples(count, width=settings.text.max_length)
+    shuffle = None if settings.shuffle.sequences == "auto" else settings.shuffle.sequences
+    return rows.joined_documents(count, width=settings.text.max_length, shuffle=shuffle)
 
 
 def _check_packing(storage: Storage, table: Table, order: Order, *, training: bool) -> None:

@@ -7,20 +7,21 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from headrace.batching.bad_rows import BadRowLog
-from headrace.batching.builder import BatchBuilder
+from headrace.batching.builder import BatchBuilder, builder_on_demand
 from headrace.batching.cursor import Cursor
 from headrace.batching.engine import Feed
-from headrace.batching.on_demand import builder_on_demand
 from headrace.batching.split import Split
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.engine import make_engine
 from headrace.errors import HeadraceError
 from headrace.lake.labels import Label
+from headrace.lake.source import Source
 from headrace.lake.storage import Storage
+from headrace.order.memo import recent
 from headrace.order.tickets import StepRange, Ticket
 from headrace.pipeline.recipe import fingerprints, recorded, table_recipe
 from headrace.pipeline.refresh import next_phase
@@ -61,10 +62,6 @@ class Pipeline:
 
     def __repr__(self) -> str:
         return f"<Pipeline: {self.num_rows:,} {self.split.name} rows, {self.steps_per_epoch:,} steps an epoch>"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leaves out the builder, whose cache and threads belong to this process."""
-        return {name: value for name, value in vars(self).items() if name not in ("_builders", "_other_phase")}
 
     @cached_property
     def num_rows(self) -> int:
@@ -123,7 +120,7 @@ class Pipeline:
         """
         if (pipe := self.at_step(step)) is not self:
             return pipe.batch(step, rank, world_size)
-        ((batch, bad_rows),) = self._builder().build(Ticket(0, int(step), 1, rank), world_size)
+        ((batch, bad_rows),) = self._builder(os.getpid()).build(Ticket(0, int(step), 1, rank), world_size)
         self.bad_row_log.add(bad_rows)
         return widened(batch, self.split.narrow)
 
@@ -207,14 +204,15 @@ class Pipeline:
         code = fingerprints(self.timeline.recipe)
 
         def recipe_of(settings: PipelineSettings) -> dict[str, Any]:
-            now = recorded(_recipe(self.split, settings), saved.recipe)
+            now = recorded(table_recipe(settings) | self.split.samples.recipe(), saved.recipe)
             return now if state["version"] == 1 else now | code
 
         settings = accepted(saved, self.settings, recipe_of, Refusal("Cannot resume from that state", "start afresh"))
         phase = saved.phase_at(state["step"]) if self.split.training else saved.phases[-1]
         pinned = saved.tables(phase)
         has_same_rows = pinned.fingerprints() == self.tables.fingerprints()
-        if has_same_rows and not self.refreshes and _has_same_choices(self.settings, settings):
+        has_same_choices = table_recipe(self.settings).items() <= table_recipe(settings).items()  # for each `auto`
+        if has_same_rows and has_same_choices and not self.refreshes:
             if any(own.data.version is not None for own in settings.each_table()):
                 still_valid(pinned, settings, self.storage)  # which tells of rows deleted in later versions
             return self
@@ -234,21 +232,15 @@ class Pipeline:
         """The pipeline on the files that a step reads: this one, unless `data.refresh` has recorded others."""
         if not self.refreshes or (phase := self.timeline.phase_at(step)).first_step == self.split.batcher.first_step:
             return self
-        if phase.first_step not in self._other_phase:
-            self._other_phase.clear()
-            self._other_phase[phase.first_step] = resume_pipeline(
-                self.settings, self.timeline, phase, epochs=self.epochs, code=fingerprints(self.timeline.recipe)
-            )
-        return self._other_phase[phase.first_step]
+        return self._phase_from(phase.first_step)
 
     def at_epoch(self, epoch: int, agree: Agree = operator.call) -> "Pipeline":
         """As `at_step`, for an epoch's start. If its files have yet to be chosen, it takes the table's newest."""
         if not self.refreshes or epoch < self.timeline.settled_epochs:
             return self.at_step(self.timeline.phase_of(epoch).first_step)
-        last, latest = self.timeline.phases[-1], self.at_step(sys.maxsize)
+        latest = self.at_step(sys.maxsize)
         step = latest.step_range().first_step_of(epoch)
-        find = partial(next_phase, self.settings, self.storage, latest.tables, last, latest.split.order)
-        phase = agree(partial(find, epoch=epoch, step=step))
+        phase = agree(lambda: next_phase(self.settings, self.storage, latest.tables, latest.split.order, epoch, step))
         return replace(latest, timeline=self.timeline.settled(epoch, phase)).at_step(step)
 
     def ready_for(self, step: int) -> "Pipeline":
@@ -261,28 +253,15 @@ class Pipeline:
         steps = self.step_range()
         return steps.first_step_of(steps.epoch_of(step) + 1) - 1 if self.refreshes else sys.maxsize
 
-    @cached_property
-    def _other_phase(self) -> dict[int, "Pipeline"]:
-        return {}
+    @recent(1)
+    def _phase_from(self, step: int) -> "Pipeline":
+        timeline, code = self.timeline, fingerprints(self.timeline.recipe)
+        return resume_pipeline(self.settings, timeline, timeline.phase_at(step), epochs=self.epochs, code=code)
 
-    @cached_property
-    def _builders(self) -> dict[int, BatchBuilder]:
-        return {}
-
-    def _builder(self) -> BatchBuilder:
+    @recent(1)
+    def _builder(self, pid: int) -> BatchBuilder:
         """The builder behind `batch`. A forked child makes its own, since it lacks the threads of its parent's."""
-        if os.getpid() not in self._builders:
-            self._builders[os.getpid()] = builder_on_demand(self.split, self.storage, self.settings.cache.memory_bytes)
-        return self._builders[os.getpid()]
-
-
-def _recipe(split: Split, settings: PipelineSettings) -> dict[str, Any]:
-    return table_recipe(settings) | split.samples.recipe()
-
-
-def _has_same_choices(own: PipelineSettings, as_begun: PipelineSettings) -> bool:
-    """Whether a pipeline chose for each `auto` what a saved one did."""
-    return table_recipe(own).items() <= table_recipe(as_begun).items()
+        return builder_on_demand(self.split, Source(self.split.index, self.storage), self.settings.cache.memory_bytes)
 
 
 def build_pipeline(settings: PipelineSettings, *, epochs: int, tables: Tables | None = None) -> Pipeline:
@@ -293,7 +272,7 @@ def build_pipeline(settings: PipelineSettings, *, epochs: int, tables: Tables | 
     storage = Storage(settings.storage, settings.cache)
     tables = tables or index_tables(settings, storage)
     timeline = Timeline.of({}, tables)
-    return _pipeline(settings, storage, tables, timeline, timeline.phases[0], epochs, {})
+    return _pipeline(settings, storage, tables, timeline, timeline.phases[0], epochs)
 
 
 def resume_pipeline(
@@ -305,23 +284,18 @@ def resume_pipeline(
     """
     storage = Storage(settings.storage, settings.cache)
     tables = still_valid(timeline.tables(phase), settings, storage)
-    return _pipeline(settings, storage, tables, timeline, phase, epochs, code or {})
+    return _pipeline(settings, storage, tables, replace(timeline, recipe=code or {}), phase, epochs)
 
 
 def _pipeline(
-    settings: PipelineSettings,
-    storage: Storage,
-    tables: Tables,
-    timeline: Timeline,
-    phase: Phase,
-    epochs: int,
-    code: dict[str, Any],
+    settings: PipelineSettings, storage: Storage, tables: Tables, timeline: Timeline, phase: Phase, epochs: int
 ) -> Pipeline:
+    """The timeline's recipe is filled in here. It has only the entries that are not to be worked out again."""
     settings, splits = build_splits(settings, storage, tables, phase)
     classes = splits[0].samples.facts().get("classes", tables.classes)
     if settings.data.classes and not classes:
         raise HeadraceError(f"task={settings.task.name} reads no classes here, so data.classes has no effect.")
-    pipe, bad_row_log = None, BadRowLog(settings.data.max_bad_rows)
+    pipe, shared, bad_row_log = None, table_recipe(settings), BadRowLog(settings.data.max_bad_rows)
     for split in reversed(splits):
         pipe = Pipeline(
             settings=settings,
@@ -331,7 +305,7 @@ def _pipeline(
             epochs=epochs,
             bad_row_log=bad_row_log,
             validation=pipe,
-            timeline=replace(timeline, recipe=recorded(_recipe(split, settings)) | code),
+            timeline=replace(timeline, recipe=recorded(shared | split.samples.recipe()) | timeline.recipe),
             tables=replace(tables, indexed_tables=[]),
         )
     assert pipe

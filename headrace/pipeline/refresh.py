@@ -16,16 +16,15 @@ from headrace.lake.indexing import IndexedTable
 from headrace.lake.storage import Storage
 from headrace.order.base import NEVER, Order, Progress
 from headrace.order.lanes import FEWEST_LANE_SAMPLES
-from headrace.order.mixture import SourceStart
 from headrace.pipeline.timeline import Phase
 from headrace.samples import classes
-from headrace.samples.tables import Tables, check_splits, index_splits, join_sources, newest, versions_of
+from headrace.samples.tables import Tables, check_splits, index_splits, join_sources, newest, source_of
 
 log = logging.getLogger("headrace")
 
 
 def next_phase(
-    settings: PipelineSettings, storage: Storage, tables: Tables, last: Phase, order: Order, *, epoch: int, step: int
+    settings: PipelineSettings, storage: Storage, tables: Tables, order: Order, epoch: int, step: int
 ) -> Phase | None:
     """The phase that begins at this epoch and step, or None if no table has changed since the last.
 
@@ -39,11 +38,10 @@ def next_phase(
         return Phase(rows, step, epoch)
     indexes, starts = dict[str, Index](), {}
     for (name, index), lanes in zip(rows.sources.items(), zip(*order.progress(step), strict=True), strict=True):
-        first_epochs = last.starts[name][0].first_epochs if last.starts else [0]
-        read = (tables.indexes[0].sources[key] for key in versions_of(name, tables.indexes[0], settings.data))
-        versions, places = _continued(dict(zip(first_epochs, read, strict=True)), list(lanes), index)
+        read = [own for key, own in tables.indexes[0].sources.items() if source_of(key, rows.sources) == name]
+        versions, places = _continued(dict(zip(lanes[0].first_epochs, read, strict=True)), list(lanes), index)
         indexes |= {name if first == max(versions) else f"{name}@{first}": own for first, own in versions.items()}
-        starts[name] = [SourceStart(list(versions), lane.epoch, lane.position, lane.drawn) for lane in places]
+        starts[name] = [lane._replace(first_epochs=list(versions)) for lane in places]
     return Phase(Index.joined(indexes), step, epoch, starts)
 
 
@@ -82,8 +80,7 @@ def _newest_rows(settings: PipelineSettings, storage: Storage, began_with: Table
     each, tables = index_splits(settings, storage), {}
     check_splits(settings, storage, each, trains=True)
     for name, own, (training, *_) in zip(settings.data.sources or [""], settings.each_table(), each, strict=True):
-        checked = _checked(training, own.data, began_with.of_source(name) if name else began_with)
-        tables[name] = Tables([checked], began_with.classes, [])
+        tables[name] = Tables([_checked(training, own.data, began_with.of_source(name))], began_with.classes, [])
     return join_sources(settings, tables).indexes[0]
 
 

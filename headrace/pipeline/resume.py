@@ -34,7 +34,8 @@ def accepted(
     Raises, listing the differences, unless their recipe is the saved one. `recipe_of` gives it as `recorded` does.
     """
     settings = _as_begun(settings, saved.recipe)
-    now, accepts_code = recipe_of(settings), settings.accepts_changed_code
+    now = recipe_of(settings)
+    accepts_code = hasattr(settings, "run") and settings.run.accept_changed_code
     if changes := changed_settings(_with_versions_read(saved, now), now, accept_changed_code=accepts_code):
         lines = [f"{refusal.opening} with other settings:", *changes, f"Restore them, or {refusal.way_out}."]
         has_other_augment = any(change.startswith("  augment was") for change in changes)

@@ -41,7 +41,9 @@ def build_splits(
     The settings are returned with the shuffle window that was chosen. Tables that a run has saved get no new one.
     """
     library.say_if_missing()
-    _refuse_pairs_without_meaning(settings)
+    if task_class(settings).packs_rows and (settings.data.keep or settings.text.bucket):
+        key = "data.keep" if settings.data.keep else "text.bucket"
+        raise HeadraceError(f"task={settings.task.name} packs rows together, so {key} cannot act. Leave it out.")
     idle_settings.check(settings, has_validation=len(tables.indexes) > 1)
     each, read = each_source(settings, tables), dict[str, tuple[Tables, list[Samples]]]()
     for key, (own, source) in reversed(each.items()):  # from each source's newest version to its oldest
@@ -68,20 +70,14 @@ def build_splits(
     return settings, [replace(splits[0], measured_bytes=trial.bytes_of_a_sample(splits[0], storage)), *splits[1:]]
 
 
-def _refuse_pairs_without_meaning(settings: PipelineSettings) -> None:
-    """docs/combinations.md lists them all."""
-    if task_class(settings).packs_rows and (settings.data.keep or settings.text.bucket):
-        key = "data.keep" if settings.data.keep else "text.bucket"
-        raise HeadraceError(f"task={settings.task.name} packs rows together, so {key} cannot act. Leave it out.")
-
-
 def _as_read(settings: PipelineSettings, storage: Storage, tables: Tables) -> tuple[Tables, list[Samples]]:
     """One source's tables, or their snapshots, with the task of each."""
     samples = build_samples(settings, storage, tables)
     if not settings.snapshot.enabled:
         return tables, samples
     stored = snapshot_tables(settings, storage, tables, samples)
-    return stored, build_samples(settings.as_stored_in_snapshot(), storage, stored, tables)
+    data = settings.data.model_copy(update={"image_shape": None})  # a snapshot's images record their own
+    return stored, build_samples(settings.model_copy(update={"data": data}), storage, stored, tables)
 
 
 def build_samples(
@@ -139,7 +135,7 @@ def _check_sizes(settings: PipelineSettings, splits: list[Split]) -> None:
             f"The largest row group holds {human_bytes(largest)} and is read whole, which takes about "
             f"{human_bytes(3 * largest)} of memory for a moment. Row groups of 16 to 128MiB read and mix better."
         )
-    elif (longest := max(order.group_rows.max() for order in orders)) > max(_LONG_GROUP_ROWS, window_rows):
+    elif (longest := max(order.table.rows.max() for order in orders)) > max(_LONG_GROUP_ROWS, window_rows):
         log.warning(
             f"The longest row group has {longest:,} rows, more than shuffle.window_rows, and is shuffled whole. That "
             f"takes each worker about {human_bytes(window_size.ORDER_BYTES * longest)}. Write groups of a million "

@@ -5,7 +5,7 @@ checks. A run's folder and a folder of predictions each keep one too.
 """
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.labels import Label
 from headrace.lake.saved_index import load_indexes, save_indexes
-from headrace.order.mixture import SourceStart
+from headrace.order.base import Progress
 from headrace.samples.tables import Tables
 
 VERSION = 2
@@ -29,7 +29,7 @@ class Phase:
     first_step: int = 0
     first_epoch: int = 0
     # Where each of `data.sources` stands at the first step, lane by lane. Empty means at its very start.
-    starts: Mapping[str, list[SourceStart]] = field(default_factory=dict)
+    starts: Mapping[str, list[Progress]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,15 +37,13 @@ class Timeline:
     recipe: dict[str, Any]
     classes: list[Label]
     phases: tuple[Phase, ...]
-    validation: Index | None = None
+    validation: Sequence[Index] = ()  # one, or none
     settled_epochs: int = 1  # under `data.refresh`, those whose files have been chosen
 
     @classmethod
     def of(cls, recipe: dict[str, Any], tables: Tables) -> Self:
         training, *validation = tables.indexes
-        return cls(
-            recipe=recipe, classes=tables.classes, phases=(Phase(training),), validation=next(iter(validation), None)
-        )
+        return cls(recipe=recipe, classes=tables.classes, phases=(Phase(training),), validation=validation)
 
     def phase_at(self, step: int) -> Phase:
         return next(phase for phase in reversed(self.phases) if phase.first_step <= max(0, step))
@@ -54,7 +52,7 @@ class Timeline:
         return next(phase for phase in reversed(self.phases) if phase.first_epoch <= max(0, epoch))
 
     def tables(self, phase: Phase) -> Tables:
-        return Tables([phase.rows, self.validation] if self.validation else [phase.rows], self.classes, [])
+        return Tables([phase.rows, *self.validation], self.classes, [])
 
     def settled(self, epoch: int, phase: Phase | None) -> Self:
         """The timeline in which the files of this epoch have been chosen. If they are new, `phase` begins with it."""
@@ -82,7 +80,7 @@ class Timeline:
             }
             for phase in self.phases
         ]
-        validation = offsets(self.validation) if self.validation else None
+        validation = offsets(*self.validation) if self.validation else None
         return {
             "version": VERSION,
             "split": split,
@@ -98,9 +96,7 @@ class Timeline:
         if isinstance(state, Mapping) and state.get("version", VERSION) not in (1, VERSION):
             raise HeadraceError(f"The state has format version {state['version']}; upgrade Headrace to load it.")
         if not isinstance(state, Mapping) or not state.keys() >= _KEYS:
-            raise HeadraceError(
-                "That is not the state of a Headrace loader or feed. Give what its state_dict() returned."
-            )
+            raise HeadraceError("That is not the state of a Headrace loader or feed. Give what state_dict() returned.")
         if not isinstance(state["step"], int) or state["step"] < 0:
             raise HeadraceError(f"The state's step is {state['step']!r}, but steps count from 0.")
         if state["split"] != split:
@@ -114,14 +110,14 @@ class Timeline:
             return sources.get("") or Index.joined(sources)
 
         def phase(rows: Any, starts: dict[str, Any], **place: int) -> Phase:
-            starts = {name: [SourceStart(*lane) for lane in lanes] for name, lanes in starts.items()}
+            starts = {name: [Progress(*lane) for lane in lanes] for name, lanes in starts.items()}
             return Phase(index_at(rows), starts=starts, **place)
 
         return cls(
             recipe=state["recipe"],
             classes=list(state["classes"]),
             phases=tuple(phase(**saved) for saved in history["phases"]),
-            validation=history["validation"] and index_at(history["validation"]),
+            validation=[index_at(history["validation"])] if history["validation"] else [],
             settled_epochs=history["settled_epochs"],
         )
 

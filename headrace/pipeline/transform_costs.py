@@ -7,30 +7,32 @@ import numpy as np
 
 from headrace.images.augment import Augmenter
 from headrace.images.fast_path import fast_ops
+from headrace.lake.source import Source
 from headrace.order.draws import derive
-from headrace.samples.base import Context, RowFailure, Samples
+from headrace.samples.base import RowFailure, Samples
+from headrace.samples.rows import Rows
 
 _TIMED_ROWS = 32
 
 
-def lines(samples: Samples, context: Context) -> Iterator[str]:
+def lines(samples: Samples, source: Source, *, fast_path: bool) -> Iterator[str]:
     """Yields nothing for a task without images."""
     augmenters = getattr(getattr(samples, "images", None), "augmenters", [])
     if not augmenters:
         return
-    rows = next(context.read_in_order(_TIMED_ROWS))[1]
+    rows = Rows.of(source.read(0).slice(0, _TIMED_ROWS))
     keys, slow = derive("timing", np.arange(len(rows))), [own for own in augmenters if own.per_image_transforms]
     try:
         samples.make(rows.take(np.arange(1)), keys[:1])  # this imports the libraries
         before, began = [list(own.per_image.seconds) for own in slow], time.perf_counter()
         samples.make(rows, keys)
     except RowFailure as error:
-        raise error.located(context.index) from None
+        raise error.located(source.index) from None
     total = time.perf_counter() - began
     yield f"An image takes {_each(total, len(rows))} to decode and transform{'' if slow else ', all on the fast path'}"
     for augmenter, earlier in zip(slow, before, strict=True):
-        transforms = augmenter.per_image
-        yield f"  Off the fast path in {augmenter.setting}, {_cause(augmenter, context)}:"
+        transforms, cause = augmenter.per_image, _cause(augmenter) if fast_path else "loader.fast_path=false"
+        yield f"  Off the fast path in {augmenter.setting}, since {cause}:"
         for name, start, end in zip(transforms.names, earlier, transforms.seconds, strict=True):
             yield f"    {name}: {_each(end - start, len(rows))} ({(end - start) / total:.0%})"
 
@@ -39,14 +41,10 @@ def _each(seconds: float, count: int) -> str:
     return f"{1000 * seconds / count:.2f} ms"
 
 
-def _cause(augmenter: Augmenter, context: Context) -> str:
+def _cause(augmenter: Augmenter) -> str:
     first, *rest = augmenter.per_image_transforms
-    if not context.settings.loader.fast_path:
-        return "since loader.fast_path=false"
-    name = first["_target_"].rpartition(".")[2]
-    cause = f"since {name} " + (
-        "has none, or none for its arguments" if fast_ops(first) is None else "has none with boxes or masks"
-    )
+    lack = "has none, or none for its arguments" if fast_ops(first) is None else "has none with boxes or masks"
+    cause = f"{first['_target_'].rpartition('.')[2]} {lack}"
     if movable := [target["_target_"].rpartition(".")[2] for target in rest if fast_ops(target)]:
         cause += f" ({', '.join(movable)} would stay on it if listed before that)"
     return cause

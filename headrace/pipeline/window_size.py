@@ -1,7 +1,6 @@
 """Chooses a shuffle window in which a table's labels mix, where the user has not set one."""
 
 import logging
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -40,10 +39,8 @@ def label_counts(settings: PipelineSettings, storage: Storage, table: IndexedTab
     counted = count_values(storage, table.index, schema.field(name))
     if not counted.num_rows:
         return []
-    numbers, rows = (
-        pc.rank(counted["value"], tiebreaker="dense").to_numpy().astype(np.int64),
-        counted["rows"].to_numpy(),
-    )
+    numbers = pc.rank(counted["value"], tiebreaker="dense").to_numpy().astype(np.int64)
+    rows = counted["rows"].to_numpy()
     if numbers.max() > MOST_VALUES:
         totals = np.bincount(numbers, rows)
         numbers = (_RANGES * (np.cumsum(totals) - totals) / totals.sum()).astype(np.int64)[numbers]
@@ -56,32 +53,26 @@ def _is_sortable(kind: pa.DataType) -> bool:
     return kind == pa.large_string() or any(is_type(kind) for is_type in numeric)
 
 
-class Window(NamedTuple):
-    """What was found for one table."""
+def choose(settings: PipelineSettings, table: Arrangement, counts: mixing.GroupCounts) -> tuple[Shuffle, str | None]:
+    """Enlarges the window until the labels mix, if 4 GiB will do. A limit that the user has set is obeyed.
 
-    shuffle: Shuffle  # the settings to use
-    advice: str | None = None  # if the labels mix poorly under those
-    is_refused: bool = False  # whether that is under a default, and not by the user's choice
-
-
-def choose(settings: PipelineSettings, table: Arrangement, counts: mixing.GroupCounts) -> Window:
-    """Enlarges the window until the labels mix, if 4 GiB will do. A limit that the user has set is obeyed."""
+    Returns the settings to use, with advice if the labels mix poorly under them.
+    """
     shuffle = settings.shuffle
     if not counts or mixing.is_good(table, counts):
-        return Window(shuffle)
+        return shuffle, None
     order, better = table.shuffled, mixing.window_that_mixes(table, counts).shuffled
     changes = {name: value for name in shuffle.may_be_auto if (value := getattr(better, name)) != getattr(order, name)}
     needed_bytes = max(int(order.group_bytes.sum()), ORDER_BYTES * order.num_rows) / better.num_windows
     if all(map(shuffle.is_auto, changes)) and needed_bytes <= windows.TOLERANCE * _MOST_BYTES:
-        return Window(shuffle.with_chosen(**changes))
+        return shuffle.with_chosen(**changes), None
     typed = [f"shuffle.{name}={human_bytes(size) if 'bytes' in name else size}" for name, size in changes.items()]
     cause = "a class lies in few row groups" if settings.sampling.balance else "the rows are sorted or grouped by label"
-    advice = (
+    return shuffle, (
         f"Batches will mix poorly, since in {settings.data.setting('path')} {cause}. Spread the rows once with "
         f"snapshot.enabled=true snapshot.spread=true, or set {' '.join(typed)}, for which each window takes "
         f"{human_bytes(needed_bytes)}."
     )
-    return Window(shuffle, advice, is_refused=all(map(shuffle.is_auto, shuffle.may_be_auto)))
 
 
 def shuffle_that_mixes(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> Shuffle:
@@ -89,9 +80,9 @@ def shuffle_that_mixes(settings: PipelineSettings, storage: Storage, table: Inde
     rows = estimated_arrangement(settings, table.index)
     if not rows.shuffled.enabled or rows.shuffled.num_windows == 1:
         return settings.shuffle
-    window = choose(settings, rows, label_counts(settings, storage, table))
-    if window.is_refused:
-        raise HeadraceError(window.advice)
-    if window.advice:
-        log.warning(window.advice)
-    return window.shuffle
+    shuffle, advice = choose(settings, rows, label_counts(settings, storage, table))
+    if advice and all(map(shuffle.is_auto, shuffle.may_be_auto)):
+        raise HeadraceError(advice)
+    if advice:
+        log.warning(advice)
+    return shuffle

@@ -18,6 +18,8 @@ from headrace.samples import classes as class_lists
 from headrace.samples.held_out import refuse_mixed_splits, without_validation_rows
 from headrace.samples.task_columns import kept_fields, selections, task_class
 
+Splits = list[IndexedTable]  # of one table: training, then validation if there is any
+
 
 @dataclass(frozen=True)
 class Tables:
@@ -25,27 +27,24 @@ class Tables:
 
     indexes: list[Index]
     classes: list[Label]
-    # All that indexing learned of each split, source by source. It is empty when loaded from a run.
+    # All that indexing learned of the training rows, source by source. It is empty when loaded from a run.
     indexed_tables: list[IndexedTable]
 
     def fingerprints(self) -> list[str]:
         return [index.fingerprint() for index in self.indexes]
 
     def of_source(self, name: str) -> "Tables":
-        counts = {source: sum(source in index.sources for index in self.indexes) for source in self.indexes[0].sources}
-        first = sum(list(counts.values())[: list(counts).index(name)])
+        """The splits of one source. A lone table has the name ""."""
+        if not name:
+            return self
         indexes = [index.sources[name] for index in self.indexes if name in index.sources]
-        return Tables(indexes, self.classes, self.indexed_tables[first : first + len(indexes)])
+        offset = list(self.indexes[0].sources).index(name)
+        return Tables(indexes, self.classes, self.indexed_tables[offset : offset + 1])
 
 
 def source_of(key: str, names: Container[str]) -> str:
     """The source behind a key of a joined index. `data.refresh` keeps older versions of `web` as `web@0`, and so on."""
     return key if key in names else key.rpartition("@")[0]
-
-
-def versions_of(name: str, index: Index, data: Data) -> list[str]:
-    """A source's keys in a joined index, from its oldest version to its newest."""
-    return [key for key in index.sources if source_of(key, data.sources) == name]
 
 
 def newest(index: Index, data: Data) -> Index:
@@ -56,9 +55,8 @@ def newest(index: Index, data: Data) -> Index:
 
 def each_source(settings: SomeSettings, tables: Tables) -> dict[str, tuple[SomeSettings, Tables]]:
     """The settings and splits of each table in a joined index, by its key. A lone table has the key ""."""
-    own = settings.by_source()
-    each = {key: (own[source_of(key, own)], tables.of_source(key)) for key in tables.indexes[0].sources}
-    return each or {"": (settings, tables)}
+    own = settings.by_source() or {"": settings}
+    return {key: (own[source_of(key, own)], tables.of_source(key)) for key in tables.indexes[0].sources or own}
 
 
 def index_tables(settings: PipelineSettings, storage: Storage, *, trains: bool = False) -> Tables:
@@ -71,29 +69,23 @@ def index_tables(settings: PipelineSettings, storage: Storage, *, trains: bool =
     return tables_of(settings, each)
 
 
-def index_splits(settings: PipelineSettings, storage: Storage) -> list[list[IndexedTable]]:
-    """Indexes the splits of each table, training first."""
+def index_splits(settings: PipelineSettings, storage: Storage) -> list[Splits]:
     each = [[index_table(storage, selection) for selection in selections(own)] for own in settings.each_table()]
     return kept_apart(settings, storage, each)
 
 
-def kept_apart(
-    settings: PipelineSettings, storage: Storage, each: list[list[IndexedTable]]
-) -> list[list[IndexedTable]]:
+def kept_apart(settings: PipelineSettings, storage: Storage, each: list[Splits]) -> list[Splits]:
     """Takes the validation rows of every table out of the training rows of every table."""
     result = []
     for own, (training, *validation) in zip(settings.each_table(), each, strict=True):
         # A table's own share of `data.val_fraction` is apart already, and may be too large to compare.
-        others = [
-            splits[1].index
-            for splits in each
-            if len(splits) > 1 and not (splits[0] is training and own.data.val_fraction)
-        ]
+        compared = [splits for splits in each if not (splits[0] is training and own.data.val_fraction)]
+        others = [table.index for splits in compared for table in splits[1:]]
         result.append([without_validation_rows(storage, training, selections(own)[0], others), *validation])
     return result
 
 
-def check_splits(settings: PipelineSettings, storage: Storage, each: list[list[IndexedTable]], *, trains: bool) -> None:
+def check_splits(settings: PipelineSettings, storage: Storage, each: list[Splits], *, trains: bool) -> None:
     for own, splits in zip(settings.each_table(), each, strict=True):
         kept = [{field.name for field in kept_fields(own, table.index)} for table in splits]
         if uneven := sorted(kept[0] ^ kept[-1]):
@@ -104,7 +96,7 @@ def check_splits(settings: PipelineSettings, storage: Storage, each: list[list[I
             refuse_mixed_splits(storage, splits[0], own.data)
 
 
-def tables_of(settings: PipelineSettings, each: list[list[IndexedTable]]) -> Tables:
+def tables_of(settings: PipelineSettings, each: list[Splits]) -> Tables:
     """Settles the classes of all the indexed splits, and joins the tables if they are sources."""
     named = iter(class_lists.with_names([table for splits in each for table in splits], settings.data.classes))
     each = [[next(named) for _ in splits] for splits in each]
@@ -113,7 +105,7 @@ def tables_of(settings: PipelineSettings, each: list[list[IndexedTable]]) -> Tab
     if not settings.data.classes and not task_class(settings).labels_may_be_flags:
         class_lists.refuse_missing_numbers(classes)
     class_lists.check(settings.data, training, validation, classes)
-    tables = [Tables([table.index for table in splits], classes, splits) for splits in each]
+    tables = [Tables([table.index for table in splits], classes, splits[:1]) for splits in each]
     return join_sources(settings, dict(zip(settings.data.sources or [""], tables, strict=True)))
 
 

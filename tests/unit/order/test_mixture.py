@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from headrace.order import bin_packing
 from headrace.order.access_order import AccessOrder
-from headrace.order.base import RowGroups
+from headrace.order.base import Progress, RowGroups
 from headrace.order.batcher import Batcher
 from headrace.order.combined import Chain
 from headrace.order.interleave import Interleave, spread
-from headrace.order.mixture import Mixture, SourceStart
+from headrace.order.mixture import Mixture
 from headrace.order.shuffled import Share, Shuffled
 from tests.support.orders import groups_of
 
@@ -58,7 +58,7 @@ def sources(*groups):
 
 def test_a_cache_is_told_exactly_when_each_row_group_is_needed():
     interleave = Interleave([{0: 5}, {0: 2, 30: 0, 50: 9}, {0: 1}], 8)
-    mixture = Mixture(sources(20, 9, 1), starts=[SourceStart()] * 3, interleave=interleave, steps_per_epoch=27)
+    mixture = Mixture(sources(20, 9, 1), starts=[Progress()] * 3, interleave=interleave, steps_per_epoch=27)
     batchers = [Batcher(own, 8, drop_last=False) for own in (mixture, Chain(sources(5, 4)))]
     order = AccessOrder(batchers)
     visits = [set(order.groups(visit)) for visit in range(12 * order.visits_per_epoch)]

@@ -63,7 +63,7 @@ def test_windows_are_near_equal(batcher):
     if batcher.order.is_shuffled:
         sizes = np.diff(batcher.order.layout(0).starts)
         assert sizes.min() > 0
-        assert sizes.max() - sizes.min() <= 2 * batcher.order.group_rows.max()
+        assert sizes.max() - sizes.min() <= 2 * batcher.order.table.rows.max()
 
 
 def test_a_pinned_seed_keeps_its_order_and_its_draws():

@@ -65,7 +65,7 @@ def test_a_subclass_keeps_its_parents_promises_unless_it_overrides_their_code(
 ):
     split = photos(table, task(name), "text.max_length=9").split
     assert (split.is_thread_safe, split.has_user_collate) == (is_thread_safe, not is_thread_safe)
-    assert split.reads_only_declared_columns == split.samples.can_predict == is_declared
+    assert split.samples.declares_inputs == split.samples.can_predict == is_declared
     assert ("text.max_length has no effect" in caplog.text) == is_declared
 
 
