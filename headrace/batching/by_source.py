@@ -10,8 +10,7 @@ from headrace.errors import HeadraceError
 from headrace.lake.source import SOURCE
 from headrace.order.draws import Keys
 from headrace.samples import buffers
-from headrace.samples.base import Batch, Cost, Made, RowFailure, Samples
-from headrace.samples.packed import Runs
+from headrace.samples.base import Batch, Cost, Made, RowFailure, Runs, Samples
 from headrace.samples.rows import Rows
 
 _MAY_DIFFER = ("label_mean", "label_std")  # facts that only scale the model, for which the first source's will do

@@ -7,8 +7,7 @@ from headrace.batching.ticket_samples import SampleMaker, TicketSamples
 from headrace.order.base import Pieces
 from headrace.order.draws import derive
 from headrace.samples import buffers
-from headrace.samples.base import Batch
-from headrace.samples.packed import Runs
+from headrace.samples.base import Batch, Runs
 
 
 class PackedSequences(SampleMaker):

@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.order.draws import derive
 from headrace.order.lanes import cut_into_lanes
-from headrace.order.packed import CountLengths, JoinedDocuments, Packed, WholeExamples
+from headrace.order.packed import CountLengths, WholeExamples
 from headrace.order.shuffled import Shuffled, Windowed
 from headrace.order.weighted import Weighted
 
@@ -34,10 +34,6 @@ class Arrangement:
             total = sum(lane.total_weight for lane in weighted)
             weighted = [replace(lane, draws=num_rows * lane.total_weight / total) for lane in weighted]
         return list(weighted)
-
-    def joined_documents(self, count: CountLengths, *, width: int, shuffle: bool | None) -> list[Packed]:
-        lanes, part = self.rows(count), self.batch_size // self.lanes
-        return [JoinedDocuments.of(lane, count, width=width, shuffle=shuffle, batch_size=part) for lane in lanes]
 
     def whole_examples(self, count: CountLengths, *, width: int) -> list[WholeExamples]:
         """Lanes with equal tokens fill slightly different numbers of sequences, so all take as many as the longest."""

@@ -19,7 +19,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from headrace.order import bin_packing
-from headrace.order.base import Picks, Pieces, ReadLengths
+from headrace.order.base import Pieces, ReadLengths
 from headrace.order.draws import Keys, derive, uniform
 from headrace.order.memo import recent
 from headrace.order.shuffled import Layout, Windowed
@@ -98,12 +98,6 @@ class Packed(Windowed):
     def layout(self, epoch: int) -> Layout:
         return self.shuffled.layout(epoch).resized(self.room)
 
-    def draw(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray | None]:
-        return self.order.draw(epoch, window)
-
-    def picks(self, epoch: int, positions: np.ndarray) -> Picks:
-        raise TypeError("A packed sequence is no row.")
-
     @recent(2)
     def _line(self, epoch: int, window: int) -> _Line:
         assert self.read_lengths
@@ -122,7 +116,7 @@ class Packed(Windowed):
 
     def _runs(self, epoch: int, window: int, firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
         """Given the tokens of a window's rows, returns the runs that are drawn: their rows, first tokens and counts."""
-        rows, _ = self.draw(epoch, window)
+        rows, _ = self.order.draw(epoch, window)
         return rows, firsts[rows], counts[rows]
 
     def _sequences_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:

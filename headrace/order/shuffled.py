@@ -69,9 +69,9 @@ class Windowed(Order):
     @abstractmethod
     def layout(self, epoch: int) -> Layout: ...
 
-    @abstractmethod
     def draw(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray | None]:
         """A window's rows in their order, as offsets among its rows. If rows repeat, also which repeat each is."""
+        raise TypeError("A packed sequence is no row.")
 
     def expected_draws(self, member: int) -> np.ndarray | None:
         """How often each row of a member comes in an epoch, on average. None means exactly once."""

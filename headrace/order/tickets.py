@@ -1,7 +1,9 @@
 """Cuts a range of steps into tickets, the units of work of an engine."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 TRAINING, VALIDATION = 0, 1
@@ -59,41 +61,32 @@ class StepRange:
     def _validation(self, epoch: int) -> range:
         return range(epoch * self.val_steps, (epoch + 1) * self.val_steps)
 
-    def _rounds_of_epochs(self, ticket_steps: int) -> tuple[int, int]:
-        """The rounds before the range's second epoch, and those of a whole epoch, each with their validation."""
-        validation = -(-self.val_steps // ticket_steps)
-        first_steps = min(self.first_step_of(self.epoch_of(self.start_step) + 1), self.stop_step) - self.start_step
-        first = -(-first_steps // ticket_steps) + validation * (1 + self.validates_first)
-        return first, -(-self.steps_per_epoch // ticket_steps) + validation
-
-    def _skipping(self, epochs: int, ticket_steps: int) -> tuple[int, "StepRange"]:
-        """The number of rounds in the range's first so many epochs, and the range without them."""
-        epochs = min(epochs, self.epoch_of(self.stop_step - 1) - self.epoch_of(self.start_step))
-        if epochs <= 0:
-            return 0, self
-        first, whole = self._rounds_of_epochs(ticket_steps)
-        start_step = self.first_step_of(self.epoch_of(self.start_step) + epochs)
-        return first + (epochs - 1) * whole, replace(self, start_step=start_step, validates_first=False)
-
     def round_of(self, step: int, *, ticket_steps: int) -> int:
         """The number of the round that holds a training step. A step outside the range gives the number of rounds."""
-        target = step if step >= self.start_step else self.stop_step
-        rounds, rest = self._skipping(self.epoch_of(target) - self.epoch_of(self.start_step), ticket_steps)
-        for split, steps in rest.phases():
-            if split == TRAINING and step in steps:
-                return rounds + (step - steps.start) // ticket_steps
-            rounds += len(steps[::ticket_steps])
-        return rounds
+        validation = -(-self.val_steps // ticket_steps)
+        if self.stop_step <= self.start_step:
+            return validation if self.validates_first else 0
+        if not self.start_step <= step < self.stop_step:
+            return self.round_of(self.stop_step - 1, ticket_steps=ticket_steps) + 1 + validation
+        first, epoch = self.epoch_of(self.start_step), self.epoch_of(step)
+        rounds = (self.validates_first + epoch - first) * validation
+        if epoch > first:
+            rounds += -(-(self.first_step_of(first + 1) - self.start_step) // ticket_steps)
+            rounds += (epoch - first - 1) * -(-self.steps_per_epoch // ticket_steps)
+        return rounds + (step - max(self.start_step, self.first_step_of(epoch))) // ticket_steps
 
     def tickets(
         self, *, ticket_steps: int, world_size: int, first_round: int = 0, ranks: range | None = None
     ) -> Iterator[Ticket]:
         """Yields the tickets in order, round by round. A round has one ticket for each rank, for the same steps.
 
-        With `ranks`, only theirs are yielded. Seeking to `first_round` takes the same time anywhere.
+        With `ranks`, only theirs are yielded. Seeking to `first_round` does not replay the epochs before it.
         """
-        first, whole = self._rounds_of_epochs(ticket_steps)
-        skipped, rest = self._skipping(1 + (first_round - first) // whole, ticket_steps)
+        round_of, skipped, rest = partial(self.round_of, ticket_steps=ticket_steps), 0, self
+        later = range(self.first_step_of(self.epoch_of(self.start_step) + 1), self.stop_step, self.steps_per_epoch)
+        if epochs := bisect_right(later, first_round, key=round_of):
+            rest = replace(self, start_step=later[epochs - 1], validates_first=False)
+            skipped = round_of(rest.start_step)
         for split, steps in rest.phases():
             starts = steps[::ticket_steps]
             for step in starts[max(0, first_round - skipped) :]:

@@ -25,6 +25,7 @@ from headrace.order.draws import derive
 from headrace.order.interleave import Interleave
 from headrace.order.lanes import FEWEST_LANE_SAMPLES, EveryNth, Lanes
 from headrace.order.mixture import Mixture
+from headrace.order.packed import JoinedDocuments
 from headrace.order.shuffled import Share, Shuffled
 from headrace.pipeline.lengths import length_counter
 from headrace.pipeline.timeline import Phase
@@ -135,16 +136,17 @@ def _mixtures(settings: PipelineSettings, each: Mapping[str, Sequence[Order]], p
 
 
 def _in_lanes(storage: Storage, table: Table, rows: Arrangement) -> Sequence[Order]:
-    settings = table.settings
+    settings, width = table.settings, table.settings.text.max_length
     if not table.task.packs_rows:
         return rows.rows()
     # A private Ray has only this machine's cores too, and a loader needs none.
     engine = partial(make_engine if settings.ray.address else local_engine, settings, storage)
     count = length_counter(engine, Source(table.index, storage), int(rows.shuffled.groups[0]))
     if table.task.keeps_rows_whole:
-        return rows.whole_examples(count, width=settings.text.max_length)
+        return rows.whole_examples(count, width=width)
     shuffle = None if settings.shuffle.sequences == "auto" else settings.shuffle.sequences
-    return rows.joined_documents(count, width=settings.text.max_length, shuffle=shuffle)
+    part = rows.batch_size // rows.lanes
+    return [JoinedDocuments.of(lane, count, width=width, shuffle=shuffle, batch_size=part) for lane in rows.rows(count)]
 
 
 def _check_packing(storage: Storage, table: Table, order: Order, *, training: bool) -> None:
