@@ -24,7 +24,6 @@ from headrace.pipeline import accounts, idle_settings, transform_costs, window_s
 from headrace.pipeline.orders import estimated_arrangement
 from headrace.pipeline.splits import build_samples, build_splits
 from headrace.samples import classes as class_lists
-from headrace.samples.label_column import ClassNumbers
 from headrace.samples.tables import Tables, check_splits, kept_apart, tables_of
 from headrace.samples.task_columns import selections, task_class
 from headrace.urls import redact_url
@@ -144,7 +143,8 @@ def _files_and_rows(table: IndexedTable) -> Iterator[str]:
     index = table.index
     if index.table_version is not None:
         yield f"  Version: {index.table_version}"
-    left_out = f"{index.found_rows - index.num_rows:,} {'deleted or ' * bool(table.listing.deleted_rows)}filtered"
+    how = "deleted or filtered" if table.listing.log.deleted_rows else "filtered"
+    left_out = f"{index.found_rows - index.num_rows:,} {how}"
     found = f" ({index.found_rows:,} found, {left_out})" if index.found_rows > index.num_rows else ""
     yield f"  Rows: {index.num_rows:,}{found}"
     pruned = f"; {index.pruned_files:,} more ruled out by their partition" if index.pruned_files else ""
@@ -199,7 +199,7 @@ def _classes(tables: list[IndexedTable], classes: list[Label]) -> Iterator[str]:
 
 
 def _rows_by_class(table: IndexedTable, classes: list[Label]) -> np.ndarray:
-    numbers = ClassNumbers(class_lists.as_stored(classes, table.index.schema.field(table.label_column)))
+    numbers = class_lists.ClassNumbers(class_lists.as_stored(classes, table.index.schema.field(table.label_column)))
     shifted = 1 + np.fromiter(map(numbers.of, table.labels), np.int64)  # rows without a label count at 0
     return np.bincount(shifted, mixing.class_counts(table.label_counts), 1 + len(classes))[1:].astype(np.int64)
 

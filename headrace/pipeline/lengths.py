@@ -14,12 +14,12 @@ from filelock import FileLock
 
 from headrace.batching.engine import Engine
 from headrace.config.pipeline_settings import PipelineSettings
-from headrace.config.targets import code_digests
 from headrace.lake.disk_cache import DiskCache
 from headrace.lake.index import Index
 from headrace.lake.row_lengths import LENGTHS, RowLengths
 from headrace.lake.source import Source
 from headrace.order.packed import CountLengths
+from headrace.pipeline.recipe import fingerprints, recorded
 from headrace.progress_bar import bar
 from headrace.samples.base import Samples
 from headrace.samples.rows import Rows
@@ -32,7 +32,7 @@ _QUIET_SECONDS = 1
 
 def with_lengths(settings: PipelineSettings, index: Index, task: Samples) -> Index:
     """The index from which a reader gives each row's length too."""
-    code = code_digests([settings.task.samples], "task.samples")
+    code = fingerprints(recorded({"task.samples": settings.task.samples} | task.recipe()))
     recipe = json.dumps([_VERSION, settings.task.samples, code, columns_read(settings), task.recipe()], default=str)
     key = sha256(recipe.encode()).hexdigest()
     return replace(index, lengths=RowLengths(partial(_count, task), key, cache_of_lengths(settings)))

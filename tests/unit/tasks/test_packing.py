@@ -9,6 +9,7 @@ import pytest
 import headrace
 from headrace.errors import HeadraceError
 from headrace.pipeline.row_check import find_bad_rows
+from headrace.tasks.clm import CausalLanguage
 from tests.support.tables import assert_same, epoch, joined, write
 from tests.support.texts import CLS, EOS, PAD, SEP, WORDS, documents, runs_of, save_tokenizer, sentences
 
@@ -73,6 +74,22 @@ def test_lengths_are_counted_once_and_again_for_another_tokenizer(tokenizer, tmp
     for expected, typed in [(10, []), (10, ["seed=1"]), (20, ["text.eos_id=9"]), (30, ["cache.disk_bytes=0"])]:
         pipe = packed(None, f"text.tokenizer={tokenizer}", *typed, path=path)
         assert (len(counted_here), pipe.batch(1)["valid"].all()) == (expected, True)
+
+
+MOST_TOKENS = 3
+
+
+class Shortened(CausalLanguage):
+    def lengths(self, rows):
+        return np.minimum(super().lengths(rows), MOST_TOKENS)
+
+
+def test_lengths_are_counted_again_if_a_constant_of_the_users_task_changes(tmp_path, monkeypatch):
+    path = write(tmp_path / "t.parquet", {"text": [[5] * 9] * 32}, 8)
+    typed = [f"task.samples._target_={__name__}.Shortened", f"text.eos_id={EOS}", "text.pad_id=0"]
+    assert packed(None, *typed, path=path).num_samples == 6
+    monkeypatch.setitem(globals(), "MOST_TOKENS", 4)
+    assert packed(None, *typed, path=path).num_samples == 8
 
 
 @pytest.mark.parametrize("bad", [None, [5, None, 6], [5, 7000, 6], [5, -1, 6]])
