@@ -160,8 +160,8 @@ class JoinedDocuments(Packed):
 
         To draw it whole, now once and now twice, would overflow the window.
         """
-        expected = [self.order.expected_draws(member) for member in self.layout(epoch).members[window]]
-        if expected[0] is None:
+        members = self.layout(epoch).members[window]
+        if not (expected := [own for own in map(self.order.expected_draws, members) if own is not None]):
             return super()._runs(epoch, window, firsts, counts)
         due, key = np.concatenate(expected), derive(self.shuffled.seed, "tokens", epoch, window)
         long = np.flatnonzero(counts > max(self.width, _LONG_SHARE * (due * counts).sum()))
