@@ -2,13 +2,12 @@
 
 import mimetypes
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
@@ -56,10 +55,6 @@ class Listing:
     # If several paths were listed: for each file, which of them it came from, and its path under that one's own root.
     origins: dict[str, tuple[int, str]] = field(default_factory=dict)
     declared_schemas: dict[int, pa.Schema | None] = field(default_factory=dict)  # and the schema in each one's log
-
-    @property
-    def deleted_rows(self) -> Mapping[str, np.ndarray]:
-        return self.log.deleted_rows
 
     def origin(self, path: str) -> tuple[int, str]:
         """Return the number of the listed path that a file came from, and what it is called if that is listed alone."""

@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
 from headrace.loader.loader import Loader
 from headrace.local import launcher
-from headrace.samples.packed import IGNORED
+from headrace.samples.base import IGNORED
 
 STATE_FILE = "headrace_state.json"
 _MODEL_INPUTS = {"image": "pixel_values", "label": "labels"}

@@ -208,7 +208,7 @@ def gather(
 
 
 def _plain(part: Part) -> Part:
-    """Copies the wanted rows out of a row group that `Reader.read_compact` has left with dictionaries."""
+    """Copies the wanted rows out of a row group that `Source.read_compact` has left with dictionaries."""
     table, rows = part
     if not any(map(has_dictionary, table.schema.types)):
         return part

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
-from headrace.samples.packed import IGNORED
+from headrace.samples.base import IGNORED
 from train.models.hub import logits_of
 from train.objectives.base import cross_entropy
 from train.objectives.text import OnText

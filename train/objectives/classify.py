@@ -12,7 +12,7 @@ from headrace.config.command_settings import Predict
 from headrace.config.training_settings import Model
 from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
-from headrace.samples.packed import IGNORED
+from headrace.samples.base import IGNORED
 from train.objectives import confusion
 from train.objectives.base import as_column, as_lists, cross_entropy
 from train.objectives.on_images import OnImages, checked_share, mixed

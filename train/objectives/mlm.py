@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from headrace.loader.device import Tensors
-from headrace.samples.packed import IGNORED
+from headrace.samples.base import IGNORED
 from train.models.text import SMALL_TRANSFORMER
 from train.objectives.base import cross_entropy
 from train.objectives.text import OnText, text_logits, token_inputs

@@ -13,7 +13,7 @@ from torch.nn import functional
 from headrace.config.command_settings import Predict
 from headrace.config.training_settings import Model
 from headrace.loader.device import Tensors
-from headrace.samples.packed import IGNORED
+from headrace.samples.base import IGNORED
 from train.models.segmentation import TORCHVISION_SEGMENTERS, segmenter
 from train.objectives import confusion
 from train.objectives.base import cross_entropy

@@ -1,1 +1,0 @@
-from headrace.samples.classes import ClassNumbers  # noqa: F401

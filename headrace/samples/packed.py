@@ -1,1 +1,0 @@
-from headrace.samples.base import IGNORED, Runs  # noqa: F401
