@@ -17,7 +17,7 @@ from headrace.engine import make_engine
 from headrace.errors import HeadraceError
 from headrace.local import launcher
 from headrace.pipeline.measure import measure
-from headrace.pipeline.pipeline import Pipeline, build_pipeline
+from headrace.pipeline.pipeline import build_pipeline
 from headrace.progress_bar import bar
 from train.state.run_dir import RunDir
 
@@ -31,7 +31,6 @@ def main(settings: Settings) -> None:
 
     step_range = pipe.step_range(stop_step=settings.train.max_steps)
     with run.locked():
-        assert pipe.tables
         run.keep_private(settings, pipe.tables.indexes)
         engine = make_engine(pipe.settings, pipe.storage)
         bad_row_log = BadRowLog(settings.data.max_bad_rows, report=run.save_bad_rows)
@@ -42,12 +41,20 @@ def main(settings: Settings) -> None:
         stage_times, data_rate = feed.stage_times(), speed.samples_per_second
         print(f"{data_rate:,.0f} samples/s over {speed.samples:,} samples, with {stage_times.actors} actors.")
         print(f"The first batch came {first_batch_seconds:.1f} s after the start.\n{stage_times}", flush=True)
-        model_rate = _measure_model(settings, pipe) if settings.bench.model else None
-        cores = model_rate and stage_times.cores_for(model_rate / settings.loader.batch_size)
+        model_rate, cores, verdict = None, None, data_verdict(stage_times, settings)
+        if settings.bench.model:
+            from train.workflows.model_speed import ranks_of, samples_per_second
+
+            try:
+                model_rate = samples_per_second(settings, pipe)
+            except HeadraceError as error:
+                print(f"The model was not measured: {error}")
         if model_rate:
+            cores = stage_times.cores_for(model_rate / settings.loader.batch_size)
             print(f"The model alone trains on {model_rate:,.0f} samples/s. About {cores:,} CPU core(s) would feed it.")
-        model_is_slower = model_rate and model_rate < data_rate
-        print(_model_verdict(settings) if model_is_slower else data_verdict(stage_times, settings))
+            if model_rate < data_rate:
+                verdict = model_verdict(settings, on_gpu=bool(ranks_of(settings).gpus))
+        print(verdict)
         result = {
             "version": 1,
             "samples_per_second": data_rate,
@@ -60,23 +67,6 @@ def main(settings: Settings) -> None:
         }
         run.write_json("result.json", result | asdict(stage_times))
     print(f"Saved result.json in {run}")
-
-
-def _model_verdict(settings: Settings) -> str:
-    from train.workflows.model_speed import ranks_of
-
-    return model_verdict(settings, on_gpu=bool(ranks_of(settings).gpus))
-
-
-def _measure_model(settings: Settings, pipe: Pipeline) -> float | None:
-    """Returns the samples a second that the model trains on alone, or None after printing why it was not measured."""
-    from train.workflows.model_speed import samples_per_second
-
-    try:
-        return samples_per_second(settings, pipe)
-    except HeadraceError as error:
-        print(f"The model was not measured: {error}")
-        return None
 
 
 if __name__ == "__main__":

@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
+from hydra.core.override_parser.types import Glob
 from tqdm import tqdm
 
-from app import sweeps
 from headrace.config.command_settings import Settings
 from headrace.config.compose import load_settings
+from headrace.config.overrides import parse
 from headrace.errors import HeadraceError, cure_for, last_line, safe_to_show
 from headrace.local import launcher
 from train.launch.termination import Terminated
@@ -53,6 +54,13 @@ class CommandLine(NamedTuple):
     def settings(self, more: Sequence[str] = ()) -> Settings:
         """Composes the settings from the fixed overrides, followed by `more`."""
         return load_settings([*self.fixed, *more], config_dir=self.config_dir, config_name=self.config_name)
+
+    def choices(self, key: str) -> list[str]:
+        """Returns each value of a sweep as it would be typed. Raises if the sweep does not list its values."""
+        sweep = self.swept[key]
+        if not sweep.is_discrete_sweep() or isinstance(sweep.value(), Glob):
+            raise HeadraceError(f"{key} must list its values, as a,b or range(a,b), to be tried one by one.")
+        return list(sweep.sweep_string_iterator())
 
 
 def _command_name() -> str:
@@ -113,7 +121,7 @@ def _run_each_combination(command_line: CommandLine) -> None:
     """Runs the combinations one after another, each in its own process and a numbered folder under `run.dir`."""
     if launcher.torch_world().size > 1:
         raise HeadraceError("--multirun does not work under torchrun. Start it without, and set scale.workers.")
-    choices = [[f"{key}={value}" for value in sweeps.choices(key, sweep)] for key, sweep in command_line.swept.items()]
+    choices = [[f"{key}={value}" for value in command_line.choices(key)] for key in command_line.swept]
     combinations = list(itertools.product(*choices))
     # Composing checks every combination before the first one starts.
     composed = [command_line.settings(overrides) for overrides in combinations]
@@ -148,8 +156,13 @@ def _run(command: Callable[[CommandLine], object], arguments: argparse.Namespace
     signal.signal(signal.SIGINT, signal.default_int_handler)  # shells start background jobs with it ignored
     status = 1
     try:
-        fixed, swept = sweeps.split(arguments.overrides) if sweeping else (arguments.overrides, {})
-        command_line = CommandLine(fixed, swept, arguments.config_dir, arguments.config_name)
+        command_line = CommandLine([], {}, arguments.config_dir, arguments.config_name)
+        for override in arguments.overrides:
+            key, _, value = override.partition("=")
+            if sweeping and (parsed := parse(key, value)) and parsed.is_sweep_override():
+                command_line.swept[key] = parsed
+            else:
+                command_line.fixed.append(override)
         if arguments.cfg:
             print(command_line.settings().as_yaml(), end="")
         else:

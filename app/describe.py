@@ -30,10 +30,7 @@ def main(settings: Settings) -> None:
     if wants_picture or options.scan:
         pipe = build_pipeline(settings, epochs=1)
         if options.scan:
-            run = RunDir(settings)
-            assert pipe.tables
-            run.keep_private(settings, pipe.tables.indexes)
-            _scan_for_bad_rows(pipe, run)
+            _scan_for_bad_rows(settings, pipe)
         if wants_picture:
             _save_contact_sheet(pipe, options.step or 0, options.picture)
 
@@ -43,13 +40,14 @@ def _save_contact_sheet(pipe: Pipeline, step: int, url: str | None) -> None:
     image_format = "JPEG" if url.endswith((".jpg", ".jpeg")) else "PNG"
     content = io.BytesIO()
     picture(pipe, pipe.batch(step)).save(content, image_format)
-    assert pipe.tables
     keep_private(pipe.storage, url, files_read(pipe.storage, pipe.settings, pipe.tables.indexes))
     pipe.storage.write(url, content.getbuffer())
     print(f"\nSaved the batch of step {step} as {redact_url(url)}")
 
 
-def _scan_for_bad_rows(pipe: Pipeline, run: RunDir) -> None:
+def _scan_for_bad_rows(settings: Settings, pipe: Pipeline) -> None:
+    run = RunDir(settings)
+    run.keep_private(settings, pipe.tables.indexes)
     run.refuse_if_training_run()
     bad_rows = find_bad_rows(pipe)
     print(f"\nBad rows: {len(bad_rows):,} of {sum(split.index.num_rows for split in pipe.splits):,}")

@@ -5,7 +5,7 @@ headrace pack pack.source=reviews.csv pack.out=lake/reviews pack.partition_by=[y
 """
 
 import signal
-from typing import NoReturn
+import sys
 
 from app import command
 from headrace.config.command_settings import Settings
@@ -23,11 +23,6 @@ def main(settings: Settings) -> None:
         print(printable(redact_url(line)))
 
 
-def _unwind(number: int, _frame: object) -> NoReturn:
-    """Exit by an exception, so that the draft is removed."""
-    raise SystemExit(128 + number)
-
-
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, _unwind)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes the draft
     command.run(main, __doc__)

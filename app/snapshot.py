@@ -13,8 +13,7 @@ from headrace.urls import redact_url
 
 
 def main(settings: Settings) -> None:
-    enabled = settings.model_copy(update={"snapshot": settings.snapshot.model_copy(update={"enabled": True})})
-    for split in build_pipeline(enabled, epochs=1).splits:
+    for split in build_pipeline(settings.changed({"snapshot.enabled": True}), epochs=1).splits:
         for index in split.index.tables:
             size = human_bytes(sum(file.size for file in index.files))
             print(f"The {split.name} snapshot holds {index.num_rows:,} rows in {size}: {redact_url(index.root)}")

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from app import command, sweeps
+from app import command
 from headrace.config.command_settings import Settings
 from headrace.errors import HeadraceError
 from train.state.run_dir import RunDir
@@ -43,7 +43,7 @@ def main(typed: command.CommandLine) -> None:
         if sweep.is_interval_sweep():
             space[key] = Interval(sweep.value().start, sweep.value().end, log="log" in sweep.value().tags)
         else:
-            space[key] = sweeps.choices(key, sweep)
+            space[key] = typed.choices(key)
     run = RunDir(settings)
     compose = partial(_compose, typed._replace(swept={}), str(Path.cwd()))
     result = search(settings, settings.tune, run, space, compose)

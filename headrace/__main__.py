@@ -1,7 +1,6 @@
 """The `headrace` script: runs one of the commands in `app/`, whatever the working directory holds."""
 
 import argparse
-import os
 import runpy
 import sys
 from importlib.metadata import version
@@ -24,7 +23,7 @@ COMMANDS = {
 }
 
 
-def _parser() -> argparse.ArgumentParser:
+def main() -> None:
     listed = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="headrace",
@@ -35,11 +34,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="store_true", help="print the installed version and exit")
     parser.add_argument("command", nargs="?", help=argparse.SUPPRESS)
-    return parser
-
-
-def main() -> None:
-    parser = _parser()
     chosen = parser.parse_args(sys.argv[1:2])
     if chosen.version:
         print(version("headrace"))
@@ -47,17 +41,12 @@ def main() -> None:
         parser.print_help()
     elif chosen.command not in COMMANDS:
         parser.error(f"there is no command {chosen.command}. {suggest(chosen.command, COMMANDS)}")
-    else:
-        _run(chosen.command)
-
-
-def _run(command: str) -> None:
-    """As `python -m app.COMMAND`, which also finds the user's modules in the working directory."""
-    if os.fspath(Path.cwd()) not in sys.path:
-        sys.path.insert(0, os.fspath(Path.cwd()))
-    application.claim_names()
-    del sys.argv[1]
-    runpy.run_module(f"app.{command}", run_name="__main__", alter_sys=True)
+    else:  # as `python -m app.COMMAND`, which also finds the user's modules in the working directory
+        if str(Path.cwd()) not in sys.path:
+            sys.path.insert(0, str(Path.cwd()))
+        application.claim_names()
+        del sys.argv[1]
+        runpy.run_module(f"app.{chosen.command}", run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

@@ -35,8 +35,8 @@ class Preprocess:
 
     def __init__(self, settings: PipelineSettings, facts: Mapping[str, Any]) -> None:
         self.classes: list[Any] = facts["classes"]  # the label of each of the model's outputs
-        self._settings, self._facts = settings, facts
-        if not (size := facts.get("image_size")):
+        self._settings, self._task, self._size = settings, facts.get("task"), facts.get("image_size", 0)
+        if not (size := self._size):
             return
         listed = fit(*np.broadcast_to(size, 2).tolist()) if settings.val_augment is None else settings.val_augment
         self._augmenter = Augmenter(
@@ -49,8 +49,8 @@ class Preprocess:
         self._normalizer = Normalizer(facts["mean"], facts["std"])
 
     def __call__(self, images: Any) -> torch.Tensor:
-        if not self._facts.get("image_size"):
-            raise HeadraceError(f"A model of task={self._facts['task']} takes no images. See preprocess.texts.")
+        if not self._size:
+            raise HeadraceError(f"A model of task={self._task} takes no images. See preprocess.texts.")
         if isinstance(images, list | tuple):
             if not images:
                 raise HeadraceError("Cannot preprocess an empty list of images.")
@@ -73,9 +73,11 @@ class Preprocess:
             stored.crop((0, 0, stored.height, stored.width))
         if watched.is_dim:
             raise BadRow(f"it has 16 bits but no value above {watched.largest}. {watched.advice.rstrip('.')}")
-        if isinstance(cell, np.ndarray) and _was_jpeg(image) and self._settings.loader.fast_path:
+        may_be_reduced = _was_jpeg(image) and self._settings.loader.fast_path
+        if may_be_reduced and isinstance(cell, np.ndarray) and min(cell.shape[:2]) >= 2 * np.min(self._size):
             # The file would be decoded at a reduced scale, which averages pixels that a resize alone would skip.
-            return _as_jpeg(cell) if min(cell.shape[:2]) >= 2 * np.min(self._facts["image_size"]) else cell
+            Image.fromarray(cell).save(content := io.BytesIO(), "JPEG", quality=100, subsampling=0)
+            return memoryview(content.getvalue())
         return cell
 
     def texts(self, texts: list[str], pairs: list[str] | None = None) -> dict[str, torch.Tensor]:
@@ -106,11 +108,6 @@ def _was_jpeg(image: Any) -> bool:
     if not isinstance(image, Image.Image) or image.mode not in ("RGB", "L"):
         return False
     return image.format in ("JPEG", "MPO") or (image.format is None and bool(image.info.keys() & {"jfif", "mp"}))
-
-
-def _as_jpeg(pixels: np.ndarray) -> memoryview:
-    Image.fromarray(pixels).save(content := io.BytesIO(), "JPEG", quality=100, subsampling=0)
-    return memoryview(content.getvalue())
 
 
 class SavedModel(NamedTuple):

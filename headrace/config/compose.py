@@ -21,7 +21,6 @@ from pydantic import ValidationError
 
 from headrace import migrate
 from headrace.config.command_settings import Settings
-from headrace.config.image_size import with_height_and_width
 from headrace.config.mistakes import explain_hydra_error, explain_invalid_settings, refuse_unusable_settings
 from headrace.config.overrides import translate
 from headrace.config.shipped import built_in_targets, defaults
@@ -55,7 +54,7 @@ def load_settings(
     overrides = [overrides] if isinstance(overrides, str) else overrides
     composed = _compose(overrides, plain, folder, config_name.removesuffix(".yaml"))
     if isinstance(size := composed.get("image_size"), list) and len(size) == 2:
-        composed |= {key: with_height_and_width(composed[key], size) for key in TRANSFORM_LISTS if key in composed}
+        composed |= {key: _with_sides(composed[key], size) for key in TRANSFORM_LISTS if key in composed}
     composed |= transforms
     try:
         settings = Settings.model_validate(composed)
@@ -63,6 +62,27 @@ def load_settings(
         raise HeadraceError(redact_url(explain_invalid_settings(error, composed))) from None
     refuse_unusable_settings(composed)
     return settings
+
+
+def _with_sides(value: Any, size: list[int]) -> Any:
+    """Lets transforms that were written for a square `${image_size}` serve a height and a width too.
+
+    Each argument that holds the whole pair `size` gets its own part of it.
+    """
+    if isinstance(value, list):
+        return size if value == [size, size] else [_with_sides(item, size) for item in value]
+    if not isinstance(value, dict):
+        return value
+    name = str(value.get("_target_"))
+    if name == "albumentations.SmallestMaxSize" and value == {"_target_": name, "max_size": size}:
+        return {"_target_": "headrace.Cover", "size": size}
+    if name == "albumentations.LongestMaxSize" and value.get("max_size") == size:
+        return value | {"max_size": None, "max_size_hw": size}
+    sides = dict(zip(("height", "width"), size, strict=True))
+    return {
+        key: sides.get(str(key).removeprefix("min_"), own) if own == size else _with_sides(own, size)
+        for key, own in value.items()
+    }
 
 
 def _as_config_value(key: str, value: Any) -> Any:

@@ -107,6 +107,15 @@ class Section(BaseModel):
         """A copy with the values that Headrace has chosen for some `auto` settings, which stay `auto`."""
         return self.model_construct(self.model_fields_set, **dict(self) | values)
 
+    def changed(self, values: dict[str, Any]) -> Self:
+        """A copy with other values, which are given by dotted names and are not validated."""
+        section = self
+        for key, value in values.items():
+            name, _, rest = key.partition(".")
+            own = getattr(section, name).changed({rest: value}) if rest else value
+            section = section.model_copy(update={name: own})
+        return section
+
     @field_validator("*", mode="wrap")
     @classmethod
     def _boolean_is_no_number(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:

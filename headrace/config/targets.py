@@ -60,14 +60,6 @@ def resolve(target: Target, setting: str) -> Any:
         ) from None
 
 
-def check_arguments(target: Target, setting: str) -> None:
-    """Raises unless the target exists and accepts its arguments. It is not built."""
-    try:
-        inspect.signature(resolve(target, setting)).bind_partial(**arguments(target))
-    except TypeError as error:
-        raise HeadraceError(f"{setting}: cannot build {target['_target_']}: {error}") from None
-
-
 def instantiate(target: Target, setting: str, *first: Any) -> Any:
     """Builds a target, and any targets among its arguments. Errors quote `setting`.
 

@@ -64,22 +64,15 @@ def to_device(batch: Batch, device: torch.device, image_size: int | list[int] | 
     return as_tensors(without_blank_rows(batch), device, image_size)
 
 
-def on_device(
-    batches: Iterable[Batch], device: torch.device, *, image_size: int | list[int] | None, ahead: bool
-) -> Iterator[Tensors]:
-    """Yields each batch as `to_device` gives it. See `converted` for `ahead`."""
-    return converted(batches, lambda batch: to_device(batch, device, image_size), device, ahead=ahead)
-
-
 def converted(
     batches: Iterable[Batch], convert: Callable[[Batch], Tensors], device: torch.device, *, ahead: bool
 ) -> Iterator[Tensors]:
-    """Yields what `convert` makes of each batch. On a GPU, that runs on a side stream.
+    """Yields what `convert` makes of each batch.
 
-    With `ahead`, a thread fetches, pins and copies the next batch while the caller uses the current one. That pays only
-    on a GPU.
+    With `ahead`, a thread fetches, pins and copies the next batch on a side stream, while the caller uses the current
+    one. That pays only on a GPU.
     """
-    if device.type != "cuda" and not ahead:
+    if not ahead:
         yield from map(convert, batches)
         return
     source, device_module = iter(batches), torch.get_device_module(device)
@@ -92,12 +85,12 @@ def converted(
         with forks.working(), device_module.stream(side_stream):
             return None if batch is None else convert(batch)
 
-    upcoming = in_background(fetch) if ahead else None
-    while (tensors := upcoming.result() if upcoming else fetch()) is not None:
+    upcoming = in_background(fetch)
+    while (tensors := upcoming.result()) is not None:
         main_stream = device_module.current_stream(device)
         main_stream.wait_stream(side_stream)
         for tensor in tensors.values():
             if torch.is_tensor(tensor) and tensor.is_cuda:
                 tensor.record_stream(main_stream)  # or the side stream might reuse its memory while the model reads it
-        upcoming = in_background(fetch) if ahead else None
+        upcoming = in_background(fetch)
         yield tensors

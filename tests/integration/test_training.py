@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
-from headrace.loader.device import on_device, to_device
+from headrace.loader.device import converted, to_device
 from tests.support.runs import launch_here, same_weights, train_here, weights
 from tests.support.tables import difference, encode, joined, photos, pixels, write
 from tests.support.texts import sentences
@@ -227,7 +227,9 @@ def test_the_next_batch_is_fetched_ahead_and_errors_wait_their_turn(device):
         yield {"x": np.arange(4)[::-1]}
         raise HeadraceError("later")
 
-    stream = on_device(batches(), torch.device(device), image_size=None, ahead=True)
+    stream = converted(
+        batches(), lambda batch: to_device(batch, torch.device(device)), torch.device(device), ahead=True
+    )
     first = next(stream)
     assert fetched.wait(30)
     assert (first["x"].device.type, first["x"].tolist(), first["words"].tolist()) == (device, [0, 1, 2, 3], ["a"])

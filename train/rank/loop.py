@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.loader.device import Tensors, on_device
+from headrace.loader.device import Tensors, converted, to_device
 from headrace.order.tickets import TRAINING
 from headrace.samples.base import Batch
 from train.events import OnEvent, Progress, Stopped, StopRequested
@@ -35,10 +36,10 @@ def run_rank(
         torch.cuda.set_device(device)
     if threads:
         torch.set_num_threads(threads)
-    image_size = job.objective.facts.get("image_size")
+    convert = partial(to_device, device=device, image_size=job.objective.facts.get("image_size"))
     torch.backends.cudnn.benchmark = "image_size" in job.objective.facts  # every batch has one shape
     with explaining_memory(job.settings.loader.batch_size, job.settings.train.accumulate), ExitStack() as cleanup:
-        device_batches = on_device(batches, device, image_size=image_size, ahead=device.type != "cpu")
+        device_batches = converted(batches, convert, device, ahead=device.type != "cpu")
         if job.other_work:
             job.other_work.run(job, device_batches, device, on_event)
             return
@@ -46,8 +47,7 @@ def run_rank(
         if learner.rank == 0 and job.step_range.stop_step:  # a job that only evaluates writes nothing
             recorder = Recorder(job.settings.logging, job.run, learner, cleanup, run_yaml=job.settings.as_yaml())
         try:
-            if _fit(job, learner, device_batches, recorder, on_event if learner.rank == 0 else lambda event: None):
-                next(device_batches, None)  # lets the stream finish and free its actors
+            _fit(job, learner, device_batches, recorder, on_event if learner.rank == 0 else lambda event: None)
         except StopRequested:
             if recorder and learner.step:
                 recorder.save()
@@ -69,8 +69,8 @@ def _load_learner(job: Job, device: torch.device) -> Learner:
     return learner
 
 
-def _fit(job: Job, learner: Learner, batches: Iterator[Tensors], recorder: Recorder | None, on_event: OnEvent) -> bool:
-    """Runs the phases of the step range. Returns True if it ran them all, and False if `train.patience` ended it."""
+def _fit(job: Job, learner: Learner, batches: Iterator[Tensors], recorder: Recorder | None, on_event: OnEvent) -> None:
+    """Runs the phases of the step range, unless `train.patience` ends it sooner."""
     step_range, config = job.step_range, job.settings.train
     seconds = wait_seconds = reported_at = 0.0
     for split, steps in step_range.phases():
@@ -83,7 +83,7 @@ def _fit(job: Job, learner: Learner, batches: Iterator[Tensors], recorder: Recor
                 recorder.save(validated, is_best=is_best)
             on_event(validated)
             if out_of_patience(learner.best, learner.step, step_range, config.patience):
-                return False
+                return
             continue
         for step in steps:
             began = time.perf_counter()
@@ -113,4 +113,4 @@ def _fit(job: Job, learner: Learner, batches: Iterator[Tensors], recorder: Recor
                 recorder.save()  # also before a validation, which may fail; a resume then begins with it
             if recorder and ends_phase:
                 recorder.inspect(batch)
-    return True
+    next(batches, None)  # lets the stream finish and free its actors

@@ -5,7 +5,7 @@ import logging
 
 from headrace.config.extras import require
 from headrace.config.shipped import defaults
-from headrace.config.targets import check_arguments, resolve
+from headrace.config.targets import arguments, resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.pipeline.pipeline import Pipeline
@@ -25,8 +25,12 @@ def check_ranks(settings: RunSettings, pipe: Pipeline) -> None:
 def check_training_settings(settings: RunSettings, *, validates: bool, uses_text_model: bool) -> None:
     """Raises for a setting that cannot work, and warns of one that has no effect."""
     for setting, target in {"optimizer": settings.optimizer, "schedule": settings.schedule}.items():
-        check_arguments(target, setting)
-        step_method = getattr(resolve(target, setting), "step", lambda: None)
+        code = resolve(target, setting)
+        try:
+            inspect.signature(code).bind_partial(**arguments(target))
+        except TypeError as error:
+            raise HeadraceError(f"{setting}: cannot build {target['_target_']}: {error}") from None
+        step_method = getattr(code, "step", lambda: None)
         required = [name for name, p in inspect.signature(step_method).parameters.items() if p.default is p.empty]
         if needs := [name for name in required if name in ("closure", "metrics")]:
             raise HeadraceError(f"{setting}: {target['_target_']} needs {needs[0]} at each step. Choose another.")

@@ -18,7 +18,6 @@ from train.events import OnEvent, Validated
 from train.rank.job import Job
 from train.state import trained_rows
 from train.state.run_dir import RunDir
-from train.state.saved_model import changed
 from train.workflows.fit import Launch, on_engine
 from train.workflows.loading import open_for_table
 from train.workflows.objective import build_objective
@@ -29,10 +28,10 @@ def _scored_tables(settings: RunSettings, run: RunDir, saved: dict[str, Any]) ->
     """Indexes the rows to score, under the model's classes. They stand in for both splits."""
     trained = saved.get("trained_rows") or trained_rows.of_run(run.storage, str(settings.model.init_from))
     if trained and settings.data.val_fraction and not settings.data.val_key:
-        settings = changed(settings, {"data.val_key": trained["val_key"]})
+        settings = settings.changed({"data.val_key": trained["val_key"]})
     if validated := [name for name, own in settings.by_source().items() if len(selections(own)) > 1]:
-        sources = {name: changed(settings.data.sources[name], {"weight": None}) for name in validated}
-        settings = changed(settings, {"data.sources": sources})
+        sources = {name: settings.data.sources[name].changed({"weight": None}) for name in validated}
+        settings = settings.changed({"data.sources": sources})
     each = {}
     for name, own in (settings.by_source() or {"": settings}).items():
         *training, selection = selections(own)

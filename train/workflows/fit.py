@@ -21,10 +21,9 @@ from train.rank.job import Job
 from train.state.checkpoints import Checkpoints, check_best, save_tensors
 from train.state.resume import pipeline_for, steps_left, with_columns_if_present
 from train.state.run_dir import RunDir
-from train.state.saved_model import objective_states
 from train.state.tokenizers import vocabulary_digest
 from train.workflows.checks import check_ranks, check_training_settings
-from train.workflows.objective import objective_facts, objective_of
+from train.workflows.objective import objective_facts, objective_of, objective_states
 from train.workflows.results import save_training_result
 from train.workflows.start import START, new_start, recorded_start
 

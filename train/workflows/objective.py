@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from headrace.config.targets import arguments, instantiate
+from headrace.config.pipeline_settings import Task
+from headrace.config.targets import arguments, instantiate, resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.imports import application
@@ -14,6 +15,11 @@ from train.workflows.checks import check_ranks
 
 if TYPE_CHECKING:
     from train.objectives.base import Objective
+
+
+def objective_states(task: Task, fact: str) -> bool:
+    """Reads one of the flags of the task's `Objective`, without building it."""
+    return bool(task.objective and getattr(resolve(task.objective, "task.objective"), fact, False))
 
 
 def objective_of(settings: RunSettings, facts: dict[str, Any]) -> "Objective":

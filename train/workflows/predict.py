@@ -27,7 +27,6 @@ from train.rank.job import Job
 from train.rank.prediction import Prediction
 from train.state.predictions import ORIGIN, WORK, Predictions
 from train.state.run_dir import RunDir
-from train.state.saved_model import changed
 from train.workflows.fit import Launch, on_engine
 from train.workflows.loading import lacking_columns, open_for_table, saved_objective
 
@@ -135,9 +134,9 @@ def _reading_inputs(settings: RunSettings, storage: Storage, objective: Objectiv
     columns = defaults()["data"]["columns"] | {role: name for role, name in data.columns.items() if is_read.get(role)}
     changes = {
         "task.samples": {"_target_": f"headrace.tasks.inputs.{kind}"},
-        "data": changed(data, {"columns": columns, "keep": (), "max_bad_rows": sys.maxsize}),
+        "data": data.changed({"columns": columns, "keep": (), "max_bad_rows": sys.maxsize}),
         "views": defaults()["views"],
         "text": settings.text if reads_text else type(settings.text).model_validate(defaults()["text"]),
         "run.dir": work_dir,
     }
-    return changed(settings, changes)
+    return settings.changed(changes)

@@ -7,7 +7,7 @@ from headrace.lake.storage import Storage
 from tests.support.runs import train_here
 from train.objectives.classify import Classifier
 from train.state.checkpoints import read_model_file
-from train.state.saved_model import as_trained
+from train.workflows.loading import as_trained
 
 
 class Mine(Classifier):
