@@ -30,10 +30,6 @@ def mapping_of(kind: pa.DataType, stored_as: Callable[[pa.Field], tuple[int | No
     return mapping_of(kind.value_type, stored_as) if kind.num_fields else []
 
 
-def renamed_schema(schema: pa.Schema, mapping: ColumnMapping | None) -> pa.Schema:
-    return schema if mapping is None else pa.schema(_renamed_fields(list(schema), mapping), schema.metadata)
-
-
 def renamed_batch(batch: pa.RecordBatch, mapping: ColumnMapping | None) -> pa.RecordBatch:
     """Some columns of a file, under the table's names. Nothing is copied."""
     if mapping is None:
@@ -43,25 +39,27 @@ def renamed_batch(batch: pa.RecordBatch, mapping: ColumnMapping | None) -> pa.Re
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def _renamed_fields(fields: list[pa.Field], mapping: ColumnMapping) -> list[pa.Field]:
+def renamed_schema(schema: pa.Schema, mapping: ColumnMapping | None) -> pa.Schema:
+    if mapping is None:
+        return schema
     columns = [Column(*column) for column in mapping]
     by_id = {str(column.field_id).encode(): column for column in columns if column.field_id is not None}
     by_name = {name: column for column in columns for name in column.stored_names}
     renamed = []
-    for field in fields:
+    for field in schema:
         field_id = (field.metadata or {}).get(FIELD_ID)
         if column := by_id.get(field_id) if by_id and field_id else by_name.get(field.name):
             renamed.append(field.with_name(column.name).with_type(_renamed_type(field.type, column.fields)))
         else:
             renamed.append(field.with_name(DROPPED + field.name))
-    return renamed
+    return pa.schema(renamed, schema.metadata)
 
 
 def _renamed_type(kind: pa.DataType, fields: ColumnMapping) -> pa.DataType:
     if not fields:
         return kind
     if pa.types.is_struct(kind):
-        return pa.struct(_renamed_fields(list(kind), fields))
+        return pa.struct(renamed_schema(pa.schema(list(kind)), fields))
     if pa.types.is_map(kind):
         return pa.map_(kind.key_field, kind.item_field.with_type(_renamed_type(kind.item_type, fields)))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):

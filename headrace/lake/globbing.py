@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from fsspec.utils import glob_translate
@@ -23,7 +22,7 @@ class Found(NamedTuple):
     root: str
     matches: dict[str, Stat]
     everything: dict[str, Stat]  # under the root, unless the path named one file
-    is_meant: Callable[[str], bool] = bool  # whether the path would match a file of this name
+    is_meant: Callable[[str], object] = bool  # whether the path would match a file of this name
 
 
 def find(storage: Storage, path: str, setting: str) -> Found:
@@ -33,12 +32,12 @@ def find(storage: Storage, path: str, setting: str) -> Found:
         stat = storage.stat(path)
     except FileNotFoundError:
         root = _above_wildcards(storage, path, setting)
-        pattern = re.compile(glob_translate(path[len(root) + 1 :]))
+        pattern = path[len(root) + 1 :]  # of a file, or of a folder above it
+        is_meant = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}").match
         try:
             stats = storage.walk(root)
         except FileNotFoundError:
             stats = {}
-        is_meant = partial(_matches, pattern)
         matches = _with_versions(storage, root, {name: stat for name, stat in stats.items() if is_meant(name)})
         return Found(quoted, root, matches, stats | matches, is_meant)
     if stat is None:
@@ -64,9 +63,3 @@ def _above_wildcards(storage: Storage, path: str, setting: str) -> str:
             return "/".join(parts[:depth])
     on_hub = " A private repository needs `hf auth login`, or HF_TOKEN." if scheme(path) == "hf" else ""
     raise HeadraceError(f"{setting}={path} does not exist. Give a parquet file, a folder, a glob or a URL.{on_hub}")
-
-
-def _matches(pattern: re.Pattern[str], name: str) -> bool:
-    """Return whether a glob matches a file or a folder above it."""
-    parts = name.split("/")
-    return any(pattern.match("/".join(parts[: n + 1])) for n in range(len(parts)))

@@ -161,7 +161,11 @@ def _joined(listings: dict[str, Listing], setting: str) -> Listing:
         return url_under(listing.root, path).removeprefix(f"{root}/")
 
     parts = list(listings.values())
-    files = [file._replace(path=moved(part, file.path)) for part in parts for file in part.files]
+    files, origins = [], dict[str, tuple[int, str]]()
+    for number, part in enumerate(parts):
+        for file in part.files:
+            files.append(file._replace(path=moved(part, file.path)))
+            origins.setdefault(files[-1].path, (number, file.path))
     places = {file.path: place for place, file in enumerate(files)}
     taken = [places[path] for path in sorted(places)]
     partitions = {}
@@ -171,10 +175,6 @@ def _joined(listings: dict[str, Listing], setting: str) -> Listing:
         values = [part.partitions.get(key, pa.nulls(len(part.files))).cast(kind) for part in parts]
         partitions[key] = pa.concat_arrays(values).take(taken)
     ignored = {moved(part, path): reason for part in parts for path, reason in part.ignored.items()}
-    origins: dict[str, tuple[int, str]] = {}
-    for number, part in enumerate(parts):
-        for file in part.files:
-            origins.setdefault(moved(part, file.path), (number, file.path))
     return Listing(
         root,
         [files[place] for place in taken],

@@ -28,13 +28,11 @@ def shared_rows(index: Index, others: Iterable[Index]) -> dict[str, np.ndarray]:
     """
     alike = defaultdict(list)
     for other in others:
-        for file in np.unique(other.column("file")).tolist():
-            alike[other.files[file].size, other.files[file].version].append((other, file))
+        for file, (_, size, version) in enumerate(other.files):
+            alike[size, version].append((other, file))
     shared = {}
-    for file in np.unique(index.column("file")).tolist():
-        path, size, version = index.files[file]
-        theirs = [stored_rows(*own) for own in alike[size, version] if _location(*own) == _location(index, file)]
-        if theirs:
+    for file, (path, size, version) in enumerate(index.files):
+        if theirs := [stored_rows(*own) for own in alike[size, version] if _location(*own) == _location(index, file)]:
             ours = stored_rows(index, file)
             shared[path] = ours[np.isin(ours, np.concatenate(theirs))]
     return {path: rows for path, rows in shared.items() if len(rows)}

@@ -176,21 +176,18 @@ def as_declared(stored: pa.Schema, declared: pa.Schema) -> pa.Schema:
 
     What the log cannot express is kept from the file, such as a tensor's shape or an unsigned type.
     """
-    return pa.schema(_declared_fields(list(stored), list(declared)), stored.metadata)
-
-
-def _declared_fields(stored: list[pa.Field], declared: list[pa.Field]) -> list[pa.Field]:
     types = {field.name: field.type for field in declared}
     fields = [field.with_type(_declared_type(field.type, types[field.name])) for field in stored if field.name in types]
     # A column that is spelled in another case is not a missing one, so it must not become nulls.
     unmatched = {field.name.lower(): field for field in stored if field.name not in types}
     names = {field.name for field in fields}
-    return fields + [unmatched.get(f.name.lower(), pa.field(f.name, f.type)) for f in declared if f.name not in names]
+    added = [unmatched.get(f.name.lower(), pa.field(f.name, f.type)) for f in declared if f.name not in names]
+    return pa.schema(fields + added, stored.metadata)
 
 
 def _declared_type(stored: pa.DataType, declared: pa.DataType) -> pa.DataType:
     if pa.types.is_struct(stored) and pa.types.is_struct(declared):
-        return pa.struct(_declared_fields(list(stored), list(declared)))
+        return pa.struct(as_declared(pa.schema(list(stored)), pa.schema(list(declared))))
     if is_list(stored) and is_list(declared):
         item = stored.value_field.with_type(_declared_type(stored.value_type, declared.value_type))
         return pa.list_(item, stored.list_size) if pa.types.is_fixed_size_list(stored) else pa.large_list(item)

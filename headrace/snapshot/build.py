@@ -87,7 +87,6 @@ def _find_or_build(
     if not _is_complete(storage, folder):
         with folder_lock.locked(storage, folder, f"snapshot.dir={folder}", wait=True):
             if not _is_complete(storage, folder):
-                _remove_leftovers(storage, folder)
                 parts = Parts(index, storage, samples, split, folder, spread, settings.data.max_bad_rows)
                 _build(settings, parts, recipe)
                 return folder
@@ -118,26 +117,22 @@ def _changed_parts(storage: Storage, folder: str, present: dict[str, int]) -> li
         return None
 
 
-def _remove_leftovers(storage: Storage, folder: str) -> None:
-    """Removes the drafts that a kill has left, any manifest, and the parts that lack the size that it lists."""
+def _build(settings: PipelineSettings, parts: Parts, recipe: dict[str, Any]) -> None:
+    """Removes any manifest, the parts that lack its sizes, and drafts. Writes the missing parts, then the manifest."""
+    storage, folder, numbers = parts.storage, parts.folder, range(len(parts.groups))
     present = _file_sizes(storage, folder)
     drafts = [name for name in present if name.rpartition("/")[2].startswith(".part-")]
     for name in [*present.keys() & {MANIFEST}, *drafts, *(_changed_parts(storage, folder, present) or ())]:
         storage.remove(f"{folder}/{name}")
-
-
-def _build(settings: PipelineSettings, parts: Parts, recipe: dict[str, Any]) -> None:
-    """Writes the parts that are missing, and then the manifest."""
-    numbers = range(len(parts.groups))
-    present = _file_sizes(parts.storage, parts.folder)
+        present.pop(name, None)
     missing = to_convert = [n for n in numbers if part_name(n) not in present]
     if parts.spread and missing:  # a spread part draws on all the staged ones
         to_convert = [n for n in numbers if f"{STAGING}/{part_name(n)}" not in present]
     done = len(numbers) - len(to_convert)
     progress = f", going on after {done} of {len(numbers)} parts" if done else ""
-    log.info(f"Building the {parts.split} snapshot in {redact_url(parts.folder)}{progress}")
+    log.info(f"Building the {parts.split} snapshot in {redact_url(folder)}{progress}")
 
-    engine = make_engine(settings, parts.storage)
+    engine = make_engine(settings, storage)
     run_job = partial(engine.run_table_job, reads=[parts.index], snapshot_dir=settings.snapshot.dir)
     bad_row_log = BadRowLog(parts.max_bad_rows)
     for bad_rows in run_job(parts.convert, to_convert, heading="Parts converted"):
@@ -146,7 +141,7 @@ def _build(settings: PipelineSettings, parts: Parts, recipe: dict[str, Any]) -> 
         log.warning(f"{count:,} bad row(s) are marked as such in the snapshot, and count when trained on.")
     if parts.spread:
         list(run_job(lambda number, _: parts.collect(number), missing, heading="Parts spread"))
-    sizes = _file_sizes(parts.storage, parts.folder)
+    sizes = _file_sizes(storage, folder)
     manifest = {
         "version": VERSION,
         "source": redact_url(parts.index.root),
@@ -154,5 +149,5 @@ def _build(settings: PipelineSettings, parts: Parts, recipe: dict[str, Any]) -> 
         "steps": recipe,
         "files": {part_name(n): sizes[part_name(n)] for n in numbers},
     }
-    parts.storage.write(f"{parts.folder}/{MANIFEST}", json.dumps(manifest, indent=2).encode())
-    parts.storage.remove(f"{parts.folder}/{STAGING}")
+    storage.write(f"{folder}/{MANIFEST}", json.dumps(manifest, indent=2).encode())
+    storage.remove(f"{folder}/{STAGING}")
