@@ -12,8 +12,8 @@ from headrace.errors import HeadraceError
 from headrace.fields.base import column_of, derived, found, setting
 from headrace.fields.image import Image
 from headrace.images import box_formats
-from headrace.images.boxes import FORMATS, NO_BOX, Boxes, Format
-from headrace.images.evaluation import stretch
+from headrace.images.boxes import FORMATS, NO_BOX, Boxes, Format, extent
+from headrace.images.static import refuse_moving_transforms
 from headrace.kernel.columns import is_number
 from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys
@@ -50,7 +50,7 @@ class ImageWithBoxes(Image):
     box_fields: box_formats.Fields | None = found()  # if a box is a struct
     flags: tuple[str, ...] = found(())  # the columns that flag the boxes to set aside
 
-    counters = ("clipped_boxes", "dropped_boxes")
+    counters, may_crop = ("clipped_boxes", "dropped_boxes"), False
     gil_share, is_thread_safe = 1.0, Image.is_thread_safe
 
     def columns_if_present(self) -> tuple[str, ...]:
@@ -65,7 +65,7 @@ class ImageWithBoxes(Image):
             usual = (training or self).box_format
             field = replace(field, box_format=box_formats.named_format(field.box_fields, boxes, usual))
         field = replace(field, flags=self._find_flags(source))
-        field = field.open_with(table, training, stretch, field._read_boxes)
+        field = field.open_with(table, training, field._read_boxes)
         if not table.source:
             field._check_format(table)
         return field
@@ -116,16 +116,15 @@ class ImageWithBoxes(Image):
         """Raises HeadraceError if the boxes of the first rows that have any seem not to be in their format."""
         for _, rows in islice(table.read_in_order(_PROBED_ROWS), _MOST_PROBES):
             boxes = self._read_boxes(rows)[0]
-            if (present := boxes.labels != NO_BOX).any():
-                images, sizes = self.headers(rows)
-                is_turned = np.zeros(len(rows), bool)
-                is_turned[images.places] = [images[number].is_turned for number in range(len(images))]
-                present &= sizes.all(axis=1, keepdims=True)
-                stored, places = boxes.stored[present], np.nonzero(present)[0]
-                box_formats.check_upright(stored[is_turned[places]], sizes[places[is_turned[places]]], self.box_format)
+            if (boxes.labels != NO_BOX).any():
+                images = self.augmenter.open(self.cells(rows))
+                numbers, slots = np.nonzero(boxes.labels[images.places] != NO_BOX)
+                stored, sizes = boxes.stored[images.places[numbers], slots], images.sizes[numbers]
+                is_turned = np.array([image.is_turned for image in images], bool)[numbers]
+                box_formats.check_upright(stored[is_turned], sizes[is_turned], self.box_format)
                 # Any other format that was not given is a saved model's.
                 is_assumed = not self._given and (bool(self.box_fields) or self.box_format == "coco")
-                box_formats.check(stored, sizes[places], self.box_format, self.box_fields, is_assumed=is_assumed)
+                box_formats.check(stored, sizes, self.box_format, self.box_fields, is_assumed=is_assumed)
                 return
 
     def _coordinates(self, lists: pa.Array) -> np.ndarray:
@@ -182,26 +181,26 @@ class ImageWithBoxes(Image):
 
     def collate(self, batch: Batch) -> Batch:
         """Trims the padding to the row that has the most boxes in this rank's batch."""
-        trimmed: Batch = {}
         for boxes, labels in _ARRAYS.items():
             if boxes in self.padding:
                 most = int((batch[labels] != NO_BOX).sum(axis=1).max())
-                trimmed |= {boxes: batch[boxes][:, :most], labels: batch[labels][:, :most]}
-        return batch | trimmed
+                batch = batch | {boxes: batch[boxes][:, :most], labels: batch[labels][:, :most]}
+        return batch
 
     def static(self, rows: Rows) -> Made:
         """Returns the snapshot's images, and the boxes scaled to match. Fractions need no scaling."""
-        images, scales, bad = self.shrunk(rows)
+        images, geometry, bad = self.shrunk(rows)
         lists = rows.column(self.boxes)
         coordinates = self._coordinates(lists)
         if not FORMATS[self.box_format].in_fractions:
-            coordinates = coordinates * np.repeat(np.tile(scales, 2), list_lengths(lists), axis=0)
+            scales = extent(geometry.resized / geometry.source[:, 2:])[:, 0]
+            coordinates = coordinates * np.repeat(scales, list_lengths(lists), axis=0)
         boxes = pa.FixedSizeListArray.from_arrays(coordinates.ravel(), 4).cast(pa.large_list(pa.float64()))
         boxes = pa.LargeListArray.from_arrays(np.cumsum([0, *list_lengths(lists)]), boxes)
         return Made({self.column: images, self.boxes: boxes}, bad)
 
     def static_recipe(self) -> dict[str, Any]:
-        self.refuse_moving_snapshot_steps("boxes")
+        refuse_moving_transforms(self.snapshot_steps, "boxes")
         return super().static_recipe() | {"boxes": [self.boxes, self.box_format]}
 
     def recipe(self) -> dict[str, Any]:

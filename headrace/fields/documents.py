@@ -11,7 +11,6 @@ from headrace.errors import HeadraceError
 from headrace.fields.base import found
 from headrace.fields.tokens import OUTSIDE, PackedTokens
 from headrace.kernel import columns as kernel
-from headrace.kernel import library
 from headrace.samples.base import Batch, Made, Runs, SplitTable
 from headrace.samples.rows import Rows, list_lengths
 
@@ -87,10 +86,12 @@ class Documents(PackedTokens):
         rows = Rows.of(pa.table({self.column: self._token_lists(rows)})) if self.holds_text else rows
         chunks, eos_id = rows.chunks(self.column), self.eos_id or 0
         stored = chunks[0].type.value_type
-        if library.find() and kernel.has_spans(chunks) and kernel.packs_tokens(stored):
+        if kernel.takes_tokens(chunks):
             spans = kernel.Spans(*(values[runs.places] for values in rows.spans(chunks)))
             is_null = spans.lengths < 0
-            outside = kernel.pack_tokens(spans, stored, *runs[1:], self._id_limit - 1, eos_id, arrays)
+            outside = kernel.pack_tokens(
+                spans, stored, np.array(runs[1:], np.int64), self._id_limit - 1, eos_id, arrays
+            )
         else:
             lists = rows.column(self.column).cast(pa.large_list(stored))
             is_null = lists.is_null().to_numpy(zero_copy_only=False)[runs.places]

@@ -2,34 +2,32 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.config.pipeline_settings import Snapshot
-from headrace.config.section import Target
 from headrace.config.shipped import defaults
 from headrace.config.targets import as_plain, code_digests
 from headrace.errors import HeadraceError
 from headrace.fields.base import Field, derived, found, setting
 from headrace.images import device_decode, static
-from headrace.images.annotations import Annotations, Points
+from headrace.images.annotations import Annotations
 from headrace.images.augment import Augmenter
 from headrace.images.cells import CellReader
 from headrace.images.codecs.depth import BitDepth
 from headrace.images.confinement import Confinement, listed_folders
 from headrace.images.deep_tables import uses_16_bits
-from headrace.images.evaluation import Evaluation, fit, like_training, stretch
+from headrace.images.evaluation import Transforms, like_training
 from headrace.images.fast_path import fast_ops
-from headrace.images.libraries.origin import albumentations_name
+from headrace.images.geometry import Geometry
+from headrace.images.libraries import origin
 from headrace.images.live import as_targets, expanded
 from headrace.images.normalize import Normalize, split_off_normalize
-from headrace.images.ops import Resize, TransformError
+from headrace.images.ops import Resize
 from headrace.images.paths import FileVersions, ImageFiles
-from headrace.images.stored import StoredImages
 from headrace.imports import application
 from headrace.kernel import jpeg, library
 from headrace.lake.index import Index
@@ -41,7 +39,6 @@ from headrace.urls import redact_url
 log = logging.getLogger("headrace")
 
 Reader = Callable[[Rows], tuple[Annotations, Any]]  # the second is for the task itself, such as bad rows
-Transforms = tuple[Target, ...]
 
 _PYTHON_SECONDS = 100e-6  # the most that the fast path spends on one image with the GIL held
 _PROBED_ROWS = 8
@@ -88,21 +85,16 @@ class Image(Field):
     transforms: Transforms = found(())  # this split's, up to the normalisation
     validation_transforms: Transforms = found(())
 
+    may_crop: ClassVar[bool] = True  # whether validation may, without `val_augment`
+
     def open(self, table: SplitTable, training: Self | None) -> Self:
-        listed = expanded(tuple(as_targets(self.augment, "augment")), "augment") if self.keeps_edges else ()
-        crops = not self.keeps_edges or any("Crop" in str(target.get("_target_")) for target in listed)
-        return self.open_with(table, training, fit if crops else stretch)
+        return self.open_with(table, training, None)
 
-    def open_with(
-        self, table: SplitTable, training: Self | None, evaluation: Evaluation = fit, annotations: Reader | None = None
-    ) -> Self:
-        """As `open`. Without `val_augment`, validation applies `evaluation(height, width)` for the training size.
-
-        `annotations` reads from rows whatever is to follow the images, such as boxes or masks.
-        """
+    def open_with(self, table: SplitTable, training: Self | None, annotations: Reader | None) -> Self:
+        """As `open`. `annotations` reads from rows whatever is to follow the images, such as boxes or masks."""
         field = self.with_cells(table, training)
         key, listed = ("val_augment", training.validation_transforms) if training else ("augment", field.augment)
-        field = field.with_transforms(table, key, listed, annotations).with_validation(training, evaluation)
+        field = field.with_transforms(table, key, listed, annotations).with_validation(training)
         if not training and not table.source:
             field._warn_of_size()
         return field
@@ -133,29 +125,33 @@ class Image(Field):
         """The second step: builds the transforms of the setting `key`, and finds the size that they give."""
         listed, normalize = split_off_normalize(expanded(transforms, key), key)
         entries = read(next(table.read_in_order(1))[1])[0].entries if read else ()
-        if "bboxes" not in entries and any("BBox" in (albumentations_name(target) or "") for target in listed):
+        if "bboxes" not in entries and any(map(origin.needs_boxes, listed)):
             raise HeadraceError(f"{key} crops around boxes, which only task=detect has. Choose another.")
-        augmenter = Augmenter(listed, key, fast=self.fast_path, entries=entries, **self._limits)
+        fast, depth = self.fast_path, BitDepth(self.bits)
+        augmenter = Augmenter(listed, key, fast=fast, max_pixels=self.max_pixels, entries=entries, depth=depth)
         if self.decode == "device":
             device_decode.check(augmenter, key)
         size = augmenter.known_size() or self._probe_size(table, augmenter, read)
         return replace(self, augmenter=augmenter, size=size, transforms=listed, normalize=normalize)
 
-    def with_validation(self, training: Self | None, evaluation: Evaluation) -> Self:
+    def with_validation(self, training: Self | None) -> Self:
         """The third step: settles what both splits share, which validation takes from training."""
         if training:
             shared: dict[str, Any] = {"normalize": training.normalize, "snapshot_size": training.snapshot_size}
             return replace(self, validation_transforms=self.transforms, **shared)
-        validation, stored_size = self._for_validation(evaluation), self.snapshot_size
+        validation, stored_size = self._for_validation(), self.snapshot_size
         if "snapshot_size" in self.auto:
             ops = [op for target in (*self.transforms, *validation) for op in fast_ops(target) or ()]
             resized = [int(np.max(op.size)) for op in ops if isinstance(op, Resize)]
             stored_size = max(stored_size or 0, *self.size, *resized)
         return replace(self, validation_transforms=validation, snapshot_size=stored_size)
 
-    def _for_validation(self, evaluation: Evaluation) -> Transforms:
+    def _for_validation(self) -> Transforms:
         if self.val_augment is None:
-            return like_training(self.transforms, self.size, evaluation, is_oblong=not isinstance(self.image_size, int))
+            crops = self.may_crop and (not self.keeps_edges or "crop" in map(origin.role, self.transforms))
+            return like_training(
+                self.transforms, self.size, crops=crops, is_oblong=not isinstance(self.image_size, int)
+            )
         given, normalize = expanded(self.val_augment, "val_augment"), self.normalize
         listed, own = split_off_normalize(given, "val_augment")
         if listed != given and not np.allclose(own, normalize):
@@ -188,8 +184,8 @@ class Image(Field):
                     if isinstance(image, np.ndarray):
                         return image.shape[0], image.shape[1]
                     reason = reason or str(image)
-            except TransformError as error:
-                raise RowFailure(first + error.place, augmenter.setting, str(error)).located(table.index) from None
+            except RowFailure as error:
+                raise error.located(table.index, np.array([first])) from None
             if first >= max(_PROBED_ROWS, self.max_bad_rows):
                 break
         file, row = table.index.locate(0)
@@ -199,16 +195,13 @@ class Image(Field):
         )
 
     @property
-    def _limits(self) -> dict[str, Any]:
-        return {"max_pixels": self.max_pixels, "depth": BitDepth(self.bits)}
-
-    @property
     def augmenters(self) -> list[Augmenter]:
         return [self.augmenter]
 
     @derived
     def is_thread_safe(self) -> bool:
-        return all(augmenter.is_thread_safe for augmenter in self.augmenters)
+        """The per-image path seeds the global generators, and those that the libraries' objects hold."""
+        return not any(augmenter.per_image_transforms for augmenter in self.augmenters)
 
     @property
     def _is_raw(self) -> bool:
@@ -238,20 +231,10 @@ class Image(Field):
 
     def make(self, rows: Rows, keys: Keys, annotations: Annotations | None = None) -> Made:
         """The `annotations` are moved to match. With `loader.decode=device`, the arrays are what the device needs."""
-        try:
-            if self.decode == "device":
-                return Made(*device_decode.describe(self.augmenter, self.cells(rows), keys, annotations))
-            images, bad = self.augmenter.batch(self.cells(rows), keys, self.size, annotations)
-        except TransformError as error:
-            raise RowFailure(error.place, self.augmenter.setting, str(error)) from error
+        if self.decode == "device":
+            return Made(*device_decode.describe(self.augmenter, self.cells(rows), keys, annotations))
+        images, bad = self.augmenter.batch(self.cells(rows), keys, self.size, annotations)
         return Made({self.name: images}, bad)
-
-    def headers(self, rows: Rows) -> tuple[StoredImages, np.ndarray]:
-        """The images whose headers are good, and each row's upright height and width (N×2), or zeros if it is bad."""
-        images = StoredImages(self.cells(rows), fast=True, **self._limits)
-        sizes = np.zeros((len(rows), 2), np.int64)
-        sizes[images.places] = images.sizes
-        return images, sizes
 
     def recipe(self) -> dict[str, Any]:
         return super().recipe() | {"image_size": list(self.size)}
@@ -265,12 +248,8 @@ class Image(Field):
             quality=self.snapshot_quality,
         )
 
-    def shrunk(self, rows: Rows) -> tuple[pa.Array, np.ndarray, dict[int, str]]:
-        """Returns the images as a snapshot stores them, their scale factors and any bad rows: see `static.convert`."""
-        try:
-            return static.convert(self.cells(rows), self._snapshot, **self._limits)
-        except TransformError as error:
-            raise RowFailure(error.place, "snapshot.steps", str(error)) from error
+    def shrunk(self, rows: Rows) -> tuple[pa.Array, Geometry, dict[int, str]]:
+        return static.convert(self.cells(rows), self._snapshot, self.max_pixels, BitDepth(self.bits))
 
     def static(self, rows: Rows) -> Made:
         images, _, bad = self.shrunk(rows)
@@ -285,20 +264,6 @@ class Image(Field):
             "code": code_digests(self.snapshot_steps, "snapshot.steps"),
             "data": data if self.bits == 16 else [*data, self.bits],  # released snapshots lack the default
         }
-
-    def refuse_moving_snapshot_steps(self, annotations: str) -> None:
-        """Raises unless `snapshot.steps` change only colours, as judged on a small image and a large one."""
-        steps = Augmenter(self.snapshot_steps, "snapshot.steps", fast=False, max_pixels=2**31, entries=Points.entries)
-        for shape in [(32, 48, 3), (1200, 800, 3)] if self.snapshot_steps else ():
-            points, stays = Points(np.array([[[3, 7]]])), False
-            with suppress(TransformError):
-                ((_, image),) = steps.each([np.zeros(shape, np.uint8)], derive("probe"), points)
-                stays = getattr(image, "shape", None) == shape and np.allclose(points.points, [3, 7])
-            if not stays:
-                raise HeadraceError(
-                    f"snapshot.steps would move images from under their {annotations}. Keep only the steps that change "
-                    "colours, and resize with snapshot.size."
-                )
 
     def files_recipe(self, name: str, cells: CellReader) -> dict[str, FileVersions]:
         """The part of a static recipe that changes with the files behind a column's paths. It is empty without any."""

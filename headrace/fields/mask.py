@@ -16,11 +16,10 @@ from headrace.fields.image import Image
 from headrace.images.cells import CellReader
 from headrace.images.codecs.decode import BAD_ROW_MARK, Cell
 from headrace.images.codecs.masks import MOST_VALUES, palette_numbers, read_mask
-from headrace.images.evaluation import stretch
-from headrace.images.geometry import Geometry, whole
 from headrace.images.mask_classes import NOISE, MaskClasses, stored_names
 from headrace.images.mask_survey import WHITE, WIDE_WHITE, MaskSurvey
 from headrace.images.masks import Masks
+from headrace.images.static import refuse_moving_transforms
 from headrace.lake.labels import Label
 from headrace.order.draws import Keys
 from headrace.samples import buffers
@@ -53,7 +52,7 @@ class ImageWithMask(Image):
     meaning: MaskClasses = found()
     renumbering: np.ndarray | None = found()
 
-    narrow = ("mask",)
+    narrow, may_crop = ("mask",), False
     gil_share, is_thread_safe = 1.0, Image.is_thread_safe
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
@@ -64,7 +63,7 @@ class ImageWithMask(Image):
         if may_be_white and field._survey(table, _GLANCED_MASKS).seen in _BLACK_AND_WHITE:
             meaning = replace(meaning, white_is_one=True)
         field = replace(field, meaning=meaning, renumbering=meaning.renumbering(table.source_field(self.mask)))
-        return field.open_with(table, training, stretch, lambda rows: (field._masks(rows), None))
+        return field.open_with(table, training, lambda rows: (field._masks(rows), None))
 
     def _given_names(self) -> list[Label] | None:
         """`classes` and `data.classes` may both be given, if one has the names and the other their number or values."""
@@ -187,17 +186,17 @@ class ImageWithMask(Image):
 
     def static(self, rows: Rows) -> Made:
         """Returns the snapshot's images, and the masks as PNGs of the same size, with the values that they had."""
-        (images, scales, bad), cells, (_, sizes) = self.shrunk(rows), self.mask_cells(rows), self.headers(rows)
+        (images, geometry, bad), cells = self.shrunk(rows), self.mask_cells(rows)
         masks = Masks(len(rows), lambda place: self._read(cells[place]), self.meaning.ignore)
-        masks.start(list(range(len(rows))), sizes)
-        masks.follow(Geometry.of(whole(sizes), np.rint(sizes * scales[:, ::-1]).astype(np.int64)))
+        masks.start(list(range(len(rows))), geometry.source[:, 2:])
+        masks.follow(geometry)
         files = {place: cv2.imencode(".png", mask)[1].tobytes() for place, mask in masks.each(bad)}
         files |= {place: BAD_ROW_MARK + reason.encode() for place, reason in bad.items()}
         encoded = pa.array([files[place] for place in range(len(rows))], pa.large_binary())
         return Made({self.column: images, self.mask: encoded}, bad)
 
     def static_recipe(self) -> dict[str, Any]:
-        self.refuse_moving_snapshot_steps("masks")
+        refuse_moving_transforms(self.snapshot_steps, "masks")
         own = {"mask": self.mask} | ({"soft_edges": True} if self.meaning.soft_edges else {})
         return super().static_recipe() | own | self.files_recipe("mask files", self.mask_cells)
 

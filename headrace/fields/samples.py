@@ -12,7 +12,6 @@ from headrace.config.numbers import as_declared
 from headrace.errors import HeadraceError
 from headrace.fields.base import Field
 from headrace.fields.image import Image, Reader
-from headrace.images.evaluation import Evaluation, fit
 from headrace.order.draws import Keys
 from headrace.samples.base import Batch, Context, Cost, Made, Runs, Samples
 from headrace.samples.rows import Rows
@@ -37,10 +36,8 @@ def configured(field: SomeField, context: Context) -> SomeField:
 class ImageColumn(Image):
     """The field of `data.columns.image`, already open, for a `Samples` to build on. See `Image.open_with`."""
 
-    def __init__(
-        self, context: Context, training: Any = None, *, evaluation: Evaluation = fit, annotations: Reader | None = None
-    ) -> None:
-        field = configured(Image(name="image"), context).open_with(context.table, training, evaluation, annotations)
+    def __init__(self, context: Context, training: Any = None, *, annotations: Reader | None = None) -> None:
+        field = configured(Image(name="image"), context).open_with(context.table, training, annotations)
         vars(self).update(vars(field))
 
 

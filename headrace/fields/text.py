@@ -13,7 +13,6 @@ from headrace.errors import HeadraceError
 from headrace.fields.base import column_of, derived, found, setting
 from headrace.fields.tokens import OUTSIDE, Tokens
 from headrace.kernel import columns as kernel
-from headrace.kernel import library
 from headrace.order.draws import Keys
 from headrace.samples import buffers
 from headrace.samples.base import Batch, Cost, Made, SplitTable
@@ -121,7 +120,7 @@ class Text(Tokens):
         """As `_pad_in_numpy`, or None if the kernel is missing or cannot take the column."""
         columns = rows.chunks(self.column)
         stored = columns[0].type.value_type
-        if not (library.find() and kernel.has_spans(columns) and kernel.pads_tokens(stored, self._id_type)):
+        if self._id_type == np.int8 or not kernel.takes_tokens(columns):
             return None
         spans, masked_id = rows.spans(columns), -1 if self._masked_id is None else self._masked_id
         ids, attention_mask = self._empty(spans.lengths)

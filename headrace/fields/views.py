@@ -3,17 +3,21 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from headrace.config.targets import as_plain
 from headrace.errors import HeadraceError
 from headrace.fields.base import derived, found, setting
 from headrace.fields.image import Image
-from headrace.images.evaluation import fit
+from headrace.images.augment import runs
 from headrace.images.live import as_targets
-from headrace.images.ops import TransformError
-from headrace.images.shared_decode import make_views
-from headrace.order.draws import Keys
-from headrace.samples.base import Cost, Made, RowFailure, SplitTable
+from headrace.images.views import SharedDecoder
+from headrace.order.draws import Keys, derive
+from headrace.samples import buffers
+from headrace.samples.base import Cost, Made, SplitTable
 from headrace.samples.rows import Rows
+
+_HELD_PIXELS = 2**22  # of the decoded images that wait for their next view
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +42,7 @@ class Views(Image):
         else:
             field = replace(field, views=tuple(tuple(as_targets(own, "views")) for own in self.views))
             lists = [(f"views.{number}", own) for number, own in enumerate(field.views)]
-        each = tuple(field.with_transforms(table, *own).with_validation(training, fit) for own in lists)
+        each = tuple(field.with_transforms(table, *own).with_validation(training) for own in lists)
         if len({view.normalize for view in each}) > 1:
             raise HeadraceError("The lists of views end with different Normalize steps. Give all the same one.")
         return replace(each[0], each=each, snapshot_size=max(view.snapshot_size or 0 for view in each) or None)
@@ -57,11 +61,20 @@ class Views(Image):
         return [view.augmenter for view in self.each]
 
     def make(self, rows: Rows, keys: Keys) -> Made:  # type: ignore[override]
-        try:
-            images, bad = make_views(self.augmenters, [view.size for view in self.each], self.cells(rows), keys)
-        except TransformError as error:
-            raise RowFailure(error.place, "augment" if isinstance(self.views, int) else "views", str(error)) from error
-        return Made(dict(zip(self.padding, images, strict=True)), bad)
+        """Each view has draws of its own. A row that is bad in one view is bad in all."""
+        outs = [buffers.empty((len(rows), *view.size, 3), np.uint8) for view in self.each]
+        if images := self.augmenter.open(self.cells(rows)):
+            drawn = [augmenter.draw(images, derive(keys, "view", n)) for n, augmenter in enumerate(self.augmenters)]
+            decoder = SharedDecoder(drawn, outs)
+            most = np.where(decoder.is_rendered, len(images), _HELD_PIXELS // int(images.sizes.prod(axis=1).mean()))
+            for part in runs(slice(0, len(images)), np.diff(decoder.is_rendered), most.item):
+                for augmenter, views, out in zip(self.augmenters, drawn, outs, strict=True):
+                    views.decoder = decoder
+                    augmenter.fill(out, views, part)
+                decoder.held.clear()
+        for out in outs:
+            out[list(images.bad)] = 0
+        return Made(dict(zip(self.padding, outs, strict=True)), images.bad)
 
     def facts(self) -> dict[str, Any]:
         sizes = {name: list(view.size) for name, view in zip(self.padding, self.each, strict=True)}

@@ -11,7 +11,7 @@ Sample = dict[str, Any]  # one row on the per-image path: `image`, and the `entr
 
 
 class Annotations(ABC):
-    """The annotations of the rows that are built together. `ImageColumn.make` moves them with the images.
+    """The annotations of the rows that are built together. `Image.make` moves them with the images.
 
     It calls `start`, and then `follow` for each operation of the fast path. If transforms are left for the per-image
     path, each row goes through those as `sample` gives it, and comes back to `finish`.

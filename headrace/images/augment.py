@@ -13,17 +13,19 @@ from headrace.images.annotations import Annotations
 from headrace.images.codecs.decode import Cell
 from headrace.images.codecs.depth import BitDepth
 from headrace.images.fast_path import fast_ops
-from headrace.images.ops import EXTREME_SIZES, BoxSafeCrop, Op, PadForCrop, Resize, TransformError
+from headrace.images.ops import EXTREME_SIZES, BoxSafeCrop, Op, PadForCrop, Resize
 from headrace.images.per_image import PerImageTransforms
 from headrace.images.pixel_ops import PixelOp
 from headrace.images.stored import StoredImages
 from headrace.images.views import Views
 from headrace.order.draws import Keys
 from headrace.samples import buffers
+from headrace.samples.base import RowFailure
 from headrace.samples.global_random import generators_restored
 from headrace.samples.stage_clock import timing
 
 _CHUNK_BYTES = 2 * 2**20  # images pass through the operations while they are still in the CPU's cache
+Chunk = tuple[list[int], np.ndarray]  # some places, and their finished pixels
 
 
 class Augmenter:
@@ -75,11 +77,6 @@ class Augmenter:
     def per_image(self) -> PerImageTransforms:
         return PerImageTransforms(self.per_image_transforms, self.setting, entries=self._entries)
 
-    @property
-    def is_thread_safe(self) -> bool:
-        """The per-image path seeds the global generators, and those that the libraries' objects hold."""
-        return not self.per_image_transforms
-
     def known_size(self) -> tuple[int, int] | None:
         """The output's height and width, if they are known without running the transforms."""
         sizes = EXTREME_SIZES
@@ -93,12 +90,11 @@ class Augmenter:
     ) -> tuple[np.ndarray, dict[int, str]]:
         """Returns uint8 N×H×W×3 pixels, zero on bad rows, and why each bad row is bad, by place.
 
-        `annotations` are moved to match. Raises TransformError if a transform fails or an image does not come out at
-        `size`.
+        `annotations` are moved to match. Raises RowFailure if a transform fails or gives another `size`.
         """
         out, images = buffers.empty((len(cells), *size, 3), np.uint8), self.open(cells)
         if images:
-            self.fill(out, self.draw(images, keys, annotations), slice(0, len(images)), annotations)
+            self.fill(out, self.draw(images, keys, annotations), slice(0, len(images)))
         out[list(images.bad)] = 0
         return out, images.bad
 
@@ -107,7 +103,7 @@ class Augmenter:
     ) -> Iterator[tuple[int, np.ndarray | BadRow]]:
         """Yields each place with its image, of whatever size that comes out. Bad rows come last."""
         if images := self.open(cells):
-            for places, chunk in self._chunks(self.draw(images, keys, annotations), slice(0, len(images)), annotations):
+            for places, chunk in self._chunks(self.draw(images, keys, annotations), slice(0, len(images))):
                 yield from (pair for pair in zip(places, chunk, strict=True) if pair[0] not in images.bad)
         yield from ((place, BadRow(reason)) for place, reason in images.bad.items())
 
@@ -118,31 +114,27 @@ class Augmenter:
             annotations.start(images.places.tolist(), sizes)
             ops = [op.given(annotations) for op in ops]
         try:
-            views = Views(images, ops, keys)
+            views = Views(images, ops, keys, annotations)
             for op, op_keys in views.keyed_ops:
                 if annotations and (geometry := op.geometry(sizes, op_keys)):
                     annotations.follow(geometry)
                     sizes = geometry.sizes
-        except TransformError as error:
-            raise TransformError(images.places.item(error.place), str(error)) from None
+        except RowFailure as error:
+            raise RowFailure(images.places.item(error.place), self.setting, str(error)) from None
         return views
 
-    def fill(self, out: np.ndarray, views: Views, part: slice, annotations: Annotations | None = None) -> None:
+    def fill(self, out: np.ndarray, views: Views, part: slice) -> None:
         """Finishes a part of the drawn images, and writes them to their places in `out`."""
-        for places, images in self._chunks(views, part, annotations, out):
+        for places, images in self._chunks(views, part, out):
             if images.shape[1:] != out.shape[1:]:
-                raise TransformError(
-                    places[0],
-                    f"it comes out {images.shape[2]}×{images.shape[1]} pixels, but other rows "
-                    f"{out.shape[2]}×{out.shape[1]}. Add a resize or a crop that gives every image one size",
-                )
+                sizes = f"{images.shape[2]}×{images.shape[1]} pixels, but other rows {out.shape[2]}×{out.shape[1]}"
+                advice = "Add a resize or a crop that gives every image one size"
+                raise RowFailure(places[0], self.setting, f"it comes out {sizes}. {advice}")
             if not np.may_share_memory(images, out):
                 out[places] = images
 
-    def _chunks(
-        self, views: Views, within: slice, annotations: Annotations | None, out: np.ndarray | None = None
-    ) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Yields the places and finished pixels of a few images of one size at a time.
+    def _chunks(self, views: Views, within: slice, out: np.ndarray | None = None) -> Iterator[Chunk]:
+        """Yields a few images of one size at a time.
 
         Views that have the size of `out` are decoded straight into it. Rows that fail join `views.images.bad`, though
         a chunk may still include them.
@@ -166,18 +158,16 @@ class Augmenter:
             try:
                 for op, op_keys in views.rest:
                     images = op.apply(images, op_keys[part])
-            except TransformError as error:
-                raise TransformError(places[error.place], str(error)) from None
+            except RowFailure as error:
+                raise RowFailure(places[error.place], self.setting, str(error)) from None
             if self.per_image_transforms:
-                yield from self._one_by_one(images, places, views.keys[part], annotations, bad)
+                yield from self._one_by_one(images, places, views.keys[part], views)
             else:
                 yield places, images
 
-    def _one_by_one(
-        self, images: np.ndarray, places: list[int], keys: Keys, annotations: Annotations | None, bad: dict[int, str]
-    ) -> list[tuple[list[int], np.ndarray]]:
+    def _one_by_one(self, images: np.ndarray, places: list[int], keys: Keys, views: Views) -> list[Chunk]:
         """Takes the good rows of a chunk through the per-image path. Each comes out as a chunk of one."""
-        transforms, finished = self.per_image, []
+        transforms, annotations, bad, finished = self.per_image, views.annotations, views.images.bad, []
         with generators_restored():
             for place, image, key in zip(places, images, keys.tolist(), strict=True):
                 if place in bad:
@@ -191,7 +181,7 @@ class Augmenter:
                 except BadRow as error:
                     bad[place] = str(error)
                 except ValueError as error:
-                    raise TransformError(place, str(error)) from error
+                    raise RowFailure(place, self.setting, str(error)) from error
         return finished
 
 

@@ -1,7 +1,7 @@
 """Tracks the bounding boxes of a ticket's images through the transforms."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -71,7 +71,6 @@ def without_empty_boxes(sample: Sample, corners: np.ndarray) -> Sample:
     return sample | {"bboxes": corners[kept], "labels": np.asarray(sample["labels"])[kept]}
 
 
-@dataclass
 class Boxes(Annotations):
     """The boxes of N rows, each padded to M. A box that is absent, or has been cut away, is NaN.
 
@@ -80,16 +79,13 @@ class Boxes(Annotations):
     outside the image and those that had no area inside it.
     """
 
-    stored: np.ndarray  # N×M×4
-    labels: np.ndarray  # N×M, NO_BOX on padding
-    box_format: Format
-    finished: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
-
     entries = ("bboxes", "labels")
 
-    def __post_init__(self) -> None:
-        self.corners = np.full_like(self.stored, np.nan)
-        self.clipped, self.dropped = np.zeros((2, len(self.stored)), np.int64)
+    def __init__(self, stored: np.ndarray, labels: np.ndarray, box_format: Format) -> None:
+        self.stored, self.labels, self.box_format = stored, labels, box_format  # N×M×4, and N×M with NO_BOX on padding
+        self.corners = np.full_like(stored, np.nan)
+        self.clipped, self.dropped = np.zeros((2, len(stored)), np.int64)
+        self.finished: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def start(self, places: list[int], sizes: Sizes) -> None:
         """Turns the stored boxes into corners clipped to their images, and counts the clipped and dropped."""
@@ -97,15 +93,10 @@ class Boxes(Annotations):
         inside = clipped(corners, sizes)
         self.dropped[places] = (np.isnan(inside[..., 0]) & (self.labels[places] != NO_BOX)).sum(axis=1)
         self.clipped[places] = (np.abs(inside - corners) > 1e-3).any(axis=-1).sum(axis=1)
-        self._places, self.corners[places] = places, inside
-
-    @property
-    def of_good_images(self) -> np.ndarray:
-        """The corners of the rows that `start` was given."""
-        return self.corners[self._places]
+        self.places, self.corners[places] = places, inside
 
     def follow(self, geometry: Geometry) -> None:
-        self.corners[self._places] = _moved(self.of_good_images, geometry)
+        self.corners[self.places] = _moved(self.corners[self.places], geometry)
 
     def moved(self, sample: Sample, geometry: Geometry) -> Sample:
         return without_empty_boxes(sample, _moved(np.reshape(sample["bboxes"], (1, -1, 4)), geometry)[0])

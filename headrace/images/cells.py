@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,25 +27,17 @@ _SPARK_FIELDS = {"height", "width", "nChannels", "data"}
 _SEARCHED_BYTES, _SEARCHED_ROW_BYTES = 64 * 2**20, 2048
 
 
-class Cells(Sequence[Cell]):
-    """The cells of some rows. Their Python objects are made only if one is asked for, since the kernel needs none."""
+class EmbeddedCells(Sequence[Cell]):
+    """Cells whose `files` lie in their column. Python objects are made only if asked for: the kernel needs none."""
 
-    def __init__(self, count: int, make_list: Callable[[], list[Cell]], embedded: Files | None) -> None:
-        self._count, self._make_list, self._embedded = count, make_list, embedded
-
-    @cached_property
-    def _list(self) -> list[Cell]:
-        return self._make_list()
+    def __init__(self, files: Files, make_list: Callable[[], list[Cell]]) -> None:
+        self.files, self._list = files, cache(make_list)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self.files.lengths)
 
     def __getitem__(self, place: Any) -> Any:
-        return self._list[place]
-
-    def files(self) -> Files:
-        """The encoded bytes, as the kernel takes them."""
-        return self._embedded or Files.of(self._list)
+        return self._list()[place]
 
 
 class CellReader:
@@ -95,21 +87,19 @@ class CellReader:
         cells = (cell for rows in groups for cell in rows.map(self.column, self._layout))
         return self._files.versions(cell for cell in cells if isinstance(cell, str))
 
-    def __call__(self, rows: Rows) -> Cells:
+    def __call__(self, rows: Rows) -> Sequence[Cell]:
         """Returns each row's encoded bytes or pixels, or a BadRow."""
-        embedded = self._embedded(rows) if self.embeds_files and library.find() else None
-        return Cells(len(rows), partial(self._list, rows), embedded)
-
-    def _embedded(self, rows: Rows) -> Files | None:
-        """Finds the files in the column's own buffers. Returns None if a row has none there, as it may have a path."""
+        if not (self.embeds_files and library.find()):
+            return self._list(rows)
         chunks = rows.chunks(self.column)
         if self._embeds_in_struct:
             chunks = [chunk.flatten()[chunk.type.get_field_index("bytes")] for chunk in chunks]
         addresses, lengths = rows.spans(chunks)
         lengths = np.maximum(lengths, 0)
-        if self._embeds_in_struct and not lengths.all():
-            return None
-        return Files(addresses, lengths, rows.hint_addresses(ENTRY_POINT_BYTES), rows)
+        if self._embeds_in_struct and not lengths.all():  # a row may have a path instead
+            return self._list(rows)
+        files = Files(addresses, lengths, rows.hint_addresses(ENTRY_POINT_BYTES), rows)
+        return EmbeddedCells(files, partial(self._list, rows))
 
     def _list(self, rows: Rows) -> list[Cell]:
         """Makes every cell. Images stored as paths are fetched in threads."""

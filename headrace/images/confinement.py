@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
 from urllib.parse import unquote
 
 from headrace.lake.index import Index
@@ -12,7 +12,6 @@ from headrace.urls import scheme, url_under
 
 # In Hugging Face's cache, a revision's files are links into the `blobs` folder of its repository.
 _IN_HUB_CACHE = re.compile(r"(.*/(?:datasets|models|spaces)--[^/]+)/snapshots/[^/]+/")
-_REMEMBERED_FOLDERS = 4096
 
 
 def listed_folders(paths: Sequence[str], index: Index) -> list[str]:
@@ -38,11 +37,6 @@ class Confinement:
 
     def __init__(self, folders: Sequence[str]) -> None:
         self.folders = folders
-        self._real_folders: dict[str, str] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Another machine may have other links."""
-        return vars(self) | {"_real_folders": {}}
 
     def holds(self, url: str) -> bool:
         """`url` must be on the folders' storage."""
@@ -59,10 +53,7 @@ class Confinement:
         cache = _IN_HUB_CACHE.match(folder)
         return bool(cache and folder.startswith(roots) and real.startswith(f"{cache[1]}/blobs/"))
 
+    @lru_cache(maxsize=4096)  # noqa: B019 (by object, since another run or machine may have other links)
     def _real(self, folder: str) -> str:
         """A folder's path without links or `..`, and with a closing slash."""
-        if (real := self._real_folders.get(folder)) is None:
-            if len(self._real_folders) >= _REMEMBERED_FOLDERS:
-                self._real_folders.clear()
-            real = self._real_folders[folder] = os.path.realpath(folder or "/").rstrip("/") + "/"
-        return real
+        return os.path.realpath(folder or "/").rstrip("/") + "/"

@@ -1,6 +1,6 @@
 """The transforms of validation, when `val_augment` does not give them. They follow the geometry of training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
@@ -12,10 +12,10 @@ from headrace.images.fast_path import fast_ops
 from headrace.images.libraries.origin import ALBUMENTATIONS, V2, library_of, role
 from headrace.images.resize import ANTIALIASED, ANTIALIASED_CUBIC
 
-Evaluation = Callable[[int, int], tuple[Target, ...]]  # from the training images' height and width
+Transforms = tuple[Target, ...]
 
 
-def fit(height: int, width: int) -> tuple[Target, ...]:
+def fit(height: int, width: int) -> Transforms:
     """Returns validation transforms that resize the shorter side and crop the centre."""
     return (
         {"_target_": "albumentations.SmallestMaxSize", "max_size": max(height, width)},
@@ -23,20 +23,16 @@ def fit(height: int, width: int) -> tuple[Target, ...]:
     )
 
 
-def stretch(height: int, width: int) -> tuple[Target, ...]:
+def stretch(height: int, width: int) -> Transforms:
     """Returns validation transforms that resize the whole image, so that no box is cut away."""
     return ({"_target_": "albumentations.Resize", "height": height, "width": width},)
 
 
-def like_training(
-    training: Sequence[Target], size: tuple[int, int], default: Evaluation, *, is_oblong: bool
-) -> tuple[Target, ...]:
-    """A letterbox if training has one, and otherwise what `default` does, with the filter of training's resize.
+def like_training(training: Sequence[Target], size: tuple[int, int], *, crops: bool, is_oblong: bool) -> Transforms:
+    """A letterbox if training has one, or else `fit` if it `crops` and `stretch` if not, with training's filter.
 
     `is_oblong` says that `image_size` is a height and a width, which an image need only just cover.
     """
-    if default not in (fit, stretch):  # a user's task has its own
-        return default(*size)
     own = [op for target in training for op in fast_ops(target) or _longest_side(target)]
     resize = next((op for op in own if isinstance(op, ops.Resize)), None)
     smooth = int(np.max(resize.interpolation)) if resize else cv2.INTER_LINEAR
@@ -46,11 +42,11 @@ def like_training(
     if resize and resize.least_size == (1, 1) and pad:
         position = "center" if pad.centred else "top_left"
         return ({"_target_": "headrace.Letterbox", "fill": list(pad.fill), "position": position, **options},)
-    if default is fit and (is_oblong or antialias):
+    if crops and (is_oblong or antialias):
         return {"_target_": "headrace.Cover", **options}, {"_target_": f"{V2}.CenterCrop", "size": list(size)}
-    if default is stretch and antialias:
+    if not crops and antialias:
         return ({"_target_": f"{V2}.Resize", **options},)
-    return default(*size)
+    return fit(*size) if crops else stretch(*size)
 
 
 def _longest_side(target: Target) -> list[ops.Op]:

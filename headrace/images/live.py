@@ -22,11 +22,8 @@ def expanded(transforms: tuple[Target, ...], setting: str) -> tuple[Target, ...]
     """A config's list, with the transforms of torchvision's `Compose` and of timm's factories each listed alone."""
     listed: list[Target] = []
     for target in transforms:
-        if (
-            origin.torchvision_name(target)
-            and origin.role(target) == "compose"
-            and list(arguments(target)) == ["transforms"]
-        ):
+        is_compose = origin.torchvision_name(target) and origin.role(target) == "compose"
+        if is_compose and list(arguments(target)) == ["transforms"]:
             listed += expanded(tuple(as_targets(target["transforms"], setting)), setting)
         elif origin.names_timm(target):
             listed += as_targets(_built_by_timm(target, setting), setting)

@@ -1,6 +1,5 @@
 """What the values in a table's masks mean: the class of each, and which value is ignored."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,8 +11,7 @@ import pyarrow as pa
 from headrace.errors import BadRow
 from headrace.images.codecs.masks import MOST_VALUES
 from headrace.images.mask_survey import WHITE, WIDE_WHITE
-from headrace.lake.labels import Label
-from headrace.lake.schema import CLASS_NAMES
+from headrace.lake.labels import Label, class_names
 
 _NO_CLASS = -1
 NOISE = 8  # how far from its class's level a pixel of a soft mask may be, if there are more than two classes
@@ -92,7 +90,7 @@ class MaskClasses:
 def stored_names(field: pa.Field) -> list[Label]:
     """The classes that a column's metadata names, if any."""
     with suppress(ValueError):
-        names = json.loads((field.metadata or {}).get(CLASS_NAMES, b""))
+        names = class_names(field)
         if isinstance(names, list) and 1 < len(names) < MOST_VALUES:
             return list(map(str, names))
     return []

@@ -15,6 +15,7 @@ from headrace.images.boxes import Boxes
 from headrace.images.geometry import Geometry, Regions, Sizes, whole
 from headrace.images.resize import resize
 from headrace.order.draws import Keys, derive, uniform
+from headrace.samples.base import RowFailure
 
 Colour = tuple[int, int, int]
 
@@ -23,12 +24,7 @@ EXTREME_SIZES = np.array([[1, 2**20], [2**20, 1]])  # what becomes of these two 
 _SMALL_IMAGE_BYTES = 2**16
 
 
-class TransformError(Exception):
-    """A transform failed on one image. `place` is its offset among the images that were passed in."""
-
-    def __init__(self, place: int, reason: str) -> None:
-        super().__init__(reason)
-        self.place = place
+TransformError = RowFailure
 
 
 class Op(ABC):
@@ -80,11 +76,12 @@ class Crop(Op):
     rounds_to_even: bool = False  # an odd margin, as torchvision does. albumentations rounds it down
 
     def regions(self, sizes: Sizes, keys: Keys) -> Regions:
-        """Returns the part of each image that is kept. Raises TransformError if an image is too small."""
+        """Returns the part of each image that is kept. Raises RowFailure if an image is too small."""
         room = sizes - (self.height, self.width)
         if (too_small := np.flatnonzero(room.min(axis=1) < 0)).size:
             height, width = sizes[place := too_small[0]]
-            raise TransformError(place, f"a crop of {self.width}×{self.height} does not fit in {width}×{height} pixels")
+            reason = f"a crop of {self.width}×{self.height} does not fit in {width}×{height} pixels"
+            raise RowFailure(place, "A crop", reason)
         centred = np.rint(room / 2).astype(np.int64) if self.rounds_to_even else room // 2
         corners = integers_up_to(room, uniform(keys, 2)) if self.random else centred
         return np.hstack([corners, sizes - room])
@@ -105,7 +102,7 @@ class Crop(Op):
 
 @dataclass(frozen=True)
 class Resize(Op):
-    """Resizes to a fixed height and width or, if `size` is an integer, so that the shorter side has that length."""
+    """Resizes to a fixed height and width. A subclass may read `size` in another way."""
 
     size: tuple[int, int] | int
     interpolation: int | tuple[int, ...]  # a filter of `resize.py`, or several to draw one from
@@ -126,8 +123,6 @@ class Resize(Op):
         return whole(sizes)
 
     def sizes(self, sizes: Sizes) -> Sizes:
-        if isinstance(self.size, int):
-            return np.rint(sizes * (self.size / sizes.min(axis=1, keepdims=True))).astype(np.int64)
         return np.tile(self.size, (len(sizes), 1))
 
     def apply(self, images: np.ndarray, keys: Keys) -> np.ndarray:
@@ -180,7 +175,7 @@ class BoxSafeCrop(Resize):
 
     def given(self, annotations: Annotations) -> "BoxSafeCrop":
         assert isinstance(annotations, Boxes)
-        return replace(self, corners=annotations.of_good_images)
+        return replace(self, corners=annotations.corners[annotations.places])
 
     def regions(self, sizes: Sizes, keys: Keys) -> Regions:
         assert self.corners is not None

@@ -11,7 +11,8 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from headrace.errors import BadRow
-from headrace.images.codecs.decode import Cell, NamedFile, may_be_image
+from headrace.images.codecs.decode import Cell, NamedFile
+from headrace.images.codecs.pillow import may_be_image
 from headrace.images.confinement import Confinement
 from headrace.lake.storage import OBJECT_STORES, Stat, Storage
 from headrace.urls import redact_url, scheme

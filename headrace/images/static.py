@@ -1,6 +1,7 @@
 """Prepares images for a snapshot: applies the static transforms, caps the size and encodes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import cv2
 import numpy as np
@@ -8,13 +9,18 @@ import pyarrow as pa
 import simplejpeg
 
 from headrace.config.pipeline_settings import Snapshot
+from headrace.config.section import Target
 from headrace.config.targets import instantiate, walk
 from headrace.errors import BadRow, HeadraceError
+from headrace.images.annotations import Points
+from headrace.images.augment import Augmenter
 from headrace.images.codecs.decode import BAD_ROW_MARK, Cell, StoredImage
 from headrace.images.codecs.depth import BitDepth
+from headrace.images.geometry import Geometry, whole
 from headrace.images.libraries.origin import albumentations_name
-from headrace.images.ops import TransformError
 from headrace.images.per_image import PerImageTransforms
+from headrace.order.draws import derive
+from headrace.samples.base import RowFailure
 
 _SETTING = "snapshot.steps"
 _TRIALS = 24
@@ -41,15 +47,30 @@ def refuse_random_transforms(config: Snapshot) -> None:
         image = first
 
 
+def refuse_moving_transforms(steps: Sequence[Target], annotations: str) -> None:
+    """Raises unless a snapshot's transforms change only colours, as judged on a small image and a large one."""
+    augmenter = Augmenter(steps, _SETTING, fast=False, max_pixels=2**31, entries=Points.entries)
+    for shape in [(32, 48, 3), (1200, 800, 3)] if steps else ():
+        points, stays = Points(np.array([[[3, 7]]])), False
+        with suppress(RowFailure):
+            ((_, image),) = augmenter.each([np.zeros(shape, np.uint8)], derive("probe"), points)
+            stays = getattr(image, "shape", None) == shape and np.allclose(points.points, [3, 7])
+        if not stays:
+            raise HeadraceError(
+                f"{_SETTING} would move images from under their {annotations}. Keep only the steps that change "
+                "colours, and resize with snapshot.size."
+            )
+
+
 def convert(
-    cells: Sequence[Cell], config: Snapshot, *, max_pixels: int, depth: BitDepth | None = None
-) -> tuple[pa.Array, np.ndarray, dict[int, str]]:
-    """Returns the images as a snapshot stores them, their scale factors in x and y (N×2), and why any rows are bad.
+    cells: Sequence[Cell], config: Snapshot, max_pixels: int, depth: BitDepth
+) -> tuple[pa.Array, Geometry, dict[int, str]]:
+    """Returns the images as a snapshot stores them, how they were resized, and why any rows are bad.
 
     A bad row is stored as `BAD_ROW_MARK` and its reason, so that it is bad in the snapshot too.
     """
     transforms = PerImageTransforms(config.steps, _SETTING) if config.steps else None
-    stored, scales, bad = [], np.ones((len(cells), 2)), {}
+    stored, (before, after), bad = [], np.ones((2, len(cells), 2), np.int64), {}
     for place, cell in enumerate(cells):
         try:
             image = StoredImage(cell, max_pixels=max_pixels, fast=True, depth=depth)
@@ -58,11 +79,11 @@ def convert(
             bad[place] = str(error)
             stored.append(BAD_ROW_MARK + str(error).encode())
         except ValueError as error:
-            raise TransformError(place, str(error)) from error
+            raise RowFailure(place, _SETTING, str(error)) from error
         else:
-            scales[place] = pixels.shape[1] / image.width, pixels.shape[0] / image.height
+            before[place], after[place] = (image.height, image.width), pixels.shape[:2]
             stored.append(_encoded(np.ascontiguousarray(pixels), config))
-    return pa.array(stored, pa.large_binary()), scales, bad
+    return pa.array(stored, pa.large_binary()), Geometry.of(whole(before), after), bad
 
 
 def _transform_and_cap(image: StoredImage, transforms: PerImageTransforms | None, size: int | None) -> np.ndarray:

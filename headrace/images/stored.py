@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import BadRow
-from headrace.images.cells import Cells
+from headrace.images.cells import EmbeddedCells
 from headrace.images.codecs.decode import Cell, StoredImage
 from headrace.images.codecs.depth import BitDepth
 from headrace.kernel import jpeg, library
@@ -24,7 +24,7 @@ class StoredImages(Sequence[StoredImage]):
         self._cells, self._open = cells, partial(StoredImage, max_pixels=max_pixels, fast=fast, depth=depth)
         files, sizes = None, np.zeros((len(cells), 2), np.int64)
         if fast and library.find():
-            files = cells.files() if isinstance(cells, Cells) else jpeg.Files.of(list(cells))
+            files = cells.files if isinstance(cells, EmbeddedCells) else jpeg.Files.of(list(cells))
             sizes = jpeg.read_sizes(files)
         pixels = sizes[:, 0] * sizes[:, 1]
         is_taken = (pixels > 0) & (pixels <= max_pixels)

@@ -6,13 +6,15 @@ import cv2
 import numpy as np
 
 from headrace.errors import BadRow
-from headrace.images.codecs.decode import Box, shrunk
+from headrace.images.annotations import Annotations
+from headrace.images.codecs.decode import Box, cut, shrunk
 from headrace.images.geometry import whole
 from headrace.images.ops import Crop, Flip, Op, Resize, mirror
 from headrace.images.resize import kernel_filters, resize
 from headrace.images.stored import StoredImages
 from headrace.kernel import jpeg
 from headrace.order.draws import Keys, derive
+from headrace.samples.stage_clock import timing
 
 # A JPEG can be decoded at 1/2, 1/4 or 1/8 scale. Entry n is the divisor for a source n times the output's side.
 _SHRINKS = np.array([1, 1, 2, 2, 4, 4, 4, 4, 8])
@@ -55,8 +57,9 @@ class Views:
     Those in the mask `flips` are mirrored as they are decoded, which is free. `rest` has the operations that are left.
     """
 
-    def __init__(self, images: StoredImages, ops: Sequence[Op], keys: Keys) -> None:
-        self.images, self.decoder, self.keys = images, Decoder(images), keys[images.places]
+    def __init__(self, images: StoredImages, ops: Sequence[Op], keys: Keys, annotations: Annotations | None) -> None:
+        self.images, self.keys, self.annotations = images, keys[images.places], annotations
+        self.decoder = Decoder(images)
         self.keyed_ops = [(op, derive(self.keys, "op", number)) for number, op in enumerate(ops)]
         held, window = leading(ops), whole(images.sizes)
         source, resized, self.interpolation = window, None, np.full(len(images), cv2.INTER_LINEAR)
@@ -97,3 +100,36 @@ class Views:
             except BadRow as error:
                 self.images.bad[self.images.places.item(part.start + n)], target[:] = str(error), 0
         mirror(out, rest[self.flips[part][rest]], horizontal=True)
+
+
+class SharedDecoder(Decoder):
+    """Decodes the region of an image that holds all its views, once, at the scale of the most detailed one.
+
+    The kernel writes all the views that it can to `outs` straight away. The other images wait in `held`.
+    """
+
+    def __init__(self, drawn: Sequence[Views], outs: Sequence[np.ndarray]) -> None:
+        super().__init__(images := drawn[0].images)
+        starts = np.min([views.source[:, :2] for views in drawn], axis=0)
+        ends = np.max([views.source[:, :2] + views.source[:, 2:] for views in drawn], axis=0)
+        self._boxes, self._shrinks = np.hstack([starts, ends - starts]), np.min([own.shrinks for own in drawn], axis=0)
+        self.held: dict[int, np.ndarray] = {}
+        self.is_rendered = np.zeros(len(images), bool)
+        if images.files:
+            fits = [(views.window[:, 2:] == out.shape[1:3]).all(axis=1) for views, out in zip(drawn, outs, strict=True)]
+            table = np.hstack([views.for_kernel(slice(None), self._shrinks) for views in drawn])
+            files = images.files.only(np.all(fits, axis=0))
+            with timing("decode"):
+                self.is_rendered = jpeg.render(files, table, *outs, places=images.places)
+
+    def render(self, views: Views, part: slice, out: np.ndarray) -> np.ndarray:
+        return self.is_rendered[part]
+
+    def crop(self, number: int, box: Box, shrink: int, out: np.ndarray | None = None) -> np.ndarray:
+        outer, shrink = self._boxes[number].tolist(), self._shrinks.item(number)
+        if number not in self.held:
+            self.held[number] = super().crop(number, outer, shrink)
+        if self.held[number].shape[:2] != shrunk(outer, shrink)[2:]:  # only JPEGs are reduced
+            shrink = 1
+        (top, left, height, width), (first_row, first_column, _, _) = shrunk(box, shrink), shrunk(outer, shrink)
+        return cut(self.held[number], (top - first_row, left - first_column, height, width))

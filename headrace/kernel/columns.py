@@ -73,8 +73,9 @@ def join_spans(spans: Spans, out: np.ndarray) -> None:
     library.call("join_spans", len(spans.lengths), *spans, out.itemsize, out)
 
 
-def pads_tokens(stored: pa.DataType, ids: np.dtype) -> bool:
-    return stored in _STORED_ID_TYPES and ids.itemsize > 1
+def takes_tokens(columns: Sequence[pa.Array]) -> bool:
+    """Whether there is a kernel, and it can pad and pack these lists of ids."""
+    return bool(library.find()) and has_spans(columns) and columns[0].type.value_type in _STORED_ID_TYPES
 
 
 def pad_tokens(
@@ -91,23 +92,12 @@ def pad_tokens(
     return is_outside
 
 
-def packs_tokens(stored: pa.DataType) -> bool:
-    return stored in _STORED_ID_TYPES
-
-
 def pack_tokens(
-    spans: Spans,
-    stored: pa.DataType,
-    starts: np.ndarray,
-    counts: np.ndarray,
-    targets: np.ndarray,
-    largest_id: int,
-    eos_id: int,
-    arrays: Mapping[str, np.ndarray],
+    spans: Spans, stored: pa.DataType, runs: np.ndarray, largest_id: int, eos_id: int, arrays: Mapping[str, np.ndarray]
 ) -> np.ndarray:
     """Copies a run of each span into the flat int32 arrays. Returns the runs that have an id outside the vocabulary."""
     outputs = [arrays[name] for name in ("input_ids", "labels", "position_ids")]
-    runs = np.array([starts, counts, targets], np.int64)
+    _starts, counts, targets = runs
     assert all(array.dtype == np.int32 and len(array) >= (counts + targets).max() for array in outputs)
     assert runs.min() >= 0 and len(counts) == len(spans.lengths)
     is_outside = np.empty(len(counts), bool)

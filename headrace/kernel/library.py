@@ -14,6 +14,8 @@ from headrace.kernel import build
 
 log = logging.getLogger("headrace")
 
+_BUILDS = {"auto": ("avx2", "portable"), "portable": ("portable",), "off": ()}  # by HEADRACE_KERNEL, the best first
+
 
 def load(variant: str) -> ctypes.CDLL | None:
     """Returns one build of the kernel, or None if it was not built or cannot run here."""
@@ -27,25 +29,19 @@ def load(variant: str) -> ctypes.CDLL | None:
         return None
 
 
-def _choice() -> str:
-    choice = os.environ.get("HEADRACE_KERNEL") or "auto"
-    if choice not in ("auto", "portable", "off"):
-        raise HeadraceError(f"HEADRACE_KERNEL={choice} must be auto, portable or off.")
-    return choice
-
-
 @cache
 def find() -> ctypes.CDLL | None:
     """Returns the fastest build that `HEADRACE_KERNEL` allows, or None if there is none."""
-    if _choice() == "off":
-        return None
-    return (_choice() == "auto" and load("avx2")) or load("portable")
+    choice = os.environ.get("HEADRACE_KERNEL") or "auto"
+    if choice not in _BUILDS:
+        raise HeadraceError(f"HEADRACE_KERNEL={choice} must be auto, portable or off.")
+    return next(filter(None, map(load, _BUILDS[choice])), None)
 
 
 @cache
 def say_if_missing() -> None:
     """Warns, once in a process, if the kernel was not built."""
-    if not find() and _choice() != "off":
+    if not find() and os.environ.get("HEADRACE_KERNEL") != "off":
         log.warning(
             "Headrace's compiled kernel is not built, so the same batches take longer to make. With a C compiler, run "
             f"`{sys.executable} -m headrace.kernel.build`."

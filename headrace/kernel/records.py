@@ -29,9 +29,8 @@ def pack(table: pa.Table, names: Sequence[str]) -> pa.Table:
     field = pa.field(RECORDS, pa.binary(record_bytes), metadata={_FIELDS: fields.tobytes()})
     column = pa.Array.from_buffers(field.type, table.num_rows, [None, pa.py_buffer(records)])
     packed = set(names)
-    return table.select([n for n, name in enumerate(table.column_names) if name not in packed]).append_column(
-        field, column
-    )
+    others = [n for n, name in enumerate(table.column_names) if name not in packed]
+    return table.select(others).append_column(field, column)
 
 
 def _bits(chunk: pa.Array) -> np.ndarray:

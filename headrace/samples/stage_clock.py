@@ -10,15 +10,7 @@ from contextlib import contextmanager
 class _Clock(threading.local):
     def __init__(self) -> None:
         self.spent: dict[str, float] = defaultdict(float)
-        self.stage, self.since = "", 0.0
-
-    def switch(self, stage: str) -> str:
-        """Charges the time since the last switch to the current stage, starts `stage`, and returns the one it ends."""
-        previous, now = self.stage, time.perf_counter()
-        if previous:
-            self.spent[previous] += now - self.since
-        self.stage, self.since = stage, now
-        return previous
+        self.counted = 0.0  # the seconds of all stages so far
 
 
 _clock = _Clock()
@@ -27,11 +19,13 @@ _clock = _Clock()
 @contextmanager
 def timing(stage: str) -> Iterator[None]:
     """Counts the time inside the `with` block towards `stage`. A nested stage's time counts only for that stage."""
-    outer = _clock.switch(stage)
+    began, counted = time.perf_counter(), _clock.counted
     try:
         yield
     finally:
-        _clock.switch(outer)
+        own = time.perf_counter() - began - (_clock.counted - counted)
+        _clock.spent[stage] += own
+        _clock.counted += own
 
 
 def collect() -> dict[str, float]:

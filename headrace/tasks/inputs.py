@@ -26,7 +26,7 @@ class _Framed(Image):
     is_thread_safe = Image.is_thread_safe
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
-        return self.open_with(table, training, annotations=lambda rows: (_corners(rows), None))
+        return self.open_with(table, training, lambda rows: (_corners(rows), None))
 
     def make(self, rows: Rows, keys: Keys) -> Made:  # type: ignore[override]
         corners = _corners(rows)

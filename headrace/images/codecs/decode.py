@@ -58,11 +58,6 @@ class NamedFile(bytes):
     """The content of a file that a cell names. That could be any file, so no message may quote from it."""
 
 
-def may_be_image(head: bytes) -> bool:
-    """Whether a file that starts with these bytes is in a format that `StoredImage` reads."""
-    return head.startswith(arrays.MAGICS) or pillow.knows_format(head[:16])
-
-
 def may_have_16_bits(cell: Cell) -> bool:
     """Rules out the common 8-bit images by their first bytes."""
     if not isinstance(cell, memoryview):

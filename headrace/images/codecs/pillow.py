@@ -32,10 +32,11 @@ def _without_warnings() -> Iterator[None]:
         yield
 
 
-def knows_format(head: bytes) -> bool:
-    """Whether a file that starts with these 16 bytes may be an image."""
+def may_be_image(head: bytes) -> bool:
+    """Whether a file that starts with these 16 bytes is in a format that `StoredImage` reads."""
     Image.init()
-    return any(accept and accept(head) for _, accept in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN))
+    tests = [Image.OPEN[name][1] for name in _FORMATS if name in Image.OPEN]
+    return head.startswith(arrays.MAGICS) or any(accepts and accepts(head) for accepts in tests)
 
 
 def orientation(exif: bytes) -> int:

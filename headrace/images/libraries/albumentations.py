@@ -42,7 +42,7 @@ class Albumentations(Library):
         return [ops.Resize((height, width), interpolation)]
 
     def SmallestMaxSize(self, max_size: PositiveInt, interpolation: Interpolation = 1, p: Always = 1) -> list[ops.Op]:
-        return [ops.Resize(max_size, interpolation)]
+        return [ops.ResizeToFrame((max_size, max_size), interpolation, covers=True)]
 
     def _crop(
         self,

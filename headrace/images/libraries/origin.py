@@ -19,7 +19,7 @@ from headrace.config.targets import INSTANCE, arguments, instance, instantiate
 ALBUMENTATIONS, V2, V1, TIMM = "albumentations", "torchvision.transforms.v2", "torchvision.transforms", "timm.data"
 
 # What some transforms are for, whichever library they are from.
-Role = Literal["compose", "mix", "colour", "to floats", "normalize", "to tensor", "erase", "fit", "pad"]
+Role = Literal["compose", "mix", "colour", "to floats", "normalize", "to tensor", "erase", "fit", "pad", "crop"]
 _ROLES: dict[Role, tuple[str, ...]] = {
     "compose": ("Compose",),
     "mix": ("MixUp", "CutMix", "Mixup"),
@@ -57,10 +57,15 @@ def torchvision_name(target: Target) -> str | None:
 
 
 def role(transform: Any) -> Role | None:
-    """The role of an object, or of a target that names a class of albumentations or torchvision."""
-    if isinstance(transform, dict):
-        return _ROLE_OF.get(albumentations_name(transform) or torchvision_name(transform) or "")
-    return _ROLE_OF.get(type(transform).__name__)
+    """The role of an object, or of a target that names a class of albumentations or torchvision, or any crop."""
+    if not isinstance(transform, dict):
+        return _ROLE_OF.get(type(transform).__name__)
+    name = albumentations_name(transform) or torchvision_name(transform) or ""
+    return "crop" if "Crop" in str(transform.get("_target_")) else _ROLE_OF.get(name)
+
+
+def needs_boxes(target: Target) -> bool:
+    return "BBox" in (albumentations_name(target) or "")
 
 
 def names_timm(target: Target) -> bool:

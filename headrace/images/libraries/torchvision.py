@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import cv2
 from PIL.Image import Resampling
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from headrace.images import adjustments as adjust
 from headrace.images import ops
@@ -40,12 +40,6 @@ def _alone(value: Any) -> Any:
 def _twice(value: Any) -> Any:
     value = _alone(value)
     return (value, value) if isinstance(value, int | float) else value
-
-
-def _odd(taps: tuple[int, int]) -> tuple[int, int]:
-    if not taps[0] & taps[1] & 1:
-        raise ValueError("a kernel's size is odd")
-    return taps
 
 
 Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_twice)]
@@ -172,10 +166,11 @@ class Torchvision(Library):
 
     def GaussianBlur(
         self,
-        kernel_size: Annotated[Size, AfterValidator(_odd)],
+        kernel_size: Size,
         sigma: Annotated[tuple[PositiveFloat, PositiveFloat], BeforeValidator(_twice), Ascending] = (0.1, 2.0),
-    ) -> list[ops.Op]:
-        return [Jitter(((partial(adjust.gaussian_blur, most_taps=kernel_size), sigma),))]
+    ) -> list[ops.Op] | None:
+        blur = partial(adjust.gaussian_blur, most_taps=kernel_size)
+        return [Jitter(((blur, sigma),))] if all(taps % 2 for taps in kernel_size) else None
 
     def RandomErasing(
         self,
