@@ -12,7 +12,7 @@ import pyarrow as pa
 from headrace.errors import BadRow, HeadraceError
 from headrace.fields.base import column_of
 from headrace.fields.tokens import OUTSIDE, PackedTokens
-from headrace.lake.schema import type_name
+from headrace.lake.schema import is_list, type_name
 from headrace.samples.base import IGNORED, Batch, Runs, SplitTable
 from headrace.samples.rows import Rows
 from headrace.text import chat
@@ -44,7 +44,8 @@ class Examples(PackedTokens):
     def _check_column(self, table: SplitTable, role: str) -> bool:
         if role != "messages":
             return super()._check_column(table, role)
-        if not chat.holds_messages(kind := table.type_of(self.column)):
+        kind = table.type_of(self.column)
+        if not (is_list(kind) and pa.types.is_struct(item := kind.value_type) and {"role", "content"} <= {*item.names}):
             raise HeadraceError(
                 f"{self.quoted(role)} holds {type_name(kind)}, not lists of messages with a role and a content."
             )

@@ -79,7 +79,7 @@ class Image(Field):
     knows_bits: bool = found(False)  # whether `bits` is known to suit the table
     stored_bytes: float = found(0)  # of a row
     snapshot_source: Index | None = found()  # the rows of which a snapshot is to be made
-    augmenter: Augmenter = found()
+    augmenters: list[Augmenter] = found()  # one for each view
     size: tuple[int, int] = found()  # the height and width that come out
     normalize: Normalize = found()
     transforms: Transforms = found(())  # this split's, up to the normalisation
@@ -132,7 +132,7 @@ class Image(Field):
         if self.decode == "device":
             device_decode.check(augmenter, key)
         size = augmenter.known_size() or self._probe_size(table, augmenter, read)
-        return replace(self, augmenter=augmenter, size=size, transforms=listed, normalize=normalize)
+        return replace(self, augmenters=[augmenter], size=size, transforms=listed, normalize=normalize)
 
     def with_validation(self, training: Self | None) -> Self:
         """The third step: settles what both splits share, which validation takes from training."""
@@ -195,8 +195,8 @@ class Image(Field):
         )
 
     @property
-    def augmenters(self) -> list[Augmenter]:
-        return [self.augmenter]
+    def augmenter(self) -> Augmenter:
+        return self.augmenters[0]
 
     @derived
     def is_thread_safe(self) -> bool:

@@ -16,8 +16,7 @@ from headrace.fields.image import Image
 from headrace.images.cells import CellReader
 from headrace.images.codecs.decode import BAD_ROW_MARK, Cell
 from headrace.images.codecs.masks import MOST_VALUES, palette_numbers, read_mask
-from headrace.images.mask_classes import NOISE, MaskClasses, stored_names
-from headrace.images.mask_survey import WHITE, WIDE_WHITE, MaskSurvey
+from headrace.images.mask_classes import NOISE, WHITE, WIDE_WHITE, MaskClasses, MaskSurvey, stored_names
 from headrace.images.masks import Masks
 from headrace.images.static import refuse_moving_transforms
 from headrace.lake.labels import Label

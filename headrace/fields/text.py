@@ -37,6 +37,7 @@ class Text(Tokens):
     is_bucketed: bool = setting("text.bucket")
     # Only ids that the table itself stores may have been padded there. In a tokenised text, every id counts.
     may_be_padded: bool = found(False)
+    masked_id: int | None = found()  # the stored id that is nothing but padding, if there is one
 
     is_thread_safe = True
 
@@ -47,10 +48,11 @@ class Text(Tokens):
             raise HeadraceError(f"data.columns.text_pair needs text in both columns, and {not_text[0]} holds none.")
         if self.pair == self.column:
             raise HeadraceError(f"data.columns.text and data.columns.text_pair both name {self.column}. Name two.")
-        field = replace(super().open(table, training), may_be_padded=bool(not_text))
+        field = super().open(table, training)
         if "max_length" in self.auto and not table.source:  # a snapshot's source has been checked
             cut_rows.check(table, names, field.vocabulary, self.max_length)
-        return field
+        masked_id = field.pad_id if not_text and not field.vocabulary.pad_is_also_a_token else None
+        return replace(field, may_be_padded=bool(not_text), masked_id=masked_id)
 
     @derived
     def padding(self) -> dict[str, Any]:
@@ -70,11 +72,6 @@ class Text(Tokens):
     def _id_type(self) -> np.dtype:
         count = max([self._id_limit, *(1 + special_id for special_id in self.special_ids)])
         return np.min_scalar_type(-count)  # a signed type that holds -n also holds n - 1
-
-    @property
-    def _masked_id(self) -> int | None:
-        """The stored id that is nothing but padding, if there is one."""
-        return self.pad_id if self.may_be_padded and not self.vocabulary.pad_is_also_a_token else None
 
     @derived
     def encoder(self) -> Any:
@@ -122,7 +119,7 @@ class Text(Tokens):
         stored = columns[0].type.value_type
         if self._id_type == np.int8 or not kernel.takes_tokens(columns):
             return None
-        spans, masked_id = rows.spans(columns), -1 if self._masked_id is None else self._masked_id
+        spans, masked_id = rows.spans(columns), -1 if self.masked_id is None else self.masked_id
         ids, attention_mask = self._empty(spans.lengths)
         words = [self._id_limit - 1, masked_id, self.padding["input_ids"], len(self.special_ids), *self.special_ids]
         return ids, attention_mask, spans.lengths, kernel.pad_tokens(spans, stored, words, ids, attention_mask)
@@ -176,8 +173,8 @@ class Text(Tokens):
             if chunk_ids.min() < 0 or chunk_ids.max() >= self._id_limit:
                 is_outside[places] = outside = (mask & ((chunk_ids < 0) | (chunk_ids >= self._id_limit))).any(axis=1)
                 chunk_ids[outside] = 0
-            if self._masked_id is not None:
-                mask &= chunk_ids != self._masked_id
+            if self.masked_id is not None:
+                mask &= chunk_ids != self.masked_id
             ids[places], attention_mask[places] = chunk_ids, mask
         return ids, attention_mask, all_lengths, is_outside
 
@@ -186,7 +183,7 @@ class Text(Tokens):
 
         A longer row is truncated but keeps a closing special token, as it would in tokenising.
         """
-        pad_id = self._masked_id
+        pad_id = self.masked_id
         if starts.max() + width > len(values):  # the last rows would run off the end
             values = np.pad(values, (0, width))
         ids = sliding_window_view(values, width)[starts]

@@ -45,7 +45,8 @@ class Views(Image):
         each = tuple(field.with_transforms(table, *own).with_validation(training) for own in lists)
         if len({view.normalize for view in each}) > 1:
             raise HeadraceError("The lists of views end with different Normalize steps. Give all the same one.")
-        return replace(each[0], each=each, snapshot_size=max(view.snapshot_size or 0 for view in each) or None)
+        stored_size = max(view.snapshot_size or 0 for view in each) or None
+        return replace(each[0], each=each, augmenters=[view.augmenter for view in each], snapshot_size=stored_size)
 
     @derived
     def padding(self) -> dict[str, Any]:
@@ -56,10 +57,6 @@ class Views(Image):
         alone = [super(Views, view).cost for view in self.each]
         return Cost(*map(sum, zip(*alone, strict=True)))
 
-    @property
-    def augmenters(self) -> list[Any]:
-        return [view.augmenter for view in self.each]
-
     def make(self, rows: Rows, keys: Keys) -> Made:  # type: ignore[override]
         """Each view has draws of its own. A row that is bad in one view is bad in all."""
         outs = [buffers.empty((len(rows), *view.size, 3), np.uint8) for view in self.each]
@@ -69,7 +66,7 @@ class Views(Image):
             most = np.where(decoder.is_rendered, len(images), _HELD_PIXELS // int(images.sizes.prod(axis=1).mean()))
             for part in runs(slice(0, len(images)), np.diff(decoder.is_rendered), most.item):
                 for augmenter, views, out in zip(self.augmenters, drawn, outs, strict=True):
-                    views.decoder = decoder
+                    views.shared = decoder
                     augmenter.fill(out, views, part)
                 decoder.held.clear()
         for out in outs:

@@ -16,8 +16,7 @@ from headrace.images.fast_path import fast_ops
 from headrace.images.ops import EXTREME_SIZES, BoxSafeCrop, Op, PadForCrop, Resize
 from headrace.images.per_image import PerImageTransforms
 from headrace.images.pixel_ops import PixelOp
-from headrace.images.stored import StoredImages
-from headrace.images.views import Views
+from headrace.images.views import StoredImages, Views
 from headrace.order.draws import Keys
 from headrace.samples import buffers
 from headrace.samples.base import RowFailure

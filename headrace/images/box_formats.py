@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.images.boxes import FORMATS, Format, Layout, extent, implausible, to_corners
+from headrace.images.boxes import FORMATS, Format, Layout, clipped, extent, to_corners
 
 # The names of fields for x and y, without case, separators, or a leading `box` or `bbox`.
 _ORIGINS = ("xmin ymin", "minx miny", "x0 y0", "x1 y1", "left top", "xtl ytl", "x y")
@@ -85,6 +85,13 @@ def _overflows(boxes: np.ndarray, sizes: np.ndarray, name: Format) -> np.ndarray
     return (is_outside | (corners[..., 2:] <= corners[..., :2]).any(axis=2))[:, 0]
 
 
+def _implausible(boxes: np.ndarray, sizes: np.ndarray, name: Format) -> int:
+    """Counts the boxes that rounding cannot explain: under a pixel in their image, or over a tenth outside."""
+    corners = to_corners(boxes[:, None], sizes, name)
+    area, visible_area = (np.prod(box[..., 2:] - box[..., :2], axis=-1) for box in (corners, clipped(corners, sizes)))
+    return int((~((visible_area >= 1) & (visible_area >= 0.9 * area))).sum())
+
+
 def _move_together(boxes: np.ndarray, sizes: np.ndarray) -> bool:
     """Whether the last two numbers rise with the first two, as a far corner does and a width and a height do not."""
     boxes, kept = np.unique(boxes, axis=0, return_index=True)
@@ -111,9 +118,7 @@ def check(boxes: np.ndarray, sizes: np.ndarray, name: Format, fields: Fields | N
 
     If the format `is_assumed`, and not the user's choice, it also raises if another fits clearly better.
     """
-    wrong_by_format = {
-        own: int(implausible(to_corners(boxes[:, None], sizes, own), sizes).sum()) for own in _formats_of(fields)
-    }
+    wrong_by_format = {own: _implausible(boxes, sizes, own) for own in _formats_of(fields)}
     wrong, total, fewest = wrong_by_format[name], len(boxes), min(wrong_by_format.values())
     better = [own for own, count in wrong_by_format.items() if count == fewest < wrong / 4]
     enough_to_judge = wrong >= _FEWEST_ODD_BOXES or 0 < wrong == total

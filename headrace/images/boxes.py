@@ -50,13 +50,6 @@ def clipped(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.where((inside[..., 2:] > inside[..., :2]).all(axis=-1, keepdims=True), inside, np.nan)
 
 
-def implausible(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Marks the boxes that rounding cannot explain: under a pixel in their image, or over a tenth outside."""
-    inside = clipped(corners, sizes)
-    area, visible_area = (np.prod(box[..., 2:] - box[..., :2], axis=-1) for box in (corners, inside))
-    return ~((visible_area >= 1) & (visible_area >= 0.9 * area))
-
-
 def _moved(corners: np.ndarray, geometry: Geometry) -> np.ndarray:
     sizes = geometry.source[:, 2:]
     inside = clipped(corners - extent(geometry.source[:, :2]), sizes)
@@ -102,7 +95,8 @@ class Boxes(Annotations):
         return without_empty_boxes(sample, _moved(np.reshape(sample["bboxes"], (1, -1, 4)), geometry)[0])
 
     def sample(self, place: int) -> Sample:
-        return dict(zip(self.entries, self.of(place), strict=True))
+        present = ~np.isnan(self.corners[place, :, 0])
+        return {"bboxes": self.corners[place, present], "labels": self.labels[place, present]}
 
     def finish(self, place: int, sample: Sample) -> None:
         corners, labels = np.reshape(sample["bboxes"], (-1, 4)), np.asarray(sample["labels"], np.int64)
@@ -110,17 +104,12 @@ class Boxes(Annotations):
             raise ValueError("the transforms left boxes and labels out of step; return both")
         self.finished[place] = corners, labels
 
-    def of(self, place: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns one row's current corners (K×4) and labels (K), without padding."""
-        present = ~np.isnan(self.corners[place, :, 0])
-        return self.finished.get(place) or (self.corners[place, present], self.labels[place, present])
-
     def packed(self, chosen: Callable[[np.ndarray], np.ndarray] | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns all rows' corners and labels, padded at the end, with 0 and NO_BOX, to the longest row.
 
         `chosen` takes a row's labels, and marks the boxes to keep.
         """
-        rows = [self.of(place) for place in range(len(self.stored))]
+        rows = [self.finished.get(place) or tuple(self.sample(place).values()) for place in range(len(self.stored))]
         if chosen:
             rows = [(corners[chosen(labels)], labels[chosen(labels)]) for corners, labels in rows]
         width = max(len(labels) for _, labels in rows)

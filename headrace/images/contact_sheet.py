@@ -25,7 +25,8 @@ def contact_sheet(batch: Batch, classes: list[Label], notes: list[str] | None = 
     if not names:
         raise HeadraceError("These batches hold no images to draw: see task and loader.decode.")
     zoom = math.ceil(_MIN_SIDE / min(batch[names[0]].shape[1:3]))
-    tiles = [_tile(batch, place, names, zoom, classes, notes) for place in range(min(len(batch["valid"]), _MAX_IMAGES))]
+    notes = notes or [""] * len(batch["valid"])
+    tiles = [_tile(batch, place, names, zoom, classes, note) for place, note in enumerate(notes[:_MAX_IMAGES])]
     pitch_x, pitch_y = (side + _GAP for side in tiles[0].size)
     columns = math.ceil(math.sqrt(len(tiles) / (len(names) + _has_masks(batch))))
     sheet = Image.new("RGB", (columns * pitch_x, math.ceil(len(tiles) / columns) * pitch_y), "white")
@@ -34,9 +35,7 @@ def contact_sheet(batch: Batch, classes: list[Label], notes: list[str] | None = 
     return sheet
 
 
-def _tile(
-    batch: Batch, place: int, names: list[str], zoom: int, classes: list[Label], notes: list[str] | None
-) -> Image.Image:
+def _tile(batch: Batch, place: int, names: list[str], zoom: int, classes: list[Label], note: str) -> Image.Image:
     panels = [batch[name][place] for name in names]
     if _has_masks(batch):
         panels.append(_tinted(panels[0], batch["mask"][place], len(classes)))
@@ -51,7 +50,7 @@ def _tile(
             box = batch["boxes"][place, number]
             draw.rectangle((box * zoom).tolist(), outline="yellow")
             draw.text((box[:2] * zoom + 2).tolist(), str(classes[label]), fill="yellow")
-    caption = f"{_caption(batch, place, classes)} {notes[place] if notes else ''}".strip()
+    caption = f"{_caption(batch, place, classes)} {note}"
     draw.text((1, height + 1), " ".join(caption.split()) if batch["valid"][place] else "(not valid)", fill="black")
     return tile
 

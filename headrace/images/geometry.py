@@ -34,9 +34,7 @@ class Geometry:
 
     def move(self, points: np.ndarray) -> np.ndarray:
         """Returns where N×K×2 points (x, y) end up, inside the image or not. A pixel's corners are whole numbers."""
-
-        def as_xy(pairs: np.ndarray) -> np.ndarray:
-            return pairs[:, None, ::-1]
-
-        points = (points - as_xy(self.source[:, :2])) * as_xy(self.resized / self.source[:, 2:])
-        return np.where(as_xy(self.flips), as_xy(self.resized) - points, points) + as_xy(self.margins[:, ::2])
+        pairs = self.source[:, :2], self.resized / self.source[:, 2:], self.resized, self.flips, self.margins[:, ::2]
+        corner, scale, size, flips, margin = (own[:, None, ::-1] for own in pairs)  # as x and y
+        points = (points - corner) * scale
+        return np.where(flips, size - points, points) + margin

@@ -76,10 +76,9 @@ class ImageFiles:
         return FileVersions(digest.hexdigest(), max(map(os.path.getmtime, stats)) if is_dated else math.inf)
 
     def _stat_if_there(self, url: str) -> Stat | None:
-        try:
+        with suppress(FileNotFoundError):
             return self.storage.stat(url)
-        except FileNotFoundError:
-            return None
+        return None
 
     def _check_place(self, url: str) -> None:
         protocol = scheme(self._root)

@@ -1,18 +1,21 @@
 """Draws each image's view (its leading crops and resize) from its size alone, and decodes only what that needs."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import cv2
 import numpy as np
 
 from headrace.errors import BadRow
 from headrace.images.annotations import Annotations
-from headrace.images.codecs.decode import Box, cut, shrunk
+from headrace.images.cells import EmbeddedCells
+from headrace.images.codecs.decode import Box, Cell, StoredImage, cut, shrunk
+from headrace.images.codecs.depth import BitDepth
 from headrace.images.geometry import whole
 from headrace.images.ops import Crop, Flip, Op, Resize, mirror
 from headrace.images.resize import kernel_filters, resize
-from headrace.images.stored import StoredImages
-from headrace.kernel import jpeg
+from headrace.kernel import jpeg, library
 from headrace.order.draws import Keys, derive
 from headrace.samples.stage_clock import timing
 
@@ -30,24 +33,47 @@ def leading(ops: Sequence[Op]) -> list[Crop | Resize]:
     return held
 
 
-class Decoder:
-    """Decodes some stored images: in the kernel if that takes them, and otherwise with the codecs."""
+class StoredImages(Sequence[StoredImage]):
+    """The images of those cells whose headers are good. Without `fast`, the kernel takes none of them.
 
-    def __init__(self, images: StoredImages) -> None:
-        self.images = images
+    `places` has each image's offset among the cells, and `sizes` its upright height and width. `bad` says why each
+    other cell is bad, by place. `files` is None if the kernel takes no image.
+    """
 
-    def render(self, views: "Views", part: slice, out: np.ndarray) -> np.ndarray:
-        """Writes those of the views to `out` that the kernel can finish, and returns a mask of them."""
-        if not self.images.files:
-            return np.zeros(len(out), bool)
-        return jpeg.render(self.images.files[part], views.for_kernel(part, views.shrinks[part]), out)
+    def __init__(self, cells: Sequence[Cell], *, max_pixels: int, fast: bool, depth: BitDepth | None = None) -> None:
+        self._cells, self._open = cells, partial(StoredImage, max_pixels=max_pixels, fast=fast, depth=depth)
+        files, sizes = None, np.zeros((len(cells), 2), np.int64)
+        if fast and library.find():
+            files = cells.files if isinstance(cells, EmbeddedCells) else jpeg.Files.of(list(cells))
+            sizes = jpeg.read_sizes(files)
+        pixels = sizes[:, 0] * sizes[:, 1]
+        is_taken = (pixels > 0) & (pixels <= max_pixels)
+
+        self.bad: dict[int, str] = {}
+        self._opened: dict[int, StoredImage] = {}
+        for place in np.flatnonzero(~is_taken).tolist():
+            try:
+                image = self._opened[place] = self._open(cells[place])
+                sizes[place] = image.height, image.width
+            except BadRow as error:
+                self.bad[place] = str(error)
+        self.places = np.delete(np.arange(len(cells)), list(self.bad))
+        self.sizes = sizes[self.places]
+        self.files = files.only(is_taken)[self.places] if files and is_taken.any() else None
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, number: Any) -> Any:
+        place = self.places.item(number)
+        return self._opened.get(place) or self._open(self._cells[place])
 
     def crop(self, number: int, box: Box, shrink: int, out: np.ndarray | None = None) -> np.ndarray:
-        """As `StoredImage.crop`, for one of the images."""
-        files, pixels = self.images.files, None
-        if files and files.lengths[number]:
-            pixels = jpeg.decode_region(files[number : number + 1], shrunk(box, shrink), shrink)
-        return self.images[number].crop(box, shrink=shrink, out=out) if pixels is None else pixels
+        """As `StoredImage.crop`, for one of the images: in the kernel if that takes it, and otherwise in the codecs."""
+        pixels = None
+        if self.files and self.files.lengths[number]:
+            pixels = jpeg.decode_region(self.files[number : number + 1], shrunk(box, shrink), shrink)
+        return self[number].crop(box, shrink=shrink, out=out) if pixels is None else pixels
 
 
 class Views:
@@ -59,7 +85,7 @@ class Views:
 
     def __init__(self, images: StoredImages, ops: Sequence[Op], keys: Keys, annotations: Annotations | None) -> None:
         self.images, self.keys, self.annotations = images, keys[images.places], annotations
-        self.decoder = Decoder(images)
+        self.shared: SharedDecoder | None = None  # if other views come from the same decode
         self.keyed_ops = [(op, derive(self.keys, "op", number)) for number, op in enumerate(ops)]
         held, window = leading(ops), whole(images.sizes)
         source, resized, self.interpolation = window, None, np.full(len(images), cv2.INTER_LINEAR)
@@ -86,13 +112,16 @@ class Views:
 
     def render(self, part: slice, out: np.ndarray) -> None:
         """Decodes some views, all of one size, into `out`. Any that fails is zero, and joins `images.bad`."""
-        rest = np.flatnonzero(~self.decoder.render(self, part, out))
+        is_rendered = self.shared.is_rendered[part] if self.shared else np.zeros(len(out), bool)
+        if self.images.files and not self.shared:
+            is_rendered = jpeg.render(self.images.files[part], self.for_kernel(part, self.shrinks[part]), out)
+        rest, crop = np.flatnonzero(~is_rendered), self.shared.crop if self.shared else self.images.crop
         columns = self.shrinks, self.interpolation, self.resized, self.window[:, :2], self.source
         jobs = np.column_stack([rest, *(column[part][rest] for column in columns)])
         for n, shrink, interpolation, height, width, top, left, *box in jobs.tolist():
             target, is_unscaled = out[n], out.shape[1:3] == (height, width) == (box[2], box[3])
             try:
-                pixels = self.decoder.crop(part.start + n, box, shrink, target if is_unscaled else None)
+                pixels = crop(part.start + n, box, shrink, target if is_unscaled else None)
                 if not is_unscaled:
                     resize(pixels, (height, width), interpolation, target, (top, left))
                 elif not np.may_share_memory(pixels, target):
@@ -102,14 +131,14 @@ class Views:
         mirror(out, rest[self.flips[part][rest]], horizontal=True)
 
 
-class SharedDecoder(Decoder):
+class SharedDecoder:
     """Decodes the region of an image that holds all its views, once, at the scale of the most detailed one.
 
     The kernel writes all the views that it can to `outs` straight away. The other images wait in `held`.
     """
 
     def __init__(self, drawn: Sequence[Views], outs: Sequence[np.ndarray]) -> None:
-        super().__init__(images := drawn[0].images)
+        self._images = images = drawn[0].images
         starts = np.min([views.source[:, :2] for views in drawn], axis=0)
         ends = np.max([views.source[:, :2] + views.source[:, 2:] for views in drawn], axis=0)
         self._boxes, self._shrinks = np.hstack([starts, ends - starts]), np.min([own.shrinks for own in drawn], axis=0)
@@ -122,13 +151,10 @@ class SharedDecoder(Decoder):
             with timing("decode"):
                 self.is_rendered = jpeg.render(files, table, *outs, places=images.places)
 
-    def render(self, views: Views, part: slice, out: np.ndarray) -> np.ndarray:
-        return self.is_rendered[part]
-
     def crop(self, number: int, box: Box, shrink: int, out: np.ndarray | None = None) -> np.ndarray:
         outer, shrink = self._boxes[number].tolist(), self._shrinks.item(number)
         if number not in self.held:
-            self.held[number] = super().crop(number, outer, shrink)
+            self.held[number] = self._images.crop(number, outer, shrink)
         if self.held[number].shape[:2] != shrunk(outer, shrink)[2:]:  # only JPEGs are reduced
             shrink = 1
         (top, left, height, width), (first_row, first_column, _, _) = shrunk(box, shrink), shrunk(outer, shrink)

@@ -5,18 +5,12 @@ from datetime import datetime
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from headrace.errors import BadRow, first_line
-from headrace.lake.schema import is_list
 from headrace.text.vocabulary import Vocabulary
 
 _MARKS_RESPONSES = re.compile(r"{%-?\s*generation\s*-?%}")
 _TODAY = datetime(2025, 1, 1)  # for a template that prints the date, since a batch must not depend on the clock
-
-
-def holds_messages(kind: pa.DataType) -> bool:
-    return is_list(kind) and pa.types.is_struct(kind.value_type) and {"role", "content"} <= set(kind.value_type.names)
 
 
 def encode(vocabulary: Vocabulary, tokenizer: Any, messages: list[Any] | None) -> tuple[np.ndarray, np.ndarray]:

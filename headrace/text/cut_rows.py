@@ -25,9 +25,8 @@ def too_short(width: int, share: float, enough: int, fate: str, most: int | None
 
     `most` is the length that the tokenizer's model takes.
     """
-    way_out = (
-        f"{most}, the most that the tokenizer's model takes" if most and most < enough else f"{enough} to keep them"
-    )
+    is_capped = most and most < enough
+    way_out = f"{most}, the most that the tokenizer's model takes" if is_capped else f"{enough} to keep them"
     return HeadraceError(
         f"text.max_length is {width} by default, so {share:.1%} of the rows would be {fate}. Set "
         f"text.max_length={way_out}, or text.max_length={width} to accept that."

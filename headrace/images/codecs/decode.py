@@ -72,6 +72,8 @@ class StoredImage:
     Both construction and `crop` raise BadRow for an unusable image. Without `fast`, Pillow decodes every JPEG and PNG.
     """
 
+    is_turned = False  # whether its EXIF orientation swaps the stored height and width
+    plain_jpeg: memoryview | None = None  # its bytes, if they are a whole, upright JPEG that any decoder reads
     _pixels: np.ndarray | None = None  # of an image that needs no decoder
     _jpeg_header: jpeg.Header | None = None
     _is_plain_png = False
@@ -85,7 +87,7 @@ class StoredImage:
             self._pixels = arrays.as_rgb(cell, max_pixels, self._depth)
         elif fast and (header := jpeg.read_header(cell)):
             self._jpeg_header, self._orientation = header, pillow.orientation(header.exif) if header.exif else 1
-            size = header.height, header.width
+            size, self.plain_jpeg = (header.height, header.width), cell if self._orientation == 1 else None
         elif fast and (plain_size := png.plain_size(cell)):
             self._is_plain_png, size = True, plain_size
         elif (ppm := _PPM.match(cell)) and len(cell) - ppm.end() == 3 * int(ppm[1]) * int(ppm[2]):
@@ -102,19 +104,9 @@ class StoredImage:
         if self._pixels is not None:
             self.height, self.width = self._pixels.shape[:2]
             return
-        self._data = cast(memoryview, cell)
+        self._data, self.is_turned = cast(memoryview, cell), self._orientation > 4
         self.height, self.width = size[::-1] if self.is_turned else size
         arrays.check_size(self.height, self.width, max_pixels)
-
-    @property
-    def is_turned(self) -> bool:
-        """Whether its EXIF orientation swaps the stored height and width."""
-        return self._orientation > 4
-
-    @property
-    def plain_jpeg(self) -> memoryview | None:
-        """The stored bytes if they are a whole, upright, grey or colour JPEG, which any decoder reads; else None."""
-        return self._data if self._jpeg_header and self._orientation == 1 else None
 
     def crop(self, box: Box, *, shrink: int = 1, out: np.ndarray | None = None) -> np.ndarray:
         """Decodes a region of the upright image to uint8 H×W×3.

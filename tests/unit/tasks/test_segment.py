@@ -19,7 +19,7 @@ import headrace
 from headrace.config.compose import load_settings
 from headrace.convert.masks import mask_field
 from headrace.errors import HeadraceError
-from headrace.images.mask_survey import MaskSurvey
+from headrace.images.mask_classes import MaskSurvey
 from tests.support.scenes import plain, scene
 from tests.support.tables import assert_same, encode, epoch, joined, write
 from train.models.segmentation import segmenter
