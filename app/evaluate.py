@@ -13,7 +13,7 @@ def main(settings: Settings) -> None:
     from train.workflows.evaluate import evaluate
 
     run = RunDir(settings)
-    print(validation_line(evaluate(settings, run, lambda event: None)))
+    print(validation_line(evaluate(settings, run)))
     picture = " and confusion.png" if run.storage.exists(f"{run.url}/confusion.png") else ""
     print(f"Saved result.json{picture} in {run}")
 

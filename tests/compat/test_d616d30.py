@@ -30,7 +30,7 @@ def stored_files(empty_working_directory):
 
 def score(*overrides):
     settings = load_settings([*pinned.SNAPSHOT, "model.init_from=snapshot_run/model.pt", *overrides])
-    return evaluate(settings, RunDir(settings), print, launch_here)
+    return evaluate(settings, RunDir(settings), launch_here)
 
 
 @pytest.mark.parametrize("name", pinned.BATCH_CASES)

@@ -49,7 +49,7 @@ def test_a_model_loads_and_gets_the_score_that_the_release_gave_it():
     model = small_cnn(len(saved["classes"]), image_size=saved["image_size"], **saved["model_args"])
     model.load_state_dict(saved["model"])
     settings = load_settings([*cases.SNAPSHOT, "model.init_from=snapshot_run/model.pt"])
-    scored, expected = evaluate(settings, RunDir(settings), print, launch_here), result(PINNED / "snapshot_run")
+    scored, expected = evaluate(settings, RunDir(settings), launch_here), result(PINNED / "snapshot_run")
     assert scored["val_rows"] == expected["val_rows"]
     assert scored["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
 

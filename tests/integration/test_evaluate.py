@@ -27,7 +27,7 @@ def train(*overrides):
 
 def score(*overrides):
     settings = load_settings(["model.init_from=model.pt", *MODEL, *overrides])
-    return evaluate(settings, RunDir(settings), print, launch_here)
+    return evaluate(settings, RunDir(settings), launch_here)
 
 
 def append(first):

@@ -80,7 +80,7 @@ def test_a_mix_learns_resumes_reports_each_source_and_opens_with_from_pretrained
     torch.testing.assert_close(opened.state_dict(), weights(tmp_path / "whole"), rtol=0, atol=0)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "whole")("w0")["input_ids"] == [2, 5, 3]
     settings = load_settings([*data, f"model.init_from={tmp_path}/whole/model.pt", f"run.dir={tmp_path}/scored"])
-    scored = evaluate(settings, RunDir(settings), lambda event: None, launch_here)
+    scored = evaluate(settings, RunDir(settings), launch_here)
     assert scored["sources"]["b"]["val_loss"] == pytest.approx(b["val_loss"])
 
 

@@ -48,7 +48,7 @@ def test_a_run_is_private_and_so_is_what_its_model_makes_of_a_public_table():
     scoring = ["data.path=public", "model.init_from=run/model.pt", *model]
     predict(load_settings([*scoring, "predict.out=predictions"]), print, launch_here)
     settings = load_settings([*scoring, "run.dir=scores"])
-    evaluate(settings, RunDir(settings), print, launch_here)
+    evaluate(settings, RunDir(settings), launch_here)
     assert [is_closed(folder) for folder in ("run", "predictions", "scores")] == [True] * 3
 
 

@@ -37,7 +37,7 @@ def test_a_saved_box_format_holds_for_plain_lists_and_yields_to_named_fields(cap
 
     for own in (lists, named):
         settings = load_settings(["model.init_from=run/model.pt", own])
-        evaluate(settings, RunDir(settings), lambda event: None, launch)
+        evaluate(settings, RunDir(settings), launch)
     assert seen == [[[8, 12, 24, 20]]] * 2
     predict(load_settings(["model.init_from=run/model.pt", named, "predict.out=out"]), lambda event: None, launch_here)
     assert "no effect" not in caplog.text

@@ -58,7 +58,7 @@ def saved_std(run):
 
 def scored(*overrides):
     settings = load_settings(overrides)
-    return evaluate(settings, RunDir(settings), lambda event: None, launch_here)
+    return evaluate(settings, RunDir(settings), launch_here)
 
 
 def predicted(*overrides, out="out"):

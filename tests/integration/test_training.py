@@ -145,7 +145,7 @@ def test_early_stopping_keeps_the_best_epoch_and_remembers_across_a_resume(typed
 
 def scored(*overrides):
     settings = load_settings(overrides)
-    return evaluate(settings, RunDir(settings), lambda event: None, launch_here)
+    return evaluate(settings, RunDir(settings), launch_here)
 
 
 def test_a_saved_model_is_scored_alone_and_can_start_another_run(typed, table, tmp_path):

@@ -50,7 +50,7 @@ def predicted(model, path, *overrides, out="out", launch=launch_here):
 
 def scored(model, path, *overrides):
     settings = load_settings([f"model.init_from={model}", f"data.path={path}", "run.dir=scored", *overrides])
-    return evaluate(settings, RunDir(settings), lambda event: None, launch_here)
+    return evaluate(settings, RunDir(settings), launch_here)
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -14,7 +14,7 @@ from headrace.pipeline.pipeline import build_pipeline
 from headrace.samples import classes
 from headrace.samples.tables import Tables, join_sources
 from headrace.samples.task_columns import selections
-from train.events import OnEvent, Validated
+from train.events import Validated
 from train.rank.job import Job
 from train.state import trained_rows
 from train.state.run_dir import RunDir
@@ -73,7 +73,7 @@ def _with_models_classes(
     return table.index
 
 
-def evaluate(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch = on_engine) -> dict[str, Any]:
+def evaluate(settings: RunSettings, run: RunDir, launch: Launch = on_engine) -> dict[str, Any]:
     """Scores `model.init_from` on the validation rows if any are set, and otherwise on those of `data.path`.
 
     Returns what it writes to `result.json`.
@@ -88,16 +88,10 @@ def evaluate(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Laun
     assert pipe.validation
     steps = pipe.validation.steps_per_epoch
     step_range = StepRange(start_step=0, stop_step=0, steps_per_epoch=steps, val_steps=steps, validates_first=True)
-    validations: list[Validated] = []
-
-    def keep_validations(event: Any) -> None:
-        if isinstance(event, Validated):
-            validations.append(event)
-        else:
-            on_event(event)
-
+    events: list[Any] = []
     with run.locked():
         run.keep_private(settings, tables.indexes)
         job = Job(settings=settings, objective=build_objective(settings, pipe, saved), step_range=step_range, run=run)
-        launch(job, pipe, keep_validations)
-        return save_result(run, validation_result(validations[-1]), validations[-1], saved["classes"])
+        launch(job, pipe, events.append)
+        *_, validated = (event for event in events if isinstance(event, Validated))
+        return save_result(run, validation_result(validated), validated, saved["classes"])

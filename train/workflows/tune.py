@@ -30,7 +30,6 @@ from train.events import Validated, metric_sign
 from train.launch.supervisor import ClusterShare, launch
 from train.rank.metrics_file import read_metrics
 from train.state.run_dir import RunDir
-from train.state.saved_model import changed
 from train.workflows.fit import train
 from train.workflows.objective import build_objective
 
@@ -75,7 +74,7 @@ def _trial(
     monitor.forward_logs(cluster.stores.monitor, logging.WARNING)
     settings = compose(config)
     name, reported_steps = _trial_name(config, settings, table), set[int]()
-    settings = changed(settings, {"run.dir": f"{folder}/{name}"})
+    settings = settings.changed({"run.dir": f"{folder}/{name}"})
     run = RunDir(settings)
 
     def report(step: int, score: float | None) -> None:
