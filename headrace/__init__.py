@@ -7,9 +7,7 @@
 docs/api.md lists the names below. Each is imported when it is first used, so `import headrace` costs next to nothing.
 """
 
-import ast
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -34,13 +32,28 @@ if TYPE_CHECKING:
     from headrace.samples.rows import Rows as Rows
     from headrace.saved_model import load_model as load_model
 
-# The imports above are the only list of the public names: type checkers read it, and so does this.
 _MODULE_OF = {
-    node.names[0].name: str(node.module)
-    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
-    if isinstance(node, ast.ImportFrom) and node.names[0].asname
+    "Annotations": "images.annotations",
+    "BadRow": "errors",
+    "Context": "samples.base",
+    "Cover": "images.framing",
+    "FieldSamples": "fields.samples",
+    "HeadraceError": "errors",
+    "ImageColumn": "fields.samples",
+    "Letterbox": "images.framing",
+    "Loader": "loader.loader",
+    "Made": "samples.base",
+    "Pipeline": "pipeline.pipeline",
+    "Points": "images.annotations",
+    "Rows": "samples.rows",
+    "Samples": "samples.base",
+    "derive": "order.draws",
+    "load": "pipeline.load",
+    "load_model": "saved_model",
+    "load_settings": "config.compose",
+    "uniform": "order.draws",
 }
-__all__ = list(_MODULE_OF)
+__all__ = [*_MODULE_OF, "fields"]
 
 
 def __getattr__(name: str) -> Any:
@@ -48,7 +61,7 @@ def __getattr__(name: str) -> Any:
         return import_module("headrace.fields")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'headrace' has no attribute {name!r}")
-    return getattr(import_module(_MODULE_OF[name]), name)
+    return getattr(import_module(f"headrace.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

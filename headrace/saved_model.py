@@ -20,10 +20,10 @@ from headrace.images.codecs.depth import BitDepth, WatchedDepth
 from headrace.images.evaluation import fit
 from headrace.images.live import as_targets, expanded
 from headrace.images.normalize import split_off_normalize
-from headrace.images.ops import TransformError
 from headrace.imports import application
 from headrace.loader.images import Normalizer
 from headrace.order.draws import derive
+from headrace.samples.base import RowFailure
 from headrace.text.vocabulary import load_tokenizer
 
 
@@ -59,7 +59,7 @@ class Preprocess:
             ((_, pixels),) = self._augmenter.each([self._as_cell(images)], derive("preprocess"))
             if isinstance(pixels, BadRow):
                 raise pixels
-        except (BadRow, TransformError) as error:
+        except (BadRow, RowFailure) as error:
             raise HeadraceError(f"Cannot preprocess that image: {error}.") from None
         return self._normalizer.contiguous(torch.tensor(pixels[None]))[0]
 

@@ -126,7 +126,7 @@ def _users_code(value: Any, setting: str) -> Iterator[tuple[str, Any]]:
 
 
 def code_digests(value: Any, setting: str) -> dict[str, str]:
-    """A hash of the source of each of the user's own targets, by name. Snapshots and cached lengths are keyed by it."""
+    """A hash of the source of each of the user's own targets, by name. Snapshots and trials are named by it."""
     digests = {}
     for name, code in _users_code(value, setting):
         with suppress(OSError, TypeError):  # it has no source

@@ -24,9 +24,6 @@ EXTREME_SIZES = np.array([[1, 2**20], [2**20, 1]])  # what becomes of these two 
 _SMALL_IMAGE_BYTES = 2**16
 
 
-TransformError = RowFailure
-
-
 class Op(ABC):
     """One operation of the fast path. Given the same keys, `apply` and `geometry` make the same draws."""
 

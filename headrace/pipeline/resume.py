@@ -51,8 +51,8 @@ def _as_begun(settings: SomeSettings, recipe: dict[str, Any]) -> SomeSettings:
         settings = settings.model_copy(update={"shuffle": shuffle})
     for key in _CHOSEN:
         section, name = key.split(".")
-        if key in recipe and (own := getattr(settings, section)).is_auto(name):
-            settings = settings.model_copy(update={section: own.model_copy(update={name: recipe[key]})})
+        if key in recipe and getattr(settings, section).is_auto(name):
+            settings = settings.changed({key: recipe[key]})
     return settings
 
 
