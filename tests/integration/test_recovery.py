@@ -1,8 +1,10 @@
 """A run whose folder is damaged or contested, or whose validation fails, loses as little as it can."""
 
+import io
 import json
 import shutil
 import time
+import zipfile
 
 import pytest
 import torch
@@ -37,6 +39,12 @@ def flipped(content, place=None):
     return content[:place] + bytes([content[place] ^ 16]) + content[place + 1 :]
 
 
+def flipped_in_a_member(content):
+    """A zip has bytes that nothing reads, such as its dates, and one of those may lie in its middle."""
+    member = max(zipfile.ZipFile(io.BytesIO(content)).infolist(), key=lambda own: own.compress_size)
+    return flipped(content, member.header_offset + member.compress_size)
+
+
 def test_a_saved_file_with_any_flipped_bit_is_refused_or_unharmed(tmp_path):
     storage, path, refused = RunDir(load_settings()).storage, tmp_path / "a.pt", 0
     save_tensors(storage, str(path), {"step": 7, "model": torch.arange(9.0)})
@@ -66,7 +74,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, typed, tmp_path, 
     ("pattern", "damage"),
     [
         ("checkpoints/*", flipped),
-        ("index/training.npz", flipped),
+        ("index/training.npz", flipped_in_a_member),
         ("index/training.npz", lambda content: content[:99]),
         ("run.json", lambda content: content.replace(b"    3\n", b"    7\n")),
         ("run.json", lambda content: content.replace(b"classes", b"clashes")),
