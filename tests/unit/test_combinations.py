@@ -4,7 +4,6 @@ import json
 import os
 import random
 from collections import Counter
-from dataclasses import replace
 from itertools import combinations, product
 from pathlib import Path
 
@@ -145,14 +144,14 @@ def test_features_keep_the_promises_together(case, jobs_here, monkeypatch):
         assert_same(arrays(next(iter(resumed))), batches[step])
 
     if case["lanes"] > 1:
-        read, read_compact = [set(), set()], Source.read_compact
-        for node, groups in enumerate(read):
-            pipe = replace(fresh)  # with a cache of its own
-            monkeypatch.setattr(Source, "read_compact", lambda own, n, to=groups: to.add(n) or read_compact(own, n))
+        pipes, reads, read_compact = [load(case), load(case)], [], Source.read_compact
+        monkeypatch.setattr(Source, "read_compact", lambda own, n: reads.append((own.index, n)) or read_compact(own, n))
+        for node, pipe in enumerate(pipes):
             for step in range(pipe.steps_per_epoch + 4):
                 pipe.batch(step, node, 2)
-            monkeypatch.setattr(Source, "read_compact", read_compact)
-            assert groups <= set(np.flatnonzero(pipe.split.order.groups_of(range(node, node + 1), 2)))
+        read = [{group for index, group in reads if index is pipe.split.index} for pipe in pipes]
+        for node, groups in enumerate(read):
+            assert groups and groups <= set(np.flatnonzero(pipe.split.order.groups_of(range(node, node + 1), 2)))
         assert len(read[0] & read[1]) <= len(sources)  # the row group in which the lanes meet
 
 
