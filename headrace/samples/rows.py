@@ -196,15 +196,21 @@ def gather(
     for window in np.flatnonzero(np.diff(edges)).tolist():
         first, end = edges[window : window + 2]
         by_row = first + sorting.argsort(row_ids[first:end])
-        left, wanted = row_ids[by_row], {}
-        while len(left):
-            group = int(starts.searchsorted(left[0], "right")) - 1
-            count = left.searchsorted(starts[group + 1])
-            wanted[split, group], left = left[:count] - starts[group], left[count:]
+        wanted = {(split, group): rows for group, rows in _by_group(row_ids[by_row], starts)}
         with timing("store"):
             parts += fetch(wanted, access_order.visit(split=split, epoch=epoch, window=window))
         places.append(by_row)
     return Rows(list(map(_plain, parts)), np.concatenate(places))
+
+
+def _by_group(row_ids: np.ndarray, starts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each row group that has some of these ascending rows, with their numbers in it."""
+    has_few_groups = len(starts) <= len(row_ids)  # it searches for whichever are fewer
+    groups = np.arange(len(starts) - 1) if has_few_groups else np.unique(starts.searchsorted(row_ids, "right") - 1)
+    firsts, ends = row_ids.searchsorted(starts[groups]), row_ids.searchsorted(starts[groups + 1])
+    numbers = row_ids - np.repeat(starts[groups], ends - firsts)
+    for group, first, end in np.column_stack([groups, firsts, ends])[ends > firsts].tolist():
+        yield group, numbers[first:end]
 
 
 def _plain(part: Part) -> Part:
