@@ -76,8 +76,6 @@ def arrangement(settings: PipelineSettings, index: Index, *, training: bool, sha
     share, lanes = share or Share.of(row_groups([index])), shuffle.lanes if training else 1
     if batch_size % lanes:
         raise HeadraceError(f"loader.batch_size={batch_size} does not divide into shuffle.lanes={lanes}.")
-    if lanes > len(share.groups) and not data.is_a_source:
-        raise HeadraceError(f"shuffle.lanes={lanes} is more than the table's {len(share.groups)} row group(s).")
     shuffled = Shuffled(
         share=share,
         seed=seed,
@@ -93,8 +91,8 @@ def arrangement(settings: PipelineSettings, index: Index, *, training: bool, sha
 def estimated_arrangement(settings: PipelineSettings, index: Index) -> Arrangement:
     """That of a training table as far as its rows tell, which is enough to judge its shuffle."""
     rows = arrangement(settings, index, training=True)
-    is_too_small_to_cut = settings.data.is_a_source and index.num_rows < FEWEST_LANE_SAMPLES * rows.lanes
-    return replace(rows, lanes=1) if is_too_small_to_cut else rows
+    fewest = FEWEST_LANE_SAMPLES if settings.data.is_a_source else 1
+    return replace(rows, lanes=1) if index.num_rows < fewest * rows.lanes else rows
 
 
 def _orders_by_table(storage: Storage, tables: Mapping[str, Table], *, training: bool) -> dict[str, Sequence[Order]]:
@@ -110,6 +108,8 @@ def _orders_by_table(storage: Storage, tables: Mapping[str, Table], *, training:
             orders[key] = [whole]
         elif table.settings.data.is_a_source and whole.num_samples < FEWEST_LANE_SAMPLES * rows.lanes:
             orders[key] = [EveryNth([whole], lane=lane, count=rows.lanes) for lane in range(rows.lanes)]
+        elif whole.num_samples < rows.lanes:
+            raise HeadraceError(f"shuffle.lanes={rows.lanes} is more than the table's {whole.num_samples} sample(s).")
         else:
             orders[key] = _in_lanes(storage, table, rows)
         first += len(share.groups)

@@ -10,7 +10,7 @@ from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
 from headrace.pipeline.describe import describe
 from tests.support.orders import arrangement, epoch_of, groups_of, make_batcher, rows_of
-from tests.support.tables import assert_same, epoch, joined, photos
+from tests.support.tables import assert_same, epoch, joined, photos, raw, write
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=30), st.sampled_from([2, 4, 8]), st.booleans(), st.booleans())
@@ -51,6 +51,14 @@ def test_a_pipeline_with_lanes_marks_its_fillers_and_validates_as_without(table)
     assert sorted(rows["id"][rows["valid"]]) == list(range(115))
     assert_same(joined(pipe.batch(14, rank, 8) for rank in range(8)), pipe.batch(14))
     assert_same(epoch(pipe.validation), epoch(photos(table, *typed).validation))
+
+
+def test_lanes_may_share_one_row_group_but_each_needs_a_row(tmp_path):
+    path = write(tmp_path / "t.parquet", {"id": range(6)})
+    typed = ["shuffle.enabled=true", "loader.batch_size=8"]
+    assert sorted(epoch(raw(path, "[id]", *typed, "shuffle.lanes=4"))["id"]) == [*range(6)]
+    with pytest.raises(HeadraceError, match=r"lanes=8 is more than the table's 6 sample"):
+        raw(path, "[id]", *typed, "shuffle.lanes=8")
 
 
 def test_lanes_must_divide_the_batch(table):
