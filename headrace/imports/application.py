@@ -25,7 +25,6 @@ PACKAGES = ("app", "conf", "pipelines", "train")
 _ROOT = Path(__file__).parents[2]
 _CLAIMED = "HEADRACE_CLAIMED_PACKAGES"  # an environment variable, so that child processes agree with their parent
 _RAY_UPLOADS = "py_modules_files"  # Ray unpacks each package of a checkout into a folder of its own under this one
-_REMOVED = ("app.config", "pipelines.core", "pipelines.images", "pipelines.tasks", "train.tasks")
 
 
 def folder(package: str) -> Path:
@@ -68,10 +67,7 @@ class _SubmoduleFinder:
         if not parents or parents[0] not in PACKAGES:
             return None
         roots = [*_users_entries(), str(folder(parents[0]).parent)]
-        spec = PathFinder.find_spec(name, [str(Path(root, *parents).absolute()) for root in roots])
-        if not spec and name in _REMOVED and not _is_users(parents[0]):
-            raise ModuleNotFoundError(f"Headrace has no {name}; CHANGELOG.md gives each name's new place", name=name)
-        return spec
+        return PathFinder.find_spec(name, [str(Path(root, *parents).absolute()) for root in roots])
 
 
 def _install_finder() -> None:

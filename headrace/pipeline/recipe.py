@@ -62,6 +62,11 @@ def fingerprints(recipe: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in recipe.items() if name.startswith("the code of")}
 
 
+def without_nan(value: Any) -> Any:
+    """A JSON value with null for NaN and infinity, which JSON lacks."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+
+
 def as_json(settings: dict[str, Any]) -> dict[str, Any]:
     """Some settings as JSON values, without secrets."""
     return redact_settings(json.loads(json.dumps(settings, default=repr)))

@@ -10,7 +10,7 @@ from headrace.config.pipeline_settings import SomeSettings
 from headrace.config.targets import walk
 from headrace.errors import HeadraceError
 from headrace.imports import application
-from headrace.pipeline.recipe import fingerprints
+from headrace.pipeline.recipe import fingerprints, without_nan
 from headrace.pipeline.timeline import Timeline
 from headrace.samples.task_columns import joins_documents
 from headrace.urls import redact_settings
@@ -66,20 +66,15 @@ def _with_versions_read(saved: Timeline, now: dict[str, Any]) -> dict[str, Any]:
 
 def changed_settings(before: dict[str, Any], now: dict[str, Any], *, accept_changed_code: bool) -> list[str]:
     """A line for each difference between two recipes. A setting that was not saved, as it did not apply, is skipped."""
-    before, lines = redact_settings(before), []
+    before, code, lines = redact_settings(before), fingerprints(now), []
     for name, value in now.items():
-        if name not in before or _comparable(before[name]) == _comparable(value):
+        if name not in before or without_nan(before[name]) == without_nan(value):
             continue
-        if name not in fingerprints(now):
+        if name not in code:
             lines.append(f"  {name} was {json.dumps(before[name])}, and is now {json.dumps(value)}")
         elif not accept_changed_code:
             lines.append(f"  {name} changed, or a value that it uses (run.accept_changed_code=true accepts that)")
     return lines
-
-
-def _comparable(value: Any) -> Any:
-    """A setting with null for NaN and infinity, as `run.json` has them."""
-    return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
 def _shipped_augment(transforms: Any) -> str | None:

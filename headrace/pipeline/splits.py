@@ -51,8 +51,8 @@ def build_splits(
         # A task judges its table by shares of its rows, and a version may hold only the few that were added.
         is_alike = newest and newest.indexes[0].schema == source.indexes[0].schema and not settings.snapshot.enabled
         read[key] = (source, tasks) if is_alike else _as_read(own, storage, source)
-    for key in each if tables.indexed_tables else ():
-        own, _ = each_source(settings, tables)[key]
+    for key, (own, _) in each.items() if tables.indexed_tables else ():
+        own = own.model_copy(update={"shuffle": settings.shuffle})  # as far as earlier sources have enlarged it
         shuffle = window_size.shuffle_that_mixes(own, storage, read[key][0].indexed_tables[0])
         settings = settings.model_copy(update={"shuffle": shuffle})
     training, validation = dict[str, Table](), dict[str, Table]()

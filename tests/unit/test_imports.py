@@ -78,11 +78,6 @@ def test_the_help_lists_every_command_and_a_typo_gets_a_hint():
     assert "Did you mean train?" in command("headrace", "trian", status=2)
 
 
-def test_a_removed_module_points_to_the_changelog():
-    with pytest.raises(ModuleNotFoundError, match=r"Headrace has no pipelines\.core; CHANGELOG"):
-        import pipelines.core.errors  # noqa: F401
-
-
 def lint_imports(folder):
     linter = Path(sys.executable).with_name("lint-imports")
     return subprocess.run([linter, "--no-cache"], cwd=folder, capture_output=True, text=True, check=False)

@@ -21,7 +21,7 @@ from headrace.lake.index import Index
 from headrace.lake.privacy import keep_private
 from headrace.lake.saved_index import load_index, save_index
 from headrace.lake.storage import Storage
-from headrace.pipeline.recipe import as_json
+from headrace.pipeline.recipe import as_json, without_nan
 from headrace.pipeline.timeline import Timeline
 from headrace.samples.files_read import files_read
 from headrace.samples.tables import Tables
@@ -38,12 +38,8 @@ _SPLITS = ("training", "validation")
 _WAY_OUT = "Restore it, or give a new run.dir."
 
 
-def _strict(value: Any) -> Any:
-    return json.loads(json.dumps(value), parse_constant=lambda _: None)  # JSON has no NaN
-
-
 def _checksum(record: dict[str, Any]) -> str:
-    return sha256(json.dumps(_strict(record), sort_keys=True).encode()).hexdigest()[:16]
+    return sha256(json.dumps(without_nan(record), sort_keys=True).encode()).hexdigest()[:16]
 
 
 class RunDir:
@@ -68,7 +64,7 @@ class RunDir:
         self.storage.write(f"{self.url}/{name}", content)
 
     def write_json(self, name: str, value: Any) -> None:
-        self.write(name, json.dumps(_strict(value), indent=2).encode() + b"\n")
+        self.write(name, json.dumps(without_nan(value), indent=2).encode() + b"\n")
 
     def locked(self) -> AbstractContextManager[folder_lock.Check]:
         """Keeps a second run out of the folder. It gives a function that raises if one has taken over all the same."""
