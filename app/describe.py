@@ -16,7 +16,7 @@ from headrace.pipeline.describe import describe
 from headrace.pipeline.pictures import picture
 from headrace.pipeline.pipeline import Pipeline, build_pipeline
 from headrace.pipeline.row_check import find_bad_rows
-from headrace.samples.files_read import files_read
+from headrace.tables.files_read import files_read
 from headrace.urls import redact_url
 from train.state.run_dir import RunDir
 

@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - augment: imagenet
-  - task: classify
+  - task: auto
   - model: null
   - optimizer: adamw
   - schedule: cosine
@@ -15,6 +15,12 @@ seed: 0
 image_size: 224  # or [height, width]
 val_augment: null  # null: shorter side to the training size, centre crop
 views: 2  # of task=contrastive: how many of `augment`, or a list of transforms for each
+fields: {}  # further fields, by name: {image: {_target_: headrace.fields.Image}}
+# Your own functions, each a dotted name or a `_target_` with arguments:
+prepare: null  # of a row, before the task reads it
+map: null  # of a sample
+val_map: null  # null: map
+collate: null  # of a list of samples; null: as Torch's
 batch_steps: []
 
 batch_mix:

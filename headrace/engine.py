@@ -8,7 +8,7 @@ from hashlib import sha256
 from typing import Any
 
 from headrace.batching.engine import Engine
-from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.pipeline_settings import TAKE_OBJECTS, PipelineSettings
 from headrace.config.targets import user_modules
 from headrace.imports import application
 from headrace.lake.storage import Storage
@@ -29,12 +29,12 @@ def local_engine(settings: PipelineSettings, storage: Storage) -> LocalEngine:
 
 def ray_engine(settings: PipelineSettings, storage: Storage) -> Any:
     """A `pipelines.ray_engine.RayEngine`. It connects to Ray only when it is given work."""
-    run_by_pool = [settings.task.samples, settings.augment, settings.val_augment, settings.views, settings.batch_steps]
+    run_by_pool = [settings.task.samples, settings.snapshot.steps, *(getattr(settings, key) for key in TAKE_OBJECTS)]
     return application.load("pipelines.ray_engine").RayEngine(
         cluster=settings.ray,
         loader=settings.loader,
         storage=storage,
         memory_bytes=settings.cache.memory_bytes,
         modules=frozenset(user_modules(settings.model_dump(by_alias=True)) if settings.ray.address else ()),
-        pool_modules=frozenset(user_modules([*run_by_pool, settings.snapshot.steps])),
+        pool_modules=frozenset(user_modules(run_by_pool)),
     )

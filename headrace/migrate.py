@@ -25,6 +25,7 @@ MOVED_TARGETS = {
 _BEFORE_THEY_EXISTED: Stored = {
     "batch_mix": None,
     "batch_steps": [],
+    "collate": None,
     "data.classes": None,
     "data.columns.text_pair": None,
     "data.fill_value": 0,
@@ -36,10 +37,14 @@ _BEFORE_THEY_EXISTED: Stored = {
     "data.sources": [],
     "data.val_key": None,
     "data.version": None,
+    "fields": {},
+    "map": None,
+    "prepare": None,
     "shuffle.lanes": 1,
     "shuffle.sequences": False,
     "text.bucket": False,
     "train.decay_norms_and_biases": True,
+    "val_map": None,
 }
 _SAMPLE_CLASSES = ["bag", "boot", "coat", "dress", "pullover", "sandal", "shirt", "sneaker", "top", "trouser"]
 

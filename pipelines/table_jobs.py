@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.batching.engine import Work
-from headrace.batching.threads import limit_library_threads
 from headrace.errors import HeadraceError
+from headrace.samples.threads import limit_library_threads
 from pipelines.cluster import monitor
 from pipelines.cluster.actor_pool import Retries, dataset_of, map_on_pool
 from pipelines.cluster.placement import Placement

@@ -1,4 +1,5 @@
-# Batches hold data.keep, or what your steps and collation make of it. Training needs model._target_ and a loss.
+# Batches hold data.keep and `fields`, or what `map` and `collate` make of them.
+# Training needs model._target_ and a loss.
 name: raw
 samples:
   _target_: headrace.tasks.raw.Raw

@@ -1,15 +1,17 @@
 """Runs the user's `batch_steps`, each of which takes one rank's whole batch and returns a new one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 import numpy as np
 
+from headrace.batching.values import as_array, updated
 from headrace.config.section import Target
 from headrace.config.targets import build_transform
 from headrace.errors import HeadraceError
 from headrace.order.draws import Keys, derive
 from headrace.samples.base import Batch
+from headrace.samples.functions import described
 from headrace.samples.global_random import generators_restored, seed_generators
 
 
@@ -27,7 +29,8 @@ class BatchSteps:
     def __len__(self) -> int:
         return len(self._steps)
 
-    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+    def __call__(self, batch: Batch, keys: Keys, *, keeps_values: bool = False) -> Batch:
+        """What a step makes becomes an array, unless `keeps_values` is set. What it passes on stays as it is."""
         own = {name: batch[name].copy() for name in ("row_id", "valid")}
         with nullcontext() if self.is_thread_safe else generators_restored():
             for number, step in enumerate(self._steps):
@@ -37,12 +40,17 @@ class BatchSteps:
                     seed_generators(seed)
                 rng = np.random.default_rng(seed) if "rng" in step.parameters else None
                 try:
-                    batch = step(batch, keys=step_keys, rng=rng)
-                    if not isinstance(batch, dict):
+                    given, batch = dict(batch), step(batch, keys=step_keys, rng=rng)
+                    if not isinstance(batch, Mapping):
                         raise TypeError(f"it returned {type(batch).__name__}, not a dict of arrays")
-                    batch = own | {key: np.asarray(value) for key, value in batch.items()}
+                    added = {key: as_array(batch.get(key, array)) for key, array in own.items()}
+                    made = {key: value for key, value in batch.items() if value is not given.get(key)}
+                    if keeps_values:
+                        batch = updated(batch, added)
+                    else:
+                        batch = {**own, **batch, **{key: as_array(value) for key, value in made.items()}}
                 except Exception as error:
-                    raise HeadraceError(f"batch_steps: {name} failed: {type(error).__name__}: {error}.") from error
+                    raise HeadraceError(f"batch_steps: {name} failed: {described(error)}.") from error
                 if not np.array_equal(batch["row_id"], own["row_id"]):
                     raise HeadraceError(f"batch_steps: {name} changed `row_id`. To leave a row out, clear its `valid`.")
                 if (batch["valid"].dtype, batch["valid"].shape) != (bool, own["valid"].shape):

@@ -1,7 +1,6 @@
 """Builds a ticket's batches. The same code runs in the workers and, for `pipe.batch`, in the caller's process."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -9,21 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.batching.bad_rows import BadRowRecord
-from headrace.batching.padding import rows_to_keep, with_rows
+from headrace.batching.finishing import finished
 from headrace.batching.row_samples import RowSamples
 from headrace.batching.sequences import PackedSequences
 from headrace.batching.split import Split
-from headrace.batching.ticket_samples import TicketSamples
 from headrace.errors import HeadraceError
 from headrace.lake.cache_size import bytes_for_two_windows
 from headrace.lake.group_cache import GroupCache
 from headrace.lake.row_lengths import LENGTHS
 from headrace.lake.source import Source
 from headrace.order.access_order import AccessOrder, GroupKey
-from headrace.order.draws import derive
 from headrace.order.tickets import Ticket
-from headrace.samples.base import Batch, widened
-from headrace.samples.global_random import seeded
+from headrace.samples.base import Batch
 from headrace.samples.rows import Fetch, Part, gather
 from headrace.samples.stage_clock import timing
 
@@ -78,7 +74,8 @@ class BatchBuilder:
         try:
             maker = self._makers[ticket.split]
             samples = maker.make(epoch, positions, steps=ticket.steps, size=size, isolate_crashes=isolate_crashes)
-            return _finished(split, samples)
+            batches = finished(split, samples)
+            return [BuiltBatch(*own) for own in zip(batches, samples.bad_rows, strict=True)]
         except MemoryError:
             raise HeadraceError(
                 f"Memory ran out in building step {ticket.step}. Lower data.max_pixels, loader.actors or "
@@ -100,26 +97,3 @@ def builder_on_demand(split: Split, source: Source, cache_bytes: int | Literal["
     access_order = AccessOrder([split.batcher])
     cache = GroupCache(access_order, load, limit_bytes=limit, threads=source.storage.threads, read_ahead=0)
     return BatchBuilder([split], fetch)
-
-
-def _finished(split: Split, samples: TicketSamples) -> list[BuiltBatch]:
-    """Cuts a ticket's arrays into its steps' batches, and has the task and `batch_steps` finish each."""
-    arrays, keys, kept_by_step, bad_rows_by_step = samples
-    size, built = len(keys) // len(kept_by_step), []
-    sources = split.sources_of(arrays["row_id"]) if split.index.sources else None
-    for n, (kept, bad_rows) in enumerate(zip(kept_by_step, bad_rows_by_step, strict=True)):
-        own: slice | np.ndarray = slice(n * size, (n + 1) * size)
-        made = {name: array[own] for name, array in arrays.items()}
-        batch = {"row_id": made["row_id"], "valid": made["valid"], **kept, **made}
-        if not split.pads and (rows := rows_to_keep(batch, training=split.training)) is not None:
-            batch, own = with_rows(batch, rows), n * size + rows
-        with seeded(int(derive(keys[own][:1], "collate")[0])) if split.has_user_collate else nullcontext():
-            batch = split.samples.collate(batch)
-        if sources is not None:
-            batch["source"] = sources[own]
-        if split.batch_steps:
-            batch = split.batch_steps(widened(batch, split.samples.narrow), keys[own])
-            if not split.pads and (rows := rows_to_keep(batch, training=split.training)) is not None:
-                batch = with_rows(batch, rows)  # a step has cleared `valid`
-        built.append(BuiltBatch(batch, bad_rows))
-    return built

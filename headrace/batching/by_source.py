@@ -16,7 +16,7 @@ from headrace.samples.rows import Rows
 _MAY_DIFFER = ("label_mean", "label_std")  # facts that only scale the model, for which the first source's will do
 _OF_THE_FIRST = (
     "columns", "roles", "fields", "padding", "counters", "narrow", "vocabulary", "declares_inputs", "is_bucketed",
-    "packs_rows", "keeps_rows_whole", "collate", "recipe", "facts",
+    "ragged", "functions", "packs_rows", "keeps_rows_whole", "collate", "recipe", "facts", "normalizations",
 )  # fmt: skip
 
 

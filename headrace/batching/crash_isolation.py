@@ -1,21 +1,18 @@
 """Finds the rows that kill the process which makes them, by trying them in child processes."""
 
-import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 
-from headrace import forks
 from headrace.errors import HeadraceError
 from headrace.order.draws import Keys
 from headrace.samples.base import Made, RowFailure, Samples
+from headrace.samples.child import exit_code_in_child
 from headrace.samples.rows import Rows
 
 CRASHES = "it crashes the process that decodes it"
-_TRIAL_SECONDS = 60
 _MAX_RETRIES = 3
 _MANY_ROWS = 16  # in one call; with this many, the rows are hardly the cause
 
@@ -33,20 +30,20 @@ def check_retries(retries: int, name: str) -> None:
         )
 
 
-def make_isolated(samples: Samples, rows: Rows, keys: Keys, *, allowed: int = 0) -> Made:
-    """Calls `samples.make`, but reports a row that would crash this process as bad, and makes a sound one instead.
+def make_isolated(make: Callable[[Rows, Keys], Made], rows: Rows, keys: Keys, *, allowed: int = 0) -> Made:
+    """Calls `make`, but reports a row that would crash this process as bad, and makes a sound one instead.
 
     Raises `EveryRowCrashes` if so, and `RowFailure` if many do and that is more than are `allowed`.
     """
     places, most = np.arange(len(rows)), max(_MANY_ROWS, allowed)
-    search = _crashing_places(lambda subset: samples.make(rows.take(subset), keys[subset]), places)
+    search = _crashing_places(lambda subset: make(rows.take(subset), keys[subset]), places)
     crashing = list(islice(search, most + 1))
     if len(crashing) > most:
         raise RowFailure(crashing[0], "Making a sample", CRASHES)
     if len(crashing) == len(rows):
         raise EveryRowCrashes
     places[crashing] = np.delete(places, crashing)[0]
-    made = samples.make(rows.take(places), keys[places])
+    made = make(rows.take(places), keys[places])
     return Made(made.arrays, made.bad | dict.fromkeys(crashing, CRASHES))
 
 
@@ -71,17 +68,3 @@ def _crashing_places(attempt: Callable[[np.ndarray], object], places: np.ndarray
         raise MemoryError
     else:
         yield int(places[0])
-
-
-def exit_code_in_child(function: Callable[[], object], seconds: int = _TRIAL_SECONDS) -> int:
-    """Calls a function in a forked child, which ends with 0 even if it raises, and by SIGALRM if it takes too long."""
-    with forks.paused():
-        child = os.fork()
-    if not child:
-        for signal_number in (signal.SIGALRM, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS):
-            signal.signal(signal_number, signal.SIG_DFL)
-        signal.alarm(seconds)
-        with suppress(BaseException):
-            function()
-        os._exit(0)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

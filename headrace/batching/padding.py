@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.batching.values import updated
 from headrace.samples.base import Batch
 
 
@@ -41,7 +42,14 @@ def blank_row(arrays: Batch, place: int, padding: Mapping[str, Any]) -> None:
 def _flat_lists(batch: Batch) -> list[str]:
     """The arrays that hold all rows' values end to end, as under `data.lists=offsets`."""
     offsets_shape = (len(batch["valid"]) + 1,)
-    return [name for name in batch if f"{name}_offsets" in batch and batch[f"{name}_offsets"].shape == offsets_shape]
+    return [name for name in batch if f"{name}_offsets" in batch and _shape(batch[f"{name}_offsets"]) == offsets_shape]
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    """That of an array, a tensor or a list of texts. Nothing else that the user's code makes is known to have rows."""
+    if isinstance(value, list) and all(isinstance(item, str | bytes) for item in value):
+        return (len(value),)
+    return tuple(getattr(value, "shape", ()))
 
 
 def rows_to_keep(batch: Batch, *, training: bool) -> np.ndarray | None:
@@ -55,7 +63,7 @@ def rows_to_keep(batch: Batch, *, training: bool) -> np.ndarray | None:
     if valid.all() or (training and not valid.any()):
         return None
     of_lists = {name + suffix for name in _flat_lists(batch) for suffix in ("", "_offsets")}
-    if any(array.shape[:1] != valid.shape for name, array in batch.items() if name not in of_lists):
+    if any(_shape(array)[:1] != valid.shape for name, array in batch.items() if name not in of_lists):
         return None
     return np.flatnonzero(valid) if valid.any() else np.array([0])
 
@@ -67,4 +75,6 @@ def with_rows(batch: Batch, rows: np.ndarray) -> Batch:
         lengths = np.diff(batch[f"{name}_offsets"])
         lists[name] = batch[name][np.repeat(np.isin(np.arange(len(lengths)), rows), lengths)]
         lists[f"{name}_offsets"] = np.concatenate([[0], np.cumsum(lengths[rows])])
-    return {name: lists[name] if name in lists else array[rows] for name, array in batch.items()}
+    others = {name: value for name, value in batch.items() if name not in lists}
+    cut = {name: [own[row] for row in rows] if isinstance(own, list) else own[rows] for name, own in others.items()}
+    return updated(batch, lists | cut)

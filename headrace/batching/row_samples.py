@@ -1,5 +1,6 @@
 """Makes a ticket's samples where each is one row, and replaces the bad ones."""
 
+import copy
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from headrace.batching.padding import blank_row, grown, overwrite_row
 from headrace.batching.ticket_samples import SampleMaker, TicketSamples
 from headrace.errors import HeadraceError
 from headrace.order.base import Picks
-from headrace.order.draws import Keys
+from headrace.order.draws import Keys, derive
 from headrace.samples.base import Batch, RowFailure
 from headrace.samples.rows import Rows
 
@@ -34,6 +35,7 @@ class _BadRun(NamedTuple):
 
 class RowSamples(SampleMaker):
     _last_bad_run: _BadRun | None = None
+    _first_good: Batch | None = None
 
     def make(self, epoch: int, positions: np.ndarray, *, steps: int, size: int, isolate_crashes: bool) -> TicketSamples:
         split, samples_at = self._split, partial(self._samples_at, epoch, isolate_crashes=isolate_crashes)
@@ -51,8 +53,32 @@ class RowSamples(SampleMaker):
                 name: grown(array[: len(positions)], (steps * size, *array.shape[1:]), name, split.padding)
                 for name, array in arrays.items()
             }
-        kept = split.kept.batches(rows, size=size, steps=steps, padding_rows=padding_rows)
-        return TicketSamples(arrays, keys, kept, bad_rows_by_step)
+        if split.sample_map and not split.maps_single_rows:
+            arrays = self._mapped_whole(split.sample_map, arrays, rows.take(np.arange(len(keys)) % len(rows)), keys)
+        kept = [Batch() for _ in range(steps)]
+        if not split.sample_map:
+            kept = split.kept.batches(rows, size=size, steps=steps, padding_rows=padding_rows)
+        stand_in = partial(self._stand_in, epoch, made_at[-1:], isolate_crashes)
+        return TicketSamples(arrays, keys, kept, bad_rows_by_step, stand_in)
+
+    def _stand_in(self, epoch: int, position: np.ndarray, isolate_crashes: bool) -> Batch:
+        """The split's first good row, as a batch of one. It is the same on every rank, whatever the step."""
+        if self._first_good is not None:
+            return self._first_good
+        split = self._split
+        for row_id in range(min(split.index.num_rows, split.max_bad_rows + 2)):
+            try:
+                pick = Picks(np.array([row_id]), derive("probe"))
+                rows, _, arrays, bad = self._make(epoch, position, pick, isolate_crashes)
+            except EveryRowCrashes:
+                bad = {0: CRASHES}
+            if not bad:
+                kept = {} if split.sample_map else split.kept.batches(rows, size=1, steps=1)[0]
+                mixed = {"mix_label": arrays["label"]} if split.mix and "label" in arrays else {}
+                self._first_good = copy.deepcopy(kept | arrays | mixed)  # out of the memory that workers use again
+                return self._first_good
+        file, row = split.index.locate(row_id)
+        raise HeadraceError(f"Bad row {row} of {file}: {bad[0]}. So is every row before it; see data.max_bad_rows.")
 
     def _samples_at(
         self, epoch: int, positions: np.ndarray, *, isolate_crashes: bool, mends: bool = True
@@ -85,9 +111,9 @@ class RowSamples(SampleMaker):
         rows = self._gather(row_ids, positions, epoch=epoch)
         try:
             if isolate_crashes:
-                made = make_isolated(split.samples, rows, keys, allowed=split.max_bad_rows)
+                made = make_isolated(split.make, rows, keys, allowed=split.max_bad_rows)
             else:
-                made = split.samples.make(rows, keys)
+                made = split.make(rows, keys)
         except RowFailure as error:
             raise error.located(split.index, row_ids) from error
         arrays = {"row_id": row_ids, "valid": np.ones(len(row_ids), bool), **made.arrays}

@@ -29,6 +29,8 @@ class PackedSequences(SampleMaker):
         arrays = {"row_id": first_row_ids, "valid": first_row_ids >= 0}
         arrays |= {name: array.reshape(count, width) for name, array in flat.items()}
         keys = derive(split.seed, "sequence", epoch if split.training else 0, np.resize(positions, count))
+        if split.sample_map:
+            arrays = self._mapped_whole(split.sample_map, arrays, None, keys)
         return TicketSamples(arrays, keys, [{}] * steps, bad_rows)
 
     def _pack(self, epoch: int, positions: np.ndarray, pieces: Pieces, flat: Batch) -> dict[int, str]:

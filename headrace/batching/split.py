@@ -8,14 +8,19 @@ import numpy as np
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.batch_mix import BatchMix
 from headrace.batching.batch_steps import BatchSteps
+from headrace.batching.sample_map import SAMPLES, SampleMap
 from headrace.lake.index import Index
 from headrace.order.base import Order
 from headrace.order.batcher import Batcher
-from headrace.samples.base import Cost, Samples
+from headrace.order.draws import Keys
+from headrace.samples.base import Cost, Made, Samples
 from headrace.samples.kept_columns import KeptColumns
-from headrace.samples.tables import source_of
+from headrace.samples.rows import Rows
+from headrace.tables.indexed import source_of
 
 _BATCH_STEP_SECONDS = 0.001  # for each call
+_MAP_SECONDS = 200e-6  # for each sample, until it has been measured
+_NOT_MEASURED = Cost(0, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +37,8 @@ class Split:
     seed: int = 0
     sources: tuple[str, ...] = ()  # the names of all `data.sources`; validation may read only some
     mix: BatchMix | None = None
-    measured_bytes: int = 0  # of one finished sample, if the user's code decides that
+    sample_map: SampleMap | None = None
+    measured: Cost = _NOT_MEASURED  # of one finished sample, if the user's code decides that
     pads: bool = True  # whether every batch has the full size, or leaves out the rows that are not valid
 
     @property
@@ -51,17 +57,32 @@ class Split:
     @property
     def is_thread_safe(self) -> bool:
         """Whether threads of one process may build its batches at once."""
-        return self.samples.is_thread_safe and self.batch_steps.is_thread_safe
+        return not self.has_user_collate and self.batch_steps.is_thread_safe
 
     @property
     def has_user_collate(self) -> bool:
         """Whether `collate` may draw from the global generators, which must then be seeded for it."""
-        return not self.samples.is_thread_safe
+        return not self.samples.is_thread_safe or self.sample_map is not None
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether a batch's values are to reach the user just as the user's `collate` made them."""
+        return self.sample_map is not None and self.sample_map.keeps_values
+
+    @property
+    def maps_single_rows(self) -> bool:
+        """Whether `make` runs the user's `map`. A sample that is packed or mixed from several rows is mapped later."""
+        return self.sample_map is not None and not self.mix and not self.samples.packs_rows
+
+    def make(self, rows: Rows, keys: Keys) -> Made:
+        """Makes a sample of each row, and tells which rows are bad."""
+        made = self.samples.make(rows, keys)
+        return self.sample_map(made, rows, keys) if self.sample_map and self.maps_single_rows else made
 
     @property
     def narrow(self) -> tuple[str, ...]:
         """The arrays that are still to be widened when a batch is handed over. See `Samples.narrow`."""
-        return () if self.batch_steps else self.samples.narrow
+        return () if self.batch_steps or self.sample_map else self.samples.narrow
 
     @property
     def cost(self) -> Cost:
@@ -69,7 +90,9 @@ class Split:
         task, kept = self.samples.cost, self.kept.cost
         stored_bytes = int(self.order.group_bytes.sum()) // self.order.num_rows if self.keep else 0
         seconds = task.seconds + kept.seconds + _BATCH_STEP_SECONDS * len(self.batch_steps) / self.batcher.batch_size
-        return Cost(seconds, max(self.measured_bytes, task.bytes + max(kept.bytes, stored_bytes)) + 16)
+        if self.sample_map:
+            seconds = self.measured.seconds or seconds + _MAP_SECONDS
+        return Cost(seconds, max(self.measured.bytes, task.bytes + max(kept.bytes, stored_bytes)) + 16)
 
     @property
     def gil_share(self) -> float:
@@ -81,7 +104,7 @@ class Split:
     def padding(self) -> dict[str, Any]:
         """The padding value of each array, `row_id` included."""
         mixed = {"mix_label": self.samples.padding["label"]} if self.mix and "label" in self.samples.padding else {}
-        return {"row_id": -1, **self.samples.padding, **mixed}
+        return {"row_id": -1, SAMPLES: None, **self.samples.padding, **mixed}
 
     def sources_of(self, row_ids: np.ndarray) -> np.ndarray:
         """The offset in `sources` of each row's own, or −1 for padding."""

@@ -11,7 +11,7 @@ _UNKNOWN_BYTES = 2**23  # allowed for a block whose task cannot tell the size of
 
 def block_bytes(split: Split, *, steps: int, world_size: int) -> int:
     """A guess at the size of a built ticket of `steps` steps."""
-    extra = _HEADER_BYTES if split.samples.cost.bytes or split.measured_bytes else _UNKNOWN_BYTES
+    extra = _HEADER_BYTES if split.samples.cost.bytes or split.measured.bytes else _UNKNOWN_BYTES
     return steps * split.cost.bytes * split.batcher.rank_batch_size(world_size) + extra
 
 

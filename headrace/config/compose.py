@@ -23,12 +23,13 @@ from headrace import migrate
 from headrace.config.command_settings import Settings
 from headrace.config.mistakes import explain_hydra_error, explain_invalid_settings, refuse_unusable_settings
 from headrace.config.overrides import translate
+from headrace.config.pipeline_settings import FUNCTIONS, TAKE_OBJECTS, TRANSFORM_LISTS
 from headrace.config.shipped import built_in_targets, defaults
 from headrace.errors import HeadraceError
 from headrace.imports import application
 from headrace.urls import redact_url
 
-TRANSFORM_LISTS = ("augment", "val_augment", "views", "batch_steps")
+_MEAN_RAW = ("map", "collate", "fields")  # with any of these, `task=auto` is raw
 _BEFORE_PACKAGE_LINE = re.compile(r"\A\ufeff?(?:(?:---.*|#.*)?\n)*?(?=#\s*@package)")
 
 
@@ -49,19 +50,39 @@ def load_settings(
     if folder and str(folder) not in sys.path:
         sys.path.append(str(folder))  # a user's modules may lie beside their configs
     values = values or {}
-    transforms = {key: values[key] for key in TRANSFORM_LISTS if key in values}  # may hold what OmegaConf cannot
-    plain = {key: _as_config_value(key, value) for key, value in values.items() if key not in transforms}
+    objects = {key: values[key] for key in TAKE_OBJECTS if key in values}  # which OmegaConf could not hold
+    plain = {key: _as_config_value(key, value) for key, value in values.items() if key not in objects}
     overrides = [overrides] if isinstance(overrides, str) else overrides
     composed = _compose(overrides, plain, folder, config_name.removesuffix(".yaml"))
+    if _is_left_to_us(composed.get("task")) and any((composed | objects).get(key) for key in _MEAN_RAW):
+        overrides = [own for own in overrides if own != "task=auto"]
+        composed = _compose(["task=raw", *overrides], plain, folder, config_name.removesuffix(".yaml"))
     if isinstance(size := composed.get("image_size"), list) and len(size) == 2:
         composed |= {key: _with_sides(composed[key], size) for key in TRANSFORM_LISTS if key in composed}
-    composed |= transforms
+    composed |= objects
+    if _takes_whole_rows(composed):
+        composed["data"]["keep"] = ["*"]
     try:
         settings = Settings.model_validate(composed)
     except ValidationError as error:
         raise HeadraceError(redact_url(explain_invalid_settings(error, composed))) from None
     refuse_unusable_settings(composed)
     return settings
+
+
+def _is_left_to_us(task: Any) -> bool:
+    """Takes the mark of `task=auto` off a composed task. Tells whether it had one, and is still the default."""
+    if not (isinstance(task, dict) and task.pop("is_auto", False) and isinstance(task.get("samples"), dict)):
+        return False
+    return (task["name"], task["samples"].get("_target_")) == ("classify", built_in_targets("classify")["samples"])
+
+
+def _takes_whole_rows(composed: dict[str, Any]) -> bool:
+    """Whether the user has functions, but has named nothing for them to read."""
+    task, data = composed.get("task"), composed.get("data")
+    if not (isinstance(task, dict) and isinstance(data, dict)) or data.get("keep") or composed.get("fields"):
+        return False
+    return task.get("name") == "raw" and any(composed.get(key) for key in FUNCTIONS)
 
 
 def _with_sides(value: Any, size: list[int]) -> Any:
@@ -91,7 +112,7 @@ def _as_config_value(key: str, value: Any) -> Any:
     except TypeError:
         raise HeadraceError(
             f"{key} may hold only numbers, text, paths, lists and dicts. Name your own code with a `_target_`; "
-            f"only {', '.join(TRANSFORM_LISTS)} take objects."
+            f"only {', '.join(TAKE_OBJECTS)} take objects."
         ) from None
 
 

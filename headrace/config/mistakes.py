@@ -9,7 +9,7 @@ from hydra.errors import MissingConfigException
 from pydantic import ValidationError
 
 from headrace.config.numbers import NOT_A_NUMBER
-from headrace.config.pipeline_settings import SourceTable
+from headrace.config.pipeline_settings import FUNCTIONS, SourceTable
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError, suggest
 from headrace.migrate import MOVED_TARGETS
@@ -27,6 +27,8 @@ _LIST_OF_TRANSFORMS = "must list transforms, like [{_target_: torchvision.transf
 _EXPECTED = {
     **{key: f"{key} {_LIST_OF_TRANSFORMS}" for key in ("augment", "val_augment", "snapshot.steps")},
     "batch_steps": "batch_steps must list functions, like [{_target_: my_module.my_step}].",
+    **{key: f"{key} must be one function, such as my_module.my_function." for key in FUNCTIONS},
+    "fields": "fields must give each field a name, like {image: {_target_: headrace.fields.Image}}.",
     "data.classes": "data.classes must list each class once, like [cat,dog]. Quote a name such as 'no' or 'true'.",
     "data.fill_value": "data.fill_value=VALUE must be a number, nan or inf.",
     "data.image_shape": "data.image_shape must be [height,width,channels], with 1, 3 or 4 channels.",

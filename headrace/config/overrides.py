@@ -23,6 +23,7 @@ _LIST_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\s][^,]*""")
 # These sections accept keys that no config lists, without a leading plus.
 _OPEN_SECTIONS = re.compile(
     r"(storage\.options|model\.args|pack\.types|logging\.wandb_args)(\..+)?|(optimizer|schedule|task\.samples|task\.objective)\..+"
+    r"|fields(\..+)?|(prepare|map|val_map|collate)\..+"
     r"|data\.sources(\..+)?|data\.columns\.(text_pair|prompt|response|messages|mask)"
 )
 # A list or dict typed for one of these replaces what its config group gave.

@@ -18,6 +18,7 @@ from headrace.config.section import (
     Auto,
     Classes,
     Cpus,
+    Function,
     Location,
     Locations,
     NameOrFolder,
@@ -27,6 +28,10 @@ from headrace.config.section import (
     Steps,
     Target,
 )
+
+TRANSFORM_LISTS = ("augment", "val_augment", "views", "batch_steps")
+FUNCTIONS = ("prepare", "map", "val_map", "collate")
+TAKE_OBJECTS = (*TRANSFORM_LISTS, *FUNCTIONS, "fields")  # the settings that a script may give its own objects
 
 _BOX_FORMAT_ALIASES = {"xywh": "coco", "xyxy": "voc", "pascal_voc": "voc"}
 
@@ -281,7 +286,7 @@ class PipelineSettings(Section):
     """All that is needed to build batches, without the settings of a model or of training."""
 
     outside_recipe = (
-        *("image_size", "augment", "val_augment", "views", "text"),  # a task records those that it reads
+        *("image_size", "augment", "val_augment", "views", "text", "fields"),  # a task records those that it reads
         *("cache", "storage", "engine", "ray"),
     )
 
@@ -292,6 +297,11 @@ class PipelineSettings(Section):
     augment: Steps
     val_augment: Steps | None
     views: Annotated[int, Field(ge=2)] | Annotated[tuple[Steps, ...], Field(min_length=2)]
+    fields: dict[str, Target]
+    prepare: Function | None
+    map: Function | None
+    val_map: Function | None
+    collate: Function | None
     batch_mix: BatchMix
     batch_steps: tuple[Target, ...]
     text: Text

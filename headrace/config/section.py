@@ -73,6 +73,8 @@ NameOrFolder = Annotated[str, AfterValidator(_folder_or_name)]
 Size = Annotated[int, BeforeValidator(TypeAdapter(ByteSize).validate_python)]  # bytes; accepts text like 512MiB
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 Target = dict[str, Any]  # `_target_` and its arguments
+# A function of the user's. Its dotted name stands for a target without arguments.
+Function = Annotated[Target, BeforeValidator(lambda own: {"_target_": own} if isinstance(own, str) else own)]
 Transform = Annotated[Target, AfterValidator(_with_library_numbers)]
 Steps = Annotated[tuple[Transform, ...], BeforeValidator(_unwrap_compose)]  # a list of transforms
 Auto = Literal["auto"]

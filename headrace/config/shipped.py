@@ -17,7 +17,7 @@ def defaults() -> dict[str, Any]:
 def built_in_task(name: object) -> dict[str, Any] | None:
     """The section `task` that `task=NAME` gives, or None if Headrace has no such task."""
     for path in application.folder("conf").glob("task/*.yaml"):
-        if path.stem == name:
+        if path.stem == name != "auto":
             config = yaml.safe_load(path.read_text())
             return defaults()["task"] | config.get("task", config)
     return None

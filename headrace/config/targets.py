@@ -23,11 +23,17 @@ _RESERVED_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", INSTANCE)
 _SOURCE_DIGITS = 12
 
 
-def live_target(function: Any) -> Target:
-    """The target for an object of the user's script. Its fingerprint is taken here, before any call can change it."""
-    transform = Transform.of(function)
-    _ = transform.fingerprint
+def held(own: Any) -> Target:
+    """The target for an object of the user's script."""
+    transform = Transform.of(own)
     return {"_target_": transform.name, INSTANCE: transform}
+
+
+def live_target(function: Any) -> Target:
+    """As `held`, for a function. Its fingerprint is taken here, before any call can change it."""
+    target = held(function)
+    _ = target[INSTANCE].fingerprint
+    return target
 
 
 def instance(target: Target) -> Any:
@@ -60,15 +66,16 @@ def resolve(target: Target, setting: str) -> Any:
         ) from None
 
 
-def instantiate(target: Target, setting: str, *first: Any) -> Any:
+def instantiate(target: Target, setting: str, *first: Any, factory: Any = None) -> Any:
     """Builds a target, and any targets among its arguments. Errors quote `setting`.
 
     A class gives an instance. A function, or a class with `_partial_`, gives a `partial` with the arguments bound. If
-    `first` is given, the target is always called, with those as its positional arguments.
+    `first` is given, the target is always called, with those as its positional arguments. `factory` is called in
+    place of what the target names.
     """
     if INSTANCE in target:
         return instance(target)
-    factory = resolve(target, setting)
+    factory = factory or resolve(target, setting)
     kwargs = {key: _instantiate_nested(value, setting) for key, value in arguments(target).items()}
     try:
         kwargs = as_declared(factory, kwargs)

@@ -179,6 +179,10 @@ class ImageWithBoxes(Image):
         counts = {"clipped_boxes": boxes.clipped, "dropped_boxes": boxes.dropped}
         return Made(images | arrays | counts, bad_boxes | bad_images)
 
+    @derived
+    def ragged(self) -> tuple[str, ...]:
+        return tuple(name for pair in _ARRAYS.items() for name in pair if name in self.padding)
+
     def collate(self, batch: Batch) -> Batch:
         """Trims the padding to the row that has the most boxes in this rank's batch."""
         for boxes, labels in _ARRAYS.items():

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -32,7 +33,8 @@ from headrace.imports import application
 from headrace.kernel import jpeg, library
 from headrace.lake.index import Index
 from headrace.order.draws import Keys, derive
-from headrace.samples.base import Cost, Made, RowFailure, SplitTable
+from headrace.samples.base import Cost, Made, Normalization, RowFailure, SplitTable
+from headrace.samples.child import ChildDied, result_in_child
 from headrace.samples.rows import Rows
 from headrace.urls import redact_url
 
@@ -82,6 +84,7 @@ class Image(Field):
     augmenters: list[Augmenter] = found()  # one for each view
     size: tuple[int, int] = found()  # the height and width that come out
     normalize: Normalize = found()
+    asks_for_floats: bool = found(False)  # whether the list ends with the steps that `normalize` stands for
     transforms: Transforms = found(())  # this split's, up to the normalisation
     validation_transforms: Transforms = found(())
 
@@ -123,7 +126,7 @@ class Image(Field):
 
     def with_transforms(self, table: SplitTable, key: str, transforms: Transforms, read: Reader | None = None) -> Self:
         """The second step: builds the transforms of the setting `key`, and finds the size that they give."""
-        listed, normalize = split_off_normalize(expanded(transforms, key), key)
+        listed, normalize = split_off_normalize(given := expanded(transforms, key), key)
         entries = read(next(table.read_in_order(1))[1])[0].entries if read else ()
         if "bboxes" not in entries and any(map(origin.needs_boxes, listed)):
             raise HeadraceError(f"{key} crops around boxes, which only task=detect has. Choose another.")
@@ -132,7 +135,8 @@ class Image(Field):
         if self.decode == "device":
             device_decode.check(augmenter, key)
         size = augmenter.known_size() or self._probe_size(table, augmenter, read)
-        return replace(self, augmenters=[augmenter], size=size, transforms=listed, normalize=normalize)
+        learned: dict[str, Any] = {"size": size, "normalize": normalize, "asks_for_floats": len(listed) < len(given)}
+        return replace(self, augmenters=[augmenter], transforms=listed, **learned)
 
     def with_validation(self, training: Self | None) -> Self:
         """The third step: settles what both splits share, which validation takes from training."""
@@ -176,14 +180,23 @@ class Image(Field):
 
     def _probe_size(self, table: SplitTable, augmenter: Augmenter, read: Reader | None) -> tuple[int, int]:
         """Finds the output size by transforming the first good row. That also checks the transforms before a launch."""
+
+        def size_or_reason(rows: Rows) -> tuple[int, int] | str:
+            ((_, image),) = augmenter.each(
+                self.cells(rows), derive("probe", np.arange(1)), read(rows)[0] if read else None
+            )
+            return (image.shape[0], image.shape[1]) if isinstance(image, np.ndarray) else str(image)
+
         reason = ""
         for first, rows in table.read_in_order(1):
             try:
-                keys = derive("probe", np.arange(len(rows)))
-                for _, image in augmenter.each(self.cells(rows), keys, read(rows)[0] if read else None):
-                    if isinstance(image, np.ndarray):
-                        return image.shape[0], image.shape[1]
-                    reason = reason or str(image)
+                probe = partial(size_or_reason, rows)
+                outcome = result_in_child(probe) if augmenter.per_image_transforms else probe()
+                if not isinstance(outcome, str):
+                    return outcome
+                reason = reason or outcome
+            except ChildDied as error:
+                reason = reason or f"when it is transformed, {error}"
             except RowFailure as error:
                 raise error.located(table.index, np.array([first])) from None
             if first >= max(_PROBED_ROWS, self.max_bad_rows):
@@ -284,3 +297,7 @@ class Image(Field):
         # A model that has met no 16-bit image leaves their bits open. All sources must state the same facts.
         bits = self.bits if self.knows_bits or self.is_of_a_source else None
         return facts | {"decoding": {"fast_path": self.fast_path, "image_bits": bits}}
+
+    def normalizations(self) -> dict[str, Normalization]:
+        names = self.facts().get("views", [self.name])
+        return dict.fromkeys(names, Normalization(*self.normalize, self.asks_for_floats))

@@ -12,11 +12,13 @@ from headrace.config.numbers import as_declared
 from headrace.errors import HeadraceError
 from headrace.fields.base import Field
 from headrace.fields.image import Image, Reader
-from headrace.order.draws import Keys
-from headrace.samples.base import Batch, Context, Cost, Made, Runs, Samples
+from headrace.order.draws import Keys, derive
+from headrace.samples.base import Batch, Context, Cost, Made, Normalization, Runs, Samples
 from headrace.samples.rows import Rows
 
 SomeField = TypeVar("SomeField", bound=Field)
+
+_LEAST_SECONDS, _LEAST_GIL_SHARE = 0.05e-6, 0.1  # of picking a row, which is all that a task without fields does
 
 
 def configured(field: SomeField, context: Context) -> SomeField:
@@ -84,9 +86,13 @@ class FieldSamples(Samples):
         self.padding |= own_padding  # a subclass may make arrays of its own
         self.narrow += tuple(name for field in fields for name in field.narrow if name not in self.narrow)
         self.counters += tuple(name for field in fields for name in field.counters if name not in self.counters)
-        self.cost = Cost(sum(field.cost.seconds for field in fields), sum(field.cost.bytes for field in fields))
-        self.gil_share = max(field.gil_share for field in fields)
-        self.hint_bytes = max(field.hint_bytes for field in fields)
+        self.ragged += tuple(name for field in fields for name in field.ragged)
+        seconds = max(_LEAST_SECONDS, sum(field.cost.seconds for field in fields))
+        self.cost = Cost(seconds, sum(field.cost.bytes for field in fields))
+        self.gil_share = max((field.gil_share for field in fields), default=_LEAST_GIL_SHARE)
+        self.hint_bytes = max((field.hint_bytes for field in fields), default=0)
+        if sum(bool(field.hint_bytes) for field in fields) > 1:
+            self.hint_bytes = 0  # a row has room for one field's
         self.is_bucketed = any(field.is_bucketed for field in fields)
         self.is_thread_safe = self.is_thread_safe and all(field.is_thread_safe for field in fields)
         self.images = self.fields.get("image")
@@ -106,7 +112,12 @@ class FieldSamples(Samples):
         return tuple(name for field in cls.fields.values() for name in field.with_columns(named).columns_if_present())
 
     def make(self, rows: Rows, keys: Keys) -> Made:
-        return reduce(or_, (field.make(rows, keys) for field in self.fields.values()), Made({}, {}))
+        """Fields of one kind would draw alike from the same keys, so each after the first gets keys of its own."""
+        made, kinds = Made({}, {}), set()
+        for name, field in self.fields.items():
+            made |= field.make(rows, derive(keys, "field", name) if type(field) in kinds else keys)
+            kinds.add(type(field))
+        return made
 
     def collate(self, batch: Batch) -> Batch:
         for field in self.fields.values():
@@ -134,6 +145,16 @@ class FieldSamples(Samples):
 
     def facts(self) -> dict[str, Any]:
         return _merged({name: field.facts() for name, field in self.fields.items()})
+
+    def normalizations(self) -> dict[str, Normalization]:
+        of_fields = {name: own for field in self.fields.values() for name, own in field.normalizations().items()}
+        stated = super().normalizations()  # in `facts`, which a subclass may override, for the first field's images
+        if next(iter(of_fields), None) in stated:
+            stated = {
+                name: of_fields.get(name, own)._replace(mean=own.mean, std=own.std) for name, own in stated.items()
+            }
+            return of_fields | stated
+        return of_fields or stated
 
 
 def _merged(by_field: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -60,6 +60,10 @@ class Text(Tokens):
         return padding | ({"token_type_ids": 0} if self.pair else {})
 
     @derived
+    def ragged(self) -> tuple[str, ...]:
+        return tuple(self.padding)
+
+    @derived
     def narrow(self) -> tuple[str, ...]:
         return tuple(name for name in self.padding if name != "attention_mask")
 

@@ -1,6 +1,7 @@
 """Copies batches to the device, and can fetch the next one while the model works on the current one."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 
 from headrace import forks
 from headrace.background import in_background
+from headrace.batching.values import each_leaf, updated
 from headrace.images.device_decode import SOURCE, VIEW
 from headrace.loader.images import decode_on_device
 from headrace.samples.base import Batch
 
 Tensors = dict[str, Any]  # a batch on the device; columns that are not numbers stay NumPy arrays
 _ALIGNMENT = 64  # bytes, as in Torch's own allocator
+_ADDED = ("row_id", "valid", "source")
 
 
 def without_blank_rows(batch: Batch) -> Batch:
@@ -24,11 +27,13 @@ def without_blank_rows(batch: Batch) -> Batch:
     valid = batch.get("valid")
     if valid is None or valid.all() or not valid.any():
         return batch
+    if not all(isinstance(value, np.ndarray) for value in batch.values()):
+        return batch  # the user's functions have made it, of real samples alone
     rows = np.arange(len(valid))
     rows[~valid] = np.resize(rows[valid], (~valid).sum())
-    per_row_names = {name for name, array in batch.items() if array.shape[:1] == valid.shape}
+    per_row_names = {name for name, own in batch.items() if own.shape[:1] == valid.shape}
     per_row_names -= {name for name in batch if f"{name}_offsets" in batch}  # the values of `data.lists=offsets`
-    return batch | {name: batch[name][rows] for name in per_row_names - {"valid", "row_id"}}
+    return updated(batch, {name: batch[name][rows] for name in per_row_names - {"valid", "row_id"}})
 
 
 def _to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -47,12 +52,29 @@ def _to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return staged.to(device, non_blocking=True)
 
 
-def as_tensors(batch: Batch, device: torch.device, image_size: int | list[int] | None = None) -> Tensors:
-    """Turns a batch's numeric arrays into tensors on the device.
+def _on_device(value: Any, device: torch.device, *, converts_arrays: bool) -> Any:
+    if isinstance(value, np.ndarray):
+        return _to_tensor(value, device) if converts_arrays and value.dtype.kind in "buifc" else value
+    if torch.is_tensor(value) and device.type != "cpu":
+        return (value.pin_memory() if device.type == "cuda" and value.is_cpu else value).to(device, non_blocking=True)
+    return value
 
-    With `loader.decode=device` the images arrive encoded, and are decoded here into an `image` of `image_size`.
+
+def as_tensors(
+    batch: Batch, device: torch.device, image_size: int | list[int] | None = None, *, keeps_values: bool = False
+) -> Tensors:
+    """Turns a batch's numeric arrays into tensors, and moves all tensors to the device, however deeply they are nested.
+
+    With `keeps_values`, only the arrays that Headrace has added become tensors. With `loader.decode=device` the images
+    arrive encoded, and are decoded here into an `image` of `image_size`.
     """
-    tensors: Tensors = {name: _to_tensor(a, device) if a.dtype.kind in "buif" else a for name, a in batch.items()}
+    tensors = updated(batch, {})
+    for name, value in batch.items():
+        converts_arrays = not keeps_values or name in _ADDED
+        if isinstance(value, np.ndarray):
+            tensors[name] = _on_device(value, device, converts_arrays=converts_arrays)
+        elif converts_arrays or device.type != "cpu":
+            tensors[name] = each_leaf(partial(_on_device, device=device, converts_arrays=converts_arrays), value)
     if SOURCE in batch and image_size:
         del tensors[SOURCE], tensors[VIEW]
         tensors["image"] = decode_on_device(batch[SOURCE], batch[VIEW], device, image_size)
@@ -89,8 +111,11 @@ def converted(
     while (tensors := upcoming.result()) is not None:
         main_stream = device_module.current_stream(device)
         main_stream.wait_stream(side_stream)
-        for tensor in tensors.values():
-            if torch.is_tensor(tensor) and tensor.is_cuda:
-                tensor.record_stream(main_stream)  # or the side stream might reuse its memory while the model reads it
+        each_leaf(partial(_record, main_stream), tensors)
         upcoming = in_background(fetch)
         yield tensors
+
+
+def _record(stream: Any, value: Any) -> None:
+    if torch.is_tensor(value) and value.is_cuda:
+        value.record_stream(stream)  # or the side stream might reuse its memory while the model reads it

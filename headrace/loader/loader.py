@@ -2,9 +2,7 @@
 
 import copy
 import logging
-import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -15,16 +13,13 @@ import torch
 from torch import distributed
 
 from headrace.batching.bad_rows import BadRowLog, BadRowRecord
-from headrace.batching.stage_times import STARVED_SHARE, data_verdict
 from headrace.engine import local_engine
 from headrace.errors import HeadraceError
-from headrace.loader.device import Tensors, as_tensors, converted
+from headrace.loader.device import Tensors
 from headrace.loader.gpus import why_unusable
-from headrace.loader.images import Normalizer
 from headrace.loader.lightning import load_pending_state
+from headrace.loader.running import Running
 from headrace.local import launcher
-from headrace.local.stream import RankStream
-from headrace.samples.base import Batch
 
 log = logging.getLogger("headrace")
 Result = TypeVar("Result")
@@ -67,7 +62,7 @@ class Loader:
         self._loop: object | None = None  # stands for the open loop that `_step` follows
         self._is_just_loaded = False  # whether a state has been loaded since a loop last found its place
         self._bad_row_log = BadRowLog(pipe.settings.data.max_bad_rows)
-        self._running: _Running | None = None
+        self._running: Running | None = None
         self._verdict = "No batch has been taken yet."
 
     def __len__(self) -> int:
@@ -233,7 +228,7 @@ class Loader:
             )
         return found if self._rank is None else launcher.World(self._rank, found.size)
 
-    def _running_from(self, step: int) -> "_Running":
+    def _running_from(self, step: int) -> Running:
         if not (self._running and self._running.is_ours() and self._running.step == step):
             self.close()
             # Checked no sooner, since it starts CUDA, after which FSDP would not choose each rank's GPU.
@@ -243,7 +238,7 @@ class Loader:
             engine, split = local_engine(pipe.settings, pipe.storage), replace(pipe.split, pads=self._pad)
             endless = replace(pipe.step_range(), start_step=step, stop_step=sys.maxsize)
             stream = engine.open_stream([split], endless, self._world(), count_bad_rows=count, workers=self._workers)
-            self._running = _Running(stream, step, pipe, self._device, normalize=self._normalize)
+            self._running = Running(stream, step, pipe, self._device, normalize=self._normalize)
         return self._running
 
 
@@ -260,44 +255,3 @@ def _checked_device(device: torch.device | str | int | None) -> torch.device:
 def _count_and_tell(bad_row_log: BadRowLog, bad_rows: list[BadRowRecord]) -> None:
     for bad in bad_row_log.add(bad_rows):
         log.warning(f"Bad row {bad.row} of {bad.file} is left out: {bad.reason}.")
-
-
-class _Running:
-    """A running stream whose batches are being turned into tensors, and the clock of the loop that takes them."""
-
-    def __init__(self, stream: RankStream, step: int, pipe: Any, device: torch.device, *, normalize: bool) -> None:
-        self.stream, self.step, self._settings, self._pid = stream, step, pipe.settings, os.getpid()
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
-        facts = pipe.split.samples.facts()
-        normalizer = Normalizer(facts["mean"], facts["std"]) if normalize and "mean" in facts else None
-
-        def convert(batch: Batch) -> Tensors:
-            tensors = as_tensors(batch, device, facts.get("image_size"))
-            for name in facts.get("views", ["image"]):
-                if normalizer and name in tensors:
-                    tensors[name] = normalizer.contiguous(tensors[name])
-            return tensors
-
-        self._batches = converted(stream, convert, device, ahead=device.type == "cuda")
-        self._first_at = self._last_at = self._wait_seconds = 0.0
-
-    def is_ours(self) -> bool:
-        """False in a forked child, which has a copy of this but none of its threads or workers."""
-        return self._pid == os.getpid()
-
-    def take(self) -> Tensors:
-        began = time.perf_counter()
-        batch = next(self._batches)
-        self.step, self._last_at = self.step + 1, time.perf_counter()
-        if self._first_at:  # the wait for the first batch is start-up
-            self._wait_seconds += self._last_at - began
-        else:
-            self._first_at = self._last_at
-        return batch
-
-    def verdict(self) -> str:
-        stage_times = self.stream.stage_times()
-        share = self._wait_seconds / (self._last_at - self._first_at or 1)
-        conclusion = data_verdict(stage_times, self._settings) if share > STARVED_SHARE else "Your loop sets the pace."
-        return f"Your loop waited for data for {share:.0%} of its time.\n{stage_times}\n{conclusion}"

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from headrace.batching.values import pickled
 from headrace.local.channel import memory_file
 
 _SMALLEST_BYTES = 2**20  # of a block; smaller arrays are copied, so that a label that is kept pins no images
@@ -110,7 +111,7 @@ class Lender:
             arrays.append(found)
             return False
 
-        content = pickle.dumps(result, protocol=5, buffer_callback=stays_in_pickle)
+        content = pickled(result, buffer_callback=stays_in_pickle)
         offsets = np.cumsum([0, *(-(-len(view) // _ALIGNMENT) * _ALIGNMENT for view in loose.values())]).tolist()
         copies = self.allocate(max(offsets[-1], _SMALLEST_BYTES)).data if loose else memoryview(b"")
         for (place, view), offset in zip(loose.items(), offsets, strict=False):

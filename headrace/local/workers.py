@@ -25,12 +25,12 @@ from headrace import forks
 from headrace.background import in_background
 from headrace.batching.crash_isolation import check_retries
 from headrace.batching.engine import Work
-from headrace.batching.threads import limit_library_threads
 from headrace.errors import HeadraceError
 from headrace.local.channel import Channel, not_inherited
 from headrace.local.row_store import HostGone
 from headrace.local.shared_arrays import Borrower, Lender, Packed
 from headrace.samples import buffers, stage_clock
+from headrace.samples.threads import limit_library_threads
 
 log = logging.getLogger("headrace")
 

@@ -24,8 +24,8 @@ from headrace.pipeline import accounts, idle_settings, transform_costs, window_s
 from headrace.pipeline.orders import estimated_arrangement
 from headrace.pipeline.splits import build_samples, build_splits
 from headrace.samples import classes as class_lists
-from headrace.samples.tables import Tables, check_splits, kept_apart, tables_of
-from headrace.samples.task_columns import selections, task_class
+from headrace.tables.indexed import Tables, check_splits, kept_apart, tables_of
+from headrace.tables.task_columns import selections, task_class
 from headrace.urls import redact_url
 
 _LISTED_PARTITION_VALUES = 12

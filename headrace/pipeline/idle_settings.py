@@ -12,7 +12,7 @@ from headrace.config.section import Section
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError, suggest
 from headrace.imports import application
-from headrace.samples.task_columns import columns_read, joins_documents, task_class
+from headrace.tables.task_columns import columns_read, joins_documents, task_class
 
 log = logging.getLogger("headrace")
 
@@ -48,6 +48,8 @@ def check(settings: PipelineSettings, *, has_validation: bool) -> None:
     if task.declares_inputs and "data.image_root" not in taken:
         rooted = [source for source, own in settings.data.sources.items() if own.image_root]
         idle |= {f"data.sources.{source}.image_root": name for source in rooted}
+    if settings.val_map and not has_validation:
+        idle["val_map"] = "no validation rows"
     idle |= {key: cause for key, cause in _switched_off(settings, name) if is_changed(settings, key)}
     for key, cause in idle.items():
         log.warning(f"{key} has no effect with {cause}.")

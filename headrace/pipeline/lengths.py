@@ -23,7 +23,7 @@ from headrace.pipeline.recipe import fingerprints, recorded
 from headrace.progress_bar import bar
 from headrace.samples.base import Samples
 from headrace.samples.rows import Rows
-from headrace.samples.task_columns import columns_read
+from headrace.tables.task_columns import columns_read
 
 _VERSION = 1  # of how lengths are counted; part of their key in the cache
 _SLICE_ROWS = 1024

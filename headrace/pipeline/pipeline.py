@@ -29,7 +29,7 @@ from headrace.pipeline.resume import Refusal, accepted
 from headrace.pipeline.splits import build_splits
 from headrace.pipeline.timeline import Phase, Timeline
 from headrace.samples.base import Batch, widened
-from headrace.samples.tables import Tables, index_tables, newest, still_valid
+from headrace.tables.indexed import Tables, index_tables, newest, still_valid
 
 if TYPE_CHECKING:
     import torch

@@ -10,7 +10,7 @@ from typing import Any
 from headrace.config.pipeline_settings import PipelineSettings, SourceTable
 from headrace.config.section import Section
 from headrace.config.targets import recipe_entries
-from headrace.samples.task_columns import columns_read, joins_documents, selections, task_class
+from headrace.tables.task_columns import columns_read, joins_documents, selections, task_class
 from headrace.urls import redact_settings
 
 _OF_EACH_TABLE = {*SourceTable.model_fields, "val_fraction"}
@@ -29,6 +29,7 @@ def table_recipe(settings: PipelineSettings) -> dict[str, Any]:
     recipe = {key: value for key, value in recipe.items() if key.removeprefix("data.") not in _OF_EACH_TABLE}
     for own in settings.each_table():
         recipe |= _of_table(own)
+    recipe["fields"] = {name: str(own.get("_target_")).rpartition(".")[2] for name, own in settings.fields.items()}
     if not joins_documents(settings):
         del recipe["shuffle.sequences"]
     return recipe

@@ -18,7 +18,7 @@ from headrace.order.base import NEVER, Order, Progress
 from headrace.order.lanes import FEWEST_LANE_SAMPLES
 from headrace.pipeline.timeline import Phase
 from headrace.samples import classes
-from headrace.samples.tables import Tables, check_splits, index_splits, join_sources, newest, source_of
+from headrace.tables.indexed import Tables, check_splits, index_splits, join_sources, newest, source_of
 
 log = logging.getLogger("headrace")
 

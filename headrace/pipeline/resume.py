@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError
 from headrace.imports import application
 from headrace.pipeline.recipe import fingerprints, without_nan
 from headrace.pipeline.timeline import Timeline
-from headrace.samples.task_columns import joins_documents
+from headrace.tables.task_columns import joins_documents
 from headrace.urls import redact_settings
 
 # The other `auto` settings keep their usual value, or stop a run for which it is wrong.

@@ -22,7 +22,7 @@ def _check_group(groups: list[tuple[Split, int]], storage: Storage, number: int,
     """The work of the table job: makes a sample of every row in `groups[number]`, and returns the bad rows."""
     split, group = groups[number]
     table, bad_rows = Source(split.index, storage).read(group), []
-    make = partial(make_isolated, split.samples, allowed=_SLICE_ROWS) if isolate else split.samples.make
+    make = partial(make_isolated, split.make, allowed=_SLICE_ROWS) if isolate else split.make
     for start in range(0, table.num_rows, _SLICE_ROWS):
         rows = Rows.of(table.slice(start, _SLICE_ROWS))
         row_ids = split.order.table.starts[group] + start + np.arange(len(rows))

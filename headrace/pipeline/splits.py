@@ -18,14 +18,15 @@ from headrace.lake import cache_size
 from headrace.lake.storage import Storage
 from headrace.order.batcher import Batcher
 from headrace.pipeline import idle_settings, window_size
+from headrace.pipeline.functions import sample_map
 from headrace.pipeline.lengths import with_lengths
 from headrace.pipeline.orders import Table, training_batcher, validation_batcher
 from headrace.pipeline.timeline import Phase
 from headrace.samples.base import Context, Samples
 from headrace.samples.kept_columns import KeptColumns
-from headrace.samples.tables import Tables, each_source, join_sources, source_of
-from headrace.samples.task_columns import kept_fields, stored_classes, task_class
 from headrace.snapshot.build import snapshot_tables
+from headrace.tables.indexed import Tables, each_source, join_sources, source_of
+from headrace.tables.task_columns import columns_read, kept_fields, stored_classes, task_class
 
 log = logging.getLogger("headrace")
 
@@ -67,7 +68,7 @@ def build_splits(
     if validation:
         splits.append(_split(settings, validation, validation_batcher(settings, storage, validation), training=False))
     _check_sizes(settings, splits)
-    return settings, [replace(splits[0], measured_bytes=trial.bytes_of_a_sample(splits[0], storage)), *splits[1:]]
+    return settings, [replace(splits[0], measured=trial.cost_of_a_sample(splits[0], storage)), *splits[1:]]
 
 
 def _as_read(settings: PipelineSettings, storage: Storage, tables: Tables) -> tuple[Tables, list[Samples]]:
@@ -94,18 +95,21 @@ def build_samples(
             training=built[0] if built else None,
             source=source.indexes[number] if source else None,
         )
-        built.append(instantiate(settings.task.samples, "task.samples", context))
+        built.append(instantiate(settings.task.samples, "task.samples", context, factory=task_class(settings)))
     return built
 
 
 def _split(settings: PipelineSettings, tables: Mapping[str, Table], batcher: Batcher, *, training: bool) -> Split:
     (index,) = join_sources(settings, {key: Tables([own.index], [], []) for key, own in tables.items()}).indexes
     samples = BySource({key: own.task for key, own in tables.items()}) if settings.data.sources else tables[""].task
+    read = {name for own in settings.each_table() for name in [*own.data.columns.values(), *columns_read(own).values()]}
+    kept = KeptColumns(kept_fields(settings, index), settings.data, read)
     return Split(
         index=index,
         batcher=batcher,
         samples=samples,
-        kept=KeptColumns(kept_fields(settings, index), settings.data),
+        kept=kept,
+        sample_map=sample_map(settings, samples, kept, training=training),
         batch_steps=BatchSteps(settings.batch_steps),
         training=training,
         max_bad_rows=settings.data.max_bad_rows,

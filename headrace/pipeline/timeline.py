@@ -15,7 +15,7 @@ from headrace.lake.index import Index
 from headrace.lake.labels import Label
 from headrace.lake.saved_index import load_indexes, save_indexes
 from headrace.order.base import Progress
-from headrace.samples.tables import Tables
+from headrace.tables.indexed import Tables
 
 VERSION = 2
 _KEYS = {"version", "step", "split", "recipe", "classes", "indexes"}

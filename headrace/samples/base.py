@@ -1,6 +1,6 @@
 """The interface that a task implements to turn rows into batches."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from headrace.lake.labels import Label
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.draws import Keys
+from headrace.samples.functions import SampleFunctions
 from headrace.samples.rows import Rows
 
 IGNORED = -100  # a label that no loss counts, as in Torch and transformers
@@ -24,7 +25,8 @@ Batch = dict[str, np.ndarray]  # arrays by name; the first axis runs over the sa
 
 def widened(batch: Batch, narrow: Iterable[str]) -> Batch:
     """The batch with the arrays named in `narrow` cast to int64, as its user gets it. See `Samples.narrow`."""
-    return batch | {name: batch[name].astype(np.int64, copy=False) for name in narrow}
+    wide = {name: batch[name].astype(np.int64, copy=False) for name in narrow}
+    return batch | wide if wide else batch
 
 
 class Cost(NamedTuple):
@@ -32,6 +34,14 @@ class Cost(NamedTuple):
 
     seconds: float  # to make it
     bytes: int  # of its arrays; 0 if unknown
+
+
+class Normalization(NamedTuple):
+    """How the loader turns an array of uint8 images into floats. `mean` and `std` are on the scale 0..1."""
+
+    mean: Sequence[float]
+    std: Sequence[float]
+    is_asked_for: bool = False  # whether the user's own list of transforms ends with it
 
 
 class Made(NamedTuple):
@@ -74,6 +84,9 @@ class RowFailure(Exception):
     def __init__(self, place: int, setting: str, reason: str) -> None:
         super().__init__(reason)
         self.place, self.setting = place, setting
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowFailure, (self.place, self.setting, str(self))
 
     def located(self, index: Index, row_ids: np.ndarray | None = None) -> HeadraceError:
         """The error to show, which names the row's file. Without `row_ids`, the place is taken to be a row id."""
@@ -142,6 +155,8 @@ class Maker:
 
     # Its arrays, each with the value that pads it and that it holds where the batch's `valid` is false.
     padding: Mapping[str, Any] = {}
+    # Those that are padded to the batch's longest sample.
+    ragged: tuple[str, ...] = ()
     # The arrays that hold a count for each sample, which training adds up and reports.
     counters: tuple[str, ...] = ()
     # The arrays that are made in a small integer type, to be cheap to move, and are delivered as int64.
@@ -223,6 +238,12 @@ class Maker:
         """Plain values that the model half needs, such as the image size. `model.pt` records them."""
         return {}
 
+    def normalizations(self) -> dict[str, Normalization]:
+        """Its arrays of images, each with the normalisation that the loader gives it."""
+        facts = self.facts()
+        names = facts.get("views", ["image"]) if "mean" in facts else ()
+        return {name: Normalization(facts["mean"], facts["std"]) for name in names}
+
 
 class Samples(Maker):
     """The data half of a task. Subclass it, and name it in `task.samples._target_`.
@@ -245,6 +266,7 @@ class Samples(Maker):
     # Whether its model takes nothing but the images and texts that `headrace predict` makes.
     can_predict = False
     vocabulary: Any = None  # of its tokens
+    functions: SampleFunctions | None = None  # of the user's, if the task takes them in place of `map` and `collate`
 
     def __init__(self, context: Context) -> None:
         self.columns = context.settings.data.columns

@@ -41,6 +41,11 @@ def seed_globals(key: int) -> None:
         torch.default_generator.manual_seed(key)
 
 
+def seeded_libraries() -> list[str]:
+    """Those that `seed_generators` would reach now."""
+    return [name for name in ("torch", "cv2", "albumentations") if name in sys.modules]
+
+
 def seed_generators(key: int) -> None:
     """Seeds all the generators of the libraries that are imported. Call it within `generators_restored`."""
     seed_globals(key)

@@ -1,7 +1,7 @@
 """Converts the columns of `data.keep` to NumPy. The result's type depends on the table, never on the batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -101,10 +101,10 @@ def _dense(vector: dict[str, Any]) -> np.ndarray:
 class KeptColumns:
     """Makes the arrays of the kept columns, as `data.nulls` and `data.lists` ask.
 
-    Raises `HeadraceError` if those settings cannot act on these columns.
+    `of_task` lists the columns that the task reads too. Raises `HeadraceError` if those settings cannot act.
     """
 
-    def __init__(self, fields: Sequence[pa.Field], data: Data) -> None:
+    def __init__(self, fields: Sequence[pa.Field], data: Data, of_task: Collection[str]) -> None:
         self.fields, self._data = list(fields), data
         numbers = {f.name for f in fields if data.nulls != "objects" and (_is_number(f.type) or _fixed_shape(f))}
         lists = [f for f in fields if is_list(f.type) and _is_number(f.type.value_type) and not _fixed_shape(f)]
@@ -117,9 +117,9 @@ class KeptColumns:
         added = {field.name + suffix for field in fields for suffix in self._suffixes(field.name)}
         if taken := [field.name for field in fields if field.name in added]:
             raise HeadraceError(f"data.keep names {taken[0]}, but data.nulls or data.lists makes one. Leave it out.")
-        of_task = {*data.columns.values(), *(name for own in data.sources.values() for name in own.columns.values())}
         self._packable = [field for field in fields if columns.is_number(field.type) and field.name not in of_task]
         typed = [field for field in fields if field.name in self._fills or _is_typed(field)]
+        self.list_names = {field.name for field in fields if is_list(field.type) or pa.types.is_map(field.type)}
         self.has_objects = len(typed) < len(fields)
         self.cost = Cost(5e-9 * len(typed) + 1e-6 * (len(fields) - len(typed)), sum(map(self._row_bytes, typed)))
 
@@ -154,10 +154,8 @@ class KeptColumns:
     def batches(self, rows: Rows, *, size: int, steps: int, padding_rows: int = 0) -> list[Batch]:
         """The arrays of `steps` batches of `size` rows. The last `padding_rows` of those lie past the end of `rows`."""
         batches: list[Batch] = [{} for _ in range(steps)]
-        unpacked = rows.unpacked(self._packable) if self._packable else {}
-        for field in self.fields:
-            name = field.name
-            values = (unpacked[name] if name in unpacked else rows.column(name)).slice(0, size * steps - padding_rows)
+        for field, whole_column in self._columns(rows):
+            name, values = field.name, whole_column.slice(0, size * steps - padding_rows)
             whole = {f"{name}_mask": _numbers(values.is_valid())} if "_mask" in self._suffixes(name) else {}
             if name in self._lists:
                 if padding_rows:
@@ -173,6 +171,24 @@ class KeptColumns:
                 for n, batch in enumerate(batches):
                     batch[key] = array[n * size : (n + 1) * size]
         return batches
+
+    def cells(self, rows: Rows, *, in_numpy: bool) -> dict[str, Any]:
+        """Each column's value for each row, for a function of single samples.
+
+        Tensors are arrays. Unless `in_numpy` is set, all else is as Python has it, and as it was written.
+        """
+        cells: dict[str, Any] = {}
+        for field, values in self._columns(rows):
+            is_scalar = _is_typed(field) and not _fixed_shape(field) and field.name not in self._fills
+            cells[field.name] = values.to_pylist() if is_scalar and not in_numpy else self._array(values, field)
+            if "_mask" in self._suffixes(field.name):
+                cells[f"{field.name}_mask"] = _numbers(values.is_valid())
+        return cells
+
+    def _columns(self, rows: Rows) -> Iterator[tuple[pa.Field, pa.Array]]:
+        unpacked = rows.unpacked(self._packable) if self._packable else {}
+        for field in self.fields:
+            yield field, unpacked[field.name] if field.name in unpacked else rows.column(field.name)
 
     def _array(self, values: pa.Array, field: pa.Field) -> np.ndarray:
         if field.name not in self._fills:

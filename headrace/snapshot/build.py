@@ -21,10 +21,10 @@ from headrace.lake.indexing import index_table
 from headrace.lake.privacy import keep_private
 from headrace.lake.storage import Storage
 from headrace.samples.base import Samples
-from headrace.samples.files_read import files_read
-from headrace.samples.tables import Tables
-from headrace.samples.task_columns import selections
 from headrace.snapshot.parts import STAGING, Parts, part_name
+from headrace.tables.files_read import files_read
+from headrace.tables.indexed import Tables
+from headrace.tables.task_columns import selections
 from headrace.urls import redact_url
 
 log = logging.getLogger("headrace")

@@ -20,7 +20,9 @@ class Transform:
     def of(cls, function: Callable[..., Any]) -> "Transform":
         """Names a function, or a callable object after its class."""
         code = function if inspect.isroutine(function) else type(function)
-        module = str(code.__module__).replace("__mp_main__", "__main__")  # a script's name in a spawned process
+        module = str(getattr(code, "__module__", "builtins")).replace(
+            "__mp_main__", "__main__"
+        )  # a script's name in a spawned process
         return cls(f"{module}.{code.__qualname__}", function)
 
     @cached_property
@@ -39,7 +41,10 @@ class Transform:
     @cached_property
     def parameters(self) -> frozenset[str]:
         """The names of its parameters, apart from any `**options`."""
-        listed = inspect.signature(getattr(self.function, "forward", self.function)).parameters
+        try:
+            listed = inspect.signature(getattr(self.function, "forward", self.function)).parameters
+        except ValueError:  # compiled code may not tell
+            return frozenset()
         return frozenset(name for name, own in listed.items() if own.kind is not own.VAR_KEYWORD)
 
     def __call__(self, *values: Any, **offered: Any) -> Any:

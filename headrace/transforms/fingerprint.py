@@ -49,7 +49,9 @@ def innermost(function: Any) -> Any:
 
 def _name(code: Any) -> str:
     """Without the inner modules, between which a library may move it."""
-    return f"{str(code.__module__).partition('.')[0]}.{code.__qualname__}".replace("__mp_main__", "__main__")
+    return f"{str(getattr(code, '__module__', 'builtins')).partition('.')[0]}.{code.__qualname__}".replace(
+        "__mp_main__", "__main__"
+    )
 
 
 def _is_users(module: str, home: str) -> bool:

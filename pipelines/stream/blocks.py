@@ -1,7 +1,7 @@
 """Packs a built ticket into a Ray Data block of one row, and unpacks it, without copying its arrays.
 
 Each numeric entry of the batch gets a binary column, which holds its arrays for all the ticket's steps, end to end.
-One more column, the header, holds a pickle of the rest: the ticket, the layout, the bad rows and the stage times.
+One more column, the header, holds a pickle of the rest: the ticket, the layout, other entries, bad rows and times.
 """
 
 import math
@@ -11,12 +11,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from ray import cloudpickle
 
 from headrace.batching.builder import BuiltBatch
+from headrace.batching.values import TensorsAsArrays, pickled, updated
 from headrace.order.tickets import Ticket
 from headrace.samples.rows import blobs
 
 _HEADER = "\0head"
+
+
+class _Pickler(TensorsAsArrays, cloudpickle.CloudPickler):
+    """A batch may hold objects of a class that the user's script defines."""
 
 
 def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -56,30 +62,24 @@ def pack(ticket: Ticket, steps: Sequence[BuiltBatch] | Exception, spent: dict[st
     if isinstance(steps, Exception):
         return pa.table({_HEADER: _binary_column(pickle.dumps((ticket, steps, None, spent)))})
     columns: dict[str, pa.Array] = {}
-    # For an entry with a column, its dtype and each step's shape. For any other, None and each step's value.
-    layout: dict[str, tuple[np.dtype | None, list[Any]]] = {}
+    layout: dict[str, tuple[np.dtype, list[tuple[int, ...]]]] = {}  # of each column: its dtype, and each step's shape
     for name in steps[0].batch:
-        arrays = [step.batch[name] for step in steps]
-        if _share_numeric_dtype(arrays):
+        arrays: list[Any] = [step.batch.get(name) for step in steps]
+        if isinstance(name, str) and _share_numeric_dtype(arrays):
             columns[name] = _binary_column(joined(arrays).view(np.uint8))
             layout[name] = (arrays[0].dtype, [array.shape for array in arrays])
-        else:
-            layout[name] = (None, arrays)
-    header = pickle.dumps((ticket, layout, [step.bad_rows for step in steps], spent))
+    rest = [BuiltBatch(updated(batch, dict.fromkeys(layout)), bad_rows) for batch, bad_rows in steps]
+    header = pickled((ticket, layout, rest, spent), _Pickler)
     return pa.table({_HEADER: _binary_column(header), **columns})
 
 
 def unpack(block: pa.Table) -> tuple[Ticket, list[BuiltBatch], dict[str, float]]:
     """Returns what `pack` was given, or raises its error. Numeric arrays are read-only views of the object store."""
-    ticket, layout, bad_rows, spent = pickle.loads(_column_bytes(block, _HEADER))  # pickled by `pack`, in this job
+    ticket, layout, steps, spent = pickle.loads(_column_bytes(block, _HEADER))  # pickled by `pack`, in this job
     if isinstance(layout, Exception):
         raise layout
-    steps = [BuiltBatch({}, step_bad_rows) for step_bad_rows in bad_rows]
-    for name, (dtype, shapes_or_values) in layout.items():
-        if dtype is None:
-            values = shapes_or_values
-        else:
-            values = _split_into_shapes(np.frombuffer(_column_bytes(block, name), dtype), shapes_or_values)
+    for name, (dtype, shapes) in layout.items():
+        values = _split_into_shapes(np.frombuffer(_column_bytes(block, name), dtype), shapes)
         for step, value in zip(steps, values, strict=True):
             step.batch[name] = value
     return ticket, steps, spent

@@ -10,13 +10,16 @@ import pyarrow as pa
 import ray
 
 from headrace.batching.builder import BatchBuilder, BuiltBatch
+from headrace.batching.collation import is_array
 from headrace.batching.padding import grown
-from headrace.batching.threads import limit_library_threads
+from headrace.batching.values import tensor_as_array
 from headrace.errors import HeadraceError
 from headrace.order.access_order import AccessOrder
 from headrace.order.tickets import Ticket
 from headrace.samples import stage_clock
 from headrace.samples.base import Batch, widened
+from headrace.samples.kept_columns import objects
+from headrace.samples.threads import limit_library_threads
 from pipelines.cluster.actor_pool import Retries
 from pipelines.cluster.monitor import MonitorClient, forward_logs
 from pipelines.cluster.remote_errors import unwrapped
@@ -48,6 +51,13 @@ class _Actor:
 def _read_ticket(block: pa.Table) -> Ticket:
     (fields,) = block.to_pylist()
     return Ticket(**fields)
+
+
+def _as_column(value: Any) -> np.ndarray:
+    """An entry of a batch as Ray Data takes it. A mapping, or a list of arrays, has no rows, and becomes a scalar."""
+    if isinstance(value, list) and not any(map(is_array, value)):
+        return objects(value)
+    return array if isinstance(array := tensor_as_array(value), np.ndarray) else np.array(None)
 
 
 class BuildTicket(_Actor):
@@ -84,11 +94,11 @@ class BuildSamples(_Actor):
         split, samples = self._splits[ticket.split], {}
         batch_size = len(steps[0].batch["valid"])
         for name in steps[0].batch:
-            arrays = [step.batch[name] for step in steps]
-            if any(len(np.atleast_1d(array)) != batch_size for array in arrays):
+            arrays = [_as_column(step.batch.get(name)) for step in steps]
+            if any(array.shape[:1] != (batch_size,) for array in arrays):
                 raise HeadraceError(
                     f"pipe.dataset needs a row of {name} for each sample. "
-                    "Check task.samples.collate, batch_steps and data.lists."
+                    "Check map, collate, batch_steps and data.lists."
                 )
             shape = np.max([array.shape for array in arrays], axis=0).tolist()
             flat = blocks.joined([grown(array, shape, name, split.padding) for array in arrays])

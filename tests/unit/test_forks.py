@@ -8,8 +8,8 @@ from contextlib import closing
 from functools import cached_property
 
 from headrace import forks
-from headrace.batching.crash_isolation import exit_code_in_child
 from headrace.local.workers import ProcessWorkers, ThreadWorkers
+from headrace.samples.child import exit_code_in_child
 
 
 def test_workers_are_forked_between_the_pieces_of_other_workers():

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -51,6 +52,11 @@ CHANGES = {
         "data.box_format=voc",
     ),
     "raw": (["task=raw", "data.keep=[id]"], f"task.samples.steps=[{{_target_: {__name__}.doubled}}]"),
+    "functions": (
+        ["task=raw", "data.keep=[id]", "data.val_fraction=0.25"],
+        f"""map={__name__}.doubled; val_map={__name__}.doubled; prepare={__name__}.doubled; collate={__name__}.summed;
+        fields.label._target_=headrace.fields.Label""",
+    ),
     "texts": (["task=text", *IDS], "text.max_length=3; text.bucket=true; text.vocab_size=60; text.pad_id=1"),
     "masked": (
         ["task=mlm", *IDS, "text.mask_id=1"],
@@ -70,6 +76,10 @@ CHANGES = {
 
 def doubled(values):
     return {**values, "id": 2 * values["id"]}
+
+
+def summed(samples):
+    return {"id": np.cumsum([sample["id"] for sample in samples])}
 
 
 def changes_of(kind):

@@ -55,7 +55,7 @@ def _without_invalid_rows(batch: Tensors) -> Tensors:
     The batch stays whole if no row would be left, or if any of its arrays does not have one entry for each row.
     """
     valid = batch["valid"]
-    if valid.all() or not valid.any() or any(value.shape[:1] != valid.shape for value in batch.values()):
+    if valid.all() or not valid.any() or any(getattr(own, "shape", ())[:1] != valid.shape for own in batch.values()):
         return batch
     valid_in_numpy = valid.cpu().numpy()
     return {name: value[valid if torch.is_tensor(value) else valid_in_numpy] for name, value in batch.items()}

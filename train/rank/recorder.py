@@ -105,7 +105,7 @@ class Recorder:
             values = parameter.detach().flatten()[::stride].float()
             if parameter.requires_grad and len(values) and values.isfinite().all():
                 self._writer.add_histogram(f"weights/{name}", values, step, bins=64)
-        first_rows = {name: value[:_SHOWN_SAMPLES] if np.ndim(value) else value for name, value in batch.items()}
+        first_rows = {name: own[:_SHOWN_SAMPLES] if getattr(own, "ndim", 0) else own for name, own in batch.items()}
         learner.model.eval()
         if shown := learner.objective.show(learner.model, first_rows):
             predictions, notes = shown

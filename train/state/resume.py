@@ -10,8 +10,8 @@ from headrace.lake.index import Index
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import Pipeline
 from headrace.pipeline.timeline import Timeline
-from headrace.samples.tables import index_splits, tables_of
-from headrace.samples.task_columns import task_class
+from headrace.tables.indexed import index_splits, tables_of
+from headrace.tables.task_columns import task_class
 from train.state.run_dir import RunDir
 
 

@@ -23,8 +23,8 @@ from headrace.lake.saved_index import load_index, save_index
 from headrace.lake.storage import Storage
 from headrace.pipeline.recipe import as_json, without_nan
 from headrace.pipeline.timeline import Timeline
-from headrace.samples.files_read import files_read
-from headrace.samples.tables import Tables
+from headrace.tables.files_read import files_read
+from headrace.tables.indexed import Tables
 from headrace.urls import redact_url
 
 log = logging.getLogger("headrace")

@@ -12,8 +12,8 @@ from headrace.lake.labels import Label
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.samples import classes
-from headrace.samples.tables import Tables, join_sources
-from headrace.samples.task_columns import selections
+from headrace.tables.indexed import Tables, join_sources
+from headrace.tables.task_columns import selections
 from train.events import Validated
 from train.rank.job import Job
 from train.state import trained_rows

@@ -8,7 +8,7 @@ from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.imports import application
 from headrace.pipeline.pipeline import Pipeline
-from headrace.samples.task_columns import columns_read
+from headrace.tables.task_columns import columns_read
 from headrace.urls import redact_settings
 from train.state import trained_rows
 from train.workflows.checks import check_ranks

@@ -18,9 +18,9 @@ from headrace.lake.storage import Storage
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.pipeline.recipe import recorded, table_recipe
 from headrace.pipeline.resume import Refusal, accepted
-from headrace.samples.files_read import files_read
-from headrace.samples.tables import Tables
-from headrace.samples.task_columns import columns_read, selections, task_class
+from headrace.tables.files_read import files_read
+from headrace.tables.indexed import Tables
+from headrace.tables.task_columns import columns_read, selections, task_class
 from train.events import OnEvent
 from train.objectives.base import Objective
 from train.rank.job import Job

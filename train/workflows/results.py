@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.pipeline import accounts
 from headrace.pipeline.pipeline import Pipeline
-from headrace.samples.tables import newest
+from headrace.tables.indexed import newest
 from train.events import Validated
 from train.state.resume import out_of_patience
 from train.state.run_dir import RunDir

@@ -16,6 +16,7 @@ from ray.tune.schedulers import ASHAScheduler
 
 from headrace.background import in_background, until_done
 from headrace.config.extras import require
+from headrace.config.pipeline_settings import FUNCTIONS
 from headrace.config.targets import code_digests
 from headrace.config.training_settings import RunSettings, Tune
 from headrace.engine import ray_engine
@@ -23,7 +24,7 @@ from headrace.errors import HeadraceError, last_line
 from headrace.lake import folder_lock
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.pipeline.recipe import as_json, table_recipe
-from headrace.samples.tables import index_tables
+from headrace.tables.indexed import index_tables
 from headrace.urls import redact_settings
 from pipelines.cluster import monitor
 from train.events import Validated, metric_sign
@@ -35,7 +36,7 @@ from train.workflows.objective import build_objective
 
 log = logging.getLogger("headrace")
 
-_NAMED_IF_SET = ("data.val_key", "data.classes")
+_NAMED_IF_SET = ("data.val_key", "data.classes", "fields", *FUNCTIONS)
 
 Compose = Callable[[dict[str, Any]], RunSettings]  # makes a trial's settings from its searched values
 
@@ -55,7 +56,11 @@ def _trial_name(values: dict[str, Any], settings: RunSettings, table: str) -> st
     # These are written as they were when the oldest searches named their trials, which must still be found.
     recipe = {name: value for name, value in table_recipe(settings).items() if value or name not in _NAMED_IF_SET}
     recipe = as_json({name: value for name, value in recipe.items() if value != "auto"})
-    code = code_digests([settings.task.samples, recipe.get("snapshot.steps"), settings.batch_steps], "task.samples")
+    own = [settings.fields, *(getattr(settings, key) for key in FUNCTIONS)]
+    code = code_digests(
+        [settings.task.samples, recipe.get("snapshot.steps"), settings.batch_steps, own], "task.samples"
+    )
+    decisive |= {"fields": redact_settings(settings.fields)} if settings.fields else {}
     recipe |= {f"the code of {name}": digest for name, digest in code.items()}
     if settings.snapshot.enabled:
         recipe["snapshot.size"] = settings.snapshot.size

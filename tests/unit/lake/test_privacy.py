@@ -8,7 +8,7 @@ import pytest
 import headrace
 from headrace.lake import folder_lock
 from headrace.lake.privacy import keep_private
-from headrace.samples.files_read import files_read
+from headrace.tables.files_read import files_read
 from tests.support.tables import encode, photo_table, pixels, raw, write
 
 

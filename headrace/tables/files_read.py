@@ -6,7 +6,7 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.lake.index import Index
 from headrace.lake.privacy import files_behind
 from headrace.lake.storage import Storage
-from headrace.samples.tables import source_of
+from headrace.tables.indexed import source_of
 
 
 def files_read(storage: Storage, settings: PipelineSettings, indexes: Sequence[Index]) -> Iterator[str]:

@@ -7,6 +7,7 @@ import pyarrow as pa
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import resolve
 from headrace.errors import HeadraceError
+from headrace.fields import added
 from headrace.lake.filters import Filter
 from headrace.lake.index import Index
 from headrace.lake.labels import Label
@@ -17,7 +18,7 @@ from headrace.samples.base import Samples
 
 
 def task_class(settings: PipelineSettings) -> type[Samples]:
-    return resolve(settings.task.samples, "task.samples")
+    return added.with_fields(resolve(settings.task.samples, "task.samples"), added.built(settings.fields))
 
 
 def joins_documents(settings: PipelineSettings) -> bool:

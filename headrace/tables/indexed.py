@@ -15,8 +15,8 @@ from headrace.lake.overlap import shared_rows
 from headrace.lake.schema import unify
 from headrace.lake.storage import Storage
 from headrace.samples import classes as class_lists
-from headrace.samples.held_out import refuse_mixed_splits, without_validation_rows
-from headrace.samples.task_columns import kept_fields, selections, task_class
+from headrace.tables.held_out import refuse_mixed_splits, without_validation_rows
+from headrace.tables.task_columns import kept_fields, selections, task_class
 
 Splits = list[IndexedTable]  # of one table: training, then validation if there is any
 

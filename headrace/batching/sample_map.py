@@ -1,0 +1,139 @@
+"""Runs the user's `map` on each sample, and `collate` on each rank's batch."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headrace.batching.collation import Uneven, collated, is_array, keys_of
+from headrace.batching.padding import grown
+from headrace.batching.values import updated
+from headrace.errors import HeadraceError
+from headrace.order.draws import Keys, derive
+from headrace.samples.base import Batch, Made, RowFailure, Samples, widened
+from headrace.samples.functions import SampleFunctions, described, why_bad
+from headrace.samples.global_random import generators_restored, seed_generators, seeded_libraries
+from headrace.samples.kept_columns import KeptColumns
+from headrace.samples.rows import Rows
+
+SAMPLES = "\0samples"  # the array in which the samples' dicts wait to be collated
+
+Sample = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class SampleMap:
+    """Turns what a task has made, and the kept columns, into a dict for each sample, and those into a batch."""
+
+    functions: SampleFunctions
+    task: Samples
+    kept: KeptColumns
+    added: tuple[str, ...]  # the arrays that Headrace adds to the batch afterwards
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether the batch's values are to reach the user just as `collate` made them."""
+        return self.functions.collate is not None and not self.functions.in_numpy
+
+    def __call__(self, made: Made, rows: Rows | None, keys: Keys) -> Made:
+        """The result has one array, `SAMPLES`. Rows that the task has found bad are passed over."""
+        cells = self.kept.cells(rows, in_numpy=self.functions.in_numpy) if rows else {}
+        samples, bad = np.full(len(keys), None), dict(made.bad)
+        # The fields have drawn from the keys themselves, perhaps through the same global generators.
+        seeds = (keys if self.functions.in_numpy else derive(keys, "map")).tolist()
+        with generators_restored():
+            for count, place in enumerate(place for place in range(len(keys)) if place not in made.bad):
+                seed_generators(seeds[place])
+                sample = {name: own[place] for name, own in cells.items()} | self._alone(made.arrays, place)
+                try:
+                    samples[place] = (self._mapped if count else self._first_mapped)(sample, seeds[place])
+                except Exception as error:
+                    if (reason := why_bad(error)) is None:
+                        raise RowFailure(place, self.functions.setting, described(error)) from error
+                    bad[place] = reason
+        return Made({SAMPLES: samples}, bad)
+
+    def _alone(self, arrays: Batch, place: int) -> dict[str, Any]:
+        """One sample of the task's, as if it had no neighbours to be padded to."""
+        if not arrays:
+            return {}
+        one = {name: array[place : place + 1] for name, array in arrays.items()}
+        one = widened(self.task.collate(one | {"valid": np.ones(1, bool)}), self.task.narrow)
+        return {name: array[0] for name, array in one.items() if name != "valid"}
+
+    def _first_mapped(self, sample: Sample, seed: int) -> Sample:
+        """If the function imports a library as it runs, that one's generator was not seeded, so it runs again."""
+        libraries, untouched = seeded_libraries(), copy.deepcopy(sample)
+        result = self._mapped(sample, seed)
+        if seeded_libraries() == libraries:
+            return result
+        seed_generators(seed)
+        return self._mapped(untouched, seed)
+
+    def _mapped(self, sample: Sample, seed: int) -> Sample:
+        steps = self.functions.steps
+        rng = np.random.default_rng(seed) if any("rng" in step.parameters for step in steps) else None
+        for step in steps:
+            sample = step(sample, rng=rng)
+            if not isinstance(sample, Mapping):
+                raise TypeError(f"it returned {type(sample).__name__}, not the sample's dict")
+        return sample
+
+    def collate(self, samples: Sequence[Sample], seed: int) -> Any:
+        """Makes a batch of some samples. A failure is a `RowFailure` at the first."""
+        collate, setting = self.functions.collate, self.functions.collate_setting
+        samples = list(map(copy.copy, samples))  # one may stand in for several rows, and `collate` may take it apart
+        try:
+            batch = collate(samples, rng=np.random.default_rng(seed)) if collate else self._as_torch_would(samples)
+        except Uneven as error:
+            raise RowFailure(0, setting, f"{error}. Make them alike in `map`, or give a `collate`") from None
+        except Exception as error:
+            raise RowFailure(0, setting, described(error)) from error
+        if not isinstance(batch, Mapping):
+            raise HeadraceError(f"{setting} returned {type(batch).__name__}. Have it return a dict of those values.")
+        if not self.functions.in_numpy and (taken := [name for name in self.added if name in batch]):
+            maker = setting if collate else self.functions.setting
+            raise HeadraceError(f"{maker} gives `{taken[0]}`, but a batch has a {taken[0]} of its own. Rename yours.")
+        self._check_normalization(batch)
+        return batch
+
+    def _as_torch_would(self, samples: list[Sample]) -> Any:
+        """Unlike Torch, it pads the task's arrays as the task does, and leaves each row of a column of lists whole."""
+        batch, padding, has_padded = {}, self.task.padding, False
+        for name in keys_of(samples, "the dict"):
+            values = [sample[name] for sample in samples]
+            if name in self.task.ragged and _differ_in_length(values):
+                shape = np.max([own.shape for own in values], axis=0).tolist()
+                values, has_padded = [grown(own, shape, name, padding) for own in values], True
+            are_rows = name in self.kept.list_names and all(own is None or _is_plain_list(own) for own in values)
+            batch[name] = values if are_rows else collated(values, str(name))
+        if has_padded and all(isinstance(batch.get(name), np.ndarray) for name in padding):
+            batch = self.task.collate(batch | {"valid": np.ones(len(samples), bool)})  # which may pad on the left
+            del batch["valid"]
+        return updated(samples[0], batch)
+
+    def _check_normalization(self, batch: Mapping[str, Any]) -> None:
+        """The loader normalises images last. If a list of transforms asks for that, they must get there unchanged."""
+        for name, normalization in self.task.normalizations().items():
+            if normalization.is_asked_for and (self.keeps_values or not are_pixels(batch.get(name))):
+                taker = "collate" if self.keeps_values else self.functions.setting
+                raise HeadraceError(
+                    f"The transforms of `{name}` end by making floats, but {taker} gets the image before that, as "
+                    f"uint8 H×W×3, and does not pass it on so. Move those last steps into {taker}."
+                )
+
+
+def are_pixels(value: Any) -> bool:
+    """Whether an entry of a batch holds images as a field makes them."""
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 4 and value.shape[3] == 3
+
+
+def _differ_in_length(values: list[Any]) -> bool:
+    are_alike = all(isinstance(own, np.ndarray) and own.shape[1:] == values[0].shape[1:] for own in values)
+    return are_alike and len({own.shape[:1] for own in values}) > 1
+
+
+def _is_plain_list(value: Any) -> bool:
+    return isinstance(value, list) and not any(map(is_array, value))

@@ -1,0 +1,56 @@
+"""A loader's running stream, whose batches are being turned into tensors."""
+
+import os
+import time
+from typing import Any
+
+import torch
+
+from headrace.batching.sample_map import are_pixels
+from headrace.batching.stage_times import STARVED_SHARE, data_verdict
+from headrace.loader.device import Tensors, as_tensors, converted
+from headrace.loader.images import Normalizer
+from headrace.local.stream import RankStream
+from headrace.samples.base import Batch
+
+
+class Running:
+    """A running stream whose batches are being turned into tensors, and the clock of the loop that takes them."""
+
+    def __init__(self, stream: RankStream, step: int, pipe: Any, device: torch.device, *, normalize: bool) -> None:
+        self.stream, self.step, self._settings, self._pid = stream, step, pipe.settings, os.getpid()
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        split, image_size = pipe.split, pipe.split.samples.facts().get("image_size")
+        wanted = split.samples.normalizations() if normalize and not split.keeps_values else {}
+        normalizers = {name: Normalizer(own.mean, own.std) for name, own in wanted.items()}
+
+        def convert(batch: Batch) -> Tensors:
+            tensors = as_tensors(batch, device, image_size, keeps_values=split.keeps_values)
+            for name, normalizer in normalizers.items():
+                if are_pixels(batch.get(name)) if split.sample_map else name in tensors:  # `map` may make others
+                    tensors[name] = normalizer.contiguous(tensors[name])
+            return tensors
+
+        self._batches = converted(stream, convert, device, ahead=device.type == "cuda")
+        self._first_at = self._last_at = self._wait_seconds = 0.0
+
+    def is_ours(self) -> bool:
+        """False in a forked child, which has a copy of this but none of its threads or workers."""
+        return self._pid == os.getpid()
+
+    def take(self) -> Tensors:
+        began = time.perf_counter()
+        batch = next(self._batches)
+        self.step, self._last_at = self.step + 1, time.perf_counter()
+        if self._first_at:  # the wait for the first batch is start-up
+            self._wait_seconds += self._last_at - began
+        else:
+            self._first_at = self._last_at
+        return batch
+
+    def verdict(self) -> str:
+        stage_times = self.stream.stage_times()
+        share = self._wait_seconds / (self._last_at - self._first_at or 1)
+        conclusion = data_verdict(stage_times, self._settings) if share > STARVED_SHARE else "Your loop sets the pace."
+        return f"Your loop waited for data for {share:.0%} of its time.\n{stage_times}\n{conclusion}"
