@@ -17,7 +17,8 @@ from tests.support.processes import TORCHRUN, alive, command, start, wait_until
 from tests.support.tables import ROOT, write
 from tests.support.texts import save_tiny_model, sentences
 
-EXAMPLES = dict(re.findall(r"```python\n# (\S+)\.py\n(.*?)```", (ROOT / "docs/loader.md").read_text(), re.DOTALL))
+PAGES = "".join((ROOT / "docs" / page).read_text() for page in ("loader.md", "hugging-face.md"))
+EXAMPLES = dict(re.findall(r"```python\n# (\S+)\.py\n(.*?)```", PAGES, re.DOTALL))
 STEPS, KILLED_AT, SAVED_AT = 39, 24, 20  # in three epochs of 13
 
 
