@@ -64,6 +64,20 @@ def test_a_users_own_trainer_is_fed(capsys):
     assert "done" in capsys.readouterr().out
 
 
+def test_the_examples_of_ones_own_functions_run(table, tmp_path, tokenizer, monkeypatch):
+    examples = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/own-code.md").read_text(), re.DOTALL))
+
+    def batch_of(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments), "loader.batch_size=40"])
+        exec(examples[name], names := {"__name__": "__main__"})
+        return names["batch"]
+
+    assert batch_of("dataset_to_map.py", f"data.path={table}")["image"].shape == (40, 3, 64, 64)
+    assert batch_of("with_fields.py", f"data.path={table}")["brightness"].shape == (40,)
+    texts = write(tmp_path / "texts.parquet", {"text": ["a b", "a"] * 20})
+    assert batch_of("with_collate.py", tokenizer, f"data.path={texts}").attention_mask.shape[0] == 40
+
+
 def test_the_manuals_experiment_files_compose(tmp_path):
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     (tmp_path / "experiment").mkdir()

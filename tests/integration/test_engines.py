@@ -1,6 +1,7 @@
 """The contract of an engine: every test here runs on Ray and on the local engine."""
 
 import shutil
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -151,6 +152,26 @@ def test_many_numbers_lists_and_batch_steps_give_the_batches_of_pipe_batch(tmp_p
     pipe = raw(write(tmp_path / "t.parquet", columns, 20), "[*]", engine, *settings, step, "train.epochs=2")
     assert_are_steps(pipe.feed().batches(), pipe, range(12))
     assert {"logarithm", "n5_mask", "seen_offsets"} < pipe.batch(0).keys()
+
+
+@on_both(pytest.mark.slow)
+def test_a_scripts_own_functions_and_fields_give_the_batches_of_pipe_batch(table, engine):
+    import torch
+
+    def jittered(sample, rng):
+        return sample | {"noise": torch.rand(2) + rng.random(), "name": f"row {sample['id']}"}
+
+    def collate(samples):
+        return UserDict(torch.utils.data.default_collate(samples), nested=[[own["id"]] for own in samples])
+
+    chosen = {"image": headrace.fields.Image(), "y": headrace.fields.Label(column="label")}
+    typed = [f"data.path={table}", engine, "image_size=8", "data.keep=[id]", "loader.batch_size=50", "train.epochs=1"]
+    pipe = headrace.load(*typed, "loader.drop_last=false", fields=chosen, map=jittered, collate=collate)
+    batches = list(pipe.feed().batches())
+    assert [type(batch) for batch in batches] == [UserDict] * 3
+    for step, batch in enumerate(batches):
+        assert torch.is_tensor(batch["noise"])
+        assert_same(*({name: np.asarray(own) for name, own in each.items()} for each in (batch, pipe.batch(step))))
 
 
 @pytest.mark.parametrize("batch_size", [2, 4])
