@@ -46,8 +46,9 @@ class SampleMap:
         with generators_restored():
             for count, place in enumerate(place for place in range(len(keys)) if place not in made.bad):
                 seed_generators(seeds[place])
-                sample = {name: own[place] for name, own in cells.items()} | self._alone(made.arrays, place)
+                of_task = self._alone(made.arrays, place)
                 try:
+                    sample = {name: own[place] for name, own in cells.items()} | of_task
                     samples[place] = (self._mapped if count else self._first_mapped)(sample, seeds[place])
                 except Exception as error:
                     if (reason := why_bad(error)) is None:

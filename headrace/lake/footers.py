@@ -108,6 +108,11 @@ def known_names(listing: Listing, schemas: dict[str, pa.Schema]) -> list[str]:
     return list(dict.fromkeys([*listing.partitions, *(name for s in schemas.values() for name in column_names(s))]))
 
 
+def top_level_names(listing: Listing, schemas: dict[str, pa.Schema]) -> list[str]:
+    stored = [name for schema in schemas.values() for name in schema.names if DROPPED not in name]
+    return list(dict.fromkeys([*listing.partitions, *stored]))
+
+
 def settle_types(selection: Selection, listing: Listing, schemas: dict[str, pa.Schema]) -> pa.Schema:
     """Return one type for each needed or filtered column. Raises if a column is missing or unfit for its use."""
     asked_by = dict.fromkeys(selection.filter.columns, selection.filter.label) if selection.filter else {}

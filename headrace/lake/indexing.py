@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
 from headrace.lake import file_order
-from headrace.lake.footers import Footers, known_names, settle_types
+from headrace.lake.footers import Footers, known_names, settle_types, top_level_names
 from headrace.lake.index import GROUPS, Index, Weighting
 from headrace.lake.labels import Label, read_labels, with_class_names
 from headrace.lake.listing import NOT_IN_VERSION, NOT_PARQUET, DataFile, Listing, list_table
@@ -57,7 +57,7 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
         raise HeadraceError(_no_files_message(listing, selection))
 
     schemas = footers.distinct_schemas(files.values(), listing)
-    selection = _made_definite(selection, known_names(listing, schemas))
+    selection = _made_definite(selection, known_names(listing, schemas), top_level_names(listing, schemas))
     schema = settle_types(selection, listing, schemas)
     footers.check_widening(schema)
     if (class_names := footers.class_names()) is not None:
@@ -106,9 +106,9 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     return IndexedTable(with_weights(storage, index), listing, schemas, selection.label, labels, label_counts)
 
 
-def _made_definite(selection: Selection, columns: list[str]) -> Selection:
+def _made_definite(selection: Selection, columns: list[str], top_level: list[str]) -> Selection:
     """Return the selection with just the columns that are read from this table, each by its name."""
-    optional = expand_patterns(selection.optional, columns, selection.never_matched)
+    optional = expand_patterns(selection.optional, columns, selection.never_matched, top_level)
     optional += [name for name in selection.if_present if name in columns]
     share_key = selection.share_key if selection.share != (0, 1) else None
     return replace(selection, optional=tuple(optional), share_key=share_key)

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -18,7 +17,7 @@ import pyarrow.parquet as pq
 from headrace.errors import HeadraceError, cure_for, first_line
 from headrace.lake.column_mapping import ColumnMapping, renamed_batch, renamed_schema
 from headrace.lake.listing import DATA_NAME, DataFile
-from headrace.lake.schema import find_field, has_dictionary, leaf_names, plain_type, select
+from headrace.lake.schema import find_field, has_dictionary, leaf_paths, plain_type, select
 from headrace.lake.storage import Stat, Storage
 from headrace.lake.writing import CHECKSUM_BYTES
 from headrace.urls import redact_url, scheme, url_under
@@ -305,8 +304,12 @@ def _is_all_in_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
 
 def _leaves_by_name(schema: pa.Schema) -> dict[str, list[int]]:
     """Map each column, and each field within one, to the numbers of its column chunks."""
-    leaves = defaultdict(list)
-    for number, path in enumerate(leaf for field in schema for leaf in leaf_names(field.name, field.type)):
-        for name in accumulate(path.split("."), "{}.{}".format):
-            leaves[name].append(number)
-    return dict(leaves)
+    by_path, by_name = defaultdict(list), dict[str, list[int]]()
+    for number, path in enumerate(leaf for field in schema for leaf in leaf_paths((field.name,), field.type)):
+        for depth in range(len(path)):
+            by_path[path[: depth + 1]].append(number)
+    for path, numbers in by_path.items():
+        name = ".".join(path)  # which a column with a dot in its name may share with a struct's field
+        if name not in by_name or ((match := find_field(schema, name)) and tuple(match[0]) == path):
+            by_name[name] = numbers
+    return by_name

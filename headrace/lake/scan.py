@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from headrace.errors import HeadraceError
 from headrace.lake.filters import HIGH, LOW
 from headrace.lake.index import from_bytes, to_bytes
+from headrace.lake.marks import MARKS
 from headrace.lake.parquet import ParquetFile
 from headrace.lake.selection import Selection
 from headrace.order.draws import derive, uniform
@@ -120,7 +121,8 @@ class FileScan:
             return not self.constants[field.name].is_valid
         chunks = self.file.chunks(group, [field.name])
         is_integer_or_bool = pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)
-        has_fixed_shape = pa.types.is_fixed_size_list(field.type) or field.metadata  # metadata holds a tensor's shape
+        declared = (field.metadata or {}).keys() - {MARKS}  # such as a tensor's shape
+        has_fixed_shape = pa.types.is_fixed_size_list(field.type) or declared
         if not chunks or not (is_integer_or_bool or has_fixed_shape):
             return True
         statistics = chunks[0].statistics

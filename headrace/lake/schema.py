@@ -8,12 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
-from headrace.lake import tensors
+from headrace.lake import marks, tensors
+from headrace.lake.casting import cast, cast_table, contains
 from headrace.lake.column_mapping import DROPPED
 
 _PICKLED = ("ray.data.arrow_pickled_object", "arrow.py_extension_type")
 
 CLASS_NAMES = b"headrace.classes"  # the key of a field's metadata that may list the classes of its masks, as JSON
+EVERY_COLUMN = "\0every column"  # a pattern that, unlike `*`, also matches the columns that have dots in their names
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -71,26 +73,32 @@ def column_names(fields: pa.Schema | pa.StructType) -> list[str]:
     return [name for name in [field.name for field in fields] + nested if DROPPED not in name]
 
 
-def expand_patterns(wanted: Sequence[str], names: Sequence[str], never_matched: Container[str]) -> list[str]:
+def expand_patterns(
+    wanted: Sequence[str], names: Sequence[str], never_matched: Container[str], top_level: Sequence[str] | None = None
+) -> list[str]:
     """Return the wanted columns once each, with a pattern such as `count_*` replaced by the names that it matches.
 
     A column's own name is never taken for a pattern. A wildcard matches no dot. A pattern that
-    matches nothing stays, so that it is reported like any other missing column.
+    matches nothing stays, so that it is reported like any other missing column. If `names` include the fields of
+    structs, `top_level` lists the others.
     """
     known, expanded = set(names), []
     for pattern in wanted:
         matches = [] if pattern in known else fnmatch.filter(names, pattern)
         in_reach = [name for name in matches if name.count(".") == pattern.count(".")]
-        expanded += [name for name in in_reach if name not in never_matched] or [pattern]
+        if pattern == EVERY_COLUMN:
+            expanded += [name for name in (names if top_level is None else top_level) if name not in never_matched]
+        else:
+            expanded += [name for name in in_reach if name not in never_matched] or [pattern]
     return list(dict.fromkeys(expanded))
 
 
-def leaf_names(name: str, kind: pa.DataType) -> list[str]:
-    """Return the dotted name of each column chunk that stores a column, in parquet's order. Lists add no part."""
+def leaf_paths(path: tuple[str, ...], kind: pa.DataType) -> list[tuple[str, ...]]:
+    """Return the field names that lead to each column chunk of a column, in parquet's order. Lists add none."""
     kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
     children = [kind.field(number) for number in range(kind.num_fields)]
-    named = [(f"{name}.{child.name}" if pa.types.is_struct(kind) else name, child.type) for child in children]
-    return [leaf for child in named for leaf in leaf_names(*child)] or [name]
+    named = [((*path, child.name) if pa.types.is_struct(kind) else path, child.type) for child in children]
+    return [leaf for child in named for leaf in leaf_paths(*child)] or [path]
 
 
 def _nested_values(values: pa.Array, path: list[str]) -> pa.Array:
@@ -110,7 +118,7 @@ def select(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
         return pa.nulls(batch.num_rows, field.type)
     (top, *inner), stored = match
     values, layout = _nested_values(batch[top], inner), field.metadata and tensors.layout_of(stored)
-    return tensors.converted(values, layout, field) if layout else values.cast(field.type)
+    return tensors.converted(values, layout, field) if layout else cast(values, field.type)
 
 
 def tensor_shape(field: pa.Field) -> tuple[int, ...] | None:
@@ -131,6 +139,7 @@ def _plain_fields(name: str, schemas: Mapping[str, pa.Schema]) -> dict[str, pa.F
         except (ValueError, TypeError, LookupError) as error:
             raise HeadraceError(f"Column {name} of {path} declares no shape that can be read: {error}.") from None
     metadata = tensors.settled_metadata(name, layouts) if layouts else _class_names(name, stored)
+    metadata = (metadata or {}) | marks.settled(stored) or None
     plain = {path: pa.field(name, plain_type(field.type), metadata=metadata) for path, field in stored.items()}
     for path in layouts:
         if tensors.is_ragged(plain[path]):
@@ -217,7 +226,7 @@ def type_name(kind: pa.DataType) -> str:
 
 
 def has_dictionary(kind: pa.DataType) -> bool:
-    return pa.types.is_dictionary(kind) or any(has_dictionary(kind.field(n).type) for n in range(kind.num_fields))
+    return contains(kind, pa.types.is_dictionary)
 
 
 def expanded(table: pa.Table) -> pa.Table:
@@ -225,4 +234,4 @@ def expanded(table: pa.Table) -> pa.Table:
     fields = [
         field.with_type(plain_type(field.type)) if has_dictionary(field.type) else field for field in table.schema
     ]
-    return table.cast(pa.schema(fields))
+    return cast_table(table, pa.schema(fields))

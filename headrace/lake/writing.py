@@ -8,6 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from headrace.lake.casting import cast_table
+
 # A key of the footer: the bytes that checksums take, by row group and column chunk. Sizes decide how row groups are
 # dealt into windows, so they are counted without these, and a table has the order that it had before checksums.
 CHECKSUM_BYTES = "headrace.checksum_bytes"
@@ -26,7 +28,7 @@ def to_parquet(schema: pa.Schema, groups: Iterable[pa.Table]) -> memoryview:
     sink, checksum_bytes = io.BytesIO(), []
     with pq.ParquetWriter(sink, schema, write_page_checksum=True, **options) as writer:
         for group in groups:
-            group = group.cast(schema)
+            group = cast_table(group, schema)
             writer.write_table(group, row_group_size=max(1, group.num_rows))
             plain, checked = (_chunk_sizes(group, write_page_checksum=on, **options) for on in (False, True))
             checksum_bytes.append([after - before for before, after in zip(plain, checked, strict=True)])

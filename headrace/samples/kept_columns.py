@@ -16,6 +16,7 @@ from headrace.lake import tensors
 from headrace.lake.schema import is_list, tensor_shape, type_name
 from headrace.samples.base import Batch, Cost
 from headrace.samples.rows import Rows, list_lengths
+from headrace.samples.written import as_written
 
 _SPARK_VECTOR_FIELDS = {"type", "size", "indices", "values"}
 _FEWEST_PACKED_COLUMNS = 4
@@ -78,7 +79,7 @@ def to_numpy(values: pa.Array, field: pa.Field) -> np.ndarray:
     if _is_typed(field):
         shape = _fixed_shape(field)
         return _numbers(_as_flat_lists(values).flatten()).reshape(len(values), *shape) if shape else _numbers(values)
-    if pa.types.is_struct(field.type) and set(field.type.names) == _SPARK_VECTOR_FIELDS:
+    if _is_spark_vector(field.type):
         return objects([vector and _dense(vector) for vector in values.to_pylist()])
     try:
         return objects(tensors.arrays(*values.flatten()) if tensors.is_ragged(field) else values.to_pylist())
@@ -87,6 +88,19 @@ def to_numpy(values: pa.Array, field: pa.Field) -> np.ndarray:
             f"data.keep: column {field.name} holds a value that Python cannot ({error}). "
             "Keep its fields one by one, with dots, or leave it out."
         ) from None
+
+
+def _python_values(values: pa.Array, field: pa.Field) -> Any:
+    """What was written as a tensor or as a Spark ML vector is an array."""
+    shape = tensor_shape(field)
+    if shape and not _is_typed(field):
+        return tensors.arrays(values, pa.repeat(pa.scalar(shape), len(values)))
+    is_array = shape or tensors.is_ragged(field) or _is_spark_vector(field.type)
+    return to_numpy(values, field) if is_array else as_written(values, field)
+
+
+def _is_spark_vector(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and set(kind.names) == _SPARK_VECTOR_FIELDS
 
 
 def _dense(vector: dict[str, Any]) -> np.ndarray:
@@ -175,12 +189,13 @@ class KeptColumns:
     def cells(self, rows: Rows, *, in_numpy: bool) -> dict[str, Any]:
         """Each column's value for each row, for a function of single samples.
 
-        Tensors are arrays. Unless `in_numpy` is set, all else is as Python has it, and as it was written.
+        With `in_numpy`, the values are those of a batch. Otherwise they are as they were written, and taking one that
+        cannot be read raises `BadRow`.
         """
         cells: dict[str, Any] = {}
         for field, values in self._columns(rows):
-            is_scalar = _is_typed(field) and not _fixed_shape(field) and field.name not in self._fills
-            cells[field.name] = values.to_pylist() if is_scalar and not in_numpy else self._array(values, field)
+            as_in_a_batch = in_numpy or field.name in self._fills
+            cells[field.name] = self._array(values, field) if as_in_a_batch else _python_values(values, field)
             if "_mask" in self._suffixes(field.name):
                 cells[f"{field.name}_mask"] = _numbers(values.is_valid())
         return cells

@@ -17,8 +17,10 @@ from headrace.errors import Damaged, HeadraceError
 from headrace.images.paths import FileVersions
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
-from headrace.lake.indexing import index_table
+from headrace.lake.indexing import IndexedTable, index_table
+from headrace.lake.marks import marked_as
 from headrace.lake.privacy import keep_private
+from headrace.lake.schema import EVERY_COLUMN
 from headrace.lake.storage import Storage
 from headrace.samples.base import Samples
 from headrace.snapshot.parts import STAGING, Parts, part_name
@@ -44,12 +46,23 @@ def snapshot_tables(settings: PipelineSettings, storage: Storage, source: Tables
         folder = _find_or_build(settings, storage, index, task, split, is_resumed=not source.indexed_tables)
         stored = replace(selection, path=folder, path_setting="snapshot.dir", version=None, filter=None, share=(0, 1))
         stored = replace(stored, minus_one_is_null="-1" not in map(str, source.classes))
-        indexed.append(index_table(storage, stored))
+        if EVERY_COLUMN in stored.optional:  # of the source; a snapshot has one more
+            stored = replace(stored, optional=tuple(index.schema.names))
+        indexed.append(_with_marks_of(index, index_table(storage, stored)))
         if (rows := indexed[-1].index.num_rows) != index.num_rows:
             raise Damaged(
                 f"The snapshot {folder} has {rows:,} rows, not {index.num_rows:,}. Remove it to build it anew."
             )
     return Tables([table.index for table in indexed], source.classes, indexed)
+
+
+def _with_marks_of(source: Index, stored: IndexedTable) -> IndexedTable:
+    """A snapshot stores JSON as plain text, and one that a release has built does not say so."""
+    schema = stored.index.schema
+    for field in source.schema:
+        if (place := schema.get_field_index(field.name)) >= 0 and schema[place].type == field.type:
+            schema = schema.set(place, marked_as(schema[place], {"": field}))
+    return replace(stored, index=replace(stored.index, schema=schema))
 
 
 def fingerprint(index: Index, steps: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from headrace.lake.changes import check_unchanged
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table
 from headrace.lake.labels import Label
+from headrace.lake.marks import marked_as
 from headrace.lake.overlap import shared_rows
 from headrace.lake.schema import unify
 from headrace.lake.storage import Storage
@@ -129,6 +130,7 @@ def _with_like_kept_columns(settings: PipelineSettings, sources: dict[str, Index
         own = [schema.field(name) for schema in kept.values()]
         field = own[0] if all(field.type == own[0].type for field in own) else unify(name, kept)
         assert field
+        field = marked_as(field, dict(zip(kept, own, strict=True)))
         fields[name] = field.with_nullable(any(field.nullable for field in own))
 
     def retyped(index: Index) -> Index:

@@ -11,7 +11,7 @@ from headrace.fields import added
 from headrace.lake.filters import Filter
 from headrace.lake.index import Index
 from headrace.lake.labels import Label
-from headrace.lake.schema import expand_patterns
+from headrace.lake.schema import EVERY_COLUMN, expand_patterns
 from headrace.lake.selection import Selection
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Samples
@@ -37,10 +37,19 @@ def columns_read(settings: PipelineSettings) -> dict[str, str]:
     return {role: str(columns[role]) for role in sorted(columns)}
 
 
+def _maps_samples(settings: PipelineSettings) -> bool:
+    """Whether the kept columns go to a function of the user's, and not straight into the batch."""
+    return bool(settings.map or settings.val_map or settings.collate)
+
+
+def _kept_patterns(settings: PipelineSettings) -> tuple[str, ...]:
+    return tuple(EVERY_COLUMN if own == "*" and _maps_samples(settings) else own for own in settings.data.keep)
+
+
 def _own_arrays(settings: PipelineSettings) -> frozenset[str]:
-    names = {"row_id", "valid", *task_class(settings).padding}
-    if settings.data.is_a_source or settings.data.sources:
-        names.add("source")
+    names = set(task_class(settings).padding)
+    if not _maps_samples(settings):  # these join the batch after the functions have run
+        names |= {"row_id", "valid", *(["source"] if settings.data.is_a_source or settings.data.sources else [])}
     if settings.batch_mix.is_on:
         names |= {"mix_label", "mix_weight"}
     return frozenset(names)
@@ -49,7 +58,7 @@ def _own_arrays(settings: PipelineSettings) -> frozenset[str]:
 def kept_fields(settings: PipelineSettings, index: Index) -> list[pa.Field]:
     """The columns of `data.keep`, with its patterns expanded."""
     fields = {field.name: field for field in index.schema}
-    return [fields[name] for name in expand_patterns(settings.data.keep, list(fields), _own_arrays(settings))]
+    return [fields[name] for name in expand_patterns(_kept_patterns(settings), list(fields), _own_arrays(settings))]
 
 
 def stored_classes(settings: PipelineSettings, classes: list[Label], index: Index) -> list[Label]:
@@ -75,7 +84,7 @@ def selections(settings: PipelineSettings) -> list[Selection]:
         version=data.version,
         filter=Filter(data.filter, data.setting("filter")) if data.filter else None,
         required=required,
-        optional=data.keep,
+        optional=_kept_patterns(settings),
         if_present=task.columns_if_present(data.columns),
         never_matched=_own_arrays(settings),
         label=columns.get("label") if task.labels_are_classes else None,
