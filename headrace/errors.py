@@ -78,3 +78,20 @@ def first_line(error: BaseException) -> str:
 def last_line(error: BaseException) -> str:
     """The last line of an error's message, which is the cause itself if the message is a traceback."""
     return str(error).strip().rpartition("\n")[2] or type(error).__name__
+
+
+def in_other_words(message: str, words: Mapping[str, str]) -> str:
+    """The message, with the names of some settings replaced by those that the user knows them by."""
+    if not words:
+        return message
+    return re.sub(rf"(?<![\w./])({'|'.join(map(re.escape, words))})(?![\w/])", lambda name: words[name[0]], message)
+
+
+@contextmanager
+def reworded(words: Mapping[str, str]) -> Iterator[None]:
+    """Puts the message of any `HeadraceError` `in_other_words`."""
+    try:
+        yield
+    except HeadraceError as error:
+        error.args = (in_other_words(str(error), words),)
+        raise

@@ -39,7 +39,7 @@ class BySource(Samples):
                     "the same arrays for all. Name the same roles in their columns."
                 )
             for fact, value in first.facts().items():
-                if fact not in _MAY_DIFFER and (own := task.facts().get(fact)) != value:
+                if not fact.startswith(_MAY_DIFFER) and (own := task.facts().get(fact)) != value:
                     raise HeadraceError(
                         f"data.sources.{name} gives {fact}={own}, but data.sources.{first_name} gives {value}. "
                         "Make them alike; for images, with a resize in `augment`."

@@ -21,6 +21,7 @@ from pydantic import ValidationError
 
 from headrace import migrate
 from headrace.config.command_settings import Settings
+from headrace.config.image_size import with_sides
 from headrace.config.mistakes import explain_hydra_error, explain_invalid_settings, refuse_unusable_settings
 from headrace.config.overrides import translate
 from headrace.config.pipeline_settings import FUNCTIONS, TAKE_OBJECTS, TRANSFORM_LISTS
@@ -58,7 +59,7 @@ def load_settings(
         overrides = [own for own in overrides if own != "task=auto"]
         composed = _compose(["task=raw", *overrides], plain, folder, config_name.removesuffix(".yaml"))
     if isinstance(size := composed.get("image_size"), list) and len(size) == 2:
-        composed |= {key: _with_sides(composed[key], size) for key in TRANSFORM_LISTS if key in composed}
+        composed |= {key: with_sides(composed[key], size) for key in TRANSFORM_LISTS if key in composed}
     composed |= objects
     if _takes_whole_rows(composed):
         composed["data"]["keep"] = ["*"]
@@ -83,27 +84,6 @@ def _takes_whole_rows(composed: dict[str, Any]) -> bool:
     if not (isinstance(task, dict) and isinstance(data, dict)) or data.get("keep") or composed.get("fields"):
         return False
     return task.get("name") == "raw" and any(composed.get(key) for key in FUNCTIONS)
-
-
-def _with_sides(value: Any, size: list[int]) -> Any:
-    """Lets transforms that were written for a square `${image_size}` serve a height and a width too.
-
-    Each argument that holds the whole pair `size` gets its own part of it.
-    """
-    if isinstance(value, list):
-        return size if value == [size, size] else [_with_sides(item, size) for item in value]
-    if not isinstance(value, dict):
-        return value
-    name = str(value.get("_target_"))
-    if name == "albumentations.SmallestMaxSize" and value == {"_target_": name, "max_size": size}:
-        return {"_target_": "headrace.Cover", "size": size}
-    if name == "albumentations.LongestMaxSize" and value.get("max_size") == size:
-        return value | {"max_size": None, "max_size_hw": size}
-    sides = dict(zip(("height", "width"), size, strict=True))
-    return {
-        key: sides.get(str(key).removeprefix("min_"), own) if own == size else _with_sides(own, size)
-        for key, own in value.items()
-    }
 
 
 def _as_config_value(key: str, value: Any) -> Any:

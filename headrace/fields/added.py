@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from headrace.config.pipeline_settings import Data, PipelineSettings
 from headrace.config.section import Target
 from headrace.config.targets import instantiate
 from headrace.errors import HeadraceError
+from headrace.fields import values
 from headrace.fields.base import Field
 from headrace.fields.samples import FieldSamples
 from headrace.order.draws import Keys, derive
@@ -24,7 +26,45 @@ def built(targets: Mapping[str, Target]) -> dict[str, Field]:
             raise HeadraceError(f"fields.{name} must be a field, such as headrace.fields.Image(), not {field!r}.")
         if name in _RESERVED:
             raise HeadraceError(f"A batch has a {name} of its own. Rename fields.{name}, and give it column={name}.")
-    return fields
+        if field.name not in ("", name):
+            raise HeadraceError(f"A field is named by its key, so fields.{name} cannot have name={field.name}.")
+    return {name: replace(field, is_added=True) for name, field in fields.items()}
+
+
+def column_settings(task: type[Samples], data: Data) -> dict[str, str]:
+    """The setting that names the column of each role, if that is one of a field of `fields`."""
+    added = [field for field in task.fields.values() if field.is_added]
+    settings = {role: own for field in added for role, own in values.column_settings(field, data).items()}
+    for field in added:
+        if field.name == getattr(task, "label_field", None):
+            settings["label"] = settings[field.roles(optional=False)[field.labels_in]]
+    return settings
+
+
+def check(task: type[Samples], settings: PipelineSettings) -> None:
+    """Raises for the settings that cannot act together with the task's added fields."""
+    data = settings.data
+    for field in [field for field in task.fields.values() if field.is_added]:
+        name, resolved = field.name, field.with_columns(data.columns)
+        roles = [*field.roles(optional=False).items(), *field.roles(optional=True).items()]
+        if name == getattr(task, "label_field", None):
+            roles.append((field.labels_in, "label"))
+        for attribute, role in roles:
+            if values.is_written(role, data.columns) and (column := getattr(resolved, attribute)) != data.columns[role]:
+                raise HeadraceError(
+                    f"{data.setting('columns')}.{role}={data.columns[role]} cannot act, since fields.{name} reads "
+                    f"{column}. Leave it out, and name the column in fields.{name}.{attribute}."
+                )
+        if name == getattr(task, "main_field", None) and (listed := field.listed_classes):
+            if data.classes not in (None, listed):
+                raise HeadraceError(f"data.classes differs from the classes of fields.{name}. Leave one out.")
+            if settings.sampling.balance:
+                raise HeadraceError(f"For sampling.balance, list the classes of fields.{name} in data.classes instead.")
+        if settings.batch_mix.is_on and set(task.padding) not in ({"image", "label"}, {"image", "mask"}):
+            raise HeadraceError(
+                "batch_mix mixes an `image` and its `label` or `mask`, and nothing else, but with `fields` a sample "
+                f"has {', '.join(task.padding)}. Name the fields so, with column=, or leave batch_mix out."
+            )
 
 
 def with_fields(task: type[Samples], added: Mapping[str, Field]) -> type[Samples]:
@@ -35,6 +75,10 @@ def with_fields(task: type[Samples], added: Mapping[str, Field]) -> type[Samples
     if len(fields) > 1 and (task.packs_rows or any(field.packs_rows for field in added.values())):
         raise HeadraceError("A packed sequence is made of several rows, so no other field can go with it. Use `map`.")
 
+    label_is_taken = "label" in task.roles and not task.fields
+    if "label" in added and "label" not in task.fields and (label_is_taken or getattr(task, "main_field", None)):
+        raise HeadraceError("The task has classes of its own. Rename fields.label, and name its column with column=.")
+
     def recipe(self: Any) -> dict[str, Any]:
         code = {f"the code of fields.{name}": fingerprint(type(field)) for name, field in added.items()}
         return base.recipe(self) | code
@@ -44,6 +88,7 @@ def with_fields(task: type[Samples], added: Mapping[str, Field]) -> type[Samples
 
     base = task if issubclass(task, FieldSamples) else _Beside
     members = {"fields": fields, "task_class": task, "recipe": recipe, "__reduce__": reduce}
+    members["label_is_taken"] = label_is_taken
     extended: Any = type(task.__name__, (base,), members)
     replaced = {name for own in added.keys() & task.fields.keys() for name in task.fields[own].padding}
     extended.padding = {name: own for name, own in task.padding.items() if name not in replaced} | extended.padding
@@ -51,7 +96,8 @@ def with_fields(task: type[Samples], added: Mapping[str, Field]) -> type[Samples
     extended.optional_roles = tuple(dict.fromkeys([*task.optional_roles, *extended.optional_roles]))
     if base is _Beside:
         extended.labels_are_classes &= task.labels_are_classes
-        extended.labels_may_be_flags |= task.labels_may_be_flags
+        if label_is_taken:
+            extended.labels_may_be_flags = task.labels_may_be_flags
     return extended
 
 

@@ -12,6 +12,8 @@ from headrace.samples.base import Maker, SplitTable
 # plain attribute of `Maker`, which the type checker would not allow a property.
 derived: Any = cached_property
 
+CLASSES = "data.classes"
+
 
 class Setting(NamedTuple):
     """How an attribute of a field stands to the setting that gives its value."""
@@ -31,7 +33,8 @@ def setting(key: str, **options: Any) -> Any:
 def column_of(role: str | None, *, optional: bool = False) -> Any:
     """Declares an attribute that names a column: by default `data.columns.ROLE`, or else the role's own name.
 
-    The role None is the field's name. An optional column is read only if it is named.
+    The role None is the field's name, and `Field.own` applies to any other. An optional column is read only if it is
+    named.
     """
     return dataclasses.field(default=None, metadata={"role": role, "optional": optional})
 
@@ -54,9 +57,13 @@ class Field(Maker):
     is_validation: bool = found(False)
     auto: frozenset[str] = found(frozenset())  # the attributes whose settings are `auto`
     data_prefix: str = found("data.")  # or `data.sources.NAME.`
+    given: frozenset[str] = found(frozenset())  # the attributes that were given a value in place of their setting's
+    is_added: bool = found(False)  # whether it is one of the setting `fields`
+    is_beside_label: bool = found(False)  # whether another field is named `label`, and so has that role
+    own_words: Mapping[str, str] = found()  # what its errors say in place of some settings' names
 
-    # The role under which the pipeline knows `column`, if not the field's name. That of `label` gives the classes.
-    role: ClassVar[str | None] = None
+    usual_names: ClassVar[tuple[str, ...]] = ()  # see `own`
+    labels_in: ClassVar[str] = ""  # the attribute that names a column of labels, whose classes `open` is given
     padding_value: ClassVar[Any] = 0  # of a field that makes one array. One with more overrides `padding`
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
@@ -70,6 +77,19 @@ class Field(Maker):
     def padding(self) -> Mapping[str, Any]:
         return {self.name: self.padding_value}
 
+    def own(self, key: str) -> str:
+        """The name of one of its further arrays or roles. Unless the field has a usual name, that goes in front."""
+        return f"{self.name}_{key}" if self.usual_names and self.name not in self.usual_names else key
+
+    @property
+    def has_classes(self) -> bool:
+        return any(declared.key == CLASSES for declared in self.settings().values())
+
+    @property
+    def listed_classes(self) -> tuple[Any, ...] | None:
+        """Those that it was given in place of `data.classes`."""
+        return next((getattr(self, own) for own in self.given if self.settings()[own].key == CLASSES), None)
+
     @classmethod
     def settings(cls) -> dict[str, Setting]:
         """The settings that the field takes, by attribute."""
@@ -82,15 +102,19 @@ class Field(Maker):
 
     def roles(self, *, optional: bool) -> dict[str, str]:
         """The role of each required column, or of each optional one, by attribute."""
+        roles = {own: self.own(role) if role else self.name for own, role in self._declared_roles(optional).items()}
+        taken = {own: f"{self.name}_label" for own, role in roles.items() if role == "label" and self.is_beside_label}
+        return roles | taken
+
+    def _declared_roles(self, optional: bool) -> dict[str, str | None]:
         declared = [own for own in dataclasses.fields(self) if own.metadata.get("optional") == optional]
-        return {own.name: own.metadata["role"] or self.role or self.name for own in declared}
+        return {own.name: own.metadata["role"] for own in declared}
 
     def with_columns(self, named: Mapping[str, str]) -> Self:
         """A copy that takes each column that it was not given from `data.columns`."""
         columns: dict[str, Any] = {own: named.get(role) for own, role in self.roles(optional=True).items()}
         for own, role in self.roles(optional=False).items():
-            key = self.name if own == "column" else role
-            columns[own] = named.get(key, key)
+            columns[own] = named.get(role, self._declared_roles(False)[own] or role)
         return dataclasses.replace(self, **{own: getattr(self, own) or column for own, column in columns.items()})
 
     def columns(self) -> dict[str, str]:
@@ -110,11 +134,17 @@ class Field(Maker):
         """A column as the user names it, such as `data.columns.label=species`, for a message."""
         return f"{self.data_prefix}columns.{role or self.name}={self.columns()[role] if role else self.column}"
 
+    def stored_as(self, column: str) -> dict[str, Any]:
+        """The part of `static_recipe` that decides one of its columns. It is empty if that is stored as it is."""
+        return self.static_recipe()
+
     def recipe(self) -> dict[str, Any]:
         """Each attribute that changes the batches, under its setting's key."""
         recipe = {}
         for own in dataclasses.fields(self):
             declared = own.metadata.get("setting", Setting(f"fields.{self.name}.{own.name}"))
+            if declared.is_shared and own.name in self.given:
+                declared = Setting(f"fields.{self.name}.{own.name}")
             is_elsewhere = declared.is_shared or "role" in own.metadata  # the pipeline's recipe has those
             if own.compare and not is_elsewhere and (not declared.matters_if or getattr(self, declared.matters_if)):
                 recipe[declared.key] = getattr(self, own.name)

@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import column_of, derived, found, setting
+from headrace.fields.base import CLASSES, column_of, derived, found, setting
 from headrace.fields.image import Image
 from headrace.images import box_formats
 from headrace.images.boxes import FORMATS, NO_BOX, Boxes, Format, extent
 from headrace.images.static import refuse_moving_transforms
 from headrace.kernel.columns import is_number
+from headrace.lake.labels import Label
 from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys
 from headrace.samples.base import Batch, Made, SplitTable
@@ -27,6 +28,7 @@ _CROWDS = ("iscrowd", "is_crowd", "isCrowd", "IsCrowd", "is_group_of", "IsGroupO
 _DIFFICULT = ("difficult", "is_difficult", "Difficult", "isDifficult")
 _SET = ("1", "true", "yes")  # a flag, as text
 _IGNORED = 2**20  # is added to the class number of a box that no score counts, while it goes through the transforms
+_COUNTERS = ("clipped_boxes", "dropped_boxes")
 _ARRAYS = {"boxes": "box_labels", "ignored_boxes": "ignored_labels"}
 
 
@@ -46,11 +48,12 @@ class ImageWithBoxes(Image):
     boxes: str = column_of("boxes")
     label: str = column_of("label")
     box_format: Format = setting("data.box_format")
+    classes: tuple[Label, ...] | None = setting(CLASSES, is_shared=True)
     numbers: ClassNumbers = found()
     box_fields: box_formats.Fields | None = found()  # if a box is a struct
     flags: tuple[str, ...] = found(())  # the columns that flag the boxes to set aside
 
-    counters, may_crop = ("clipped_boxes", "dropped_boxes"), False
+    labels_in, may_crop = "label", False
     gil_share, is_thread_safe = 1.0, Image.is_thread_safe
 
     def columns_if_present(self) -> tuple[str, ...]:
@@ -72,10 +75,15 @@ class ImageWithBoxes(Image):
 
     @derived
     def padding(self) -> dict[str, Any]:
-        padding = {self.name: 0, "boxes": 0, "box_labels": NO_BOX, "clipped_boxes": 0, "dropped_boxes": 0}
+        padding = {"boxes": 0, "box_labels": NO_BOX, **dict.fromkeys(_COUNTERS, 0)}
         # All sources must give the same arrays, though only some may have flags.
-        sets_aside = self.is_validation and (self.flags or self.is_of_a_source)
-        return padding | ({"ignored_boxes": 0, "ignored_labels": NO_BOX} if sets_aside else {})
+        if self.is_validation and (self.flags or self.is_of_a_source):
+            padding |= {"ignored_boxes": 0, "ignored_labels": NO_BOX}
+        return {self.name: 0} | {self.own(name): value for name, value in padding.items()}
+
+    @derived
+    def counters(self) -> tuple[str, ...]:
+        return tuple(map(self.own, _COUNTERS))
 
     @property
     def _given(self) -> Format | None:
@@ -84,9 +92,10 @@ class ImageWithBoxes(Image):
     def _check_types(self, table: SplitTable) -> box_formats.Fields | None:
         """Checks the types of the box and label columns. Returns a box's fields if it is a struct, else None."""
         boxes, labels = table.type_of(self.boxes), table.type_of(self.label)
+        roles = self.roles(optional=False)
         if not is_list(labels) or pa.types.is_nested(labels.value_type):
             raise HeadraceError(
-                f"{self.quoted('label')} holds {type_name(labels)}, but task=detect needs a list "
+                f"{self.quoted(roles['label'])} holds {type_name(labels)}, not a list "
                 "with a label for each box. Dots reach into a list of structs: objects.category."
             )
         if is_list(boxes):
@@ -96,7 +105,7 @@ class ImageWithBoxes(Image):
             if pa.types.is_struct(box) and (fields := box_formats.fields_of(box.names, self._given)):
                 return fields
         raise HeadraceError(
-            f"{self.quoted('boxes')} holds {type_name(boxes)}, not lists of four numbers. "
+            f"{self.quoted(roles['boxes'])} holds {type_name(boxes)}, not lists of four numbers. "
             "Dots reach into a list of structs: objects.bbox."
         )
 
@@ -172,20 +181,20 @@ class ImageWithBoxes(Image):
         boxes, bad_boxes = self._read_boxes(rows)
         images, bad_images = super().make(rows, keys, boxes)
         arrays = {}
-        if "ignored_boxes" in self.padding:
+        if self.own("ignored_boxes") in self.padding:
             corners, labels = boxes.packed(lambda labels: labels >= _IGNORED)
             arrays = {"ignored_boxes": corners, "ignored_labels": np.maximum(labels - _IGNORED, NO_BOX)}
         arrays["boxes"], arrays["box_labels"] = boxes.packed((lambda labels: labels < _IGNORED) if arrays else None)
-        counts = {"clipped_boxes": boxes.clipped, "dropped_boxes": boxes.dropped}
-        return Made(images | arrays | counts, bad_boxes | bad_images)
+        arrays |= {"clipped_boxes": boxes.clipped, "dropped_boxes": boxes.dropped}
+        return Made(images | {self.own(name): array for name, array in arrays.items()}, bad_boxes | bad_images)
 
     @derived
     def ragged(self) -> tuple[str, ...]:
-        return tuple(name for pair in _ARRAYS.items() for name in pair if name in self.padding)
+        return tuple(name for pair in _ARRAYS.items() for name in map(self.own, pair) if name in self.padding)
 
     def collate(self, batch: Batch) -> Batch:
         """Trims the padding to the row that has the most boxes in this rank's batch."""
-        for boxes, labels in _ARRAYS.items():
+        for boxes, labels in (map(self.own, pair) for pair in _ARRAYS.items()):
             if boxes in self.padding:
                 most = int((batch[labels] != NO_BOX).sum(axis=1).max())
                 batch = batch | {boxes: batch[boxes][:, :most], labels: batch[labels][:, :most]}
@@ -206,6 +215,9 @@ class ImageWithBoxes(Image):
     def static_recipe(self) -> dict[str, Any]:
         refuse_moving_transforms(self.snapshot_steps, "boxes")
         return super().static_recipe() | {"boxes": [self.boxes, self.box_format]}
+
+    def stored_as(self, column: str) -> dict[str, Any]:
+        return {} if column == self.label else super().stored_as(column)
 
     def recipe(self) -> dict[str, Any]:
         recipe = super().recipe()

@@ -32,6 +32,7 @@ from headrace.images.paths import FileVersions, ImageFiles
 from headrace.imports import application
 from headrace.kernel import jpeg, library
 from headrace.lake.index import Index
+from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys, derive
 from headrace.samples.base import Cost, Made, Normalization, RowFailure, SplitTable
 from headrace.samples.child import ChildDied, result_in_child
@@ -44,6 +45,7 @@ Reader = Callable[[Rows], tuple[Annotations, Any]]  # the second is for the task
 
 _PYTHON_SECONDS = 100e-6  # the most that the fast path spends on one image with the GIL held
 _PROBED_ROWS = 8
+_FILES = (pa.large_binary(), pa.large_string())  # an image's bytes, or its path
 _HINTED_BYTES = 2**15  # in a smaller JPEG, there is too little to skip for entry points to be worth their memory
 _NOT_DECODED = "transforms images, which {task} does not decode. Leave it out, or use batch_steps."
 
@@ -88,7 +90,12 @@ class Image(Field):
     transforms: Transforms = found(())  # this split's, up to the normalisation
     validation_transforms: Transforms = found(())
 
+    usual_names = ("image",)
     may_crop: ClassVar[bool] = True  # whether validation may, without `val_augment`
+
+    @derived
+    def labels_are_classes(self) -> bool:
+        return self.name != "label"
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
         return self.open_with(table, training, None)
@@ -99,18 +106,26 @@ class Image(Field):
         key, listed = ("val_augment", training.validation_transforms) if training else ("augment", field.augment)
         field = field.with_transforms(table, key, listed, annotations).with_validation(training)
         if not training and not table.source:
+            field.check_given_size([field.size])
             field._warn_of_size()
         return field
 
     def with_cells(self, table: SplitTable, training: Self | None) -> Self:
         """The first step of opening: finds how the images are stored."""
-        cells = self.cell_reader(table, self.column, self.name, self.shape)
+        if self.decode == "device" and self.name != "image":
+            raise HeadraceError(
+                f"loader.decode=device decodes one image of a row, which is named `image`, and not fields.{self.name}. "
+                "Rename that, with column=, or set loader.decode=actors."
+            )
+        shape = None if table.source else self.shape  # a snapshot's images record their own
+        cells = self.cell_reader(table, self.column, self.name, shape)
         knows_bits = "bits" not in self.auto or bool(table.source)  # a snapshot's source has been checked
         training_does = bool(training and training.knows_bits)
         return replace(
             self,
             augment=tuple(as_targets(self.augment, "augment")),
             val_augment=None if self.val_augment is None else tuple(as_targets(self.val_augment, "val_augment")),
+            snapshot_steps=tuple(as_targets(self.snapshot_steps, "snapshot.steps")),
             cells=cells,
             knows_bits=knows_bits or uses_16_bits(table, cells, self.max_pixels, training_does=training_does),
             stored_bytes=table.index.column("bytes").sum() / table.index.num_rows,
@@ -118,6 +133,12 @@ class Image(Field):
         )
 
     def cell_reader(self, table: SplitTable, column: str, role: str, shape: tuple[int, ...] | None) -> CellReader:
+        kind = table.type_of(column)
+        if is_list(kind) and (kind.value_type in _FILES or pa.types.is_struct(kind.value_type)):
+            raise HeadraceError(
+                f"data.columns.{role}={column} holds {type_name(kind)}, a list for each row, but a field takes one "
+                "image a row. Name the column in data.keep, and decode its images in `map`."
+            )
         path, root = (self.is_validation and self.val_path) or self.path, self.root or table.index.root
         folders = listed_folders(path, table.index) if isinstance(path, tuple) and not self.root else []
         confinement = Confinement(folders or [root]) if self.confine_paths else None
@@ -165,6 +186,14 @@ class Image(Field):
                 "lists with the same Normalize, or only augment."
             )
         return listed
+
+    def check_given_size(self, sizes: list[tuple[int, int]]) -> None:
+        """Raises if the field was given an `image_size` that is none of those that come out."""
+        if "image_size" in self.given and not any(self.image_size in (*size, size) for size in sizes):
+            raise HeadraceError(
+                f"image_size={self.image_size} cannot act, since augment gives {sizes[0][1]}×{sizes[0][0]} pixels. "
+                "Leave it out, or give the field transforms of that size."
+            )
 
     def _warn_of_size(self) -> None:
         """Warns if `image_size` is not the size that comes out, or if a snapshot would have to be enlarged to it."""
@@ -277,6 +306,9 @@ class Image(Field):
             "code": code_digests(self.snapshot_steps, "snapshot.steps"),
             "data": data if self.bits == 16 else [*data, self.bits],  # released snapshots lack the default
         }
+
+    def stored_as(self, column: str) -> dict[str, Any]:
+        return Image.static_recipe(self) if column == self.column else self.static_recipe()
 
     def files_recipe(self, name: str, cells: CellReader) -> dict[str, FileVersions]:
         """The part of a static recipe that changes with the files behind a column's paths. It is empty without any."""

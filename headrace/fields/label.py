@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import Field, found, setting
+from headrace.fields.base import CLASSES, Field, found, setting
 from headrace.lake import labels
 from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys
@@ -23,9 +23,10 @@ _FLAG_VALUES = {-1, 0, 1}
 class Label(Field):
     """Makes each row's class number (int64, N). A row without a label is bad."""
 
+    classes: tuple[labels.Label, ...] | None = setting(CLASSES, is_shared=True)
     numbers: ClassNumbers = found()
 
-    role, padding_value = "label", NO_LABEL
+    labels_in, padding_value = "column", NO_LABEL
     cost, gil_share, is_thread_safe = Cost(0, 0), 0.0, True
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
@@ -35,7 +36,7 @@ class Label(Field):
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         numbers = self.numbers(rows.column(self.column))
-        bad = dict.fromkeys(np.flatnonzero(numbers == NO_LABEL).tolist(), "it has no label")
+        bad = dict.fromkeys(np.flatnonzero(numbers == NO_LABEL).tolist(), f"it has no {self.name}")
         return Made({self.name: numbers}, bad)
 
 
@@ -49,7 +50,6 @@ class Flags(Label):
 
     flags: int | None = None
     minus_one: int | None = None
-    pinned_classes: tuple[labels.Label, ...] | None = setting("data.classes", is_shared=True)
     width: int = found(0)
 
     padding_value, labels_may_be_flags, is_thread_safe = 0, True, True
@@ -57,7 +57,7 @@ class Flags(Label):
     def open(self, table: SplitTable, training: Self | None) -> Self:
         kind = table.type_of(self.column)
         if not is_list(kind) or pa.types.is_nested(kind.value_type):
-            raise HeadraceError(f"{self.quoted()} holds {type_name(kind)}, but task=multilabel needs a list of labels.")
+            raise HeadraceError(f"{self.quoted()} holds {type_name(kind)}, not a list of labels.")
         known = (training or self).flags
         flags = self._count_flags(table) if known is None else known
         self._check(flags, table.classes)
@@ -67,7 +67,7 @@ class Flags(Label):
 
     def _count_flags(self, table: SplitTable) -> int:
         """Lists of 0, 1 and −1 are flags if they repeat a value, are booleans, or are all pairs."""
-        if not (self.pinned_classes or set(table.classes) <= _FLAG_VALUES):
+        if not (self.classes or set(table.classes) <= _FLAG_VALUES):
             return 0
         spread = table.read_spread(self.column, _PROBED_ROWS)
         lists = [row for rows in spread for row in rows.column(self.column).to_pylist() if row]
@@ -85,27 +85,29 @@ class Flags(Label):
                 f"The flags of {self.quoted()} include -1, which may mean unsure or absent. "
                 "Set task.samples.minus_one to 0 or 1, which it then counts as."
             )
-        if not flags and not self.pinned_classes:
+        if not flags and not self.classes:
             refuse_missing_numbers(classes)
-        if flags and self.pinned_classes and len(self.pinned_classes) != flags:
+        if flags and self.classes and len(self.classes) != flags:
             raise HeadraceError(
-                f"data.classes lists {len(self.pinned_classes)} classes, but a label has {flags} flags."
+                f"data.classes lists {len(self.classes)} classes, but a label has {flags} flags."
             )
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         lists = rows.column(self.column)
         lengths = list_lengths(lists)
         places, numbers = np.repeat(np.arange(len(rows)), lengths), self.numbers(lists.flatten())
-        bad = dict.fromkeys(places[numbers == NO_LABEL].tolist(), "one of its labels is null or -1")
+        within = "" if self.name == "label" else f" in {self.name}"
+        bad = dict.fromkeys(places[numbers == NO_LABEL].tolist(), f"one of its labels{within} is null or -1")
         has_class = np.zeros((len(rows), self.width), np.float32)
         if self.flags:
             numbers[numbers == 2] = self.minus_one or 0
-            fits = lengths == self.flags
+            fits, misfit = lengths == self.flags, f"is not {self.flags} flags, as others are"
             has_class[fits] = numbers[fits[places]].reshape(-1, self.flags)
-            bad |= dict.fromkeys(np.flatnonzero(~fits).tolist(), f"its label is not {self.flags} flags, as others are")
+            bad |= dict.fromkeys(np.flatnonzero(~fits).tolist(), f"its {self.name} {misfit}")
         else:
             has_class[places, numbers] = 1
-        bad |= dict.fromkeys(np.flatnonzero(lists.is_null()).tolist(), "it has no label; an empty list means no class")
+        is_null = np.flatnonzero(lists.is_null()).tolist()
+        bad |= dict.fromkeys(is_null, f"it has no {self.name}; an empty list means no class")
         return Made({self.name: has_class}, bad)
 
     def recipe(self) -> dict[str, Any]:
@@ -115,5 +117,5 @@ class Flags(Label):
 
     def facts(self) -> dict[str, Any]:
         arguments = {"flags": self.flags} | ({} if self.minus_one is None else {"minus_one": self.minus_one})
-        names = {"classes": list(self.pinned_classes or range(self.flags))} if self.flags else {}
+        names = {"classes": list(self.classes or range(self.flags))} if self.flags else {}
         return {"task_arguments": arguments, **names}

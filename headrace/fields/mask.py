@@ -51,11 +51,11 @@ class ImageWithMask(Image):
     meaning: MaskClasses = found()
     renumbering: np.ndarray | None = found()
 
-    narrow, may_crop = ("mask",), False
+    may_crop = False
     gil_share, is_thread_safe = 1.0, Image.is_thread_safe
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
-        field = replace(self, mask_cells=self.cell_reader(table, self.mask, "mask", None))
+        field = replace(self, mask_cells=self.cell_reader(table, self.mask, self.own("mask"), None))
         meaning = training.meaning if training else field._settle(table)
         # Only another table may mark its objects with 255.
         may_be_white = training and meaning.is_white_open and self.val_path
@@ -139,7 +139,11 @@ class ImageWithMask(Image):
 
     @derived
     def padding(self) -> dict[str, Any]:
-        return {self.name: 0, "mask": self.meaning.ignored if self.meaning else WHITE}
+        return {self.name: 0, self.own("mask"): self.meaning.ignored if self.meaning else WHITE}
+
+    @derived
+    def narrow(self) -> tuple[str, ...]:
+        return (self.own("mask"),)
 
     @derived
     def cost(self) -> Cost:
@@ -181,7 +185,7 @@ class ImageWithMask(Image):
         for place, mask in masks.each(bad):
             stacked[place] = mask
         stacked[list(bad)] = self.meaning.ignored
-        return Made(images | {"mask": stacked}, bad)
+        return Made(images | {self.own("mask"): stacked}, bad)
 
     def static(self, rows: Rows) -> Made:
         """Returns the snapshot's images, and the masks as PNGs of the same size, with the values that they had."""

@@ -32,7 +32,7 @@ class MaskedText(Text):
         field = super().open(table, training)
         if field.mask_id is None or not field.vocab_size:
             raise HeadraceError(
-                "task=mlm needs a text.tokenizer that has a mask token, or else both text.mask_id and text.vocab_size. "
+                "Masking needs a text.tokenizer that has a mask token, or else both text.mask_id and text.vocab_size. "
                 "Ids that must never be masked then go in text.pad_id and text.special_ids."
             )
         is_ordinary = ~np.isin(np.arange(field.vocab_size), field.special_ids)
@@ -40,7 +40,7 @@ class MaskedText(Text):
 
     @derived
     def padding(self) -> dict[str, Any]:
-        return super().padding | {"labels": IGNORED}
+        return super().padding | {self.own("labels"): IGNORED}
 
     @derived
     def cost(self) -> Cost:
@@ -49,11 +49,12 @@ class MaskedText(Text):
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         arrays, bad = super().make(rows, keys)
-        labels = buffers.empty(arrays["input_ids"].shape, arrays["input_ids"].dtype)
+        ids, attention_mask = arrays[self.ids_name], arrays[self.own("attention_mask")]
+        labels = buffers.empty(ids.shape, ids.dtype)
         for start in range(0, len(keys), CHUNK_ROWS):
             part = slice(start, start + CHUNK_ROWS)
-            self._mask(arrays["input_ids"][part], arrays["attention_mask"][part], labels[part], keys[part])
-        return Made(arrays | {"labels": labels}, bad)
+            self._mask(ids[part], attention_mask[part], labels[part], keys[part])
+        return Made(arrays | {self.own("labels"): labels}, bad)
 
     def _mask(self, ids: np.ndarray, attention_mask: np.ndarray, labels: np.ndarray, keys: Keys) -> None:
         """Masks `ids` and writes `labels`, both in place.

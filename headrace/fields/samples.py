@@ -1,38 +1,26 @@
-"""Makes a task of fields. This is the one place where settings become a field's values."""
+"""Makes a task of fields."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 from operator import attrgetter, or_
 from typing import Any, TypeVar
 
 import numpy as np
 
 from headrace.config.numbers import as_declared
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, in_other_words, reworded
 from headrace.fields.base import Field
 from headrace.fields.image import Image, Reader
+from headrace.fields.sharing import stored_by, with_shared_sizes
+from headrace.fields.text import Text
+from headrace.fields.values import checked, configured
+from headrace.lake.schema import expand_patterns
 from headrace.order.draws import Keys, derive
-from headrace.samples.base import Batch, Context, Cost, Made, Normalization, Runs, Samples
+from headrace.samples.base import Batch, Context, Cost, Made, Normalization, RowFailure, Runs, Samples
 from headrace.samples.rows import Rows
 
-SomeField = TypeVar("SomeField", bound=Field)
-
 _LEAST_SECONDS, _LEAST_GIL_SHARE = 0.05e-6, 0.1  # of picking a row, which is all that a task without fields does
-
-
-def configured(field: SomeField, context: Context) -> SomeField:
-    """The field, with the settings and columns in place of each value that it was not given."""
-    settings, values, auto = context.settings, {}, set()
-    for attribute, declared in field.settings().items():
-        if getattr(field, attribute) is ...:
-            section_name, _, name = declared.key.rpartition(".")
-            section = attrgetter(section_name)(settings) if section_name else settings
-            values[attribute] = getattr(section, name)
-            if section.is_auto(name):
-                auto.add(attribute)
-    values |= {"is_validation": context.training is not None, "data_prefix": settings.data.setting("")}
-    return replace(field.with_columns(settings.data.columns), auto=frozenset(auto), **values)
 
 
 class ImageColumn(Image):
@@ -52,24 +40,47 @@ class FieldSamples(Samples):
 
     fields: Mapping[str, Field] = {}
     is_thread_safe = declares_inputs = True
+    main_field: str | None = None  # whose classes are the pipeline's: the one named `label`, or the first that has any
+    label_field: str | None = None  # that field again, if its labels can have the role `label`
+    with_own_classes: tuple[str, ...] = ()  # the fields that take theirs from `Context.field_classes`
+    label_is_taken = False  # by a task that is written by hand
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "fields" not in vars(cls):
             return
-        cls.fields = {name: replace(field, name=name) for name, field in cls.fields.items()}
+        has_label = cls.label_is_taken or "label" in cls.fields
+        cls.fields = {
+            name: replace(checked(field, name), is_beside_label=name != "label" and has_label)
+            for name, field in cls.fields.items()
+        }
         fields = cls.fields.values()
         cls.roles = tuple(role for field in fields for role in field.roles(optional=False).values())
         cls.optional_roles = tuple(role for field in fields for role in field.roles(optional=True).values())
         cls.padding = {name: value for field in fields for name, value in field.padding.items()}
-        cls.labels_are_classes = all(field.labels_are_classes for field in fields)
-        for fact in ("labels_may_be_flags", "packs_rows", "keeps_rows_whole"):
+        for fact in ("packs_rows", "keeps_rows_whole"):
             setattr(cls, fact, any(getattr(field, fact) for field in fields))
         cls.can_predict = vars(cls).get("can_predict", False)
+        cls._share_out_classes()
+
+    @classmethod
+    def _share_out_classes(cls) -> None:
+        fields, label = cls.fields, cls.fields.get("label")
+        candidates = ["label"] if label and label.labels_are_classes else [n for n in fields if fields[n].has_classes]
+        cls.main_field = candidates[0] if candidates and not cls.label_is_taken else None
+        main = fields.get(cls.main_field or "")
+        cls.label_field = cls.main_field if main and main.labels_in and not main.is_beside_label else None
+        served = cls.label_field if main and not main.listed_classes else None
+        cls.with_own_classes = tuple(name for name, field in fields.items() if field.labels_in and name != served)
+        cls.labels_are_classes = all(own.labels_are_classes for own in fields.values()) and served == cls.label_field
+        cls.labels_may_be_flags = any(own.labels_may_be_flags for own in ([main] if main else fields.values()))
+        if cls.label_field and "label" not in cls.roles:
+            cls.roles += ("label",)
 
     def __init__(self, context: Context, **arguments: Any) -> None:
         super().__init__(context)
-        if unknown := arguments.keys() - {name for field in self.fields.values() for name in field.arguments()}:
+        of_task = self._of_the_task()
+        if unknown := arguments.keys() - {key for name in of_task for key in self.fields[name].arguments()}:
             raise TypeError(f"it got an unexpected keyword argument {min(unknown)!r}")
         trained = context.training.fields if context.training else {}
         of_fields = {name: value for field in self.fields.values() for name, value in field.padding.items()}
@@ -77,8 +88,15 @@ class FieldSamples(Samples):
         self.fields = dict(self.fields)
         for name, field in self.fields.items():
             own = {key: arguments[key] for key in field.arguments() if arguments.get(key) is not None}
-            field = configured(replace(field, **as_declared(type(field), own)), context)
-            self.fields[name] = field.open(context.table, trained.get(name))
+            field = replace(field, **as_declared(type(field), own)) if name in of_task else field
+            field, table = configured(field, context, has_main_classes=name == self.main_field), context.table
+            if name in context.field_classes:
+                table = replace(table, classes=context.field_classes[name].stored)
+            with reworded(field.own_words):
+                self.fields[name] = field.open(table, trained.get(name))
+        self.fields = with_shared_sizes(self.fields)
+        self._classes = {name: own.labels for name, own in context.field_classes.items()}
+        self._kept = expand_patterns(context.settings.data.keep, context.index.schema.names, self.padding)
         fields = self.fields.values()
         self.padding = {name: value for field in fields for name, value in field.padding.items()}
         if len(self.padding) < sum(len(field.padding) for field in fields):
@@ -95,8 +113,13 @@ class FieldSamples(Samples):
             self.hint_bytes = 0  # a row has room for one field's
         self.is_bucketed = any(field.is_bucketed for field in fields)
         self.is_thread_safe = self.is_thread_safe and all(field.is_thread_safe for field in fields)
-        self.images = self.fields.get("image")
-        self.vocabulary = getattr(self.fields.get("text"), "vocabulary", None)
+        self.images = self.fields.get("image") or next((own for own in fields if isinstance(own, Image)), None)
+        texts = sorted(fields, key=lambda field: field.name not in Text.usual_names)
+        self.vocabulary = next((field.vocabulary for field in texts if hasattr(field, "vocabulary")), None)
+
+    def _of_the_task(self) -> Collection[str]:
+        """The fields that the arguments of `task.samples` are for, and which record them for a saved model."""
+        return getattr(self, "task_class", type(self)).fields.keys()
 
     @classmethod
     def columns_read(cls, named: Mapping[str, str]) -> dict[str, str | None]:
@@ -105,6 +128,9 @@ class FieldSamples(Samples):
             for role, column in field.with_columns(named).columns().items():
                 if columns.setdefault(role, column) != column:
                     raise HeadraceError(f"A task has one {role}, but its fields read {columns[role]} and {column}.")
+        if cls.label_field:
+            field = cls.fields[cls.label_field]
+            columns["label"] = getattr(field.with_columns(named), field.labels_in)
         return super().columns_read(named) | columns  # a subclass may have added roles
 
     @classmethod
@@ -115,7 +141,12 @@ class FieldSamples(Samples):
         """Fields of one kind would draw alike from the same keys, so each after the first gets keys of its own."""
         made, kinds = Made({}, {}), set()
         for name, field in self.fields.items():
-            made |= field.make(rows, derive(keys, "field", name) if type(field) in kinds else keys)
+            try:
+                arrays, bad = field.make(rows, derive(keys, "field", name) if type(field) in kinds else keys)
+            except RowFailure as error:
+                error.setting = in_other_words(error.setting, field.own_words)
+                raise
+            made |= Made(arrays, {place: in_other_words(reason, field.own_words) for place, reason in bad.items()})
             kinds.add(type(field))
         return made
 
@@ -125,26 +156,40 @@ class FieldSamples(Samples):
         return batch
 
     def lengths(self, rows: Rows) -> np.ndarray:
-        return next(field for field in self.fields.values() if field.packs_rows or field.is_bucketed).lengths(rows)
+        return reduce(np.add, (own.lengths(rows) for own in self.fields.values() if own.packs_rows or own.is_bucketed))
 
     def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
         (field,) = self.fields.values()
         return field.pack(rows, runs, arrays)
 
+    @cached_property
+    def _stored(self) -> dict[str, Field]:
+        return stored_by(self.fields, self._kept)
+
     def static(self, rows: Rows) -> Made:
-        return reduce(or_, (Made(*field.static(rows)) for field in self.fields.values()), Made({}, {}))
+        return reduce(or_, (Made(*field.static(rows)) for field in self._stored.values()), Made({}, {}))
 
     def static_bytes(self) -> float | None:
         return sum(field.static_bytes() or 0 for field in self.fields.values()) or None
 
     def static_recipe(self) -> dict[str, Any]:
-        return _merged({name: field.static_recipe() for name, field in self.fields.items()})
+        return _merged({name: field.static_recipe() for name, field in self._stored.items()})
 
     def recipe(self) -> dict[str, Any]:
-        return _merged({name: field.recipe() for name, field in self.fields.items()})
+        classes = {f"the classes of fields.{name}": own for name, own in self._classes.items()}
+        return _merged({name: field.recipe() for name, field in self.fields.items()}) | classes
 
     def facts(self) -> dict[str, Any]:
-        return _merged({name: field.facts() for name, field in self.fields.items()})
+        """`classes` are those of the main field. `field_classes` has those of the fields that have their own."""
+        by_field, classes = {name: dict(field.facts()) for name, field in self.fields.items()}, dict(self._classes)
+        for name, facts in by_field.items():
+            if name not in self._of_the_task():
+                facts.pop("task_arguments", None)
+            if self.fields[name].has_classes and name != self.main_field and "classes" in facts:
+                classes[name] = facts.pop("classes")
+            elif name == self.main_field and name in classes:
+                classes[name] = facts.setdefault("classes", classes[name])
+        return _merged(by_field) | ({"field_classes": classes} if classes else {})
 
     def normalizations(self) -> dict[str, Normalization]:
         of_fields = {name: own for field in self.fields.values() for name, own in field.normalizations().items()}

@@ -28,6 +28,7 @@ _IN_SNAPSHOT_KEY = ("tokenizer", "max_length", "vocab_size", "pad_id", "mask_id"
 class Text(Tokens):
     """Makes `input_ids` and `attention_mask` (int8), both N×L. With a second column, `pair`, it adds `token_type_ids`.
 
+    Under another name than `text` or `input_ids`, it makes `NAME`, `NAME_attention_mask` and `NAME_token_type_ids`.
     The ids travel in the smallest signed type that fits, and are padded on the right until `collate`.
     """
 
@@ -39,15 +40,24 @@ class Text(Tokens):
     may_be_padded: bool = found(False)
     masked_id: int | None = found()  # the stored id that is nothing but padding, if there is one
 
-    is_thread_safe = True
+    usual_names, is_thread_safe = ("text", "input_ids"), True
+
+    @derived
+    def ids_name(self) -> str:
+        return "input_ids" if self.name in self.usual_names else self.name
+
+    @derived
+    def labels_are_classes(self) -> bool:
+        return self.name != "label"
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
         names = list(self.columns().values())
         not_text = [name for name in names if table.source_field(name).type != pa.large_string()]
+        pair_setting = f"data.columns.{self.own('text_pair')}"
         if self.pair and not_text:
-            raise HeadraceError(f"data.columns.text_pair needs text in both columns, and {not_text[0]} holds none.")
+            raise HeadraceError(f"{pair_setting} needs text in both columns, and {not_text[0]} holds none.")
         if self.pair == self.column:
-            raise HeadraceError(f"data.columns.text and data.columns.text_pair both name {self.column}. Name two.")
+            raise HeadraceError(f"data.columns.{self.name} and {pair_setting} both name {self.column}. Name two.")
         field = super().open(table, training)
         if "max_length" in self.auto and not table.source:  # a snapshot's source has been checked
             cut_rows.check(table, names, field.vocabulary, self.max_length)
@@ -56,8 +66,8 @@ class Text(Tokens):
 
     @derived
     def padding(self) -> dict[str, Any]:
-        padding = {"input_ids": self.pad_id or 0, "attention_mask": 0}
-        return padding | ({"token_type_ids": 0} if self.pair else {})
+        padding = {self.ids_name: self.pad_id or 0, self.own("attention_mask"): 0}
+        return padding | ({self.own("token_type_ids"): 0} if self.pair else {})
 
     @derived
     def ragged(self) -> tuple[str, ...]:
@@ -65,7 +75,7 @@ class Text(Tokens):
 
     @derived
     def narrow(self) -> tuple[str, ...]:
-        return tuple(name for name in self.padding if name != "attention_mask")
+        return tuple(name for name in self.padding if name != self.own("attention_mask"))
 
     @derived
     def cost(self) -> Cost:
@@ -108,13 +118,13 @@ class Text(Tokens):
         ids, attention_mask, lengths, is_outside = self._pad_in_kernel(rows) or self._pad_in_numpy(rows)
         if self.may_be_padded and self.vocabulary.pad_is_also_a_token:
             self._mask_stored_padding(ids, attention_mask)
-        arrays = {"input_ids": ids, "attention_mask": attention_mask}
+        arrays = {self.ids_name: ids, self.own("attention_mask"): attention_mask}
         if self.pair:
-            arrays["token_type_ids"] = types = np.zeros_like(attention_mask)
+            arrays[self.own("token_type_ids")] = types = np.zeros_like(attention_mask)
             stored = pc.list_slice(rows.column(self.pair), 0, types.shape[1], return_fixed_size_list=False)
             is_stored = np.arange(types.shape[1]) < list_lengths(stored)[:, None]
             types[is_stored] = stored.flatten().to_numpy()
-        bad = dict.fromkeys(np.flatnonzero(lengths < 0).tolist(), "it has no text")
+        bad = dict.fromkeys(np.flatnonzero(lengths < 0).tolist(), f"it has no {self.name}")
         return Made(arrays, bad | dict.fromkeys(np.flatnonzero(is_outside).tolist(), OUTSIDE))
 
     def _pad_in_kernel(self, rows: Rows) -> tuple[np.ndarray, ...] | None:
@@ -125,7 +135,7 @@ class Text(Tokens):
             return None
         spans, masked_id = rows.spans(columns), -1 if self.masked_id is None else self.masked_id
         ids, attention_mask = self._empty(spans.lengths)
-        words = [self._id_limit - 1, masked_id, self.padding["input_ids"], len(self.special_ids), *self.special_ids]
+        words = [self._id_limit - 1, masked_id, self.padding[self.ids_name], len(self.special_ids), *self.special_ids]
         return ids, attention_mask, spans.lengths, kernel.pad_tokens(spans, stored, words, ids, attention_mask)
 
     def _cut_on_the_left(self, lists: pa.Array) -> pa.Array:
@@ -173,7 +183,7 @@ class Text(Tokens):
             mask = np.ones(chunk_ids.shape, bool)
             if lengths.min() < width:
                 mask = np.arange(width, dtype=np.int32) < lengths.astype(np.int32)[:, None]
-                chunk_ids[~mask] = self.padding["input_ids"]
+                chunk_ids[~mask] = self.padding[self.ids_name]
             if chunk_ids.min() < 0 or chunk_ids.max() >= self._id_limit:
                 is_outside[places] = outside = (mask & ((chunk_ids < 0) | (chunk_ids >= self._id_limit))).any(axis=1)
                 chunk_ids[outside] = 0
@@ -204,11 +214,11 @@ class Text(Tokens):
 
     def collate(self, batch: Batch) -> Batch:
         """Cuts the arrays to the longest row of this rank's batch, and moves the padding to the tokenizer's side."""
-        names, mask = self.padding, batch["attention_mask"]
+        names, mask = self.padding, batch[self.own("attention_mask")]
         if self.vocabulary.pads_left:
             places = np.arange(mask.shape[1]) - mask[:, ::-1].argmax(axis=1)[:, None]  # rotates each row
             batch = batch | {name: np.take_along_axis(batch[name], places, axis=1) for name in names}
-            is_used = batch["attention_mask"].any(axis=0)
+            is_used = batch[self.own("attention_mask")].any(axis=0)
             first = is_used.argmax() if is_used.any() else -1
             return batch | {name: batch[name][:, first:] for name in names}
         if mask[:, -1].any():

@@ -25,7 +25,7 @@ _SECONDS_TO_TOKENISE, _SECONDS_TO_COPY = 1e-6, 3e-9  # for each token
 class Tokens(Field):
     """Reads text, which needs a tokenizer, or lists of token ids. Once it is open, its ids are the vocabulary's."""
 
-    tokenizer: str | None = setting("text.tokenizer")
+    tokenizer: Any = setting("text.tokenizer")  # a name, a folder or an object; once it is open, never an object
     max_length: int = setting("text.max_length")
     vocab_size: int | None = setting("text.vocab_size")
     pad_id: int | None = setting("text.pad_id")
@@ -41,7 +41,8 @@ class Tokens(Field):
         given = Vocabulary(self.vocab_size, **ids)
         vocabulary = training.vocabulary if training else given.with_tokenizer(self.tokenizer)
         ids = {name: getattr(vocabulary, name) for name in ids}
-        return replace(self, holds_text=any(are_texts), vocabulary=vocabulary, vocab_size=vocabulary.size, **ids)
+        field = replace(self, tokenizer=getattr(self.tokenizer, "name_or_path", self.tokenizer), vocabulary=vocabulary)
+        return replace(field, holds_text=any(are_texts), vocab_size=vocabulary.size, **ids)
 
     def _check_column(self, table: SplitTable, role: str) -> bool:
         """Returns whether a column holds text. Raises if it holds neither that nor ids, or if text has no tokenizer."""

@@ -45,12 +45,13 @@ class Views(Image):
         each = tuple(field.with_transforms(table, *own).with_validation(training) for own in lists)
         if len({view.normalize for view in each}) > 1:
             raise HeadraceError("The lists of views end with different Normalize steps. Give all the same one.")
+        field.check_given_size([view.size for view in each])
         stored_size = max(view.snapshot_size or 0 for view in each) or None
         return replace(each[0], each=each, augmenters=[view.augmenter for view in each], snapshot_size=stored_size)
 
     @derived
     def padding(self) -> dict[str, Any]:
-        return {f"view_{number}": 0 for number in range(len(self.each) or 2)}
+        return {self.own(f"view_{number}"): 0 for number in range(len(self.each) or 2)}
 
     @derived
     def cost(self) -> Cost:

@@ -24,6 +24,7 @@ from headrace.pipeline import accounts, idle_settings, transform_costs, window_s
 from headrace.pipeline.orders import estimated_arrangement
 from headrace.pipeline.splits import build_samples, build_splits
 from headrace.samples import classes as class_lists
+from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, check_splits, kept_apart, tables_of
 from headrace.tables.task_columns import selections, task_class
 from headrace.urls import redact_url
@@ -93,10 +94,14 @@ def _one_table(settings: PipelineSettings, storage: Storage, tables: list[Indexe
 def _task(settings: PipelineSettings, storage: Storage, tables: Tables) -> Iterator[str]:
     """Raises what training would, and yields what the task's transforms cost."""
     idle_settings.check(settings, has_validation=len(tables.indexes) > 1)
-    samples = build_samples(settings, storage, tables)[0]
-    if not tables.classes and (classes := samples.facts().get("classes")):
+    samples = build_samples(settings, storage, with_field_classes(settings, storage, tables))[0]
+    facts = samples.facts()
+    titled = {f"Classes of {name}": own for name, own in facts.get("field_classes", {}).items()}
+    if not tables.classes and facts.get("classes") and facts["classes"] not in titled.values():
+        titled = {"Classes": facts["classes"]} | titled
+    for title, classes in titled.items():
         listed = _join_with_ellipsis(list(map(str, classes[:_LISTED_CLASSES])), len(classes))
-        yield f"Classes: {len(classes):,} ({listed})"
+        yield f"{title}: {len(classes):,} ({listed})"
     yield from transform_costs.lines(samples, Source(tables.indexes[0], storage), fast_path=settings.loader.fast_path)
 
 

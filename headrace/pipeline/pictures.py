@@ -2,7 +2,11 @@
 
 from PIL import Image
 
+from headrace.fields import Image as ImageField
+from headrace.fields import Label as LabelField
+from headrace.fields import Numbers
 from headrace.images.contact_sheet import contact_sheet
+from headrace.lake.labels import Label
 from headrace.pipeline.pipeline import Pipeline
 from headrace.samples.base import Batch
 
@@ -13,4 +17,22 @@ def picture(pipe: Pipeline, batch: Batch) -> Image.Image:
         tokenizer = vocabulary.new_tokenizer()
         rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
         notes = [tokenizer.decode(ids[mask > 0].tolist()) for ids, mask in rows]
-    return contact_sheet(batch, pipe.classes, notes)
+    return contact_sheet(*_as_of_a_task(pipe, batch), notes)
+
+
+def _as_of_a_task(pipe: Pipeline, batch: Batch) -> tuple[Batch, list[Label]]:
+    """The first image field's arrays and the first label under the names that they have in a task, and the classes."""
+    fields = pipe.split.samples.fields
+    image = fields.get("image") or next((own for own in fields.values() if isinstance(own, ImageField)), None)
+    if not image or not any(field.is_added for field in fields.values()):
+        return batch, pipe.classes
+    usual = {image.own(name): name for name in ("mask", "boxes", "box_labels")} | {image.name: "image"}
+    usual |= {name: name.removeprefix(image.own("")) for name in image.padding if name not in usual}
+    labels = [name for name in ("label", *fields) if isinstance(fields.get(name), LabelField | Numbers)]
+    if image.has_classes:
+        classes = pipe.classes_of(image.name)
+    else:
+        classes = pipe.classes_of(labels[0]) if labels and fields[labels[0]].has_classes else []
+        usual |= dict.fromkeys(labels[:1], "label")
+    usual |= {name: name for name in ("valid", "mix_label", "mix_weight")}
+    return {usual[name]: array for name, array in batch.items() if name in usual}, classes

@@ -17,7 +17,7 @@ from headrace.batching.engine import Feed
 from headrace.batching.split import Split
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.engine import make_engine
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, suggest
 from headrace.lake.labels import Label
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
@@ -106,6 +106,13 @@ class Pipeline:
             val_steps=self.validation.steps_per_epoch if validate and self.validation else 0,
             step_shift=shift,
         )
+
+    def classes_of(self, field: str) -> list[Label]:
+        """The label of each class number of one field. `classes` has those of `label`, or else of the first."""
+        samples = self.split.samples
+        if field not in (names := [name for name, own in samples.fields.items() if own.has_classes]):
+            raise HeadraceError(f"There is no field {field} with classes. {suggest(field, names) if names else ''}")
+        return samples.facts().get("field_classes", {}).get(field, self.classes)
 
     def locate(self, row_id: int) -> tuple[str, int]:
         """The file that stores the row with this `row_id` from a batch, and the row's number in that file."""

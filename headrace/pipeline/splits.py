@@ -22,9 +22,10 @@ from headrace.pipeline.functions import sample_map
 from headrace.pipeline.lengths import with_lengths
 from headrace.pipeline.orders import Table, training_batcher, validation_batcher
 from headrace.pipeline.timeline import Phase
-from headrace.samples.base import Context, Samples
+from headrace.samples.base import Context, OwnClasses, Samples
 from headrace.samples.kept_columns import KeptColumns
 from headrace.snapshot.build import snapshot_tables
+from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, each_source, join_sources, source_of
 from headrace.tables.task_columns import columns_read, kept_fields, stored_classes, task_class
 
@@ -46,6 +47,7 @@ def build_splits(
         key = "data.keep" if settings.data.keep else "text.bucket"
         raise HeadraceError(f"task={settings.task.name} packs rows together, so {key} cannot act. Leave it out.")
     idle_settings.check(settings, has_validation=len(tables.indexes) > 1)
+    tables = with_field_classes(settings, storage, tables)
     each, read = each_source(settings, tables), dict[str, tuple[Tables, list[Samples]]]()
     for key, (own, source) in reversed(each.items()):  # from each source's newest version to its oldest
         newest, tasks = read.get(source_of(key, settings.data.sources), (None, []))
@@ -87,11 +89,13 @@ def build_samples(
     """Builds the task's data half for each split, training first. `source` is given if `tables` are its snapshot."""
     built: list[Samples] = []
     for number, index in enumerate(tables.indexes):
+        of_fields, read = (source or tables).field_classes, (source or tables).indexes[number]
         context = Context(
             settings=settings,
             index=index,
             storage=storage,
-            classes=stored_classes(settings, tables.classes, (source or tables).indexes[number]),
+            classes=stored_classes(settings, tables.classes, read),
+            field_classes={name: OwnClasses(own.labels, own.stored[read]) for name, own in of_fields.items()},
             training=built[0] if built else None,
             source=source.indexes[number] if source else None,
         )

@@ -8,12 +8,14 @@ import pyarrow.compute as pc
 
 from headrace.config.pipeline_settings import PipelineSettings, Shuffle
 from headrace.errors import HeadraceError, human_bytes
+from headrace.fields import Numbers
 from headrace.lake.indexing import IndexedTable
 from headrace.lake.storage import Storage
 from headrace.lake.value_counts import MOST_VALUES, count_values
 from headrace.order import mixing, windows
 from headrace.order.arrangement import Arrangement
 from headrace.pipeline.orders import estimated_arrangement
+from headrace.tables.task_columns import columns_read, task_class
 
 log = logging.getLogger("headrace")
 
@@ -33,7 +35,7 @@ def label_counts(settings: PipelineSettings, storage: Storage, table: IndexedTab
         by_group = [(number_of[labels], counts) for labels, counts in table.label_counts]
         counts = [(own[own >= 0], rows[own >= 0]) for own, rows in by_group]
         return (mixing.balanced(counts) if settings.sampling.balance else counts) if numbers else []
-    schema, name = table.index.schema, settings.data.columns["label"]
+    schema, name = table.index.schema, _label_column(settings)
     if name not in schema.names or not _is_sortable(schema.field(name).type):
         return []
     counted = count_values(storage, table.index, schema.field(name))
@@ -46,6 +48,13 @@ def label_counts(settings: PipelineSettings, storage: Storage, table: IndexedTab
         numbers = (_RANGES * (np.cumsum(totals) - totals) / totals.sum()).astype(np.int64)[numbers]
     edges = np.searchsorted(counted["group"].to_numpy(), np.arange(1, table.index.groups.num_rows))
     return list(zip(np.split(numbers, edges), np.split(rows, edges), strict=True))
+
+
+def _label_column(settings: PipelineSettings) -> str:
+    """The column of the role `label`, or else of the first field of numbers to predict."""
+    columns, fields = columns_read(settings), task_class(settings).fields
+    roles = ["label", *(name for name, field in fields.items() if isinstance(field, Numbers))]
+    return next((columns[role] for role in roles if role in columns), settings.data.columns["label"])
 
 
 def _is_sortable(kind: pa.DataType) -> bool:

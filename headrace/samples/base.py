@@ -1,7 +1,7 @@
 """The interface that a task implements to turn rows into batches."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -134,12 +134,20 @@ class SplitTable:
             yield Rows.of(table).take(np.arange(0, table.num_rows, stride))
 
 
+class OwnClasses(NamedTuple):
+    """The classes of one field."""
+
+    labels: list[Label]
+    stored: list[Label]  # as in `SplitTable.classes`
+
+
 @dataclass(frozen=True, kw_only=True)
 class Context(SplitTable):
     """What a `Samples` is told about its split when it is built."""
 
     settings: PipelineSettings
     training: "Samples | None"  # the training split's task when the validation split's is built, and otherwise None
+    field_classes: Mapping[str, OwnClasses] = field(default_factory=dict)  # of the fields that have their own
 
     @property
     def table(self) -> SplitTable:

@@ -3,7 +3,8 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow as pa
 from headrace.config.pipeline_settings import Data
 from headrace.errors import HeadraceError
 from headrace.lake import labels
+from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable
 from headrace.lake.labels import Label
 
@@ -18,6 +20,19 @@ log = logging.getLogger("headrace")
 
 NO_LABEL = -1
 _LISTED = 12
+
+
+@dataclass(frozen=True)
+class LabelColumn:
+    """As much of an `IndexedTable` as decides the classes."""
+
+    index: Index
+    label_column: str | None
+    labels: list[Label | None]
+
+
+Labelled = IndexedTable | LabelColumn
+SomeTable = TypeVar("SomeTable", IndexedTable, LabelColumn)
 
 
 class ClassNumbers:
@@ -41,12 +56,12 @@ class ClassNumbers:
         return np.array(numbers, np.int64)[encoded.indices.to_numpy()]
 
 
-def names_of(table: IndexedTable) -> list[str]:
+def names_of(table: Labelled) -> list[str]:
     """The name of each number that the table's label column holds, if they have any."""
     return labels.class_names(table.index.schema.field(table.label_column)) if table.label_column else []
 
 
-def named_labels(table: IndexedTable) -> list[Label]:
+def named_labels(table: Labelled) -> list[Label]:
     """The table's distinct labels, with any numbers that have names replaced by those."""
     names = dict(enumerate(names_of(table)))
     return [names.get(label, label) if isinstance(label, int) else label for label in table.labels if label is not None]
@@ -56,13 +71,13 @@ def _are_words(classes: Sequence[Label]) -> bool:
     return not any(str(label).lstrip("-").isdigit() for label in classes)
 
 
-def with_names(tables: Sequence[IndexedTable], given: Sequence[Label] | None) -> list[IndexedTable]:
+def with_names(tables: Sequence[SomeTable], given: Sequence[Label] | None) -> list[SomeTable]:
     """Takes bare numbers for class numbers, and names them by `data.classes` or as another table does."""
     names = given or next(filter(None, map(names_of, tables)), [])
     if not names or not _are_words(names):
         return list(tables)
 
-    def named(table: IndexedTable) -> IndexedTable:
+    def named(table: SomeTable) -> SomeTable:
         if not table.labels or not all(isinstance(label, int) for label in named_labels(table)):
             return table
         own = names
@@ -74,7 +89,7 @@ def with_names(tables: Sequence[IndexedTable], given: Sequence[Label] | None) ->
     return list(map(named, tables))
 
 
-def list_classes(tables: Sequence[IndexedTable], given: Sequence[Label] | None) -> list[Label]:
+def list_classes(tables: Sequence[Labelled], given: Sequence[Label] | None) -> list[Label]:
     """The label of each class number. Classes that a table has numbered itself keep their numbers."""
     if not any(table.labels for table in tables):
         return []
@@ -94,7 +109,7 @@ def as_stored(classes: Sequence[Label], field: pa.Field) -> list[Label]:
     return [numbers.get(str(label), -1000 - place) for place, label in enumerate(classes)]
 
 
-def unknown_labels(table: IndexedTable, classes: Sequence[Label]) -> list[Label]:
+def unknown_labels(table: Labelled, classes: Sequence[Label]) -> list[Label]:
     """The table's labels that are none of the classes."""
     known = set(map(str, as_stored(classes, table.index.schema.field(table.label_column)))) if table.labels else set()
     pairs = zip((label for label in table.labels if label is not None), named_labels(table), strict=True)
@@ -102,15 +117,18 @@ def unknown_labels(table: IndexedTable, classes: Sequence[Label]) -> list[Label]
 
 
 def check(
-    data: Data, training: Sequence[IndexedTable], validation: Sequence[IndexedTable], classes: list[Label]
+    data: Data, training: Sequence[Labelled], validation: Sequence[Labelled], classes: list[Label], setting: str
 ) -> None:
-    """Raises for labels that may not be the classes that they seem, unless `data.classes` has decided."""
-    tables = [*training, *validation]
+    """Raises for labels that may not be the classes that they seem, unless `data.classes` has decided.
+
+    `setting` is the one that names their column.
+    """
+    tables, quoted = [*training, *validation], f"{setting}={training[0].label_column}"
     if training[0].labels and not any(map(named_labels, tables)):
-        raise HeadraceError(f"data.columns.label={data.columns['label']} is null in every row. Name another.")
+        raise HeadraceError(f"{quoted} is null in every row. Name another.")
     if not data.val_fraction and any(table.labels for table in validation) and not any(map(named_labels, validation)):
         raise HeadraceError(
-            f"No validation row has a label: data.columns.label={data.columns['label']} is null or -1 in each, as in "
+            f"No validation row has a label: {quoted} is null or -1 in each, as in "
             "many a test split. Choose other rows with data.val_path or data.val_filter, or set data.val_fraction."
         )
     if unknown := [label for table in tables for label in unknown_labels(table, classes)]:
@@ -157,7 +175,7 @@ def _refuse_doubtful_words(classes: list[Label], declared: list[set[str]]) -> No
         raise _missing_label_error(missing[0], classes)
 
 
-def _refuse_doubtful_numbers(tables: Sequence[IndexedTable]) -> None:
+def _refuse_doubtful_numbers(tables: Sequence[Labelled]) -> None:
     """Raises if one table's bare numbers may be the class numbers of what another spells out."""
     numbers = {label for table in tables for label in named_labels(table) if isinstance(label, int)}
     for table in tables if numbers else ():

@@ -1,12 +1,15 @@
 """Indexes the training and validation tables that the settings name."""
 
+import dataclasses
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from headrace.config.pipeline_settings import Data, PipelineSettings, SomeSettings
 from headrace.errors import HeadraceError
+from headrace.fields import added
 from headrace.lake.changes import check_unchanged
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table
@@ -22,6 +25,13 @@ from headrace.tables.task_columns import kept_fields, selections, task_class
 Splits = list[IndexedTable]  # of one table: training, then validation if there is any
 
 
+class FieldClasses(NamedTuple):
+    """The classes of a field that has its own."""
+
+    labels: list[Label]
+    stored: Mapping[Index, list[Label]]  # what each split of each table holds for them
+
+
 @dataclass(frozen=True)
 class Tables:
     """The indexed splits: training, then validation if there is any. A run saves the indexes and the classes."""
@@ -30,6 +40,7 @@ class Tables:
     classes: list[Label]
     # All that indexing learned of the training rows, source by source. It is empty when loaded from a run.
     indexed_tables: list[IndexedTable]
+    field_classes: Mapping[str, FieldClasses] = dataclasses.field(default_factory=dict)  # see `with_field_classes`
 
     def fingerprints(self) -> list[str]:
         return [index.fingerprint() for index in self.indexes]
@@ -40,7 +51,7 @@ class Tables:
             return self
         indexes = [index.sources[name] for index in self.indexes if name in index.sources]
         offset = list(self.indexes[0].sources).index(name)
-        return Tables(indexes, self.classes, self.indexed_tables[offset : offset + 1])
+        return Tables(indexes, self.classes, self.indexed_tables[offset : offset + 1], self.field_classes)
 
 
 def source_of(key: str, names: Container[str]) -> str:
@@ -105,7 +116,8 @@ def tables_of(settings: PipelineSettings, each: list[Splits]) -> Tables:
     classes = class_lists.list_classes(training + validation, settings.data.classes)
     if not settings.data.classes and not task_class(settings).labels_may_be_flags:
         class_lists.refuse_missing_numbers(classes)
-    class_lists.check(settings.data, training, validation, classes)
+    setting = added.column_settings(task_class(settings), settings.data).get("label", "data.columns.label")
+    class_lists.check(settings.data, training, validation, classes, setting)
     tables = [Tables([table.index for table in splits], classes, splits[:1]) for splits in each]
     return join_sources(settings, dict(zip(settings.data.sources or [""], tables, strict=True)))
 

@@ -33,7 +33,7 @@ def columns_read(settings: PipelineSettings) -> dict[str, str]:
     if unnamed := [role for role, column in columns.items() if column is None]:
         raise HeadraceError(f"task={settings.task.name} needs +data.columns.{unnamed[0]}, the name of a column.")
     if settings.sampling.balance:
-        columns["label"] = settings.data.columns["label"]
+        columns["label"] = columns.get("label") or settings.data.columns["label"]
     return {role: str(columns[role]) for role in sorted(columns)}
 
 
@@ -73,7 +73,9 @@ def selections(settings: PipelineSettings) -> list[Selection]:
     assert data.path
     if taken := [name for name in data.keep if name in _own_arrays(settings)]:
         raise HeadraceError(f"data.keep names {taken[0]}, but a batch has a {taken[0]} of its own. Leave it out.")
-    required = {column: data.setting(f"columns.{role}") for role, column in columns.items()}
+    added.check(task, settings)
+    of_fields = added.column_settings(task, data)
+    required = {column: of_fields.get(role) or data.setting(f"columns.{role}") for role, column in columns.items()}
     if sampling.balance and not task.labels_are_classes:
         raise HeadraceError(f"task={settings.task.name} has no classes for sampling.balance. Use sampling.weight.")
     if sampling.balance and "label" not in task.roles:

@@ -1,5 +1,6 @@
 """Loads a tokenizer, and keeps what tokenising and masking need of it."""
 
+import copy
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Self
@@ -45,9 +46,9 @@ class Vocabulary:
         tokenizer.encode_special_tokens = self.splits_special_tokens
         return tokenizer
 
-    def with_tokenizer(self, name: str | None) -> Self:
-        """Fills in what is not set from the tokenizer, if one is named, and adds its special ids to those that are."""
-        tokenizer = load_tokenizer(name) if name else None
+    def with_tokenizer(self, given: Any) -> Self:
+        """Fills in what is not set from any tokenizer, by name or as an object, and adds its special ids."""
+        tokenizer = (load_tokenizer(given) if isinstance(given, str) else _as_new(given)) if given else None
         pad_id = getattr(tokenizer, "pad_token_id", None) if self.pad_id is None else self.pad_id
         mask_id = getattr(tokenizer, "mask_token_id", None) if self.mask_id is None else self.mask_id
         special = {*self.special_ids, *getattr(tokenizer, "all_special_ids", ()), pad_id, mask_id}
@@ -70,6 +71,14 @@ class Vocabulary:
             mask_id=mask_id,
             special_ids=tuple(sorted(token for token in special if token is not None)),
         )
+
+
+def _as_new(tokenizer: Any) -> Any:
+    """A copy without the padding and truncation that its last call has left in it, which would change its digest."""
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.backend_tokenizer.no_truncation()
+    return tokenizer
 
 
 def load_tokenizer(name: str) -> Any:
