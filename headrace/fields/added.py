@@ -81,7 +81,7 @@ def with_fields(task: type[Samples], added: Mapping[str, Field]) -> type[Samples
 
     def recipe(self: Any) -> dict[str, Any]:
         code = {f"the code of fields.{name}": fingerprint(type(field)) for name, field in added.items()}
-        return base.recipe(self) | code
+        return base.recipe(self) | code | {"the order of fields": list(added)}  # which decides their draws
 
     def reduce(self: Any) -> tuple[Any, ...]:  # a pickle cannot name this class
         return _blank, (task, added), vars(self)

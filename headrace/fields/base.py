@@ -143,9 +143,9 @@ class Field(Maker):
         recipe = {}
         for own in dataclasses.fields(self):
             declared = own.metadata.get("setting", Setting(f"fields.{self.name}.{own.name}"))
-            if declared.is_shared and own.name in self.given:
-                declared = Setting(f"fields.{self.name}.{own.name}")
             is_elsewhere = declared.is_shared or "role" in own.metadata  # the pipeline's recipe has those
             if own.compare and not is_elsewhere and (not declared.matters_if or getattr(self, declared.matters_if)):
                 recipe[declared.key] = getattr(self, own.name)
+        if self.has_classes and (self.is_added or self.listed_classes):
+            recipe[f"the classes listed in fields.{self.name}"] = self.listed_classes
         return recipe

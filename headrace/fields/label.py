@@ -88,9 +88,7 @@ class Flags(Label):
         if not flags and not self.classes:
             refuse_missing_numbers(classes)
         if flags and self.classes and len(self.classes) != flags:
-            raise HeadraceError(
-                f"data.classes lists {len(self.classes)} classes, but a label has {flags} flags."
-            )
+            raise HeadraceError(f"data.classes lists {len(self.classes)} classes, but a label has {flags} flags.")
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         lists = rows.column(self.column)

@@ -34,9 +34,7 @@ class Numbers(Field):
         kind = table.type_of(self.column)
         item = kind.value_type if is_list(kind) else kind
         if not (pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_decimal(item)):
-            raise HeadraceError(
-                f"{self.quoted()} holds {type_name(kind)}, not a number or a list of them."
-            )
+            raise HeadraceError(f"{self.quoted()} holds {type_name(kind)}, not a number or a list of them.")
         probed = pa.concat_arrays([rows.column(self.column) for rows in table.read_spread(self.column, _PROBED_ROWS)])
         lengths = pc.mode(pc.list_value_length(probed)).field("mode").to_pylist() if is_list(kind) else []
         field = replace(self, shape=training.shape if training else tuple(lengths))

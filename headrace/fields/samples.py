@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property, reduce
-from operator import attrgetter, or_
-from typing import Any, TypeVar
+from operator import or_
+from typing import Any
 
 import numpy as np
 
@@ -176,20 +176,24 @@ class FieldSamples(Samples):
         return _merged({name: field.static_recipe() for name, field in self._stored.items()})
 
     def recipe(self) -> dict[str, Any]:
-        classes = {f"the classes of fields.{name}": own for name, own in self._classes.items()}
-        return _merged({name: field.recipe() for name, field in self.fields.items()}) | classes
+        return _merged({name: field.recipe() for name, field in self.fields.items()})
 
     def facts(self) -> dict[str, Any]:
-        """`classes` are those of the main field. `field_classes` has those of the fields that have their own."""
+        """`classes` are those of the main field. `field_classes` has those of the fields that have their own.
+
+        `field_arguments` is to the setting `fields` what `task_arguments` is to `task.samples`.
+        """
+        arguments = {}
         by_field, classes = {name: dict(field.facts()) for name, field in self.fields.items()}, dict(self._classes)
         for name, facts in by_field.items():
-            if name not in self._of_the_task():
-                facts.pop("task_arguments", None)
+            if name not in self._of_the_task() and "task_arguments" in facts:
+                arguments[name] = facts.pop("task_arguments")
             if self.fields[name].has_classes and name != self.main_field and "classes" in facts:
                 classes[name] = facts.pop("classes")
             elif name == self.main_field and name in classes:
                 classes[name] = facts.setdefault("classes", classes[name])
-        return _merged(by_field) | ({"field_classes": classes} if classes else {})
+        own = {"field_classes": classes, "field_arguments": arguments}
+        return _merged(by_field) | {key: values for key, values in own.items() if values}
 
     def normalizations(self) -> dict[str, Normalization]:
         of_fields = {name: own for field in self.fields.values() for name, own in field.normalizations().items()}

@@ -29,6 +29,7 @@ from headrace.pipeline.resume import Refusal, accepted
 from headrace.pipeline.splits import build_splits
 from headrace.pipeline.timeline import Phase, Timeline
 from headrace.samples.base import Batch, widened
+from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, index_tables, newest, still_valid
 
 if TYPE_CHECKING:
@@ -225,7 +226,8 @@ class Pipeline:
             return self
         pipe = resume_pipeline(settings, saved, phase, epochs=self.epochs, code=code)
         if not has_same_rows and not self.refreshes:
-            changed = "rows and classes" if pipe.classes != self.classes else "rows"
+            has_same_classes = (pipe.classes, saved.field_classes) == (self.classes, self.timeline.field_classes)
+            changed = "rows" if has_same_classes else "rows and classes"
             log.warning(
                 f"The table's {changed} have changed since that state was saved, and the resumed batches keep to the "
                 "old ones. So take `classes`, `validation`, `batch` and `locate` from loader.pipe, or "
@@ -277,7 +279,7 @@ def build_pipeline(settings: PipelineSettings, *, epochs: int, tables: Tables | 
     The tables are indexed unless `tables` is given. If a snapshot is enabled and missing, it is built.
     """
     storage = Storage(settings.storage, settings.cache)
-    tables = tables or index_tables(settings, storage)
+    tables = with_field_classes(settings, storage, tables or index_tables(settings, storage))
     timeline = Timeline.of({}, tables)
     return _pipeline(settings, storage, tables, timeline, timeline.phases[0], epochs)
 

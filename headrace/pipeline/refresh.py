@@ -18,6 +18,7 @@ from headrace.order.base import NEVER, Order, Progress
 from headrace.order.lanes import FEWEST_LANE_SAMPLES
 from headrace.pipeline.timeline import Phase
 from headrace.samples import classes
+from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, check_splits, index_splits, join_sources, newest, source_of
 
 log = logging.getLogger("headrace")
@@ -81,7 +82,9 @@ def _newest_rows(settings: PipelineSettings, storage: Storage, began_with: Table
     check_splits(settings, storage, each, trains=True)
     for name, own, (training, *_) in zip(settings.data.sources or [""], settings.each_table(), each, strict=True):
         tables[name] = Tables([_checked(training, own.data, began_with.of_source(name))], began_with.classes, [])
-    return join_sources(settings, tables).indexes[0]
+    rows, classes = join_sources(settings, tables).indexes[0], began_with.field_classes
+    with_field_classes(settings, storage, Tables([rows, *began_with.indexes[1:]], [], [], classes))  # refuses new ones
+    return rows
 
 
 def _checked(table: IndexedTable, data: Data, began_with: Tables) -> Index:

@@ -87,15 +87,16 @@ def build_samples(
     settings: PipelineSettings, storage: Storage, tables: Tables, source: Tables | None = None
 ) -> list[Samples]:
     """Builds the task's data half for each split, training first. `source` is given if `tables` are its snapshot."""
-    built: list[Samples] = []
+    built, original = list[Samples](), source or tables
     for number, index in enumerate(tables.indexes):
-        of_fields, read = (source or tables).field_classes, (source or tables).indexes[number]
+        read, stored = original.indexes[number], original.stored_field_classes
+        of_fields = {name: OwnClasses(own, stored[name][read]) for name, own in original.field_classes.items()}
         context = Context(
             settings=settings,
             index=index,
             storage=storage,
             classes=stored_classes(settings, tables.classes, read),
-            field_classes={name: OwnClasses(own.labels, own.stored[read]) for name, own in of_fields.items()},
+            field_classes=of_fields,
             training=built[0] if built else None,
             source=source.indexes[number] if source else None,
         )

@@ -36,6 +36,7 @@ class Phase:
 class Timeline:
     recipe: dict[str, Any]
     classes: list[Label]
+    field_classes: Mapping[str, list[Label]] = field(default_factory=dict)  # of the fields that have their own
     phases: tuple[Phase, ...]
     validation: Sequence[Index] = ()  # one, or none
     settled_epochs: int = 1  # under `data.refresh`, those whose files have been chosen
@@ -43,7 +44,13 @@ class Timeline:
     @classmethod
     def of(cls, recipe: dict[str, Any], tables: Tables) -> Self:
         training, *validation = tables.indexes
-        return cls(recipe=recipe, classes=tables.classes, phases=(Phase(training),), validation=validation)
+        return cls(
+            recipe=recipe,
+            classes=tables.classes,
+            field_classes=tables.field_classes,
+            phases=(Phase(training),),
+            validation=validation,
+        )
 
     def phase_at(self, step: int) -> Phase:
         return next(phase for phase in reversed(self.phases) if phase.first_step <= max(0, step))
@@ -52,7 +59,7 @@ class Timeline:
         return next(phase for phase in reversed(self.phases) if phase.first_epoch <= max(0, epoch))
 
     def tables(self, phase: Phase) -> Tables:
-        return Tables([phase.rows, *self.validation], self.classes, [])
+        return Tables([phase.rows, *self.validation], self.classes, [], self.field_classes)
 
     def settled(self, epoch: int, phase: Phase | None) -> Self:
         """The timeline in which the files of this epoch have been chosen. If they are new, `phase` begins with it."""
@@ -86,6 +93,7 @@ class Timeline:
             "split": split,
             "recipe": self.recipe,
             "classes": list(self.classes),
+            **({"field_classes": dict(self.field_classes)} if self.field_classes else {}),
             "indexes": [base64.b64encode(save_indexes(tables)).decode()],
             "history": {"phases": phases, "validation": validation, "settled_epochs": self.settled_epochs},
         }
@@ -116,6 +124,7 @@ class Timeline:
         return cls(
             recipe=state["recipe"],
             classes=list(state["classes"]),
+            field_classes={name: list(own) for name, own in state.get("field_classes", {}).items()},
             phases=tuple(phase(**saved) for saved in history["phases"]),
             validation=[index_at(history["validation"])] if history["validation"] else [],
             settled_epochs=history["settled_epochs"],

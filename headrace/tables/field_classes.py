@@ -1,6 +1,7 @@
 """Settles the classes of the label fields that have their own, by the rules that hold for the role `label`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,53 +22,65 @@ from headrace.lake.storage import Storage
 from headrace.lake.threads import in_parallel
 from headrace.samples import classes as class_lists
 from headrace.samples.classes import LabelColumn
-from headrace.tables.indexed import FieldClasses, Tables, each_source
+from headrace.tables.indexed import Tables, each_source
 from headrace.tables.task_columns import task_class
 
 _VERSION = 1  # of what is cached; part of its key
 
 
 def with_field_classes(settings: PipelineSettings, storage: Storage, tables: Tables) -> Tables:
-    """The tables with their `field_classes`. Any that they have already, such as a saved model's, are kept to."""
-    task, found = task_class(settings), {}
-    if not issubclass(task, FieldSamples):
+    """The tables with their `field_classes`. Any that they have already, those of a run or a model, are kept to."""
+    task, classes, stored = task_class(settings), {}, {}
+    if tables.stored_field_classes or not issubclass(task, FieldSamples):
         return tables
     for name in task.with_own_classes:
         field, setting = task.fields[name], f"fields.{name}.classes"
         if not (listed := field.listed_classes) and name == task.main_field:
             listed, setting = settings.data.classes, CLASSES
-        if not listed and name in tables.field_classes and not field.labels_may_be_flags:
-            listed = tuple(tables.field_classes[name].labels)
-        if not listed and settings.data.refresh:
-            raise HeadraceError(f"Under data.refresh, new rows could renumber the classes. List them in {setting}.")
         with reworded({CLASSES: setting}):
-            found[name] = _settled(settings, storage, tables, field, listed)
-    return replace(tables, field_classes=found)
+            classes[name], stored[name] = _settled(settings, storage, tables, field, listed)
+    return replace(tables, field_classes=classes, stored_field_classes=stored)
 
 
 def _settled(
     settings: PipelineSettings, storage: Storage, tables: Tables, field: Field, listed: tuple[Label, ...] | None
-) -> FieldClasses:
-    setting, indexes, columns, is_training = f"fields.{field.name}.{field.labels_in}", [], [], []
+) -> tuple[list[Label], dict[Index, list[Label]]]:
+    """The field's classes, and what each split of each table holds for them."""
+    setting, kept = f"fields.{field.name}.{field.labels_in}", tables.field_classes.get(field.name)
+    indexes, columns, is_training = [], [], []
     for own, source in each_source(settings, tables).values():
         column = getattr(field.with_columns(own.data.columns), field.labels_in)
-        for index in source.indexes:
+        for number, index in enumerate(source.indexes):
             indexes.append(index)
-            is_training.append(index is source.indexes[0])
-            columns.append(_label_column(storage, index, column, setting, listed))
+            is_training.append(number == 0)
+            columns.append(_label_column(storage, index, column, setting, listed or kept))
     columns = class_lists.with_names(columns, listed)
-    classes = class_lists.list_classes(columns, listed)
-    if not listed and not field.labels_may_be_flags:
-        class_lists.refuse_missing_numbers(classes)
-    training = [column for column, trains in zip(columns, is_training, strict=True) if trains]
-    validation = [column for column, trains in zip(columns, is_training, strict=True) if not trains]
-    class_lists.check(settings.data.changed({"classes": listed}), training, validation, classes, setting)
+    classes = kept or class_lists.list_classes(columns, listed)
+    if not kept:
+        if not listed and not field.labels_may_be_flags:
+            class_lists.refuse_missing_numbers(classes)
+        training = [column for column, trains in zip(columns, is_training, strict=True) if trains]
+        validation = [column for column, trains in zip(columns, is_training, strict=True) if not trains]
+        class_lists.check(settings.data.changed({"classes": listed}), training, validation, classes, setting)
+    elif not getattr(field, "flags", None):  # a model's flags have classes that are not their values
+        _refuse_new_labels(columns, classes, setting)
     stored = [class_lists.as_stored(classes, column.index.schema[0]) for column in columns]
-    return FieldClasses(classes, dict(zip(indexes, stored, strict=True)))
+    return classes, dict(zip(indexes, stored, strict=True))
+
+
+def _refuse_new_labels(columns: list[LabelColumn], classes: list[Label], setting: str) -> None:
+    for column in columns:
+        if new := class_lists.unknown_labels(column, classes):
+            are_unnamed = isinstance(new[0], int) and isinstance(classes[0], str)
+            hint = f" If the labels are numbers, give their names as {CLASSES}." if are_unnamed else ""
+            raise HeadraceError(
+                f"{setting}={column.label_column} has the new label {new[0]!r}, but a run and its model keep their "
+                f"classes. Leave its rows out with a filter, or start a new run.{hint}"
+            )
 
 
 def _label_column(
-    storage: Storage, index: Index, column: str, setting: str, listed: tuple[Label, ...] | None
+    storage: Storage, index: Index, column: str, setting: str, listed: Sequence[Label] | None
 ) -> LabelColumn:
     index = index.only([column])
     try:

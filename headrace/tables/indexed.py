@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -25,13 +24,6 @@ from headrace.tables.task_columns import kept_fields, selections, task_class
 Splits = list[IndexedTable]  # of one table: training, then validation if there is any
 
 
-class FieldClasses(NamedTuple):
-    """The classes of a field that has its own."""
-
-    labels: list[Label]
-    stored: Mapping[Index, list[Label]]  # what each split of each table holds for them
-
-
 @dataclass(frozen=True)
 class Tables:
     """The indexed splits: training, then validation if there is any. A run saves the indexes and the classes."""
@@ -40,7 +32,9 @@ class Tables:
     classes: list[Label]
     # All that indexing learned of the training rows, source by source. It is empty when loaded from a run.
     indexed_tables: list[IndexedTable]
-    field_classes: Mapping[str, FieldClasses] = dataclasses.field(default_factory=dict)  # see `with_field_classes`
+    # The classes of the fields that have their own, by name, and what each index holds for them. A run saves the first.
+    field_classes: Mapping[str, list[Label]] = dataclasses.field(default_factory=dict)
+    stored_field_classes: Mapping[str, Mapping[Index, list[Label]]] = dataclasses.field(default_factory=dict)
 
     def fingerprints(self) -> list[str]:
         return [index.fingerprint() for index in self.indexes]
@@ -51,7 +45,7 @@ class Tables:
             return self
         indexes = [index.sources[name] for index in self.indexes if name in index.sources]
         offset = list(self.indexes[0].sources).index(name)
-        return Tables(indexes, self.classes, self.indexed_tables[offset : offset + 1], self.field_classes)
+        return replace(self, indexes=indexes, indexed_tables=self.indexed_tables[offset : offset + 1])
 
 
 def source_of(key: str, names: Container[str]) -> str:
@@ -129,7 +123,8 @@ def join_sources(settings: PipelineSettings, sources: Mapping[str, Tables]) -> T
     each = list(sources.values())
     splits = [{name: own.indexes[n] for name, own in sources.items() if len(own.indexes) > n} for n in range(2)]
     indexes = [Index.joined(_with_like_kept_columns(settings, split)) for split in splits if split]
-    return Tables(indexes, each[0].classes, [table for own in each for table in own.indexed_tables])
+    indexed = [table for own in each for table in own.indexed_tables]
+    return Tables(indexes, each[0].classes, indexed, each[0].field_classes)
 
 
 def _with_like_kept_columns(settings: PipelineSettings, sources: dict[str, Index]) -> dict[str, Index]:

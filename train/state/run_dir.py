@@ -93,7 +93,7 @@ class RunDir:
         if version != VERSION:
             raise HeadraceError(f"run.dir={self} has format version {version}; upgrade Headrace to open it.")
         checksum, kinds = record.pop(_CHECKSUM, None), {name: type(value) for name, value in record.items()}
-        if kinds != _FIELDS or checksum not in (None, _checksum(record)):
+        if kinds not in (_FIELDS, _FIELDS | {"field_classes": dict}) or checksum not in (None, _checksum(record)):
             raise Damaged(f"{self}/run.json is damaged, or has been edited. {_WAY_OUT}")
         return record
 
@@ -109,6 +109,8 @@ class RunDir:
             self.write(f"index/{name}.npz", save_index(index))
         recipe = as_json(timeline.recipe)
         record = {"version": VERSION, "recipe": recipe, "splits": [*indexes], "classes": timeline.classes}
+        if timeline.field_classes:
+            record["field_classes"] = dict(timeline.field_classes)
         self.write_json("run.json", record | {_CHECKSUM: _checksum(record)})
 
     def save_state(self, state: dict[str, Any]) -> None:
@@ -129,7 +131,7 @@ class RunDir:
             indexes = [load_index(self.storage.read(url), redact_url(url)) for url in urls]
         except FileNotFoundError:
             raise HeadraceError(f"Cannot resume {self}: its index folder is missing. {_WAY_OUT}") from None
-        return Timeline.of(recipe, Tables(indexes, record["classes"], []))
+        return Timeline.of(recipe, Tables(indexes, record["classes"], [], record.get("field_classes", {})))
 
     def bad_rows(self) -> list[BadRowRecord]:
         """Returns the rows of the report. A damaged line is left out, and its row is found again when it is met."""

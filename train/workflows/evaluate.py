@@ -12,7 +12,7 @@ from headrace.lake.labels import Label
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.samples import classes
-from headrace.tables.indexed import FieldClasses, Tables, join_sources
+from headrace.tables.indexed import Tables, join_sources
 from headrace.tables.task_columns import selections
 from train.events import Validated
 from train.rank.job import Job
@@ -40,8 +40,7 @@ def _scored_tables(settings: RunSettings, run: RunDir, saved: dict[str, Any]) ->
             trained_rows.refuse_if_scored(trained, own.data, table)
         known = _classes_to_match(table, own.data.classes, saved)
         each[name] = Tables([_with_models_classes(table, own.data.classes, known, saved)] * 2, known, [])
-    of_fields = {name: FieldClasses(labels, {}) for name, labels in saved.get("field_classes", {}).items()}
-    return settings, replace(join_sources(settings, each), field_classes=of_fields)
+    return settings, replace(join_sources(settings, each), field_classes=saved.get("field_classes", {}))
 
 
 def _classes_to_match(table: IndexedTable, given: Classes | None, saved: dict[str, Any]) -> list[Label]:

@@ -18,6 +18,8 @@ from headrace.config.shipped import built_in_task, defaults
 from headrace.config.targets import arguments, resolve, walk
 from headrace.config.training_settings import Model, RunSettings
 from headrace.errors import HeadraceError
+from headrace.fields import Field, Image
+from headrace.fields.tokens import Tokens
 from headrace.images.evaluation import stretch
 from headrace.images.fast_path import fast_ops
 from headrace.imports import application
@@ -25,6 +27,7 @@ from headrace.lake.indexing import index_table
 from headrace.lake.schema import find_field
 from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
+from headrace.tables.task_columns import task_class
 from train.objectives.base import Objective
 from train.objectives.custom import Custom
 from train.rank.weights import trained_model
@@ -34,6 +37,7 @@ from train.workflows.objective import objective_of, objective_states
 
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w+|headrace\.(Letterbox|Cover)")
 _TRANSFORM_PACKAGES = ("albumentations.augmentations.", "albumentations.core.composition", "torchvision.transforms.")
+_RECORDED = {"augment", "val_augment", "image_size", "views", *Text.model_fields}  # of a field's attributes
 
 
 def open_for_table(settings: RunSettings, storage: Storage) -> tuple[RunSettings, dict[str, Any]]:
@@ -46,6 +50,9 @@ def open_for_table(settings: RunSettings, storage: Storage) -> tuple[RunSettings
         raise HeadraceError("Give the table to run the model on: data.path=…, or data=sample for the bundled sample.")
     settings = as_trained(settings, saved)
     given, usual, trained = data.columns, defaults()["data"]["columns"] | {"mask": "mask"}, saved["columns"]
+    if settings.fields:  # one that names its column keeps that
+        read = task_class(settings).columns_read(trained)
+        trained = {role: name for role, name in trained.items() if read.get(role, name) == name}
     open_roles = {role: name for role, name in trained.items() if given.get(role, usual.get(role)) == usual.get(role)}
     unusual = {name for role, name in open_roles.items() if name != usual.get(role, name)}
     lacking = lacking_columns(settings.each_table()[0].data, storage, unusual) if unusual else set()
@@ -100,11 +107,24 @@ def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
             changes[f"{section}.{name}"] = decoding[name]
     changes |= dict.fromkeys(("data.refresh", "loader.drop_last", "shuffle.enabled", "sampling.balance"), False)
     changes |= {"shuffle.lanes": 1, "sampling.weight": None, "batch_mix": BatchMix(), "train.ema_decay": None}
-    if saved.get("image_size"):
+    recorded = saved.get("field_arguments", {})
+    changes["fields"] = {
+        name: _with_arguments(target, recorded.get(name, {}), f"fields.{name}")
+        for name, target in settings.fields.items()
+    }
+    if saved.get("image_size") and _follows_settings(settings, task, Image):
         changes |= _transforms(settings, saved)
-    if "tokenizer" in saved:
+    if "tokenizer" in saved and _follows_settings(settings, task, Tokens):
         changes["text"] = _text(settings.text, saved)
     return settings.changed(changes)
+
+
+def _follows_settings(settings: RunSettings, task: Task, kind: type[Field]) -> bool:
+    """Whether the first field of a kind, whose facts a model records, takes those values from the settings."""
+    if not settings.fields:
+        return True
+    fields = task_class(settings.model_copy(update={"task": task})).fields.values()
+    return next((not own.given & _RECORDED for own in fields if isinstance(own, kind)), True)
 
 
 def _text(given: Text, saved: dict[str, Any]) -> Text:

@@ -137,7 +137,7 @@ def test_cutmix_moves_a_masks_pixels_with_its_images(tmp_path):
         (["views=3"], "views has no effect"),
         (["task=contrastive", "views=1"], "2 or more"),
         (["task=regress", "sampling.balance=true"], "has no classes"),
-        (["task=multilabel"], "needs a list of labels"),
+        (["task=multilabel"], "not a list of labels"),
         (["image_size=[1,2,3]"], r"or \[height,width\]"),
     ],
 )
