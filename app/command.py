@@ -96,6 +96,11 @@ def run(command: Callable[[Settings], object], description: str | None, *, has_r
 
 def _as_this_rank(command: Callable[[Settings], object], settings: Settings, has_ranks: bool) -> None:
     world = launcher.torch_world()
+    if has_ranks and (sign := launcher.sign_of_more_than(world.size)):
+        raise HeadraceError(
+            f"{sign} says that a launcher such as mpirun or srun started several copies of this command, and each "
+            "would do all of the work. Have it start torchrun, as cluster/slurm.sbatch does, or just one copy."
+        )
     if world.size > 1 and settings.engine != "local":
         raise HeadraceError(
             f"A launcher such as torchrun started {world.size} ranks, but Ray starts its own. Set engine=local."

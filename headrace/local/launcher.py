@@ -6,23 +6,27 @@ from typing import NamedTuple
 
 from headrace.errors import HeadraceError
 
-# The variables that hold the rank and the world size under the mpirun of Open MPI, MVAPICH, and MPICH or Intel, and
-# under srun. A launcher passes on those of the one that started it, so the inner come first, and torchrun's before all.
+# The variables that hold the rank and the world size under torchrun, the mpirun of Open MPI, MVAPICH, and MPICH, Intel
+# or Cray, and srun. A launcher passes on those of the one that started it, so those that are usually inner come first.
 # Slurm sets SLURM_NTASKS in a batch script too, where one process runs, but the step's count only under srun.
 _LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_RANKS_WITHOUT_SIZE = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
 # Those that hold how many processes a launcher has started on this machine, and on all.
 _LOCAL_SIZES = (
     ("LOCAL_WORLD_SIZE", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
     ("MV2_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_SIZE"),
     ("MPI_LOCALNRANKS", "PMI_SIZE"),
+    ("PALS_LOCAL_SIZE", "PMI_SIZE"),
 )
+# All that tell of other processes, also where a launcher gives no whole world.
+_RANKS = (*(rank for rank, _ in _LAUNCHERS), "LOCAL_RANK", "PMIX_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
+_COUNTS = (*(size for _, size in _LAUNCHERS), *(local_size for local_size, _ in _LOCAL_SIZES))
 _JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "GROUP_RANK", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
@@ -65,30 +69,43 @@ def _from_environment(rank: str, size: str) -> World | None:
         raise HeadraceError(f"{rank}={os.environ[rank]} and {size}={os.environ[size]} must be numbers.") from None
 
 
-def _from_torch() -> World | None:
+def _from_process_group() -> World | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return World(distributed.get_rank(), distributed.get_world_size())
-    return _from_environment("RANK", "WORLD_SIZE")
+    return None
 
 
 def torch_world() -> World:
     """The world of `torch.distributed` or torchrun, or else a world of one."""
-    return _from_torch() or World()
+    return _from_process_group() or _from_environment("RANK", "WORLD_SIZE") or World()
 
 
 def current_world() -> World:
-    """The world of `torch.distributed` or of any known launcher, or else a world of one."""
-    if world := _from_torch():
+    """The world of `torch.distributed` or of any known launcher, or else a world of one.
+
+    Raises if the environment tells of more processes than that, since several would then take the same rank.
+    """
+    if world := _from_process_group():
         return world
     world = next(filter(None, (_from_environment(*names) for names in _LAUNCHERS)), World())
-    for name in _RANKS_WITHOUT_SIZE:
-        if world.size == 1 and os.environ.get(name, "0") != "0":
-            raise HeadraceError(
-                f"{name}={os.environ[name]} says that this process is one of several, but not of how many. Start "
-                "torch.distributed first, or give pipe.loader its rank and world_size."
-            )
+    if sign := sign_of_more_than(world.size):
+        raise HeadraceError(
+            f"{sign} tells of more processes than the {world.size} whose ranks are known, so several would get the "
+            "same rows. Start torch.distributed first, or give pipe.loader its rank and world_size."
+        )
     return world
+
+
+def sign_of_more_than(size: int) -> str | None:
+    """A variable, with its value, which says that a launcher has started more processes than `size`."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun knows its world. Around it, srun may start several.
+        return None
+    for name in (*_COUNTS, *_RANKS):
+        value = os.environ.get(name, "")
+        if value.isdecimal() and int(value) > (size if name in _COUNTS else size - 1):
+            return f"{name}={value}"
+    return None
 
 
 def job_id() -> str:

@@ -7,8 +7,10 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.local import channel, launcher, machine
+from tests.support.tables import photos
 
 ONE_TASK = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1"
+TORCHRUN = "TORCHELASTIC_RUN_ID=a RANK=2 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2"
 
 
 def launch(monkeypatch, variables):
@@ -24,6 +26,10 @@ def launch(monkeypatch, variables):
         (f"{ONE_TASK} RANK=2 WORLD_SIZE=4", 4, 1),
         ("SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 PMIX_RANK=2", 1, 2),
         ("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 RANK=2 WORLD_SIZE=4", 2, 2),
+        ("SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=1 PMI_RANK=2 PMI_SIZE=4 WORLD_SIZE=4", 1, 1),
+        ("PALS_RANKID=2 PALS_LOCAL_SIZE=2 PMI_RANK=2 PMI_SIZE=4", 2, 2),
+        (f"OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=1 {TORCHRUN}", 2, 2),
+        (f"SLURM_PROCID=7 SLURM_STEP_NUM_TASKS=8 {TORCHRUN}", 2, 2),
     ],
 )
 def test_the_innermost_launcher_decides(monkeypatch, variables, ranks_sharing_cores, nodes):
@@ -32,10 +38,48 @@ def test_the_innermost_launcher_decides(monkeypatch, variables, ranks_sharing_co
     assert (world, world.ranks_sharing_cores(), world.nodes()) == ((2, 4), ranks_sharing_cores, nodes)
 
 
-def test_a_rank_of_an_unknown_number_is_refused(monkeypatch):
-    launch(monkeypatch, f"{ONE_TASK} PMIX_RANK=2")
-    with pytest.raises(HeadraceError, match="PMIX_RANK=2"):
+@pytest.mark.parametrize(
+    ("variables", "sign"),
+    [
+        (f"{ONE_TASK} PMIX_RANK=2", "PMIX_RANK=2"),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4", "NUM_TASKS=4"),
+        ("PMI_RANK=1 PMI_SIZE=2 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4", "NUM_TASKS=4"),
+        ("RANK=0 WORLD_SIZE=1 PMI_RANK=0 PMI_SIZE=4", "PMI_SIZE=4"),
+        ("PMI_ID=0 MPI_LOCALNRANKS=4", "MPI_LOCALNRANKS=4"),
+        ("PALS_RANKID=0 PALS_LOCAL_SIZE=4", "PALS_LOCAL_SIZE=4"),
+        ("SLURM_PROCID=3 SLURM_NTASKS=4", "SLURM_PROCID=3"),
+        ("WORLD_SIZE=4", "WORLD_SIZE=4"),
+        ("RANK=1", "RANK=1"),
+        ("LOCAL_RANK=1", "LOCAL_RANK=1"),
+    ],
+)
+def test_a_rank_that_others_may_have_too_is_refused(monkeypatch, variables, sign):
+    launch(monkeypatch, variables)
+    with pytest.raises(HeadraceError, match=f"{sign} tells of more processes"):
         launcher.current_world()
+
+
+@pytest.mark.parametrize("variables", ["", ONE_TASK, "SLURM_PROCID=0 SLURM_NTASKS=8", "LOCAL_RANK=-1 RANK=major"])
+def test_a_process_that_is_alone_is_a_world_of_one(monkeypatch, variables):
+    launch(monkeypatch, variables)
+    assert launcher.current_world() == (0, 1)
+
+
+def test_copies_of_a_command_that_mpirun_starts_are_refused(monkeypatch):
+    from app import command
+
+    launch(monkeypatch, "PMI_RANK=0 PMI_SIZE=4")
+    with pytest.raises(HeadraceError, match=r"PMI_SIZE=4 .* Have it start torchrun"):
+        command._as_this_rank(pytest.fail, None, has_ranks=True)
+
+
+def test_a_loader_for_a_gpu_starts_no_cuda_until_its_loop_begins(table, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was initialised."))
+    loader = photos(table).loader("cuda:1")
+    assert (len(loader), loader.batch_size, loader.state_dict()["step"]) == (15, 8, 0)
 
 
 V2 = {"cpu.max": "150000 100000", "memory.max": "1000"}
