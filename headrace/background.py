@@ -1,12 +1,34 @@
 """Runs blocking calls, such as waits on Ray, on threads that the caller and Ctrl-C need not wait for."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from typing import Any
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    FIRST_EXCEPTION,
+    CancelledError,
+    Future,
+    InvalidStateError,
+    ThreadPoolExecutor,
+    wait,
+)
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
+Result = TypeVar("Result")
 _CLEAN_UP_SECONDS = 5.0
+
+_pool_closed: ContextVar[Future[None] | None] = ContextVar("pool_closed", default=None)  # of this thread's `Pool`
+
+
+def _leave_pool() -> None:
+    """A child that a pool's thread has forked belongs to no pool."""
+    _pool_closed.set(None)
+
+
+os.register_at_fork(after_in_child=_leave_pool)
 
 
 def in_background(function: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -21,6 +43,43 @@ def in_background(function: Callable[..., Any], *args: Any) -> Future[Any]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+class Pool(ThreadPoolExecutor):
+    """An executor whose threads stop waiting for storage once it is closed, so that Python's exit need not wait.
+
+    They are no daemons, since Python's exit aborts the process if one of those is inside Arrow or OpenCV.
+    """
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._closed: Future[None] = Future()
+        super().__init__(threads, name, _pool_closed.set, (self._closed,))
+
+    def close(self) -> None:
+        """Drops the work that has not begun, and ends every `unless_closed` on its threads."""
+        self.shutdown(wait=False, cancel_futures=True)
+        with suppress(InvalidStateError):  # it was closed before
+            self._closed.set_result(None)
+
+
+def helper_threads(threads: int) -> ThreadPoolExecutor:
+    """An executor for a part of this thread's work. If this thread's `Pool` is closed, so are its threads' waits."""
+    return ThreadPoolExecutor(threads, initializer=_pool_closed.set, initargs=(_pool_closed.get(),))
+
+
+def unless_closed(function: Callable[..., Result], *args: Any) -> Result:
+    """Calls a function that may wait for long. On a thread of a `Pool`, closing that raises `CancelledError`.
+
+    The function is then left to itself on a daemon thread.
+    """
+    if (closed := _pool_closed.get()) is None:
+        return function(*args)
+    if not closed.done():
+        calling = in_background(function, *args)
+        wait([calling, closed], return_when=FIRST_COMPLETED)
+    if closed.done():
+        raise CancelledError
+    return calling.result()
 
 
 def clean_up(function: Callable[..., Any], *args: Any) -> None:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from headrace.background import helper_threads
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import Cell
 from headrace.images.paths import FileVersions, ImageFiles
@@ -105,7 +105,7 @@ class CellReader:
         """Makes every cell. Images stored as paths are fetched in threads."""
         cells = rows.map(self.column, self._layout)
         if paths := {place: cell for place, cell in enumerate(cells) if isinstance(cell, str)}:
-            with timing("storage"), ThreadPoolExecutor(self._files.storage.threads) as pool:
+            with timing("storage"), helper_threads(self._files.storage.threads) as pool:
                 for place, cell in zip(paths, pool.map(self._files.fetch, paths.values()), strict=True):
                     cells[place] = cell
         return [BadRow(f"it has no {self._role}") if cell is None else cell for cell in cells]

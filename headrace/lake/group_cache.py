@@ -7,11 +7,12 @@ import threading
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from itertools import islice
 from typing import Generic, Literal, TypeVar
 
 from headrace import forks
+from headrace.background import Pool
 from headrace.errors import human_bytes
 from headrace.order.access_order import AccessOrder, GroupKey
 
@@ -46,7 +47,7 @@ class GroupCache(Generic[Value]):
         self._access_order, self._load = access_order, load
         self._owns: Callable[[GroupKey], bool] = lambda key: True
         self._limit_bytes, self._most_groups, self._read_ahead = limit_bytes, most_groups, read_ahead
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="read")
+        self._pool = Pool(threads, "read")
         self._lock = threading.Lock()
         self._groups: dict[GroupKey, Future[Value]] = {}  # cached or being loaded
         self._sizes: dict[GroupKey, int] = {}
@@ -112,8 +113,8 @@ class GroupCache(Generic[Value]):
             return {name: self._counts[name] for name in _COUNTS} | {"reading": reading}
 
     def close(self) -> None:
-        """Drop the loads that have not begun, and let go of every group. The cache cannot be used afterwards."""
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        """Give up the loads, and let go of every group. The cache cannot be used afterwards."""
+        self._pool.close()
         with self._lock:
             self._most_groups = 0  # so that a load under way keeps nothing
             for key in list(self._next_visit):

@@ -7,6 +7,7 @@ import random
 import time
 import uuid
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from functools import partial, reduce
 from hashlib import file_digest
 from operator import and_
@@ -16,6 +17,7 @@ from typing import TypeVar
 import fsspec
 from fsspec.implementations.arrow import ArrowFSWrapper
 
+from headrace.background import unless_closed
 from headrace.config import pipeline_settings
 from headrace.errors import HeadraceError, cure_for
 from headrace.imports import application
@@ -73,8 +75,9 @@ class Storage:
         retries = 0
         while True:
             try:
-                return action(*self.filesystem(url))
-            except (FileNotFoundError, HeadraceError, MemoryError):
+                fs, path = self.filesystem(url)
+                return action(fs, path) if scheme(url) == "file" else unless_closed(action, fs, path)
+            except (FileNotFoundError, HeadraceError, MemoryError, CancelledError):
                 raise
             except Exception as error:
                 may_pass = scheme(url) != "file" and not is_mistake(error) and not (may_be_denied and is_denial(error))
@@ -84,7 +87,7 @@ class Storage:
                 if not may_pass or retries == self._retries:
                     raise _explained(url, error) from None
                 log.warning(redact_url(f"Retry {retries + 1} of {self._retries} for {url}: {error}"))
-            time.sleep(0.25 * 2 ** min(retries, 5) + random.uniform(0, 0.25))
+            unless_closed(time.sleep, 0.25 * 2 ** min(retries, 5) + random.uniform(0, 0.25))
             retries += 1
 
     def stat(self, url: str, *, may_be_denied: bool = False) -> Stat | None:

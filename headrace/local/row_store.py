@@ -24,7 +24,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace import forks
-from headrace.background import in_background
+from headrace.background import in_background, unless_closed
 from headrace.batching.split import Split
 from headrace.batching.store_client import StoreClient
 from headrace.errors import HeadraceError
@@ -228,7 +228,7 @@ class _Client(StoreClient):
         try:
             channel = self._channel = self._channel or _connect(self._address)
             channel.send((list(missing), self._visit, self._rank))
-            if isinstance(answer := channel.receive(), Exception):
+            if isinstance(answer := unless_closed(channel.receive), Exception):  # the host may be another rank
                 raise answer
             self._keeps_all, copies = answer
             mapped = map(_map, channel.receive_files(copies.count(None)))
