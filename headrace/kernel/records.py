@@ -15,7 +15,6 @@ from headrace.kernel.columns import Wanted
 RECORDS = "\0records"  # the column's name
 _FIELDS = b"fields"  # the key of its metadata that holds a `Field` of src/records.c for each column, and for its nulls
 _WORD_BYTES = 8
-_ALIGNMENT = 64
 
 
 def pack(table: pa.Table, names: Sequence[str]) -> pa.Table:
@@ -65,7 +64,8 @@ def unpack(
 ) -> list[tuple[np.ndarray, np.ndarray | None]]:
     """Returns each packed column's wanted numbers, and a mask of those that are not null, if any may be.
 
-    `dtypes` are the types of the columns that were packed. `allocate` returns so many bytes, for all results.
+    `dtypes` are the types of the columns that were packed. `allocate` returns so many bytes. Each result has memory of
+    its own, so that a column that the user keeps does not keep the others.
     """
     count = len(wanted.rows)
     layouts = b"".join(table.field(RECORDS).metadata[_FIELDS] for table in tables)
@@ -78,13 +78,8 @@ def unpack(
     with_nulls = np.flatnonzero(~fields[:, len(dtypes) :, 3].all(axis=0)) + len(dtypes)
     types = dict(enumerate(dtypes)) | dict.fromkeys(with_nulls.tolist(), np.dtype(bool))
 
-    room = count + -count % _ALIGNMENT
-    memory = allocate(room * sum(dtype.itemsize for dtype in types.values()))
-    start, address, arrays, columns = 0, memory.ctypes.data, {}, []
-    for field, dtype in types.items():
-        arrays[field] = memory[start : start + count * dtype.itemsize].view(dtype)
-        columns.append((address + start, dtype.itemsize, field))
-        start += room * dtype.itemsize
+    arrays = {field: allocate(count * dtype.itemsize).view(dtype) for field, dtype in types.items()}
+    columns = [(array.ctypes.data, array.itemsize, field) for field, array in arrays.items()]
     rows = (len(groups), np.array(groups, np.uint64), wanted.rows, wanted.places, np.empty((count, 2), np.uintp))
     library.call("unpack_records", *rows, len(columns), np.array(columns, np.uint64))
     return [(arrays[field], arrays.get(len(dtypes) + field)) for field in range(len(dtypes))]

@@ -28,13 +28,26 @@ class Normalizer:
 
     def contiguous(self, images: torch.Tensor) -> torch.Tensor:
         """The same values in Torch's default memory order, as torchvision gives them and as `view` needs."""
+        if images.is_cpu and images.dtype == torch.uint8 and images.shape[3] == 3:
+            return torch.from_numpy(self.on_cpu(images.numpy()))
         scale, shift = (row.view(3, 1, 1) for row in _coefficients(self._mean, self._std, 1, images.device))
-        if not (images.is_cpu and images.dtype == torch.uint8 and images.shape[3] == 3 and library.find()):
-            return images.permute(0, 3, 1, 2).contiguous().float().mul_(scale).add_(shift)
-        # One pass, into memory that is reused. Torch makes four, and has the system clear new pages for every batch.
+        return images.permute(0, 3, 1, 2).contiguous().float().mul_(scale).add_(shift)
+
+    def on_cpu(self, images: np.ndarray) -> np.ndarray:
+        """As `contiguous`, for an array. It frees the GIL, and starts none of Torch's threads."""
+        scale, shift = _scale_and_shift(self._mean, self._std)
         out = buffers.empty((len(images), 3, *images.shape[1:3]), np.float32)
-        pixels.normalize(images.contiguous().numpy(), scale.numpy(), shift.numpy(), out)
-        return torch.from_numpy(out)
+        if library.find():
+            pixels.normalize(np.ascontiguousarray(images), scale, shift, out)
+        else:
+            np.multiply(images.transpose(0, 3, 1, 2), scale[:, None, None], out=out)
+            out += shift[:, None, None]
+        return out
+
+
+@cache
+def _scale_and_shift(mean: tuple[float, ...], std: tuple[float, ...]) -> np.ndarray:
+    return np.array(np.broadcast_arrays(1 / (255 * np.array(std)), -np.array(mean) / std), np.float32)
 
 
 @cache
@@ -45,8 +58,7 @@ def _coefficients(
 
     They span a whole row of pixels because, on the CPU, Torch does not vectorise a broadcast over just three values.
     """
-    values = [1 / (255 * np.array(std)), -np.array(mean) / std]
-    return [torch.tensor(value, dtype=torch.float32, device=device).repeat(width, 1) for value in values]
+    return [torch.tensor(value, device=device).repeat(width, 1) for value in _scale_and_shift(mean, std)]
 
 
 def decode_on_device(

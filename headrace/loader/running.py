@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Iterator
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from headrace.batching.sample_map import are_pixels
 from headrace.batching.stage_times import STARVED_SHARE, data_verdict
 from headrace.loader.device import Tensors, as_tensors, converted
 from headrace.loader.images import Normalizer
+from headrace.loader.normalizing import Floats, with_floats
 from headrace.local.stream import RankStream
 from headrace.samples.base import Batch
 
@@ -25,14 +28,20 @@ class Running:
         wanted = split.samples.normalizations() if normalize and not split.keeps_values else {}
         normalizers = {name: Normalizer(own.mean, own.std) for name, own in wanted.items()}
 
-        def convert(batch: Batch) -> Tensors:
+        def convert(batch: Batch, floats: Floats | None = None) -> Tensors:
             tensors = as_tensors(batch, device, image_size, keeps_values=split.keeps_values)
             for name, normalizer in normalizers.items():
-                if are_pixels(batch.get(name)) if split.sample_map else name in tensors:  # `map` may make others
+                if floats and name in floats:
+                    tensors[name] = torch.from_numpy(floats[name])
+                elif are_pixels(batch.get(name)) if split.sample_map else name in tensors:  # `map` may make others
                     tensors[name] = normalizer.contiguous(tensors[name])
             return tensors
 
-        self._batches = converted(stream, convert, device, ahead=device.type == "cuda")
+        self._batches: Iterator[Tensors]
+        if normalizers and device.type == "cpu":
+            self._batches = starmap(convert, with_floats(stream, normalizers))
+        else:
+            self._batches = converted(stream, convert, device, ahead=device.type == "cuda")
         self._first_at = self._last_at = self._wait_seconds = 0.0
 
     def is_ours(self) -> bool:

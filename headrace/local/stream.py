@@ -6,7 +6,7 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from itertools import islice
 from typing import Any, Literal
@@ -130,6 +130,14 @@ class RankStream(Iterator[Batch]):
             self._count_bad_rows(bad_rows)
         return widened(batch, self._splits[0].narrow)
 
+    def upcoming(self) -> Callable[[], Batch | None]:
+        """Returns a function with which another thread can wait for the next batch and look at it, but not take it."""
+        if self._built or not self._under_way:
+            batch = self._built[0].batch if self._built else None
+            return lambda: batch
+        _, building = self._under_way[0]
+        return lambda: None if building.exception() else building.result()[0][0].batch
+
     def _name(self, ticket: Ticket) -> str:
         return f"{self._splits[ticket.split].name} step {ticket.step}"
 
@@ -150,7 +158,7 @@ class RankStream(Iterator[Batch]):
                     self._name(ticket),
                     timeout_seconds=self._timeout_seconds,
                     cause=self._cause_of_wait,
-                    meanwhile=self._meanwhile,
+                    meanwhile=self._while_waiting,
                 )
                 break
             except HostGone as error:
@@ -162,6 +170,11 @@ class RankStream(Iterator[Batch]):
         self._submit(1)
         self._seconds.update(seconds, steps=ticket.steps)
         return built
+
+    def _while_waiting(self) -> None:
+        if not self._shut_down.alive:  # a thread that fetches ahead may still be waiting
+            raise CancelledError
+        self._meanwhile()
 
     def _cause_of_wait(self) -> str:
         if not (counts := self._store.counts()):

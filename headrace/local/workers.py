@@ -16,13 +16,13 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from io import FileIO
 from typing import Any, NoReturn
 
 from headrace import forks
-from headrace.background import in_background
+from headrace.background import Pool, in_background
 from headrace.batching.crash_isolation import check_retries
 from headrace.batching.engine import Work
 from headrace.errors import HeadraceError
@@ -42,7 +42,7 @@ class ThreadWorkers:
 
     def __init__(self, make_work: Callable[[], Work], count: int) -> None:
         self._make_work, self._own = make_work, threading.local()
-        self._threads = ThreadPoolExecutor(count, "headrace-worker")
+        self._threads = Pool(count, "headrace-worker")
 
     def submit(self, piece: Any, name: str) -> Future[Any]:
         """`name` is what an error calls the piece."""
@@ -55,8 +55,8 @@ class ThreadWorkers:
             return self._own.work(piece, False)
 
     def close(self) -> None:
-        """Drops the waiting pieces. Each thread ends after the piece that it is working on."""
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        """Drops the waiting pieces. Each thread ends after the piece in hand, or as soon as that waits for storage."""
+        self._threads.close()
 
 
 class ProcessWorkers(ThreadWorkers):
@@ -151,6 +151,7 @@ def _be_worker(make_work: Callable[[], Work], channel: Channel, parent: int) -> 
         gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
         in_background(_exit_when_orphaned, parent)
         limit_library_threads(1)
+        buffers.keep_freed_memory()
         stage_clock.collect()  # discards what the parent had timed
         lender = Lender()
         buffers.allocate_with(lender.allocate)

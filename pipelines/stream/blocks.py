@@ -1,4 +1,4 @@
-"""Packs a built ticket into a Ray Data block of one row, and unpacks it, without copying its arrays.
+"""Packs a built ticket into a Ray Data block of one row, and unpacks it, without copying its largest arrays.
 
 Each numeric entry of the batch gets a binary column, which holds its arrays for all the ticket's steps, end to end.
 One more column, the header, holds a pickle of the rest: the ticket, the layout, other entries, bad rows and times.
@@ -16,9 +16,11 @@ from ray import cloudpickle
 from headrace.batching.builder import BuiltBatch
 from headrace.batching.values import TensorsAsArrays, pickled, updated
 from headrace.order.tickets import Ticket
+from headrace.samples import buffers
 from headrace.samples.rows import blobs
 
 _HEADER = "\0head"
+_LEAST_VIEWED_SHARE = 1 / 3  # of a block's bytes
 
 
 class _Pickler(TensorsAsArrays, cloudpickle.CloudPickler):
@@ -74,13 +76,20 @@ def pack(ticket: Ticket, steps: Sequence[BuiltBatch] | Exception, spent: dict[st
 
 
 def unpack(block: pa.Table) -> tuple[Ticket, list[BuiltBatch], dict[str, float]]:
-    """Returns what `pack` was given, or raises its error. Numeric arrays are read-only views of the object store."""
+    """Returns what `pack` was given, or raises its error.
+
+    The largest numeric entries are read-only views of the object store. The others are copies, since a view keeps the
+    whole block there: a loop that collects labels would fill the store with images.
+    """
     ticket, layout, steps, spent = pickle.loads(_column_bytes(block, _HEADER))  # pickled by `pack`, in this job
     if isinstance(layout, Exception):
         raise layout
+    least_viewed_bytes = _LEAST_VIEWED_SHARE * block.nbytes
     for name, (dtype, shapes) in layout.items():
-        values = _split_into_shapes(np.frombuffer(_column_bytes(block, name), dtype), shapes)
-        for step, value in zip(steps, values, strict=True):
+        flat = np.frombuffer(_column_bytes(block, name), dtype)
+        if flat.nbytes < least_viewed_bytes:
+            flat = np.concatenate([flat], out=buffers.empty(flat.shape, dtype))
+        for step, value in zip(steps, _split_into_shapes(flat, shapes), strict=True):
             step.batch[name] = value
     return ticket, steps, spent
 

@@ -62,3 +62,24 @@ def test_a_forked_child_keeps_its_view_of_a_result_that_the_parent_drops(make):
         make(2)
     os.write(writing, b"x")
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def test_no_two_arrays_of_a_result_keep_each_other():
+    def columns(number, isolate_crashes):
+        return [np.full(size, number + place) for place, size in enumerate([10, 2**12, 2**12, 2**15, 2**15])]
+
+    with closing(ProcessWorkers(lambda: columns, 1)) as workers:
+        before = blocks()
+        kept = [workers.submit(number, "A piece").result()[1::2] for number in range(10)]
+    assert len(blocks() - before) == 10
+    assert [[set(array.tolist()) for array in own] for own in kept] == [[{n + 1}, {n + 3}] for n in range(10)]
+
+
+@pytest.mark.parametrize("limit", ["_MOST_LENT_BLOCKS", "_MOST_BLOCKS_OF_A_RESULT"])
+def test_arrays_are_copied_once_there_are_too_many_blocks(monkeypatch, limit):
+    monkeypatch.setattr(f"headrace.local.shared_arrays.{limit}", 1)
+    with closing(ProcessWorkers(lambda: fill, 1)) as workers:
+        before = blocks()
+        kept = [workers.submit(number, "A piece").result() for number in range(10)]
+    assert len(blocks() - before) == (2 if limit == "_MOST_LENT_BLOCKS" else 10)
+    assert all((array == number).all() for number, result in enumerate(kept) for array in result.values())
