@@ -12,6 +12,8 @@ import ray
 from pyarrow.fs import FSSpecHandler
 from ray.train.backend import Backend, BackendConfig
 
+_SHUTDOWN_SECONDS = 10
+
 
 @dataclass
 class LoopbackConfig(BackendConfig):
@@ -32,6 +34,12 @@ def _join_process_group(config: LoopbackConfig, url: str, rank: int, world_size:
     distributed.init_process_group(config.backend, url, config.timeout, world_size=world_size, rank=rank)
 
 
+def _abandon_process_group() -> None:
+    from train.launch import process_group
+
+    process_group.abandon()
+
+
 class _LoopbackBackend(Backend):
     share_cuda_visible_devices = True
 
@@ -43,6 +51,11 @@ class _LoopbackBackend(Backend):
             for rank in range(world_size)
         ]
         ray.get(joining)
+
+    def on_shutdown(self, worker_group: Any, backend_config: LoopbackConfig) -> None:
+        """A rank destroys its own group as its job ends. This is for those that still wait for one that has failed."""
+        leaving = worker_group.execute_async(_abandon_process_group)
+        ray.wait(leaving, num_returns=len(leaving), timeout=_SHUTDOWN_SECONDS)
 
 
 class WithoutFolders(FSSpecHandler):

@@ -8,8 +8,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
 from itertools import count
@@ -30,7 +32,7 @@ from headrace.local.launcher import World
 from headrace.pipeline.pipeline import Pipeline
 from pipelines.cluster.node import Node
 from train.events import OnEvent, PoolTimed, Started
-from train.launch import termination
+from train.launch import process_group, termination
 from train.launch.board import StoreBoard
 from train.launch.heartbeat import HeartbeatSender
 from train.launch.outcomes import lost_a_peer, reporting_failure
@@ -41,6 +43,7 @@ from train.rank.job import Job
 from train.rank.loop import run_rank
 
 _SET_UP_TIMEOUT = timedelta(days=7)  # rank 0 may build a snapshot first; if it fails, the launcher ends the others
+_LEAVING_SECONDS = 3  # that ranks get to destroy their process group, once the job is over
 
 
 class _Work(NamedTuple):
@@ -90,7 +93,6 @@ def follow() -> None:
             store.set(f"left/{world.rank}", "")
             return
         _follow(store, world, int(os.environ.get("LOCAL_RANK", 0)))
-        distributed.destroy_process_group()
 
 
 @contextmanager
@@ -105,7 +107,8 @@ def leading() -> Iterator[None]:
 
 def _follow(store: distributed.Store, world: World, local_rank: int) -> None:
     """Trains on one job. After a failure it leaves in silence, since rank 0 prints the message."""
-    with termination.deferred():  # rank 0 needs this one in order to finish its step and save
+    # A signal is deferred, since rank 0 needs this rank in order to finish its step and save.
+    with termination.deferred(), process_group.destroyed_afterwards():
         work = _join(store, world, None)
         board = StoreBoard(store, work.job, world.size)
         try:
@@ -157,9 +160,23 @@ def _own_followers(world_size: int) -> Iterator[tuple[distributed.Store, list[su
                 followers.append(subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, start_new_session=True))
             yield distributed.FileStore(path, -1), followers
         finally:
-            for follower in followers:
-                follower.kill()
-                follower.communicate()
+            _end(followers)
+
+
+def _end(followers: list[subprocess.Popen[bytes]]) -> None:
+    """Closes their input, at which they leave, and kills any that does not."""
+    deadline = time.monotonic() + _LEAVING_SECONDS
+    try:
+        for follower in followers:
+            assert follower.stdin
+            follower.stdin.close()
+        for follower in followers:
+            with suppress(subprocess.TimeoutExpired):
+                follower.wait(max(0, deadline - time.monotonic()))
+    finally:
+        for follower in followers:
+            follower.kill()
+            follower.wait()
 
 
 def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
@@ -170,6 +187,9 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
     on_event(Started(pipe, job.step_range, ranks.world_size, bool(ranks.gpus)))
     with ExitStack() as cleanup:
         sigterm = cleanup.enter_context(termination.deferred())
+        has_left = threading.Event()
+        if world.size > 1:  # after another rank's failure, rank 0's thread ends as it finds the others gone
+            cleanup.callback(has_left.wait, _LEAVING_SECONDS)
         followers: list[subprocess.Popen[bytes]] = []
         store: distributed.Store = distributed.HashStore()
         if launcher.torch_world().size > 1:
@@ -179,17 +199,12 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
         board = StoreBoard(store, job, world.size)
 
         def train_rank_0() -> None:
-            if world.size > 1:
-                _join(store, world, work)
-            try:
+            with ExitStack() as afterwards:
+                afterwards.callback(has_left.set)
+                if world.size > 1:
+                    afterwards.enter_context(process_group.destroyed_afterwards())
+                    _join(store, world, work)
                 _train(work, world, 0, board)
-            except BaseException:
-                if world.size > 1 and ranks.gpus:  # NCCL's orderly end waits for ranks that still wait for this one
-                    distributed.distributed_c10d._abort_process_group()
-                raise
-            finally:
-                if world.size > 1 and distributed.is_initialized():
-                    distributed.destroy_process_group()
 
         check = partial(_check_alive, followers)
         error = watch(train_rank_0, board, on_event, sigterm, settings=settings, world_size=world.size, meanwhile=check)
@@ -206,7 +221,8 @@ def _check_alive(followers: list[subprocess.Popen[bytes]]) -> None:
 
 
 def _exit_with_rank_0() -> None:
-    os.read(sys.stdin.fileno(), 1)  # returns when rank 0, at the other end, has gone
+    os.read(sys.stdin.fileno(), 1)  # returns when rank 0, at the other end, has gone or closed it
+    process_group.abandon()
     os._exit(1)
 
 

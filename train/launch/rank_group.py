@@ -18,6 +18,7 @@ from headrace.urls import scheme
 from pipelines.cluster import nodes
 from pipelines.cluster.monitor import forward_logs
 from pipelines.stream.feed import RayFeed
+from train.launch import process_group
 from train.launch.backend import LoopbackConfig, WithoutFolders
 from train.launch.heartbeat import HeartbeatSender
 from train.launch.outcomes import reporting_failure
@@ -33,7 +34,7 @@ def train_rank(config: dict[str, Any]) -> None:
     rank, board = ray.train.get_context().get_world_rank(), feed.monitor
     forward_logs(board.actor, logging.WARNING if rank else logging.INFO)
     heartbeats = HeartbeatSender(rank, board.heartbeat, ranks.world_size)
-    with closing(heartbeats), reporting_failure(rank, board.post):
+    with process_group.destroyed_afterwards(), closing(heartbeats), reporting_failure(rank, board.post):
         batches = feed.batches(rank, job.first_step, meanwhile=heartbeats.check)
         run_rank(job, heartbeats.counting(batches), get_device(), board.post, threads=ranks.threads)
 
