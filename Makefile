@@ -65,6 +65,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.environments
 	scripts/offline $(BIN)/python -m benchmarks.speed --photos '$(PHOTOS)' $(ARGS)
 	scripts/offline $(BIN)/python -m benchmarks.recipes --photos '$(PHOTOS)'
+	scripts/offline $(BIN)/python -m benchmarks.functions --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.columns
 	$(BIN)/hf download --quiet distilbert/distilgpt2 --include '*.json' --include '*.txt'
 	scripts/offline $(BIN)/python -m benchmarks.packing
