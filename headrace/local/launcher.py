@@ -101,8 +101,10 @@ def sign_of_more_than(size: int) -> str | None:
     """A variable, with its value, which says that a launcher has started more processes than `size`."""
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun knows its world. Around it, srun may start several.
         return None
+    # Lightning starts a script's other ranks so. Each is alone, like the first, until it joins their process group.
+    is_lightnings = "NODE_RANK" in os.environ and "LOCAL_RANK" in os.environ and "RANK" not in os.environ
     for name in (*_COUNTS, *_RANKS):
-        value = os.environ.get(name, "")
+        value = "" if is_lightnings and name in ("WORLD_SIZE", "LOCAL_RANK") else os.environ.get(name, "")
         if value.isdecimal() and int(value) > (size if name in _COUNTS else size - 1):
             return f"{name}={value}"
     return None

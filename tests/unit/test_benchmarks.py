@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks import report, speed
+from benchmarks import functions, report, speed
 from benchmarks.loaders import common
 from benchmarks.tables import write_table
 from benchmarks.workloads import WORKLOADS, default_case
@@ -43,6 +43,13 @@ def test_we_and_the_peers_keep_the_same_two_classes(tmp_path):
     table = white_table(tmp_path, "random", 16, label=list(range(20)))
     case = replace(default_case("random", table), batch_size=16, classes=WORKLOADS["random"].two_classes)
     assert load(*case.headrace_settings()).num_rows == len(common.InMemory(case)) == 20
+
+
+@pytest.mark.parametrize("name", ["DataLoader", "map", "fields.Image"])
+def test_every_way_to_run_a_function_gives_normalised_floats(name, tmp_path):
+    images = next(iter(functions.loader_of(name, white_table(tmp_path, "photos", 40), batch_size=2)))["image"].numpy()
+    assert (images.shape, images.dtype) == ((2, 3, 224, 224), np.float32)
+    assert np.allclose(images.transpose(0, 2, 3, 1), (1 - np.array(common.MEAN)) / common.STD, atol=1e-5)
 
 
 def test_the_grid_has_every_combination():

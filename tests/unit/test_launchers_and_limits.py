@@ -10,6 +10,7 @@ from headrace.local import channel, launcher, machine
 from tests.support.tables import photos
 
 ONE_TASK = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1"
+LIGHTNING_BEFORE_FIT = "NODE_RANK=0 LOCAL_RANK=1 WORLD_SIZE=2"
 TORCHRUN = "TORCHELASTIC_RUN_ID=a RANK=2 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2"
 
 
@@ -59,7 +60,9 @@ def test_a_rank_that_others_may_have_too_is_refused(monkeypatch, variables, sign
         launcher.current_world()
 
 
-@pytest.mark.parametrize("variables", ["", ONE_TASK, "SLURM_PROCID=0 SLURM_NTASKS=8", "LOCAL_RANK=-1 RANK=major"])
+@pytest.mark.parametrize(
+    "variables", ["", ONE_TASK, "SLURM_PROCID=0 SLURM_NTASKS=8", "LOCAL_RANK=-1 RANK=major", LIGHTNING_BEFORE_FIT]
+)
 def test_a_process_that_is_alone_is_a_world_of_one(monkeypatch, variables):
     launch(monkeypatch, variables)
     assert launcher.current_world() == (0, 1)

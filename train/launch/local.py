@@ -188,8 +188,8 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
     with ExitStack() as cleanup:
         sigterm = cleanup.enter_context(termination.deferred())
         has_left = threading.Event()
-        if world.size > 1:  # after another rank's failure, rank 0's thread ends as it finds the others gone
-            cleanup.callback(has_left.wait, _LEAVING_SECONDS)
+        if world.size > 1:
+            cleanup.callback(_see_off_rank_0, has_left)
         followers: list[subprocess.Popen[bytes]] = []
         store: distributed.Store = distributed.HashStore()
         if launcher.torch_world().size > 1:
@@ -212,6 +212,12 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
             raise HeadraceError(f"Lost a rank: {first_line(error)}\nThe same command goes on from the last checkpoint.")
         if error:
             raise error
+
+
+def _see_off_rank_0(has_left: threading.Event) -> None:
+    """After another rank's failure, rank 0's thread ends as it finds the others gone. If not, it is stuck."""
+    if not has_left.wait(_LEAVING_SECONDS):
+        process_group.abandon()
 
 
 def _check_alive(followers: list[subprocess.Popen[bytes]]) -> None:
