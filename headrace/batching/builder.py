@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.finishing import finished
+from headrace.batching.repeats import finished_with_repeats
 from headrace.batching.row_samples import RowSamples
 from headrace.batching.sequences import PackedSequences
 from headrace.batching.split import Split
@@ -72,9 +73,13 @@ class BatchBuilder:
         if any(table.lengths for table in split.index.tables):
             self._lengths[ticket.split].visit = self._access_order.visit_at(split=ticket.split, step=ticket.step)
         try:
-            maker = self._makers[ticket.split]
-            samples = maker.make(epoch, positions, steps=ticket.steps, size=size, isolate_crashes=isolate_crashes)
-            batches = finished(split, samples)
+            make = partial(self._makers[ticket.split].make, epoch, isolate_crashes=isolate_crashes)
+            samples = make(positions, steps=ticket.steps, size=size)
+            again = split.batcher.repeats(step=ticket.step + ticket.steps - 1, rank=ticket.rank, world_size=world_size)
+            if len(again):
+                batches = finished_with_repeats(split, samples, make(again, steps=1, size=len(again)), len(positions))
+            else:
+                batches = finished(split, samples)
             return [BuiltBatch(*own) for own in zip(batches, samples.bad_rows, strict=True)]
         except MemoryError:
             raise HeadraceError(

@@ -1,28 +1,33 @@
-"""Mends a resume in which Lightning would never hand the loader its saved state."""
+"""Fits a loader to Lightning's Trainer, which takes any iterable, but tells it nothing."""
 
-import inspect
-from collections.abc import Sized
 from typing import Any
 
 from headrace.errors import HeadraceError
+from headrace.loader.host import Host, caller, data_parallel_world, sampled_last_step
 
 
-def load_pending_state(loader: Sized) -> None:
-    """If Lightning's fit loop is the caller, and still holds its loaders' states, has it load them.
+def host(loader: Any) -> Host | None:
+    """The host for a loader that the Trainer is setting up."""
+    if not (call := caller("trainer.connectors.data_connector", "_process_dataloader")):
+        return None
+    if loader.pipe.refreshes:
+        raise HeadraceError("Lightning fixes the length of an epoch, so it cannot follow data.refresh.")
+    world = data_parallel_world(call["trainer"].strategy)
+    if call["trainer"].predicting:  # in which Lightning repeats no sample, and the ranks need not meet
+        return Host(world=world, keeps_in_step=False)
+    return Host(world=world, last_step=sampled_last_step(loader))
+
+
+def load_pending_state(loader: Any) -> None:
+    """If Lightning's fit loop is beginning an epoch, and still holds its loaders' states, has it load them.
 
     Lightning 2.6 loads them only when it sets its loaders up. A model that reads `estimated_stepping_batches` makes it
-    do so before the checkpoint has been read. It gives a loader no reference to itself, so the call stack must.
+    do so before the checkpoint has been read.
     """
-    frame = inspect.currentframe()
-    while frame and not frame.f_globals.get("__name__", "").endswith(
-        ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
-    ):
-        frame = frame.f_back
-    fit_loop: Any = frame.f_locals.get("self") if frame else None
-    if not hasattr(fit_loop, "_load_combined_loader_states"):
+    if not (call := caller("loops.fit_loop", "on_advance_start")):
         return
     planned_steps = len(loader)
-    fit_loop._load_combined_loader_states()
+    call["self"]._load_combined_loader_states()
     if len(loader) != planned_steps:
         raise HeadraceError(
             f"Lightning has planned epochs of {planned_steps} steps, for `estimated_stepping_batches`, but the "

@@ -3,29 +3,32 @@
 import copy
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import distributed
 
 from headrace.batching.bad_rows import BadRowLog, BadRowRecord
+from headrace.batching.split import Split
 from headrace.engine import local_engine
 from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
 from headrace.loader.gpus import why_unusable
-from headrace.loader.lightning import load_pending_state
+from headrace.loader.host import Batches, Host
 from headrace.loader.running import Running
+from headrace.loader.stand_in import DataLoaderStandIn
 from headrace.local import launcher
+from headrace.order.evened import Evened
 
 log = logging.getLogger("headrace")
 Result = TypeVar("Result")
 
 
-class Loader:
+class Loader(DataLoaderStandIn):
     """Gives one rank its batches, as dicts of tensors. `Pipeline.loader` makes one, and explains its arguments.
 
     Each `for` loop over a training loader takes the rest of the current epoch, so epochs follow one another by
@@ -45,14 +48,17 @@ class Loader:
         rank: int | None,
         world_size: int | None,
         pad: bool = False,
+        as_tuple: Sequence[str] | None = None,
     ) -> None:
         if workers != "auto" and not (isinstance(workers, int) and workers > 0):
             raise HeadraceError(f'workers={workers!r} must be "auto" or at least 1. pipe.batch(step) uses none.')
         if not isinstance(normalize, bool):
             raise HeadraceError("normalize is True or False. For another mean and std, end `augment` with a Normalize.")
         self.pipe = pipe  # after `load_state_dict`, the pipeline on the files that the state pins
-        self._device = _checked_device(device)
+        self._device = None if device is None else _checked_device(device)
+        self._host, self._was_measured = Host(), False
         self._normalize, self._workers, self._pad = normalize, workers, pad
+        self._as_tuple = None if as_tuple is None else _checked_names(as_tuple)
         self._rank, self._world_size = rank, world_size
         if rank is not None and world_size is not None:
             pipe.split.batcher.check_rank(rank, world_size)
@@ -60,22 +66,28 @@ class Loader:
         self._restored_step = 0  # where `load_state_dict` put the loader, until that epoch has been left
         self._stays_at_end = False  # whether the next loop is empty, because the restored epoch was finished
         self._loop: object | None = None  # stands for the open loop that `_step` follows
-        self._is_just_loaded = False  # whether a state has been loaded since a loop last found its place
+        self._is_just_loaded = False  # whether a state or a skip has moved it since a loop last found its place
         self._bad_row_log = BadRowLog(pipe.settings.data.max_bad_rows)
         self._running: Running | None = None
         self._verdict = "No batch has been taken yet."
 
     def __len__(self) -> int:
         """The number of steps in a whole epoch, which is the same for every rank and world size."""
-        return self.pipe.split.batcher.steps_per_epoch
+        self._was_measured = True
+        return self.pipe.steps_per_epoch
 
-    def __iter__(self) -> Iterator[Tensors]:
+    def __iter__(self) -> Iterator[Any]:
         if self._loop and not self.pipe.split.training:
             with closing(copy.copy(self)) as twin:  # which has a place and workers of its own
                 yield from twin
-            return
+        else:
+            with closing(self._host.loop(self, self._batches())) as batches:
+                yield from map(partial(_picked, self._as_tuple), batches) if self._as_tuple else batches
+
+    def _batches(self) -> Batches:
         # A batch of one row of padding only keeps a rank in step with the others, if there are any.
-        skips_padding = not (self._pad or self.pipe.split.training) and self._world().size == 1
+        is_alone = self._world().size == 1 or not self._host.keeps_in_step
+        skips_padding = is_alone and not (self._pad or self.pipe.split.training)
         steps_left = self._begin_loop()
         loop = self._loop = object()
         try:
@@ -101,11 +113,12 @@ class Loader:
 
     def _begin_loop(self) -> int:
         """Moves to where a loop begins, and returns its number of steps."""
+        is_placed = self._is_just_loaded or self._step == self._restored_step
         stays_at_end, self._stays_at_end, self._is_just_loaded = self._stays_at_end, False, False
         if stays_at_end:
             return 0
-        if not self.pipe.split.training and self._step != self._restored_step:
-            self._step = -(-self._step // len(self)) * len(self)  # every pass is the same, so skip to the next one
+        if self._step_in_epoch and not is_placed and (self._host.begins_epochs or not self.pipe.split.training):
+            self._step = self.pipe.step_range().first_step_of(self.epoch + 1)
         self._move_to(self.epoch)
         return self.pipe.step_range().first_step_of(self.epoch + 1) - self._step
 
@@ -116,8 +129,12 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
-        return self.pipe.split.batcher.place_of(self._step)[0]
+        """The epoch of the next loop. It is that of the next batch, unless that loop is to be empty."""
+        return self.pipe.split.batcher.place_of(self._step - self._stays_at_end)[0]
+
+    @property
+    def _step_in_epoch(self) -> int:
+        return self.pipe.split.batcher.place_of(self._step)[1]
 
     def set_epoch(self, epoch: int) -> None:
         """Moves to the start of an epoch. For the epoch in which a loaded state was saved, that is the state's step."""
@@ -125,7 +142,6 @@ class Loader:
             raise HeadraceError(f"There is no epoch {epoch}; epochs count from 0.")
         if not self.pipe.split.training:
             return
-        load_pending_state(self)
         if self._restored_step and epoch < self.pipe.split.batcher.place_of(self._restored_step - 1)[0]:
             raise HeadraceError(
                 f"set_epoch({epoch}) goes back behind the loaded state, at step {self._restored_step}, and would "
@@ -139,6 +155,16 @@ class Loader:
             self._step, self._loop = step, None
         self._stays_at_end = self._step == end
 
+    def _skip(self, count: int) -> None:
+        """Has the next loop leave out so many batches from its epoch's start, or more if a loaded state is past them."""
+        if self._stays_at_end:
+            return
+        self._move_to(self.epoch)
+        start, steps = self._step - self._step_in_epoch, self.pipe.steps_per_epoch
+        if not (count >= steps and start == self._restored_step > 0):  # or the state has finished the epoch meant
+            self._step = max(start + min(count, steps), self._restored_step)
+        self._loop, self._is_just_loaded, self._stays_at_end = None, True, count >= steps
+
     def _move_to(self, epoch: int) -> None:
         """Takes the files of an epoch, which differ only under `data.refresh`."""
         pipe = self.pipe.at_epoch(epoch, self._from_rank_0)
@@ -148,9 +174,10 @@ class Loader:
 
     def _from_rank_0(self, find: Callable[[], Result]) -> Result:
         """Ranks that each listed the table might see different files."""
-        if self._world().size == 1:
+        ranks = (launcher.current_world() if self._host.world else self._world()).size  # model-parallel ones too
+        if ranks == 1:
             return find()
-        if not (distributed.is_initialized() and distributed.get_world_size() == self._world().size):
+        if not (distributed.is_initialized() and distributed.get_world_size() == ranks):
             raise HeadraceError("With data.refresh, the ranks agree on the files through torch.distributed. Start it.")
         message: list[Any] = [None]
         if distributed.get_rank() == 0:
@@ -165,7 +192,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The number of batches handed over, with the recipe and files. It is the same on every rank."""
-        return self.pipe.pins() | {"step": self._step}
+        return self.pipe.pins() | {"step": self._step} | self._host.state(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a saved state, at any world size, on the files that the state pins.
@@ -175,7 +202,7 @@ class Loader:
         self.pipe = self.pipe.restored(state)
         self.close()
         self._step = self._restored_step = state["step"]
-        self._loop, self._is_just_loaded, self._stays_at_end = None, True, False
+        self._loop, self._is_just_loaded, self._stays_at_end = None, True, state.get("ends_loop", False)
 
     @property
     def bad_rows(self) -> list[BadRowRecord]:
@@ -193,35 +220,15 @@ class Loader:
             running.stream.close()
             self._verdict = running.verdict()
 
-    @property
-    def batch_size(self) -> int:
-        """The number of samples in a full batch of this rank."""
-        return self.pipe.split.batcher.rank_batch_size(self._world().size)
-
-    @property
-    def dataset(self) -> range:
-        """An entry for each sample of an epoch, for code that asks for `len(loader.dataset)`."""
-        return range(self.pipe.split.order.num_samples)
-
-    @property
-    def sampler(self) -> Self:
-        """The loader itself, for code that calls `loader.sampler.set_epoch`, as Lightning does."""
-        return self
-
-    @property
-    def batch_sampler(self) -> None:
-        """Lightning expects this of anything that has a `sampler`. It would cut each epoch to the first's length."""
-        if self.pipe.settings.data.refresh and self.pipe.split.training:
-            raise HeadraceError("Lightning fixes the length of an epoch, so it cannot follow data.refresh.")
-
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_running": None, "_loop": None}
+        own = {name: value for name, value in vars(self).items() if not hasattr(Loader, name)}  # see `show_members`
+        return own | {"_running": None, "_loop": None}
 
     def _world(self) -> launcher.World:
         """Found only when it is needed, since Lightning starts its ranks after the loader has been made."""
         if self._world_size == 1 or (self._world_size is not None and self._rank is not None):
             return launcher.World(self._rank or 0, self._world_size)
-        found = launcher.current_world()
+        found = self._host.world or launcher.current_world()
         if self._world_size not in (None, found.size):
             raise HeadraceError(
                 f"world_size={self._world_size} needs a rank too, since the launcher's world size is {found.size}."
@@ -231,18 +238,27 @@ class Loader:
     def _running_from(self, step: int) -> Running:
         if not (self._running and self._running.is_ours() and self._running.step == step):
             self.close()
+            device = self._device or self._host.device or torch.device("cpu")
             # Checked no sooner, since it starts CUDA, after which FSDP would not choose each rank's GPU.
-            if self._device.type == "cuda" and (problem := why_unusable()):
-                raise HeadraceError(f"device={str(self._device)!r}: this machine {problem}")
+            if device.type == "cuda" and (problem := why_unusable()):
+                raise HeadraceError(f"device={str(device)!r}: this machine {problem}")
             pipe, count = self.pipe, partial(_count_and_tell, self._bad_row_log)
-            engine, split = local_engine(pipe.settings, pipe.storage), replace(pipe.split, pads=self._pad)
+            engine, split = local_engine(pipe.settings, pipe.storage), self._split()
             endless = replace(pipe.step_range(), start_step=step, stop_step=sys.maxsize)
             stream = engine.open_stream([split], endless, self._world(), count_bad_rows=count, workers=self._workers)
-            self._running = Running(stream, step, pipe, self._device, normalize=self._normalize)
+            self._running = Running(stream, step, pipe, device, normalize=self._normalize)
         return self._running
 
+    def _split(self) -> Split:
+        """The pipeline's split, with its last step as `pad` and the host want it."""
+        split, last_step = replace(self.pipe.split, pads=self._pad), self._host.last_step
+        if self._pad or not last_step or self._world().size == 1:
+            return split
+        batcher = {field.name: getattr(split.batcher, field.name) for field in fields(split.batcher)}
+        return replace(split, batcher=Evened(**batcher, last_step=last_step))
 
-def _checked_device(device: torch.device | str | int | None) -> torch.device:
+
+def _checked_device(device: torch.device | str | int) -> torch.device:
     try:
         checked = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cpu")
     except (RuntimeError, TypeError):
@@ -250,6 +266,19 @@ def _checked_device(device: torch.device | str | int | None) -> torch.device:
     if checked.type == "cuda" and (checked.index or 0) >= (gpus := torch.cuda.device_count()):
         raise HeadraceError(f"device={device!r} is not here: Torch sees {gpus} GPU(s). Leave it out for the CPU.")
     return checked
+
+
+def _checked_names(names: Sequence[str]) -> tuple[str, ...]:
+    is_list = isinstance(names, Sequence) and not isinstance(names, str)
+    if not (is_list and names and all(isinstance(name, str) for name in names)):
+        raise HeadraceError(f'as_tuple={names!r} must list names in the batch, as ("image", "label") does.')
+    return tuple(names)
+
+
+def _picked(names: tuple[str, ...], batch: Tensors) -> tuple[Any, ...]:
+    if missing := [name for name in names if name not in batch]:
+        raise HeadraceError(f"as_tuple names {missing[0]!r}, but the batch has only {', '.join(batch)}.")
+    return tuple(batch[name] for name in names)
 
 
 def _count_and_tell(bad_row_log: BadRowLog, bad_rows: list[BadRowRecord]) -> None:

@@ -77,3 +77,7 @@ class Batcher:
         offsets = np.arange(first, first + steps) * self.batch_size + rank * size
         positions = (offsets[:, None] + np.arange(size)).ravel()
         return epoch, positions[positions < self.order.num_samples]
+
+    def repeats(self, *, step: int, rank: int, world_size: int) -> np.ndarray:
+        """The ascending positions of samples that follow a rank's own in this step, in place of padding."""
+        return np.empty(0, np.int64)

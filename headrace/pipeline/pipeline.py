@@ -5,7 +5,7 @@ import logging
 import operator
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -148,6 +148,7 @@ class Pipeline:
         world_size: int | None = None,
         *,
         pad: bool = False,
+        as_tuple: Sequence[str] | None = None,
     ) -> "Loader":
         """A loader to use in place of Torch's DataLoader. It needs no Ray.
 
@@ -156,11 +157,19 @@ class Pipeline:
         `world_size` come from `torch.distributed` or the launcher's environment unless they are given.
 
         A pass's last batch is short. With `pad=True` every batch has the same size, and `valid` marks its real rows.
+        With `as_tuple=("image", "label")`, a batch is a tuple of those entries.
         """
         from headrace.loader.loader import Loader  # imports Torch
 
         return Loader(
-            self, device=device, normalize=normalize, workers=workers, rank=rank, world_size=world_size, pad=pad
+            self,
+            device=device,
+            normalize=normalize,
+            workers=workers,
+            rank=rank,
+            world_size=world_size,
+            pad=pad,
+            as_tuple=as_tuple,
         )
 
     def feed(

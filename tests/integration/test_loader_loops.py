@@ -1,6 +1,7 @@
 """What a loop over a loader gets: whole passes, only real rows, and the right batches after a resume."""
 
 from itertools import islice
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -65,6 +66,32 @@ def test_a_rank_with_no_real_row_still_takes_its_step(tmp_path):
 
     assert last_batches(pipe.validation) == [[True] * 3, [False]]
     assert last_batches(pipe) == [[True] * 3, [False] * 4]
+
+
+def test_as_tuple_gives_the_named_entries_in_their_order(tmp_path, table):
+    pipe = photos(table)
+    loader = pipe.loader(workers=1, as_tuple=("label", "image"))
+    for (labels, images), batch in zip(islice(loader, 2), islice(pipe.loader(workers=1), 2), strict=True):
+        assert torch.equal(images, batch["image"]) and torch.equal(labels, batch["label"])
+    assert (loader.step, loader._running) == (2, None), "a loop that is left ends the workers"
+    validation = numbers(tmp_path).validation.loader(workers=1, as_tuple=["id"])
+    assert [(len(one), len(other)) for (one,), (other,) in zip(validation, validation, strict=True)][-1] == (5, 5)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"), [("id", "must list names"), ((), "must list names"), (("id", "x"), "'x', but .* only .*id")]
+)
+def test_as_tuple_is_refused_anything_but_names_in_the_batch(tmp_path, names, message):
+    with pytest.raises(HeadraceError, match=message):
+        list(numbers(tmp_path).loader(workers=1, as_tuple=names))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_the_sampler_counts_as_a_distributed_sampler_does(tmp_path, ranks):
+    own = numbers(tmp_path).loader(rank=ranks - 1, world_size=ranks).sampler
+    stock = torch.utils.data.DistributedSampler(range(21), ranks, ranks - 1)
+    counts = attrgetter("num_samples", "total_size", "rank", "num_replicas")
+    assert (len(own), counts(own)) == (len(stock), counts(stock))
 
 
 def test_bad_validation_rows_are_left_out(tmp_path, table):

@@ -17,7 +17,7 @@ from tests.support.processes import TORCHRUN, alive, command, start, wait_until
 from tests.support.tables import ROOT, write
 from tests.support.texts import save_tiny_model, sentences
 
-PAGES = "".join((ROOT / "docs" / page).read_text() for page in ("loader.md", "hugging-face.md"))
+PAGES = "".join((ROOT / "docs" / page).read_text() for page in ("loader.md", "frameworks.md", "hugging-face.md"))
 EXAMPLES = dict(re.findall(r"```python\n# (\S+)\.py\n(.*?)```", PAGES, re.DOTALL))
 STEPS, KILLED_AT, SAVED_AT = 39, 24, 20  # in three epochs of 13
 
@@ -59,6 +59,8 @@ def expected(typed):
         ("plain_loop", 1, 1, r"\d+ of 11 right"),
         ("ddp_loop", 2, 1, r"\d+ of 11 right"),
         ("lightning_loop", 2, 2, r"accuracy (\d\.\d{4})"),
+        pytest.param("accelerate_loop", 2, 1, r"accuracy (\d\.\d{4})", marks=pytest.mark.release),
+        pytest.param("fabric_loop", 2, 2, r"accuracy (\d\.\d{4})", marks=pytest.mark.release),
         ("trainer_loop", 2, 2, r"'eval_rows': 11\b"),
         pytest.param("trainer_loop", 1, 2, r"'eval_rows': 11\b", marks=pytest.mark.release),
     ],

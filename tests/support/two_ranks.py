@@ -1,0 +1,123 @@
+"""Every check of the frameworks that needs two ranks, for one launch by torchrun. Its argument holds the tables."""
+
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from accelerate import DataLoaderConfiguration
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import headrace
+from headrace import HeadraceError
+from tests.support.frameworks import CHECKS, ROWS, Model, Module, load, loaders, new_accelerator, new_trainer
+
+
+def rows_of(batches):
+    return [batch["row_id"].tolist() for batch in batches]
+
+
+def unsharded(pipe):
+    return rows_of(pipe.loader(workers=1, world_size=1))
+
+
+def check_accelerates_model_parallel_ranks_get_the_same_rows(tables):
+    """Accelerate makes a mesh of a `parallelism_config` only on GPUs."""
+    for name in ("tp", "cp"):
+        pipe, accelerator = load(tables, "token_labels"), new_accelerator()
+        accelerator.state.device_mesh = init_device_mesh("cpu", (2,), mesh_dim_names=(name,))
+        assert rows_of(accelerator.prepare(pipe.loader(workers=1))) == unsharded(pipe)
+
+
+def check_lightnings_model_parallel_ranks_get_the_same_rows(tables):
+    class Parallel(Module):
+        def configure_model(self):
+            self.seen = []
+
+        def on_train_batch_start(self, batch, _):
+            self.seen.append(batch)
+
+    pipe = load(tables, "classes")
+    strategy = lightning.pytorch.strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    new_trainer(2, strategy=strategy, max_epochs=1).fit(module := Parallel("classes"), *loaders(pipe))
+    assert rows_of(module.seen) == unsharded(pipe)
+
+
+def model_parallel_fabric(**sizes):
+    def parallelize(model, mesh):
+        return fully_shard(model, mesh=mesh["data_parallel"])
+
+    strategy = lightning.fabric.strategies.ModelParallelStrategy(parallelize, **sizes)
+    (fabric := lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy)).launch()
+    return fabric
+
+
+def check_fabrics_model_parallel_ranks_get_the_same_rows(tables):
+    pipe, fabric = load(tables, "classes"), model_parallel_fabric(data_parallel_size=1, tensor_parallel_size=2)
+    assert rows_of(fabric.setup_dataloaders(pipe.loader(workers=1))) == unsharded(pipe)
+
+
+def check_fabrics_sharded_checkpoint_is_refused_the_loader_but_takes_its_state(tables):
+    fabric = model_parallel_fabric(data_parallel_size=2, tensor_parallel_size=1)
+    model, loader = fabric.setup(Model("classes")), fabric.setup_dataloaders(load(tables, "classes").loader(workers=1))
+    with pytest.raises(HeadraceError, match="sharded checkpoint"):
+        fabric.save("sharded", {"model": model, "loader": loader})
+    next(batches := iter(loader))
+    fabric.save("sharded", {"model": model, "loader": loader.state_dict()})
+    rest = rows_of(batches)
+    loader.load_state_dict(fabric.load("sharded", {"model": model}, weights_only=True)["loader"])
+    assert rows_of(loader) == rest
+
+
+def check_a_schedule_from_the_length_before_prepare_is_refused_if_it_would_end_too_soon(tables):
+    def last_rate(length_of, **options):
+        accelerator, pipe = new_accelerator(**options), load(tables, "classes")
+        loader, optimizer = pipe.loader(workers=1), torch.optim.SGD([torch.ones(1, requires_grad=True)], 1)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 2 * length_of(loader))
+        optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, scheduler)
+        for _ in loader:
+            optimizer.step()
+            scheduler.step()
+        return scheduler.get_last_lr()[0]
+
+    with pytest.raises(HeadraceError, match="would end too soon"):
+        last_rate(len)
+    assert last_rate(lambda loader: loader.pipe.steps_per_epoch * 2) == pytest.approx(0.5)
+    assert last_rate(len, dataloader_config=DataLoaderConfiguration(split_batches=True)) == pytest.approx(0.5)
+
+
+def check_accelerate_is_refused_batches_that_it_could_not_gather(tables):
+    paths = [f"data.{split}={tables}/classes/{split}.parquet" for split in ("path", "val_path")]
+    steps = [lambda batch: batch | {"valid": batch["row_id"] % 4 > 0}]
+    pipe = headrace.load(*paths, "task=raw", "data.keep=[label]", "loader.batch_size=8", batch_steps=steps).validation
+    accelerator = new_accelerator()
+    with pytest.raises(HeadraceError, match="only equal batches"):
+        list(accelerator.prepare(pipe.loader(workers=1)))
+    padded = accelerator.prepare(pipe.loader(workers=1, pad=True))
+    gathered = [accelerator.gather_for_metrics((batch["row_id"], batch["valid"])) for batch in padded]
+    assert [n for ids, valid in gathered for n in ids[valid].tolist()] == [n for n in range(21) if n % 4]
+
+
+def main(tables):
+    distributed.init_process_group("gloo")
+    rank, failures = distributed.get_rank(), 0
+    checks = [partial(check, tables, kind, rank, 2) for check in CHECKS for kind in ROWS]
+    checks += [partial(check, tables) for name, check in globals().items() if name.startswith("check_")]
+    for check in checks:
+        try:
+            check()
+        except BaseException:  # TEMP
+            failures += 1
+            print(f"FAILED {check}\n{traceback.format_exc()}", flush=True)
+        distributed.barrier()
+    print(f"rank {rank} passed {len(checks) - failures} checks", flush=True)
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
