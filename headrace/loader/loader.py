@@ -21,6 +21,7 @@ from headrace.loader.gpus import why_unusable
 from headrace.loader.host import Batches, Host
 from headrace.loader.running import Running
 from headrace.loader.stand_in import DataLoaderStandIn
+from headrace.loader.stock_trainer import refuse_stock_trainer
 from headrace.local import launcher
 from headrace.order.evened import Evened
 
@@ -77,6 +78,7 @@ class Loader(DataLoaderStandIn):
         return self.pipe.steps_per_epoch
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_stock_trainer(self._world().size)
         if self._loop and not self.pipe.split.training:
             with closing(copy.copy(self)) as twin:  # which has a place and workers of its own
                 yield from twin

@@ -13,6 +13,7 @@ from headrace.batching.stage_times import STARVED_SHARE, data_verdict
 from headrace.loader.device import Tensors, as_tensors, converted
 from headrace.loader.images import Normalizer
 from headrace.loader.normalizing import Floats, with_floats
+from headrace.loader.packed import missing_boundaries
 from headrace.local.stream import RankStream
 from headrace.samples.base import Batch
 
@@ -35,6 +36,8 @@ class Running:
                     tensors[name] = torch.from_numpy(floats[name])
                 elif are_pixels(batch.get(name)) if split.sample_map else name in tensors:  # `map` may make others
                     tensors[name] = normalizer.contiguous(tensors[name])
+            if split.samples.packs_rows:
+                tensors.update(missing_boundaries(batch, device))
             return tensors
 
         self._batches: Iterator[Tensors]

@@ -9,6 +9,7 @@ import psutil
 
 from headrace.batching.bad_rows import BadRowLog
 from headrace.engine import make_engine
+from headrace.loader.packed import BOUNDARIES
 from headrace.order.tickets import TRAINING
 from tests.support.tables import assert_same, joined
 
@@ -22,7 +23,9 @@ RECIPE = [
 
 
 def arrays(batch):
-    return {name: value.numpy() if hasattr(value, "numpy") else value for name, value in batch.items()}
+    """Those that `pipe.batch` has too. The boundaries of packed documents follow from `position_ids`."""
+    own = {name: value for name, value in batch.items() if name not in BOUNDARIES}
+    return {name: value.numpy() if hasattr(value, "numpy") else value for name, value in own.items()}
 
 
 def assert_are_steps(batches, pipe, steps, rank=0, world_size=1):

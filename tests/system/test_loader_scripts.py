@@ -1,6 +1,7 @@
 """The loader in a user's own script: the examples of docs/loader.md, and the ways in which a script may end."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -150,6 +151,23 @@ def test_the_fsdp_example_resumes_on_one_rank_to_the_losses_of_two(tmp_path):
     torch.save(torch.load("loader.pt") | {"step": 10}, "loader.pt")
     assert list(whole) == [10, 20, 30]
     assert losses(1) == pytest.approx({20: whole[20], 30: whole[30]}, abs=2e-4)
+
+
+@pytest.mark.release
+def test_the_sft_example_trains_and_evaluates(tmp_path):
+    import transformers
+
+    Path("sft_loop.py").write_text(EXAMPLES["sft_loop"])
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.from_pretrained(model := save_tiny_model(tmp_path / "m", "llama", **sizes))
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
+    texts = sentences(60)["text"]
+    path = write(tmp_path / "t.parquet", {"prompt": texts, "response": texts[::-1]})
+    typed = [model, f"data.path={path}", f"data.val_path={path}", "text.max_length=64", "loader.batch_size=4"]
+    output = command("sft_loop", *typed, env=os.environ | {"CI": "1", "CUDA_VISIBLE_DEVICES": ""})
+    found = re.search(r"'eval_loss': ([\d.]+),.*'eval_mean_token_accuracy'", output)
+    assert found, output
+    assert float(found[1]) == pytest.approx(math.log(config.vocab_size), rel=0.1)  # it has hardly learnt
 
 
 EVALUATES = """

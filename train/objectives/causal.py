@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
+from headrace.loader.packed import looks_across_documents, packing_options, uses_flash_attention
 from headrace.samples.base import IGNORED
 from train.models.hub import logits_of
 from train.objectives.base import cross_entropy
@@ -20,9 +21,7 @@ _LARGEST_EXPONENT = 700  # beyond it, a float overflows
 
 
 def _logits(model: nn.Module, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
-    """Transformers finds the documents from `position_ids`, but only if it is given no mask and keeps no cache."""
-    options = {"use_cache": False} if hasattr(getattr(model, "module", model), "save_pretrained") else {}
-    return logits_of(model(input_ids, position_ids=position_ids, **options))
+    return logits_of(model(input_ids, position_ids=position_ids, **packing_options(model, position_ids)))
 
 
 class CausalLanguageModel(OnText):
@@ -53,10 +52,12 @@ class CausalLanguageModel(OnText):
         return metrics | {"perplexity": math.exp(min(metrics["loss"], _LARGEST_EXPONENT))}
 
 
-@torch.no_grad()
 def _looks_across_documents(model: nn.Module) -> bool:
-    """Tries whether a second document's logits change with the first."""
-    input_ids, was_training = torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]]), model.training
-    one, other = _logits(model.eval(), input_ids, torch.tensor([[0, 1, 0, 1]] * 2))[:, 2:]
-    model.train(was_training)
-    return not torch.allclose(one, other, rtol=1e-4, atol=1e-5)
+    """The model is still on the CPU, where FlashAttention has no kernels, so plain attention is tried in its place."""
+    config: Any = getattr(model, "config", None)
+    if not uses_flash_attention(config):
+        return looks_across_documents(model)
+    wanted, config._attn_implementation = config._attn_implementation, "eager"
+    does_look = looks_across_documents(model)
+    config._attn_implementation = wanted
+    return does_look

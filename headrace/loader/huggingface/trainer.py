@@ -1,0 +1,198 @@
+"""The subclass of Hugging Face's `Trainer` that takes its batches from a pipeline, and resumes them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+
+from headrace.errors import HeadraceError
+from headrace.loader.huggingface import refusals
+from headrace.loader.huggingface.batches import EvaluationBatches, TrainingBatches
+from headrace.loader.huggingface.inputs import ModelInputs
+from headrace.loader.huggingface.ranks import Ranks, replaced
+from headrace.loader.loader import Loader
+
+STATE_FILE = "headrace_state.json"
+
+
+class Trainer(transformers.Trainer):
+    """A `transformers.Trainer` that takes `pipe` in place of datasets and a collator.
+
+    The batch size is the pipeline's. Each checkpoint also holds the loader's state, so a resume goes on with the next
+    batch, at any world size, without reading those before it. Each real row counts once, in training and evaluation.
+
+    To feed another subclass, put this one before it: `class Mine(Trainer, trl.SFTTrainer)`.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        refusals.check_order(cls, Trainer)
+
+    def __init__(self, model: Any = None, args: Any = None, *, pipe: Any, **options: Any) -> None:
+        refusals.check_options(options, pipe)
+        refusals.check_arguments(args, pipe)
+        refusals.check_bases(type(self), Trainer)
+        placeholder = self._placeholder_dataset()
+        options |= {"train_dataset": placeholder, "eval_dataset": pipe.validation and placeholder}
+        with replaced(self, _prepare_dataset=lambda dataset, *_, **__: dataset):
+            super().__init__(model=model, args=args, **options)
+        refusals.check_ranks(self, pipe)
+        replicas = self.get_tp_size() * self.get_cp_size()
+        self._ranks = Ranks(self.accelerator, self.args.process_index, self.args.world_size, replicas)
+        self._set_batch_size(pipe.split.batcher.rank_batch_size(self._ranks.size))
+        self._use(self._loader_of(pipe))
+        self._training_batches: TrainingBatches | None = None
+        self._has_checked_packing = False
+
+    def _placeholder_dataset(self) -> Any:
+        """TRL's trainers, which tokenise in `_prepare_dataset`, take only a `datasets.Dataset`, and look at a row."""
+        if not hasattr(self, "_prepare_dataset"):
+            return range(1)
+        import datasets
+
+        return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+
+    def _set_batch_size(self, size: int) -> None:
+        for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
+            if getattr(self.args, name) not in (size, getattr(type(self.args), name)):
+                raise HeadraceError(f"{name} would be ignored. Leave it out, and set loader.batch_size for all ranks.")
+            setattr(self.args, name, size)
+        self._train_batch_size = size
+
+    def _loader_of(self, pipe: Any) -> Loader:
+        workers = self.args.dataloader_num_workers or "auto"
+        return pipe.loader(self.args.device, workers=workers, rank=self._ranks.rank, world_size=self._ranks.size)
+
+    def _use(self, loader: Loader) -> None:
+        """Validation follows the training loader's pipeline, so that after a resume both have the pinned classes."""
+        self.loader = loader
+        self._validation = loader.pipe.validation and self._loader_of(loader.pipe.validation)
+        self.train_dataset = loader.dataset  # the base class only counts them
+        self.eval_dataset = None if self._validation is None else self._validation.dataset
+
+    def _inputs_of(self, loader: Loader) -> ModelInputs:
+        self._set_signature_columns_if_needed()
+        also_used = self._signature_columns if self.args.remove_unused_columns else None
+        return ModelInputs(loader.pipe.split, self.model, label_names=self.label_names, also_used=also_used)
+
+    def _check_packing(self, is_packed: bool) -> None:
+        if is_packed and not self._has_checked_packing:
+            with torch.compiler.set_stance("force_eager"):  # or its tiny batch would make all shapes dynamic
+                refusals.check_packing(self.model)
+            self._has_checked_packing = True
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = get_last_checkpoint(self.args.output_dir)
+        if folder:
+            self._resume(Path(folder))
+        else:
+            self.loader.load_state_dict(self.loader.state_dict() | {"step": 0})
+        with closing(self.loader), replaced(self, training_step=partial(self._weighted_step, self.training_step)):
+            return super().train(resume_from_checkpoint, *args, **options)
+
+    def _resume(self, folder: Path) -> None:
+        for name in (STATE_FILE, TRAINER_STATE_NAME):
+            if not (folder / name).exists():
+                raise HeadraceError(f"{folder} has no {name}, so it is not whole. Resume from another.")
+        self.loader.load_state_dict(json.loads((folder / STATE_FILE).read_text()))
+        self._use(self.loader)
+        updates = json.loads((folder / TRAINER_STATE_NAME).read_text())["global_step"]
+        if self._batches_in(updates) != self.loader.step:
+            raise HeadraceError(
+                f"{folder} was saved after {updates} steps and {self.loader.step} batches, but with gradient_"
+                f"accumulation_steps={self.args.gradient_accumulation_steps} the Trainer would go on from batch "
+                f"{self._batches_in(updates)}. Resume with the value that it was saved with."
+            )
+
+    def _batches_in(self, updates: int) -> int:
+        """How many batches so many optimiser steps take. A checkpoint may be saved when more have been fetched."""
+        accumulated, per_epoch = self.args.gradient_accumulation_steps, len(self.loader)
+        epochs, rest = divmod(updates, -(-per_epoch // accumulated))
+        return epochs * per_epoch + rest * accumulated
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.args.should_save:
+            updates = self.state.global_step
+            path = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{updates}", STATE_FILE).absolute()
+            state = self.loader.state_dict() | {"step": self._batches_in(updates)}
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.loader.pipe.storage.write(str(path), json.dumps(state).encode())
+        super()._save_checkpoint(model, trial)
+
+    def get_train_dataloader(self) -> Any:
+        self._set_batch_size(self._train_batch_size)  # a hyperparameter search may have set another
+        self._training_batches = TrainingBatches(self.loader, self._inputs_of(self.loader), self._ranks)
+        return self._training_batches
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader  # which `train` has moved to its place already
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        if self._training_batches is None:  # a subclass has brought a loader of its own
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        self._check_packing(self.loader.pipe.split.samples.packs_rows)
+        with self._training_batches.counting_window(self):
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _weighted_step(self, step: Any, *args: Any, **options: Any) -> Any:
+        batches = self._training_batches
+        return step(*args, **options) if batches is None else batches.step(step, *args, **options)
+
+    def _is_on_stand_in(self) -> bool:
+        return self._training_batches is not None and self._training_batches.is_stand_in
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return 0 if self._is_on_stand_in() else super().floating_point_ops(inputs)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        if self._is_on_stand_in():
+            inputs = {name: value[:0] if getattr(value, "ndim", 0) else value for name, value in inputs.items()}
+        super()._track_num_input_tokens(inputs)
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **options: Any) -> Any:
+        """`eval_dataset` may be any pipeline's `validation`, or a dict of those."""
+        with replaced(self, _prepare_dataset=lambda dataset, *_, **__: dataset, _skip_prepare_dataset=False):
+            return super().evaluate(eval_dataset, *args, **options)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if eval_dataset is None or eval_dataset is self.eval_dataset:
+            if self._validation is None:
+                raise HeadraceError("Evaluation needs validation rows. Set data.val_fraction, val_filter or val_path.")
+            loader = self._validation
+        elif not _is_pipeline(eval_dataset):
+            raise HeadraceError("Evaluation reads a pipeline's rows. Leave eval_dataset out, or give pipe.validation.")
+        elif eval_dataset.split.training:
+            raise HeadraceError(
+                "A training pipeline may shuffle, augment and drop rows. To evaluate or predict on a table, load it as "
+                "data.val_path, and give pipe.validation."
+            )
+        else:
+            loader = self._loader_of(eval_dataset)
+        return EvaluationBatches(loader, self._inputs_of(loader), self._ranks, self)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """`predict` takes any pipeline's `validation`, or an ordinary dataset."""
+        if test_dataset is self.eval_dataset or _is_pipeline(test_dataset):
+            return Trainer.get_eval_dataloader(self, test_dataset)
+        return super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
+        """For packed sequences the loss is a mean over tokens, so it does not depend on the size of a batch."""
+        output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **options)  # type: ignore[misc]
+        if isinstance(dataloader, EvaluationBatches) and dataloader.token_loss is not None and output.metrics:
+            self._check_packing(is_packed=True)  # only now is the model sure to be on its device
+            output.metrics[f"{metric_key_prefix}_loss"] = dataloader.token_loss
+        return output
+
+
+def _is_pipeline(value: Any) -> bool:
+    return hasattr(value, "loader") and hasattr(value, "split")  # its class lies in the layer above
