@@ -10,19 +10,18 @@ import pyarrow as pa
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.finishing import finished
 from headrace.batching.repeats import finished_with_repeats
+from headrace.batching.lengths import FetchedLengths
 from headrace.batching.row_samples import RowSamples
 from headrace.batching.sequences import PackedSequences
 from headrace.batching.split import Split
 from headrace.errors import HeadraceError
 from headrace.lake.cache_size import bytes_for_two_windows
 from headrace.lake.group_cache import GroupCache
-from headrace.lake.row_lengths import LENGTHS
 from headrace.lake.source import Source
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.order.tickets import Ticket
 from headrace.samples.base import Batch
 from headrace.samples.rows import Fetch, Part, gather
-from headrace.samples.stage_clock import timing
 
 _LEAST_AUTO_CACHE_BYTES = 2**30
 
@@ -34,24 +33,12 @@ class BuiltBatch(NamedTuple):
     bad_rows: list[BadRowRecord]  # those met in building it; they count towards the cap once it is consumed
 
 
-class _Lengths:
-    """Fetches the lengths of a split's rows, under the visit of the ticket that is being built."""
-
-    def __init__(self, fetch: Fetch, number: int, split: Split) -> None:
-        self._fetch, self._number, self._group_rows, self.visit = fetch, number, split.order.table.rows, 0
-
-    def __call__(self, groups: np.ndarray) -> np.ndarray:
-        wanted = {(self._number, group): np.arange(self._group_rows[group]) for group in groups.tolist()}
-        with timing("store"):
-            return np.concatenate([table[LENGTHS].to_numpy() for table, _ in self._fetch(wanted, self.visit, LENGTHS)])
-
-
 class BatchBuilder:
     """Turns tickets into batches: picks the rows, gets them through `fetch`, and has the task make the samples."""
 
     def __init__(self, splits: Sequence[Split], fetch: Fetch) -> None:
         self._splits, self._access_order = splits, AccessOrder([split.batcher for split in splits])
-        self._lengths = [_Lengths(fetch, number, split) for number, split in enumerate(splits)]
+        self._lengths = [FetchedLengths(fetch, number, split) for number, split in enumerate(splits)]
         self._makers = [
             (PackedSequences if split.order.sequence_length else RowSamples)(
                 split, split.order.reading_lengths(lengths), partial(gather, self._access_order, fetch, split=number)

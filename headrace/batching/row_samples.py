@@ -54,7 +54,10 @@ class RowSamples(SampleMaker):
                 for name, array in arrays.items()
             }
         if split.sample_map and not split.maps_single_rows:
-            arrays = self._mapped_whole(split.sample_map, arrays, rows.take(np.arange(len(keys)) % len(rows)), keys)
+            repeated = rows.take(np.arange(len(keys)) % len(rows))
+            if repeated.samples is not None:  # `map` may change them in place
+                repeated.samples[len(rows) :] = list(map(copy.deepcopy, repeated.samples[len(rows) :]))
+            arrays = self._mapped_whole(split.sample_map, arrays, repeated, keys)
         kept = [Batch() for _ in range(steps)]
         if not split.sample_map:
             kept = split.kept.batches(rows, size=size, steps=steps, padding_rows=padding_rows)
@@ -111,8 +114,10 @@ class RowSamples(SampleMaker):
         rows = self._gather(row_ids, positions, epoch=epoch)
         try:
             if isolate_crashes:
-                made = make_isolated(split.make, rows, keys, allowed=split.max_bad_rows)
+                made = make_isolated(split.make_stored, rows, keys, allowed=split.max_bad_rows)
+                rows = split.prepared(rows, made.bad)
             else:
+                rows = split.prepared(rows)
                 made = split.make(rows, keys)
         except RowFailure as error:
             raise error.located(split.index, row_ids) from error
@@ -163,6 +168,7 @@ class RowSamples(SampleMaker):
         (row_ids, keys), (good, _) = picks, self._next_good(epoch, int(positions[-1]), True)
         if good is None:
             raise RowFailure(0, "Making a sample", CRASHES).located(self._split.index, row_ids)
-        rows = self._gather(row_ids, positions, epoch=epoch)
+        bad = dict.fromkeys(range(len(keys)), CRASHES)
+        rows = self._split.prepared(self._gather(row_ids, positions, epoch=epoch), bad)
         arrays = {name: np.repeat(array, len(keys), axis=0) for name, array in good.arrays.items()}
-        return _Samples(rows, keys, arrays | {"row_id": row_ids}, dict.fromkeys(range(len(keys)), CRASHES))
+        return _Samples(rows, keys, arrays | {"row_id": row_ids}, bad)

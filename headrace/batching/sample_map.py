@@ -39,7 +39,8 @@ class SampleMap:
 
     def __call__(self, made: Made, rows: Rows | None, keys: Keys) -> Made:
         """The result has one array, `SAMPLES`. Rows that the task has found bad are passed over."""
-        cells = self.kept.cells(rows, in_numpy=self.functions.in_numpy) if rows else {}
+        given = rows.samples if rows else None
+        cells = self.kept.cells(rows, in_numpy=self.functions.in_numpy) if rows and given is None else {}
         samples, bad = np.full(len(keys), None), dict(made.bad)
         # The fields have drawn from the keys themselves, perhaps through the same global generators.
         seeds = (keys if self.functions.in_numpy else derive(keys, "map")).tolist()
@@ -48,7 +49,8 @@ class SampleMap:
                 seed_generators(seeds[place])
                 of_task = self._alone(made.arrays, place)
                 try:
-                    sample = {name: own[place] for name, own in cells.items()} | of_task
+                    kept = {name: own[place] for name, own in cells.items()} if given is None else given[place]
+                    sample = kept | of_task
                     samples[place] = (self._mapped if count else self._first_mapped)(sample, seeds[place])
                 except Exception as error:
                     if (reason := why_bad(error)) is None:

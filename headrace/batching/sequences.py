@@ -7,7 +7,7 @@ from headrace.batching.ticket_samples import SampleMaker, TicketSamples
 from headrace.order.base import Pieces
 from headrace.order.draws import derive
 from headrace.samples import buffers
-from headrace.samples.base import Batch, Runs
+from headrace.samples.base import Batch, RowFailure, Runs
 
 
 class PackedSequences(SampleMaker):
@@ -39,8 +39,14 @@ class PackedSequences(SampleMaker):
         windows = window_starts.searchsorted(positions, "right") - 1
         distinct, places = np.unique(windows * num_rows + pieces.row_ids, return_inverse=True)
         rows = self._gather(distinct % num_rows, window_starts[distinct // num_rows], epoch=epoch)
+        try:
+            rows = self._split.prepared(rows)
+        except RowFailure as error:
+            raise error.located(self._split.index, distinct % num_rows) from error
         runs = Runs(places, *pieces[1:])
         bad = self._split.samples.pack(rows, runs, flat)
+        if reasons := rows.bad():
+            bad |= {run: reasons[place] for run, place in enumerate(places.tolist()) if place in reasons}
         self._pad(flat, runs.take(np.array(list(bad), np.int64)))
         return bad
 

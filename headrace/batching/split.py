@@ -1,5 +1,6 @@
 """The training rows or the validation rows of a pipeline, with all that decides their batches."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from headrace.order.batcher import Batcher
 from headrace.order.draws import Keys
 from headrace.samples.base import Cost, Made, Samples
 from headrace.samples.kept_columns import KeptColumns
+from headrace.samples.prepare import prepared_rows
 from headrace.samples.rows import Rows
 from headrace.tables.indexed import source_of
 
@@ -57,7 +59,7 @@ class Split:
     @property
     def is_thread_safe(self) -> bool:
         """Whether threads of one process may build its batches at once."""
-        return not self.has_user_collate and self.batch_steps.is_thread_safe
+        return not self.has_user_collate and not self.index.is_prepared and self.batch_steps.is_thread_safe
 
     @property
     def has_user_collate(self) -> bool:
@@ -74,9 +76,18 @@ class Split:
         """Whether `make` runs the user's `map`. A sample that is packed or mixed from several rows is mapped later."""
         return self.sample_map is not None and not self.mix and not self.samples.packs_rows
 
+    def prepared(self, stored: Rows, skipped: Mapping[int, str] = {}) -> Rows:
+        """The rows as the task reads them. Any `prepare` passes over the `skipped`, which are known to be bad."""
+        return prepared_rows(self.index, stored, skipped) if self.index.is_prepared else stored
+
+    def make_stored(self, stored: Rows, keys: Keys) -> Made:
+        return self.make(self.prepared(stored), keys)
+
     def make(self, rows: Rows, keys: Keys) -> Made:
-        """Makes a sample of each row, and tells which rows are bad."""
+        """Makes a sample of each of the `prepared` rows, and tells which are bad."""
         made = self.samples.make(rows, keys)
+        if (bad := rows.bad()) and not self.samples.marks_bad_rows:
+            made = Made(made.arrays, made.bad | bad)
         return self.sample_map(made, rows, keys) if self.sample_map and self.maps_single_rows else made
 
     @property
@@ -90,7 +101,7 @@ class Split:
         task, kept = self.samples.cost, self.kept.cost
         stored_bytes = int(self.order.group_bytes.sum()) // self.order.num_rows if self.keep else 0
         seconds = task.seconds + kept.seconds + _BATCH_STEP_SECONDS * len(self.batch_steps) / self.batcher.batch_size
-        if self.sample_map:
+        if self.sample_map or self.index.is_prepared:
             seconds = self.measured.seconds or seconds + _MAP_SECONDS
         return Cost(seconds, max(self.measured.bytes, task.bytes + max(kept.bytes, stored_bytes)) + 16)
 

@@ -24,7 +24,8 @@ def cost_of_a_sample(split: Split, storage: Storage) -> Cost:
     Returns zeros if the task knows its size itself. So it does if the trial fails, since the real batch will say why.
     """
     is_known = split.samples.cost.bytes or not split.has_user_collate
-    if (is_known and not (split.batch_steps or split.sample_map)) or split.order.sequence_length:
+    has_functions = split.sample_map or split.index.is_prepared
+    if (is_known and not (split.batch_steps or has_functions)) or split.order.sequence_length:
         return Cost(0, 0)
     table, rows = Source(split.index, storage).read_compact(0), min(_ROWS, int(split.order.table.rows[0]))
     share = Share.of(split.order.table, range(1))
@@ -40,7 +41,7 @@ def cost_of_a_sample(split: Split, storage: Storage) -> Cost:
     def measure_warm() -> Cost:
         """The first batch also pays for imports, and for whatever is opened on first use."""
         cold = measure()
-        return measure() if split.sample_map and cold.seconds * rows < _MOST_SECONDS_TO_REPEAT else cold
+        return measure() if has_functions and cold.seconds * rows < _MOST_SECONDS_TO_REPEAT else cold
 
     try:
         return result_in_child(measure_warm, _SECONDS)

@@ -36,12 +36,12 @@ def uses_16_bits(table: SplitTable, cells: CellReader, max_pixels: int, *, train
 
 
 def _glance(table: SplitTable, column: str) -> Iterator[Rows]:
-    """Yields a few rows, from as many row groups as are quick to read."""
+    """A few rows, from as many row groups as are quick to read."""
     reader, sizes = Source(table.index.only([column]), table.storage), table.index.column("bytes")
     count = int(np.clip(_GLANCED_BYTES // max(1, sizes.mean()), 1, min(len(sizes), _GLANCED_ROWS // 4)))
-    for group in np.linspace(0, len(sizes) - 1, count, dtype=np.int64).tolist():
-        rows = Rows.of(reader.read(group))
-        yield rows.take(np.unique(np.linspace(0, len(rows) - 1, _GLANCED_ROWS // count, dtype=np.int64)))
+    rows, groups = table.index.column("rows"), np.linspace(0, len(sizes) - 1, count, dtype=np.int64).tolist()
+    wanted = {own: np.unique(np.linspace(0, rows[own] - 1, _GLANCED_ROWS // count, dtype=np.int64)) for own in groups}
+    return map(Rows.of, reader.read_some(wanted))
 
 
 def _watch(sample: Iterable[Rows], cells: CellReader, max_pixels: int) -> tuple[WatchedDepth, int]:

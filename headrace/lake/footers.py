@@ -130,6 +130,7 @@ def settle_types(selection: Selection, listing: Listing, schemas: dict[str, pa.S
             column = f"column {name}" + (", nor one that it matches," if set("*?[") & set(name) else "")
             raise HeadraceError(
                 f"{setting}: there is no {column} in {selection.quoted_path}. {suggest(name, known)}"
+                + (" That setting acts on the stored columns, before prepare." if selection.for_prepare else "")
                 + (f" For the text, write '{name}'." if is_filter else "")
                 + (f" For several, write [{name}]." if setting == "data.keep" and "," in name else "")
             )

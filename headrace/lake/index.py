@@ -76,6 +76,8 @@ class Index:
     weighting: Weighting | None = None  # if rows are drawn by weight
     row_weights: np.ndarray | None = None  # see `weights`
     lengths: RowLengths | None = None  # if the order of rows depends on them; never saved
+    stored_schema: pa.Schema | None = None  # under `prepare`, the columns that are read; `schema` has those it gives
+    prepare: Any = None  # then a `headrace.samples.prepare.Prepare`; never saved
     sources: Mapping[str, "Index"] = field(default_factory=dict)  # by name, if this index joins several
 
     @classmethod
@@ -109,13 +111,29 @@ class Index:
         assert self.row_weights is not None or not self.weighting, "a loaded index needs `with_weights` first"
         return self.row_weights
 
+    @property
+    def is_prepared(self) -> bool:
+        return self.tables[0].stored_schema is not None
+
+    def prepared(self, schema: pa.Schema, prepare: Any) -> "Index":
+        """The same rows, with the columns that `prepare` makes of these."""
+        return replace(self, schema=schema, stored_schema=self.schema, prepare=prepare)
+
+    @property
+    def as_stored(self) -> "Index":
+        """A single table's rows with the columns that its files have. It is the reverse of `prepared`."""
+        if self.stored_schema is None:
+            return self
+        return replace(self, schema=self.stored_schema, stored_schema=None, prepare=None, lengths=None)
+
     def only(self, columns: Sequence[str]) -> "Index":
         """The same rows, with just some of the columns."""
+        read = columns if self.stored_schema is None else self.stored_schema.names
         return replace(
             self,
             schema=pa.schema([self.schema.field(name) for name in columns]),
-            partitions={key: values for key, values in self.partitions.items() if key in columns},
-            defaults={name: values for name, values in self.defaults.items() if name in columns},
+            partitions={key: values for key, values in self.partitions.items() if key in read},
+            defaults={name: values for name, values in self.defaults.items() if name in read},
             lengths=None,
             sources={name: index.only(columns) for name, index in self.sources.items()},
         )
@@ -131,6 +149,9 @@ class Index:
     @cached_property
     def _first_row_ids(self) -> np.ndarray:
         return np.cumsum(self.column("rows")) - self.column("rows")
+
+    def first_row_id(self, group: int) -> int:
+        return int(self._first_row_ids[group])
 
     def kept(self, group: int) -> np.ndarray | None:
         """Return the offsets of a row group's kept rows within it, or None if all are kept."""
@@ -156,7 +177,8 @@ class Index:
 
     def constants(self, file: int) -> dict[str, pa.Scalar]:
         """Return the columns that are not read from a file, since its path or its table's log gives their value."""
-        defaults = {name: values[file].cast(self.schema.field(name).type) for name, values in self.defaults.items()}
+        schema = self.schema if self.stored_schema is None else self.stored_schema
+        defaults = {name: values[file].cast(schema.field(name).type) for name, values in self.defaults.items()}
         keys = {key: values[file] for key, values in self.partitions.items()}
         return keys | {name: value for name, value in defaults.items() if value.is_valid}
 
@@ -183,6 +205,8 @@ class Index:
         }
         if self.defaults:
             contents["defaults"] = {name: values.to_pylist() for name, values in self.defaults.items()}
+        if self.stored_schema is not None:
+            contents["stored"] = self.as_stored.fingerprint()
         if self.lengths:
             contents["lengths"] = self.lengths.recipe
         if self.column_mapping:  # only how the needed columns are found, so that other changes of schema do not count

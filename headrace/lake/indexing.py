@@ -1,6 +1,7 @@
 """Builds a table's index: lists and prunes its files, reads their footers, settles the types and scans the rows."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from headrace.errors import HeadraceError
 from headrace.lake import file_order
 from headrace.lake.footers import Footers, known_names, settle_types, top_level_names
 from headrace.lake.index import GROUPS, Index, Weighting
-from headrace.lake.labels import Label, read_labels, with_class_names
+from headrace.lake.labels import Label, matcher, read_labels, with_class_names
 from headrace.lake.listing import NOT_IN_VERSION, NOT_PARQUET, DataFile, Listing, list_table
 from headrace.lake.parquet import NotParquet, ParquetFile
 from headrace.lake.scan import FileScan
@@ -37,11 +38,12 @@ class IndexedTable:
     label_column: str | None
     labels: list[Label | None]  # one for each distinct value of that
     label_counts: GroupCounts  # for each indexed group: offsets in `labels`, and how often each occurs
+    selection: Selection  # that was asked for
 
 
 def index_table(storage: Storage, selection: Selection) -> IndexedTable:
     """Index the selected rows and columns of a table. Raises if there is no parquet file or no row is kept."""
-    listing = list_table(storage, selection.path, selection.path_setting, selection.version)
+    asked, listing = selection, list_table(storage, selection.path, selection.path_setting, selection.version)
     _refuse_stored_keys(storage, listing, selection)
     unpruned = _prune(listing, selection)
     if selection.in_reading_order:
@@ -103,15 +105,30 @@ def index_table(storage: Storage, selection: Selection) -> IndexedTable:
         table_version=listing.log.number,
         column_mapping=listing.log.column_mapping,
     ).only(selection.needed)
-    return IndexedTable(with_weights(storage, index), listing, schemas, selection.label, labels, label_counts)
+    return IndexedTable(with_weights(storage, index), listing, schemas, selection.label, labels, label_counts, asked)
+
+
+def with_labels(
+    table: IndexedTable, column: str, counts: Sequence[Mapping[Label | None, int]], classes: Sequence[Label] | None
+) -> IndexedTable:
+    """Return the table with labels that no stored column holds, given how often each occurs in each row group."""
+    offsets = {label: offset for offset, label in enumerate(dict.fromkeys(label for own in counts for label in own))}
+    by_group = [(np.fromiter(map(offsets.get, own), np.int64), np.fromiter(own.values(), np.int64)) for own in counts]
+    groups, place = table.index.groups, GROUPS.get_field_index("stratum")
+    groups = groups.set_column(place, GROUPS.field(place), [_strata(groups, table.index.files, len(offsets), by_group)])
+    labels = list(map(matcher(classes), offsets) if classes else offsets)
+    return replace(
+        table, index=replace(table.index, groups=groups), label_column=column, labels=labels, label_counts=by_group
+    )
 
 
 def _made_definite(selection: Selection, columns: list[str], top_level: list[str]) -> Selection:
     """Return the selection with just the columns that are read from this table, each by its name."""
-    optional = expand_patterns(selection.optional, columns, selection.never_matched, top_level)
+    optional = list(top_level) if selection.for_prepare else []
+    optional += expand_patterns(selection.optional, columns, selection.never_matched, top_level)
     optional += [name for name in selection.if_present if name in columns]
     share_key = selection.share_key if selection.share != (0, 1) else None
-    return replace(selection, optional=tuple(optional), share_key=share_key)
+    return replace(selection, optional=tuple(dict.fromkeys(optional)), share_key=share_key)
 
 
 def _defaults_in_use(listing: Listing, stored: dict[str, pa.Schema], wanted: pa.Schema) -> dict[str, pa.Array]:
@@ -130,7 +147,7 @@ def _refuse_stored_keys(storage: Storage, listing: Listing, selection: Selection
         return
     selected = {*selection.required, selection.share_key, *(selection.filter.columns if selection.filter else ())}
     selected.update(expand_patterns(selection.optional, list(listing.partitions), selection.never_matched))
-    for key in [key for key in listing.partitions if key in selected]:
+    for key in [key for key in listing.partitions if key in selected or selection.for_prepare]:
         for number in np.flatnonzero(listing.partitions[key].is_null()):
             file = ParquetFile(storage, listing.root, listing.files[number], listing.log.column_mapping)
             with suppress(NotParquet):

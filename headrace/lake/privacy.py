@@ -59,8 +59,8 @@ def _sampled_paths(storage: Storage, index: Index) -> Iterator[str]:
         return
     reader, groups = Source(index, storage), range(0, len(rows), len(rows) // _SAMPLED_GROUPS + 1)
     step = int(rows[list(groups)].sum()) // _SAMPLED_PATHS + 1
-    for group in groups:
-        for cell in filter(None, reader.read(group)[0][::step].to_pylist()):
+    for table in reader.read_some(dict.fromkeys(groups, slice(None, None, step))):
+        for cell in filter(None, table[0].to_pylist()):
             if path := (not cell.get("bytes") and cell["path"]) if is_struct else cell:
                 yield path
 

@@ -66,6 +66,8 @@ def save_indexes(indexes: Sequence[Index], sources: Sequence[str] = ()) -> bytes
         own_groups = _add(groups, zip(*(column.tolist() for column in pooled.values()), repeat(index.share)))
         offsets = {"files": own_files, "other_files": _add(other_files, index.other_files), "groups": own_groups}
         header |= {name: np.diff(own, prepend=0).tolist() for name, own in offsets.items()}
+        if index.stored_schema is not None:
+            header["stored_schema"] = index.stored_schema.serialize().hex().decode()
         headers.append(header | {"root": redact_url(index.root), "schema": index.schema.serialize().hex().decode()})
         if index.row_weights is not None and not index.weighting:  # loaded from format 1, which did not record how
             parts[f"weights {place}"] = index.row_weights.astype("<f4").tobytes()
@@ -139,13 +141,17 @@ def _from_pools(parts: dict[str, bytes]) -> list[Index]:
             "files": list(map(files.__getitem__, own_files.tolist())),
             "other_files": [lists["other_files"][number] for number in np.cumsum(header["other_files"])],
             "groups": pa.table(columns),
-            "schema": pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(header["schema"]))),
+            **{name: _schema(header[name]) for name in ("schema", "stored_schema") if name in header},
             "weighting": header["weighting"] and Weighting(*header["weighting"]),
             "share": header["share"] and tuple(header["share"]),
             "row_weights": weights and np.frombuffer(weights, "<f4"),
         }
         indexes.append(Index(**header))
     return indexes
+
+
+def _schema(digits: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(digits)))
 
 
 def _from_format_1(facts: dict[str, Any], parts: dict[str, bytes]) -> Index:

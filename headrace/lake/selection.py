@@ -26,6 +26,7 @@ class Selection:
     optional: tuple[str, ...] = ()  # data.keep: names or patterns, which some files may lack
     if_present: tuple[str, ...] = ()  # read like `optional`, but only if the table has them
     never_matched: frozenset[str] = frozenset()  # by those patterns
+    for_prepare: bool = False  # all columns are read like `optional`
     label: str | None = None
     classes: tuple[Label, ...] | None = None  # data.classes
     minus_one_is_null: bool = False  # as it is anyway in a Hugging Face ClassLabel
@@ -35,7 +36,8 @@ class Selection:
     @property
     def needed(self) -> tuple[str, ...]:
         """The columns that the index has, once any patterns are expanded."""
-        return tuple(dict.fromkeys([*self.required, *self.optional]))
+        first = self.optional if self.for_prepare else ()  # so that a row's dict has the table's order
+        return tuple(dict.fromkeys([*first, *self.required, *self.optional]))
 
     @property
     def quoted_path(self) -> str:

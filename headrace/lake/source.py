@@ -2,10 +2,10 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, starmap
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,9 @@ class Source:
 
     If the index has `lengths`, they come as the column `LENGTHS`. If it joins several tables, the column `SOURCE` has
     the offset of the group's own among them. Any thread may read.
+
+    The rows of a prepared table come without `LENGTHS`. `read_compact` and `read_stored` give them as they are stored.
+    The other methods prepare them in a child process, so that no user's code runs in this one.
     """
 
     index: Index
@@ -37,7 +40,7 @@ class Source:
 
     @cached_property
     def _readers(self) -> list["_TableReader"]:
-        return [_TableReader(table, self.storage) for table in self.index.tables]
+        return [_TableReader(table.as_stored, self.storage) for table in self.index.tables]
 
     @cached_property
     def _first_groups(self) -> list[int]:
@@ -48,9 +51,23 @@ class Source:
 
         Windows are sized by the footers, which count such a value once. This keeps their memory near that size.
         """
-        return self.read(group, compact=True)
+        return self.read_stored(group, compact=True)
 
-    def read(self, group: int, *, compact: bool = False) -> pa.Table:
+    def read(self, group: int) -> pa.Table:
+        return next(self.read_some({group: slice(None)})) if self.index.is_prepared else self.read_stored(group)
+
+    def read_some(self, wanted: Mapping[int, slice | np.ndarray]) -> Iterator[pa.Table]:
+        """Yields some rows of each of a single table's row groups. Only those are prepared."""
+        index, pieces = self.index, starmap(self._read_piece, wanted.items())
+        return iter(index.prepare.probe(index, list(pieces))) if index.is_prepared else (table for _, table in pieces)
+
+    def _read_piece(self, group: int, wanted: slice | np.ndarray) -> tuple[np.ndarray, pa.Table]:
+        """The ids of some ascending rows of a group, and those rows as they are stored."""
+        table, rows = self.read_stored(group), np.arange(self.index.column("rows")[group])[wanted]
+        are_first = rows[-1] == len(rows) - 1
+        return self.index.first_row_id(group) + rows, table.slice(0, len(rows)) if are_first else table.take(rows)
+
+    def read_stored(self, group: int, *, compact: bool = False) -> pa.Table:
         source = bisect_right(self._first_groups, group) - 1
         reader, group = self._readers[source], group - self._first_groups[source]
         index, table, added = reader.index, reader.read_compact(group) if compact else reader.read(group), {}

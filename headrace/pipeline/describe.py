@@ -12,6 +12,7 @@ from headrace.config.pipeline_settings import PipelineSettings, Snapshot
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError, human_bytes, printable
 from headrace.lake.column_mapping import DROPPED
+from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table
 from headrace.lake.labels import Label
 from headrace.lake.schema import find_field, plain_type, type_name
@@ -21,12 +22,14 @@ from headrace.lake.storage import Storage
 from headrace.order import mixing
 from headrace.order.batcher import Batcher
 from headrace.pipeline import accounts, idle_settings, transform_costs, window_size
+from headrace.pipeline.indexing import as_prepared
 from headrace.pipeline.orders import estimated_arrangement
 from headrace.pipeline.splits import build_samples, build_splits
 from headrace.samples import classes as class_lists
 from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, check_splits, kept_apart, tables_of
-from headrace.tables.task_columns import selections, task_class
+from headrace.tables.prepared import stored_selections
+from headrace.tables.task_columns import task_class
 from headrace.urls import redact_url
 
 _LISTED_PARTITION_VALUES = 12
@@ -45,11 +48,13 @@ def describe(settings: PipelineSettings, *, epochs: int = 1, max_steps: int | No
 def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> Iterator[str]:
     storage, each, problems = Storage(settings.storage, settings.cache), [], []
     for own in settings.each_table():
-        results = [_index_present_columns(storage, selection) for selection in selections(own)]
+        results = [_index_present_columns(storage, selection) for selection in stored_selections(own)]
         each.append([table for table, _ in results])
         problems += [f"{key} is not a column. Name one of those above." for _, absent in results for key in absent]
     try:
-        each = each if problems else kept_apart(settings, storage, each)
+        each = (
+            each if problems else as_prepared(settings, storage, kept_apart(settings, storage, each), counts_all=True)
+        )
     except HeadraceError as error:
         problems = [str(error)]
     for name, own, splits in zip(settings.data.sources or [""], settings.each_table(), each, strict=True):
@@ -80,6 +85,8 @@ def _one_table(settings: PipelineSettings, storage: Storage, tables: list[Indexe
         yield from _ignored_files(table)
         if table is tables[0]:
             yield from ["", "Columns:", *_columns(table)]
+            if table.index.is_prepared:
+                yield from ["", "Columns that are read after prepare:", *_prepared_columns(table.index)]
         yield ""
     if classes:
         yield from [*_classes(tables, classes), ""]
@@ -185,6 +192,11 @@ def _columns(table: IndexedTable) -> Iterator[str]:
     for name, kinds in types.items():
         partly = " (missing from some files)" if kinds.total() < len(table.schemas) else ""
         yield f"  {name}: {' or '.join(kinds)}{partly}"
+
+
+def _prepared_columns(index: Index) -> Iterator[str]:
+    for field in index.schema:
+        yield f"  {field.name}: {type_name(field.type) if index.prepare.needs_column(field.name) else 'as it is made'}"
 
 
 def _classes(tables: list[IndexedTable], classes: list[Label]) -> Iterator[str]:

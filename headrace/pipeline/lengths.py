@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -13,6 +13,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from headrace.batching.engine import Engine
+from headrace.batching.lengths import prepared_lengths
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.lake.disk_cache import DiskCache
 from headrace.lake.index import Index
@@ -21,7 +22,7 @@ from headrace.lake.source import Source
 from headrace.order.packed import CountLengths
 from headrace.pipeline.recipe import fingerprints, recorded
 from headrace.progress_bar import bar
-from headrace.samples.base import Samples
+from headrace.samples.base import RowFailure, Samples
 from headrace.samples.rows import Rows
 from headrace.tables.task_columns import columns_read
 
@@ -34,8 +35,11 @@ def with_lengths(settings: PipelineSettings, index: Index, task: Samples) -> Ind
     """The index from which a reader gives each row's length too."""
     code = fingerprints(recorded({"task.samples": settings.task.samples} | task.recipe()))
     recipe = json.dumps([_VERSION, settings.task.samples, code, columns_read(settings), task.recipe()], default=str)
+    if index.is_prepared:
+        recipe += json.dumps(index.prepare.recipe(index))
     key = sha256(recipe.encode()).hexdigest()
-    return replace(index, lengths=RowLengths(partial(_count, task), key, cache_of_lengths(settings)))
+    count = partial(_count_prepared, task, index) if index.is_prepared else partial(_count, task)
+    return replace(index, lengths=RowLengths(count, key, cache_of_lengths(settings)))
 
 
 def cache_of_lengths(settings: PipelineSettings) -> DiskCache:
@@ -48,25 +52,43 @@ def _count(task: Samples, table: pa.Table) -> np.ndarray:
     return np.concatenate([task.lengths(Rows.of(table.slice(start, _SLICE_ROWS))) for start in starts])
 
 
+def _count_prepared(task: Samples, index: Index, stored: pa.Table) -> np.ndarray:
+    lengths = []
+    for start in range(0, stored.num_rows, _SLICE_ROWS):
+        try:
+            lengths.append(_count(task, index.prepare.table(index, Rows.of(stored.slice(start, _SLICE_ROWS)))))
+        except RowFailure as error:
+            raise RowFailure(start + error.place, error.setting, str(error)) from error
+    return np.concatenate(lengths)
+
+
+@contextmanager
+def in_turn(cache: DiskCache, index: Index) -> Iterator[None]:
+    """Has the ranks that share a cache take turns at a table, so that the others find the results of the first."""
+    with ExitStack() as cleanup:
+        with suppress(OSError):  # then there is no cache to share
+            cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            cleanup.enter_context(FileLock(cache.folder / f"{index.fingerprint()}.lock"))
+        yield
+
+
 def _count_group(source: Source, group: int, isolate_crashes: bool) -> tuple[int, np.ndarray]:
+    if source.index.is_prepared:
+        return group, prepared_lengths(source.index, group, partial(source.read_stored, group))
     return group, source.read(group)[LENGTHS].to_numpy()
 
 
 def length_counter(engine: Callable[[], Engine], source: Source, first_group: int) -> CountLengths:
     """Takes each row group's lengths from the cache, or else counts them in parallel, on an engine made only then.
 
-    The table's row groups are numbered from `first_group` on. Ranks that share a cache take turns, so the first counts
-    and the others find its results.
+    The table's row groups are numbered from `first_group` on.
     """
     index, kept = source.index, source.index.lengths
     assert kept
-    lock_file = kept.cache.folder / f"{index.fingerprint()}.lock"
 
     def count(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         with ExitStack() as cleanup:
-            with suppress(OSError):  # then there is no cache to share
-                lock_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                cleanup.enter_context(FileLock(lock_file))
+            cleanup.enter_context(in_turn(kept.cache, index))
             missing = []
             for group in (groups - first_group).tolist():
                 if (lengths := kept.cached(index.group_identity(group))) is None:

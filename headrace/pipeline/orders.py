@@ -166,7 +166,7 @@ def _check_packing(storage: Storage, table: Table, order: Order, *, training: bo
         raise HeadraceError(f"No row of {index.root} gives a token to pack. Check data.columns and text.max_length.")
     if training and totals["tokens"] + too_long <= index.num_rows:  # as with bad and empty rows
         problem = f"No row of {index.root} gives more than one token"
-        first_row = Rows.of(Source(index, storage).read(0).slice(0, 1))
+        first_row = Rows.of(next(Source(index, storage).read_some({0: slice(1)})))
         if reason := task.make(first_row, np.zeros(1, np.uint64)).bad.get(0):
             raise HeadraceError(f"{problem}, and its first is a bad row: {reason}.")
         if task.facts().get("eos_id") is not None:  # which is then that one token

@@ -23,6 +23,7 @@ from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.memo import recent
 from headrace.order.tickets import StepRange, Ticket
+from headrace.pipeline.indexing import index_tables
 from headrace.pipeline.recipe import fingerprints, recorded, table_recipe
 from headrace.pipeline.refresh import next_phase
 from headrace.pipeline.resume import Refusal, accepted
@@ -30,7 +31,7 @@ from headrace.pipeline.splits import build_splits
 from headrace.pipeline.timeline import Phase, Timeline
 from headrace.samples.base import Batch, widened
 from headrace.tables.field_classes import with_field_classes
-from headrace.tables.indexed import Tables, index_tables, newest, still_valid
+from headrace.tables.indexed import Tables, newest, still_valid
 
 if TYPE_CHECKING:
     import torch

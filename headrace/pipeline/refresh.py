@@ -16,10 +16,11 @@ from headrace.lake.indexing import IndexedTable
 from headrace.lake.storage import Storage
 from headrace.order.base import NEVER, Order, Progress
 from headrace.order.lanes import FEWEST_LANE_SAMPLES
+from headrace.pipeline.indexing import checked_splits
 from headrace.pipeline.timeline import Phase
 from headrace.samples import classes
 from headrace.tables.field_classes import with_field_classes
-from headrace.tables.indexed import Tables, check_splits, index_splits, join_sources, newest, source_of
+from headrace.tables.indexed import Tables, join_sources, newest, source_of
 
 log = logging.getLogger("headrace")
 
@@ -78,8 +79,7 @@ def _added_rows(before: Index, now: Index) -> Index | None:
 
 def _newest_rows(settings: PipelineSettings, storage: Storage, began_with: Tables) -> Index:
     """Indexes the training rows as they are now."""
-    each, tables = index_splits(settings, storage), {}
-    check_splits(settings, storage, each, trains=True)
+    each, tables = checked_splits(settings, storage, trains=True), {}
     for name, own, (training, *_) in zip(settings.data.sources or [""], settings.each_table(), each, strict=True):
         tables[name] = Tables([_checked(training, own.data, began_with.of_source(name))], began_with.classes, [])
     rows, classes = join_sources(settings, tables).indexes[0], began_with.field_classes

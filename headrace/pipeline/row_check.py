@@ -21,8 +21,8 @@ _SLICE_ROWS = 256
 def _check_group(groups: list[tuple[Split, int]], storage: Storage, number: int, isolate: bool) -> list[BadRowRecord]:
     """The work of the table job: makes a sample of every row in `groups[number]`, and returns the bad rows."""
     split, group = groups[number]
-    table, bad_rows = Source(split.index, storage).read(group), []
-    make = partial(make_isolated, split.make, allowed=_SLICE_ROWS) if isolate else split.make
+    table, bad_rows = Source(split.index, storage).read_stored(group), []
+    make = partial(make_isolated, split.make_stored, allowed=_SLICE_ROWS) if isolate else split.make_stored
     for start in range(0, table.num_rows, _SLICE_ROWS):
         rows = Rows.of(table.slice(start, _SLICE_ROWS))
         row_ids = split.order.table.starts[group] + start + np.arange(len(rows))

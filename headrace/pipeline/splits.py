@@ -62,6 +62,9 @@ def build_splits(
     for key, (own, _) in each_source(settings, tables).items():
         source, tasks = read[key]
         for split, index, task in zip((training, validation), source.indexes, tasks, strict=False):
+            if index.is_prepared:
+                classes = stored_classes(own, tables.classes, index)
+                index = replace(index, prepare=replace(index.prepare, classes=classes))
             needs_lengths = task.packs_rows or (task.is_bucketed and split is training)
             index = with_lengths(own, index, task) if needs_lengths else index
             split[key] = Table(own, index, task, is_outgoing=key not in (settings.data.sources or each))
@@ -108,6 +111,8 @@ def _split(settings: PipelineSettings, tables: Mapping[str, Table], batcher: Bat
     (index,) = join_sources(settings, {key: Tables([own.index], [], []) for key, own in tables.items()}).indexes
     samples = BySource({key: own.task for key, own in tables.items()}) if settings.data.sources else tables[""].task
     read = {name for own in settings.each_table() for name in [*own.data.columns.values(), *columns_read(own).values()]}
+    if index.is_prepared:  # then a row store must leave every column as it is
+        read.update(index.schema.names)
     kept = KeptColumns(kept_fields(settings, index), settings.data, read)
     return Split(
         index=index,

@@ -20,7 +20,7 @@ def lines(samples: Samples, source: Source, *, fast_path: bool) -> Iterator[str]
     augmenters = getattr(getattr(samples, "images", None), "augmenters", [])
     if not augmenters:
         return
-    rows = Rows.of(source.read(0).slice(0, _TIMED_ROWS))
+    rows = Rows.of(next(source.read_some({0: slice(_TIMED_ROWS)})))
     keys, slow = derive("timing", np.arange(len(rows))), [own for own in augmenters if own.per_image_transforms]
     try:
         samples.make(rows.take(np.arange(1)), keys[:1])  # this imports the libraries

@@ -35,10 +35,10 @@ def label_counts(settings: PipelineSettings, storage: Storage, table: IndexedTab
         by_group = [(number_of[labels], counts) for labels, counts in table.label_counts]
         counts = [(own[own >= 0], rows[own >= 0]) for own, rows in by_group]
         return (mixing.balanced(counts) if settings.sampling.balance else counts) if numbers else []
-    schema, name = table.index.schema, _label_column(settings)
-    if name not in schema.names or not _is_sortable(schema.field(name).type):
+    schema, name = table.index.as_stored.schema, _label_column(settings)
+    if name not in schema.names or name not in table.index.schema.names or not _is_sortable(schema.field(name).type):
         return []
-    counted = count_values(storage, table.index, schema.field(name))
+    counted = count_values(storage, table.index.as_stored, schema.field(name))
     if not counted.num_rows:
         return []
     numbers = pc.rank(counted["value"], tiebreaker="dense").to_numpy().astype(np.int64)

@@ -115,12 +115,14 @@ class SplitTable:
 
         Row groups are read one at a time, on demand, so a task can look at the first few rows to check their format.
         """
-        reader, first = Source(self.index, self.storage), 0
-        for group in range(self.index.groups.num_rows):
-            table = reader.read(group)
+        index, reader = self.index, Source(self.index, self.storage)
+        for group in range(index.groups.num_rows):
+            table = reader.read_stored(group)
             for start in range(0, table.num_rows, count):
-                yield first + start, Rows.of(table.slice(start, count))
-            first += table.num_rows
+                first, piece = index.first_row_id(group) + start, table.slice(start, count)
+                if index.is_prepared:
+                    (piece,) = index.prepare.probe(index, [(first + np.arange(piece.num_rows), piece)])
+                yield first, Rows.of(piece)
 
     def read_spread(self, column: str, count: int) -> Iterator[Rows]:
         """Yields about `count` rows from all over the split, or all if there are no more. They have only one column."""
@@ -129,9 +131,7 @@ class SplitTable:
         if self.index.num_rows > count:
             groups = np.unique(np.linspace(0, groups[-1], min(count // 8, _MOST_SPREAD_GROUPS), dtype=np.int64))
         stride = -(-int(self.index.column("rows")[groups].sum()) // count)
-        for group in groups.tolist():
-            table = reader.read(group)
-            yield Rows.of(table).take(np.arange(0, table.num_rows, stride))
+        yield from map(Rows.of, reader.read_some(dict.fromkeys(groups.tolist(), slice(None, None, stride))))
 
 
 class OwnClasses(NamedTuple):
@@ -273,6 +273,8 @@ class Samples(Maker):
     declares_inputs = False
     # Whether its model takes nothing but the images and texts that `headrace predict` makes.
     can_predict = False
+    # Whether it gives a bad row a sample all the same, and so takes care of those in `Rows.bad` itself.
+    marks_bad_rows = False
     vocabulary: Any = None  # of its tokens
     functions: SampleFunctions | None = None  # of the user's, if the task takes them in place of `map` and `collate`
 

@@ -27,6 +27,8 @@ class Fetch(Protocol):
 
 
 HINTS = "\0hints"  # the column in which a row store may offer the memory of `Samples.hint_bytes`
+# The column of prepared rows, and of their snapshot, that says why a row is bad.
+BAD = "headrace.bad_row"
 
 
 def with_hints(table: pa.Table, memory: pa.Buffer) -> pa.Table:
@@ -45,9 +47,12 @@ class Rows:
     table, such as `self.columns["image"]` in a `Samples`.
     """
 
-    def __init__(self, parts: Sequence[Part], places: np.ndarray) -> None:
-        """Takes the wanted rows of each row group. If they are laid end to end, the k-th has place `places[k]`."""
-        self._parts, self._places = parts, places
+    def __init__(self, parts: Sequence[Part], places: np.ndarray, samples: np.ndarray | None = None) -> None:
+        """Takes the wanted rows of each row group. If they are laid end to end, the k-th has place `places[k]`.
+
+        `samples` has a dict for each place, if `prepare` has made values that are to reach `map` as they are.
+        """
+        self._parts, self._places, self.samples = parts, places, samples
 
     @classmethod
     def of(cls, table: pa.Table) -> "Rows":
@@ -57,6 +62,12 @@ class Rows:
     def __len__(self) -> int:
         return len(self._places)
 
+    def bad(self) -> dict[int, str]:
+        """The reason why each row is bad that `prepare` has found so, by its place."""
+        if self._parts[0][0].schema.get_field_index(BAD) < 0:
+            return {}
+        return {place: reason for place, reason in enumerate(self.column(BAD).to_pylist()) if reason is not None}
+
     def replaced(self, others: Mapping[int, "Rows"]) -> "Rows":
         """These rows, with the one at each of some places replaced by the only row of another `Rows`."""
         if not others:
@@ -64,7 +75,8 @@ class Rows:
         parts = [*self._parts, *(part for other in others.values() for part in other._parts)]
         added, places = len(self) + np.arange(len(others)), np.arange(len(self))
         places[list(others)] = added
-        return Rows(parts, np.concatenate([self._places, added])).take(places)
+        each = [rows.samples for rows in (self, *others.values()) if rows.samples is not None]
+        return Rows(parts, np.concatenate([self._places, added]), np.concatenate(each) if each else None).take(places)
 
     def take(self, places: np.ndarray) -> "Rows":
         """The rows at these places, which may repeat."""
@@ -77,7 +89,7 @@ class Rows:
             for (table, rows), start, (first, end) in zip(self._parts, bounds, pairwise(edges), strict=False)
             if end > first
         ]
-        return Rows(parts, order)
+        return Rows(parts, order, None if self.samples is None else self.samples[places])
 
     @cached_property
     def _order(self) -> np.ndarray:

@@ -23,6 +23,7 @@ from headrace.lake.privacy import keep_private
 from headrace.lake.schema import EVERY_COLUMN
 from headrace.lake.storage import Storage
 from headrace.samples.base import Samples
+from headrace.samples.rows import BAD
 from headrace.snapshot.parts import STAGING, Parts, part_name
 from headrace.tables.files_read import files_read
 from headrace.tables.indexed import Tables
@@ -46,7 +47,9 @@ def snapshot_tables(settings: PipelineSettings, storage: Storage, source: Tables
         folder = _find_or_build(settings, storage, index, task, split, is_resumed=not source.indexed_tables)
         stored = replace(selection, path=folder, path_setting="snapshot.dir", version=None, filter=None, share=(0, 1))
         stored = replace(stored, minus_one_is_null="-1" not in map(str, source.classes))
-        if EVERY_COLUMN in stored.optional:  # of the source; a snapshot has one more
+        if index.is_prepared:
+            stored = replace(stored, optional=(*index.schema.names, BAD))
+        elif EVERY_COLUMN in stored.optional:  # of the source; a snapshot has one more
             stored = replace(stored, optional=tuple(index.schema.names))
         indexed.append(_with_marks_of(index, index_table(storage, stored)))
         if (rows := indexed[-1].index.num_rows) != index.num_rows:
@@ -83,6 +86,8 @@ def _find_or_build(
         raise HeadraceError("snapshot.enabled=true has no columns to store. Name some in data.keep.")
     spread = settings.snapshot.spread and split == "training"
     recipe = samples.static_recipe() | {"spread": spread}
+    if index.is_prepared:
+        recipe["prepare"] = index.prepare.recipe(index)
     files = {name: value for name, value in recipe.items() if isinstance(value, FileVersions)}
     recipe |= {name: versions.digest for name, versions in files.items()}
     code = recipe_entries("snapshot.steps", settings.snapshot.steps)

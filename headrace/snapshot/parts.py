@@ -83,16 +83,18 @@ class Parts:
         return list(bad_rows.bad_rows.values())
 
     def _convert_group(self, reader: Source, group: int, bad_row_log: BadRowLog, isolate_crashes: bool) -> pa.Table:
-        source, row_ids, pieces = reader.read(group), self._row_ids(np.array([group])), []
+        source, row_ids, pieces = reader.read_stored(group), self._row_ids(np.array([group])), []
         for start in range(0, len(row_ids), _SLICE_ROWS):
             rows, ids = source.slice(start, _SLICE_ROWS), row_ids[start : start + _SLICE_ROWS]
             try:
+                if self.index.is_prepared:
+                    rows = self.index.prepare.table(self.index, Rows.of(rows))
                 if isolate_crashes:
                     check_static_transforms(self.samples, Rows.of(rows))
                 changed, bad = self.samples.static(Rows.of(rows))
             except RowFailure as error:
                 raise error.located(self.index, ids) from None
-            for place, reason in bad.items():
+            for place, reason in (bad | Rows.of(rows).bad()).items():
                 bad_row_log.add([BadRowRecord(self.split, int(ids[place]), *self.index.locate(ids[place]), reason)])
             columns: dict[str, Any] = {name: changed.get(name, rows[name]) for name in rows.column_names}
             columns[SOURCE_ROW] = pa.array(ids)

@@ -65,7 +65,7 @@ def refuse_mixed_splits(storage: Storage, training: IndexedTable, data: Data) ->
     fields = {field.name: field for schema in training.schemas.values() for field in schema}
     for name in filter(_SPLIT_COLUMN.fullmatch, fields.keys() - training.listing.partitions.keys()):
         if plain_type(fields[name].type) == pa.large_string() and name not in data.columns.values():
-            counted = count_values(storage, training.index, pa.field(name, pa.large_string()))
+            counted = count_values(storage, training.index.as_stored, pa.field(name, pa.large_string()))
             files = np.searchsorted(read, training.index.column("file")[counted["group"].to_numpy()])
             _refuse_by_value(name, np.take(listed, files).tolist(), counted["value"].to_pylist(), data)
 

@@ -19,6 +19,7 @@ from headrace.lake.schema import unify
 from headrace.lake.storage import Storage
 from headrace.samples import classes as class_lists
 from headrace.tables.held_out import refuse_mixed_splits, without_validation_rows
+from headrace.tables.prepared import prepared_as_saved, stored_selections
 from headrace.tables.task_columns import kept_fields, selections, task_class
 
 Splits = list[IndexedTable]  # of one table: training, then validation if there is any
@@ -65,18 +66,9 @@ def each_source(settings: SomeSettings, tables: Tables) -> dict[str, tuple[SomeS
     return {key: (own[source_of(key, own)], tables.of_source(key)) for key in tables.indexes[0].sources or own}
 
 
-def index_tables(settings: PipelineSettings, storage: Storage, *, trains: bool = False) -> Tables:
-    """Indexes each split of each table, and checks them.
-
-    A pipeline that shuffles is taken to be for training. One that does not may be for scoring, unless `trains` is set.
-    """
-    each = index_splits(settings, storage)
-    check_splits(settings, storage, each, trains=trains)
-    return tables_of(settings, each)
-
-
 def index_splits(settings: PipelineSettings, storage: Storage) -> list[Splits]:
-    each = [[index_table(storage, selection) for selection in selections(own)] for own in settings.each_table()]
+    """Indexes each split of each table as it is stored."""
+    each = [[index_table(storage, selection) for selection in stored_selections(own)] for own in settings.each_table()]
     return kept_apart(settings, storage, each)
 
 
@@ -87,7 +79,7 @@ def kept_apart(settings: PipelineSettings, storage: Storage, each: list[Splits])
         # A table's own share of `data.val_fraction` is apart already, and may be too large to compare.
         compared = [splits for splits in each if not (splits[0] is training and own.data.val_fraction)]
         others = [table.index for splits in compared for table in splits[1:]]
-        result.append([without_validation_rows(storage, training, selections(own)[0], others), *validation])
+        result.append([without_validation_rows(storage, training, training.selection, others), *validation])
     return result
 
 
@@ -142,6 +134,8 @@ def _with_like_kept_columns(settings: PipelineSettings, sources: dict[str, Index
 
     def retyped(index: Index) -> Index:
         schema = pa.schema([fields.get(field.name, field) for field in index.schema])
+        if index.is_prepared:
+            return replace(index, schema=schema)
         partitions = {key: values.cast(schema.field(key).type) for key, values in index.partitions.items()}
         return replace(index, schema=schema, partitions=partitions)
 
@@ -157,7 +151,8 @@ def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> 
     for index, selection in zip(saved.indexes, selections(settings), strict=False):
         tell = selection.path not in checked_paths and not settings.data.refresh  # both splits may be one table's
         trains = not indexes and not settings.data.refresh  # which drops deleted rows at the next epoch
-        indexes.append(check_unchanged(storage, index, selection, tell_of_new_files=tell, is_trained_on=trains))
+        stored = check_unchanged(storage, index.as_stored, selection, tell_of_new_files=tell, is_trained_on=trains)
+        indexes.append(prepared_as_saved(stored, index, settings, selection))
         checked_paths.add(selection.path)
     if not settings.data.val_fraction and (shared := shared_rows(indexes[0], indexes[1:])):
         raise HeadraceError(

@@ -15,6 +15,7 @@ from headrace.lake.schema import EVERY_COLUMN, expand_patterns
 from headrace.lake.selection import Selection
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Samples
+from headrace.samples.rows import BAD
 
 
 def task_class(settings: PipelineSettings) -> type[Samples]:
@@ -57,7 +58,7 @@ def _own_arrays(settings: PipelineSettings) -> frozenset[str]:
 
 def kept_fields(settings: PipelineSettings, index: Index) -> list[pa.Field]:
     """The columns of `data.keep`, with its patterns expanded."""
-    fields = {field.name: field for field in index.schema}
+    fields = {field.name: field for field in index.schema if field.name != BAD}
     return [fields[name] for name in expand_patterns(_kept_patterns(settings), list(fields), _own_arrays(settings))]
 
 

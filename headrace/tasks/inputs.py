@@ -41,7 +41,7 @@ class _Framed(Image):
 class _Marking(FieldSamples):
     """Adds `error`, which has the reason why a row is bad, or None."""
 
-    is_thread_safe = declares_inputs = True
+    is_thread_safe = declares_inputs = marks_bad_rows = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -49,6 +49,7 @@ class _Marking(FieldSamples):
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         (arrays, bad), errors = super().make(rows, keys), np.full(len(rows), None)
+        bad |= rows.bad()
         errors[list(bad)] = list(bad.values())
         for name, array in arrays.items():
             array[list(bad)] = self.padding[name]

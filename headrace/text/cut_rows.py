@@ -15,7 +15,7 @@ from headrace.text.vocabulary import Vocabulary
 
 MOST_SHARE = 0.01
 _MOST_GROUPS, _MOST_BYTES = 32, 256 * 2**20  # that are read
-_MOST_TOKENISED = 4096
+_MOST_TOKENISED, _MOST_PREPARED = 4096, 8192
 _MOST_CHARACTERS = 20_000  # of one text, which is then known to be long
 _ADDED_TOKENS = 8  # a text has no more tokens than bytes, apart from special ones
 
@@ -39,8 +39,10 @@ def check(split: SplitTable, names: Sequence[str], vocabulary: Vocabulary, width
     groups = _sampled_groups(index)
     reader, share, longest = Source(index, split.storage), 0.0, 0
     tokenizer = vocabulary.new_tokenizer() if index.schema.field(0).type == pa.large_string() else None
-    for group, weight in groups.items():
-        table, stands_for = reader.read(group).drop_null(), 1.0
+    step = -(-int(index.column("rows")[list(groups)].sum()) // _MOST_PREPARED) if index.is_prepared else 1
+    tables = reader.read_some(dict.fromkeys(groups, slice(None, None, step)))
+    for (group, weight), read in zip(groups.items(), tables, strict=True):
+        table, stands_for = read.drop_null(), 1.0
         if tokenizer is None:
             lengths = _without_padding(table[0].combine_chunks(), width, vocabulary.pad_id)
         else:

@@ -76,6 +76,9 @@ def test_the_examples_of_ones_own_functions_run(table, tmp_path, tokenizer, monk
     assert batch_of("with_fields.py", f"data.path={table}")["brightness"].shape == (40,)
     texts = write(tmp_path / "texts.parquet", {"text": ["a b", "a"] * 20})
     assert batch_of("with_collate.py", tokenizer, f"data.path={texts}").attention_mask.shape[0] == 40
+    alpaca = {"instruction": ["w1"] * 80, "input": ["", "w2"] * 40, "output": ["w3 w4"] * 80}
+    typed = [f"data.path={write(tmp_path / 'alpaca.parquet', alpaca)}", f"text.tokenizer={tokenizer}"]
+    assert batch_of("with_prepare.py", *typed, "text.max_length=6")["input_ids"].shape == (40, 6)
 
 
 def test_the_manuals_experiment_files_compose(tmp_path):

@@ -174,6 +174,20 @@ def test_a_scripts_own_functions_and_fields_give_the_batches_of_pipe_batch(table
         assert_same(*({name: np.asarray(own) for name, own in each.items()} for each in (batch, pipe.batch(step))))
 
 
+@on_both(pytest.mark.slow)
+def test_prepared_labels_and_lengths_give_the_batches_of_pipe_batch(tmp_path, engine):
+    kinds = ["short", "long"]
+
+    def as_text(row):
+        return {"text": [1 + row["n"]] * (1 + row["n"] % 7), "label": kinds[row["n"] % 7 > 3]}
+
+    typed = [f"data.path={write(tmp_path / 't.parquet', {'n': range(48)}, 12)}", engine, "loader.batch_size=8"]
+    text = {"vocab_size": 64, "pad_id": 0, "max_length": 8, "bucket": True}
+    pipe = headrace.load(*typed, "task=text", "train.epochs=1", text=text, prepare=as_text)
+    assert pipe.classes == ["long", "short"]
+    assert_are_steps(pipe.feed().batches(), pipe, range(6))
+
+
 @pytest.mark.parametrize("batch_size", [2, 4])
 def test_neighbouring_rows_that_crash_are_bad_rows(tmp_path, batch_size):
     black = dict.fromkeys([2, 3], encode(np.zeros((40, 48, 3), np.uint8)))

@@ -26,6 +26,7 @@ FEATURES = {
     "refresh": [False, True],
     "snapshot": [False, True],
     "shuffle": [True, False],
+    "functions": [None, "prepare", "map"],
 }
 TASKS = {
     "rows": ["task=text"],
@@ -68,7 +69,17 @@ def stored_weights(case, source):
     return {token: row["weight"] if case["weights"] else 1 for row in rows for token in row["text"]}
 
 
+def reversed_ids(row):
+    ids = row["text"][::-1]
+    return {"text": ids, "prompt": ids[:1], "response": ids[1:], "label": ["even", "odd"][row["label"]]}
+
+
+def only_ids(sample):
+    return {"input_ids": np.pad(sample["input_ids"], (0, 16 - len(sample["input_ids"])))}
+
+
 def load(case):
+    functions = {"prepare": reversed_ids, "map": only_ids}
     tables = ["data.sources.a={path: source0, weight: 2}", "data.sources.b={path: source1, weight: 1}"]
     return headrace.load(
         *TASKS[case["samples"]],
@@ -81,6 +92,7 @@ def load(case):
         shuffle={"enabled": case["shuffle"], "lanes": case["lanes"], "window_rows": 20},
         text={"vocab_size": 2 * SOURCE_TOKENS, "pad_id": 0, "max_length": 16},
         loader={"batch_size": BATCH_SIZE, "drop_last": False},
+        **{name: own for name, own in functions.items() if name == case["functions"]},
     )
 
 

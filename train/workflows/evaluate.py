@@ -11,8 +11,10 @@ from headrace.lake.indexing import IndexedTable, index_table
 from headrace.lake.labels import Label
 from headrace.order.tickets import StepRange
 from headrace.pipeline.pipeline import build_pipeline
+from headrace.pipeline.survey import surveyed
 from headrace.samples import classes
 from headrace.tables.indexed import Tables, join_sources
+from headrace.tables.prepared import as_stored
 from headrace.tables.task_columns import selections
 from train.events import Validated
 from train.rank.job import Job
@@ -35,7 +37,8 @@ def _scored_tables(settings: RunSettings, run: RunDir, saved: dict[str, Any]) ->
     each = {}
     for name, own in (settings.by_source() or {"": settings}).items():
         *training, selection = selections(own)
-        table = index_table(run.storage, replace(selection, classes=own.data.classes or tuple(saved["classes"])))
+        selection = replace(selection, classes=own.data.classes or tuple(saved["classes"]))
+        table = surveyed(own, run.storage, index_table(run.storage, as_stored(own, selection)), selection)
         if training and trained:
             trained_rows.refuse_if_scored(trained, own.data, table)
         known = _classes_to_match(table, own.data.classes, saved)

@@ -12,10 +12,10 @@ from typing import Any, cast
 from headrace.config.targets import resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
+from headrace.pipeline.indexing import index_tables
 from headrace.pipeline.pipeline import Pipeline, build_pipeline, resume_pipeline
 from headrace.pipeline.recipe import as_json, recorded, table_recipe
 from headrace.pipeline.resume import Refusal, accepted
-from headrace.tables.indexed import index_tables
 from train.events import OnEvent
 from train.rank.job import Job
 from train.state.checkpoints import Checkpoints, check_best, save_tensors

@@ -48,13 +48,18 @@ def open_for_table(settings: RunSettings, storage: Storage) -> tuple[RunSettings
     saved, data = read_model_file(storage, str(settings.model.init_from)), settings.data
     if data.is_stand_in and application.is_bundled(data.val_path or data.path) and not saved["trained_on_sample"]:
         raise HeadraceError("Give the table to run the model on: data.path=…, or data=sample for the bundled sample.")
+    if saved.get("prepare") and not settings.prepare:
+        raise HeadraceError(
+            f"model.init_from was trained with prepare={saved['prepare']}. Give it again, or for rows that need "
+            "none, set prepare=copy.copy."
+        )
     settings = as_trained(settings, saved)
     given, usual, trained = data.columns, defaults()["data"]["columns"] | {"mask": "mask"}, saved["columns"]
     if settings.fields:  # one that names its column keeps that
         read = task_class(settings).columns_read(trained)
         trained = {role: name for role, name in trained.items() if read.get(role, name) == name}
     open_roles = {role: name for role, name in trained.items() if given.get(role, usual.get(role)) == usual.get(role)}
-    unusual = {name for role, name in open_roles.items() if name != usual.get(role, name)}
+    unusual = {name for role, name in open_roles.items() if name != usual.get(role, name) and not settings.prepare}
     lacking = lacking_columns(settings.each_table()[0].data, storage, unusual) if unusual else set()
     columns = given | {role: usual[role] if name in lacking else name for role, name in open_roles.items()}
     return settings.changed({"data.columns": columns}), saved

@@ -52,6 +52,8 @@ def objective_facts(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]:
             if isinstance(value, int | float | str) and value == redacted[name]
         },
     }
+    if settings.prepare:
+        facts["prepare"] = settings.prepare["_target_"]
     if "label" in columns:
         kind = pipe.split.index.schema.field(columns["label"]).type
         facts["label_type"] = str(getattr(kind, "value_type", kind))

@@ -18,8 +18,10 @@ from headrace.lake.storage import Storage
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.pipeline.recipe import recorded, table_recipe
 from headrace.pipeline.resume import Refusal, accepted
+from headrace.pipeline.survey import surveyed
 from headrace.tables.files_read import files_read
 from headrace.tables.indexed import Tables
+from headrace.tables.prepared import as_stored, prepared_as_saved
 from headrace.tables.task_columns import columns_read, selections, task_class
 from train.events import OnEvent
 from train.objectives.base import Objective
@@ -54,7 +56,8 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
     settings, saved = open_for_table(given, storage)
     objective = _objective(settings, saved, options)
     settings = _reading_inputs(settings, storage, objective, work_dir=f"{options.out}/{WORK}")
-    selection = replace(selections(settings)[-1], optional=given.data.keep, never_matched=_WRITTEN)
+    (*_, of_inputs) = selections(settings)
+    selection = replace(as_stored(settings, of_inputs), optional=given.data.keep, never_matched=_WRITTEN)
     recipe = table_recipe(settings) | {
         "data.path": selection.path,
         "data.keep": given.data.keep,
@@ -69,9 +72,11 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
         if resumed := out.timeline():
             refusal = Refusal(f"{out} holds predictions", "give a new predict.out")
             accepted(resumed, settings, lambda _: recorded(recipe, resumed.recipe), refusal)
-            index = check_unchanged(storage, resumed.phases[0].rows, selection, tell_of_new_files=True)
+            begun = resumed.phases[0].rows
+            stored = check_unchanged(storage, begun.as_stored, selection, tell_of_new_files=True)
+            index = prepared_as_saved(stored, begun, settings, of_inputs)
         else:
-            index = index_table(storage, selection).index
+            index = surveyed(settings, storage, index_table(storage, selection), of_inputs).index
         keep_private(storage, out.url, [given.model.init_from, *files_read(storage, settings, [index])])
         if not resumed:
             out.begin(index, recorded(recipe))
@@ -82,7 +87,7 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
         auto_rows = min(max(index.num_rows // _FILES, _FEWEST_FILE_ROWS), _MOST_FILE_ROWS)
         file_rows = auto_rows if options.file_rows == "auto" else options.file_rows
         batch_size = pipe.split.batcher.batch_size
-        kept = index.only(expand_patterns(given.data.keep, index.schema.names, _WRITTEN))
+        kept = index.as_stored.only(expand_patterns(given.data.keep, index.as_stored.schema.names, _WRITTEN))
         work = Prediction(options=options, out=out, kept=kept, file_steps=max(1, file_rows // batch_size))
         job = Job(settings=settings, objective=objective, step_range=pipe.step_range(), run=run, other_work=work)
         if step_range := work.steps_left(job):
@@ -125,7 +130,7 @@ def _reading_inputs(settings: RunSettings, storage: Storage, objective: Objectiv
     roles, data = task_class(settings).roles, settings.data
     reads_text = "text" in roles
     if settings.task.name == "clip":  # its images can be embedded alone
-        reads_text = not lacking_columns(data, storage, {data.columns["text"]})
+        reads_text = bool(settings.prepare) or not lacking_columns(data, storage, {data.columns["text"]})
     if reads_text:
         kind = "ImagesAndTexts" if "image" in roles else "Texts"
     else:

@@ -22,9 +22,9 @@ from headrace.config.training_settings import RunSettings, Tune
 from headrace.engine import ray_engine
 from headrace.errors import HeadraceError, last_line
 from headrace.lake import folder_lock
+from headrace.pipeline.indexing import index_tables
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.pipeline.recipe import as_json, table_recipe
-from headrace.tables.indexed import index_tables
 from headrace.urls import redact_settings
 from pipelines.cluster import monitor
 from train.events import Validated, metric_sign

@@ -13,7 +13,7 @@ from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
 from headrace.lake.storage import Storage
 from headrace.lake.writing import to_parquet
-from headrace.tables.indexed import index_tables
+from headrace.pipeline.indexing import index_tables
 from tests.support.tables import column, raw, snapshot, write
 
 
