@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.finishing import finished
-from headrace.batching.repeats import finished_with_repeats
 from headrace.batching.lengths import FetchedLengths
+from headrace.batching.repeats import finished_with_repeats
 from headrace.batching.row_samples import RowSamples
 from headrace.batching.sequences import PackedSequences
 from headrace.batching.split import Split

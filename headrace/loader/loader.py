@@ -158,7 +158,7 @@ class Loader(DataLoaderStandIn):
         self._stays_at_end = self._step == end
 
     def _skip(self, count: int) -> None:
-        """Has the next loop leave out so many batches from its epoch's start, or more if a loaded state is past them."""
+        """Has the next loop leave out the first `count` batches of its epoch, or more if a loaded state is further."""
         if self._stays_at_end:
             return
         self._move_to(self.epoch)

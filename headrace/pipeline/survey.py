@@ -80,9 +80,8 @@ def _settled(name: str, found: Findings, stored: Index, prepare: Prepare) -> pa.
     Only a kept column can promise to have no nulls.
     """
     field = found.fields[name]
-    if prepare.needs_column(name) and name not in found.made and name in stored.schema.names:
-        field = stored.schema.field(name)
-    elif name in found.passed and marks.JSON in marks.marks_of(stored.schema.field(name)).values():
+    is_unchanged = prepare.needs_column(name) and name not in found.made and name in stored.schema.names
+    if is_unchanged or (name in found.passed and marks.JSON in marks.marks_of(stored.schema.field(name)).values()):
         field = stored.schema.field(name)
     elif name in found.passed:
         try:

@@ -152,7 +152,9 @@ def test_a_loader_that_a_framework_has_set_up_can_be_copied_and_is_no_dataloader
 
 
 @pytest.mark.parametrize("rows", [1, 3, 17, 22])
-@pytest.mark.parametrize(("last_step", "lists"), [("spread", "pad"), ("equal", "offsets"), ("full", "offsets"), ("full", "pad")])
+@pytest.mark.parametrize(
+    ("last_step", "lists"), [("spread", "pad"), ("equal", "offsets"), ("full", "offsets"), ("full", "pad")]
+)
 def test_repeats_fill_the_last_step_with_whole_rows_that_are_not_valid(rows, last_step, lists):
     items = [[n] * (1 + n % 3) for n in range(rows)]
     path = write(
@@ -180,7 +182,9 @@ def test_repeats_fill_the_last_step_with_whole_rows_that_are_not_valid(rows, las
         else:
             assert batch["items"][:, 0].tolist() == ids
     left = rows % 8
-    sizes = [2] * 4 if last_step == "full" else [1] * 4 if left < 4 else [2] * 4 if last_step == "equal" else [2, 2, 1, 1]
+    sizes = [2, 2, 1, 1] if last_step == "spread" else [2] * 4
+    if left < 4 and last_step != "full":
+        sizes = [1] * 4
     assert [len(batch["id"]) for batch in last] == sizes
     assert torch.cat([batch["valid"] for batch in last]).tolist() == [True] * left + [False] * (sum(sizes) - left)
     found = torch.cat([batch["id"] for batch in last]).tolist()

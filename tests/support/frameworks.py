@@ -80,7 +80,7 @@ class Samples(torch.utils.data.Dataset):
         for step in range(EPOCHS * pipe.steps_per_epoch):
             batch = pipe.batch(step)
             rows = np.flatnonzero(batch["valid"])
-            dealt = sorted(rows, key=lambda row, size=-(-len(rows) // ranks): row % size)
+            dealt = rows[np.argsort(rows % -(-len(rows) // ranks), kind="stable")]
             samples = [{name: np.array(np.asarray(value)[row]) for name, value in batch.items()} for row in dealt]
             self.epochs[step // pipe.steps_per_epoch] += samples
 
@@ -250,7 +250,8 @@ def fabric_script(kind, training, validation, ranks, folder, resume=None):
         state["loader"] = training
     if resume:
         fabric.load(folder / str(resume), state)
-    for state["epoch"] in range(state["epoch"], EPOCHS):
+    for epoch in range(state["epoch"], EPOCHS):
+        state["epoch"] = epoch
         for batch in training:
             optimizer.zero_grad()
             fabric.backward(loss := model(batch)[0])

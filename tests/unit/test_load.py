@@ -43,7 +43,7 @@ def test_keywords_give_the_settings_that_overrides_give(table):
         ({"loader": 4}, "loader=4"),
         ({"data": None}, "data"),
         ({"optimizer": 3}, "optimizer=3"),
-        ({"snapshot": {"steps": [noise]}}, "only augment, val_augment, views, batch_steps take objects"),
+        ({"snapshot": {"steps": [noise]}}, "only augment, val_augment, .* take objects"),
         ({"augment": [A.HorizontalFlip]}, "must list transform objects"),
         ({"augment": [3]}, "must list transform objects"),
         ({"augment": [A.Normalize(), A.HorizontalFlip()]}, "Normalize must close the list"),

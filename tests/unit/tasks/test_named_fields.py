@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from headrace.pipeline.describe import describe
 from headrace.pipeline.pictures import picture
 from tests.support.loaders import assert_are_steps
 from tests.support.runs import launch_here, result, same_weights, train_here
-from tests.support.tables import ROOT, assert_same, encode, epoch, labelled, pixels, write
+from tests.support.tables import ROOT, assert_same, encode, joined, labelled, pixels, write
 from tests.support.texts import WORDS
 from train.state.run_dir import RunDir
 from train.workflows.evaluate import evaluate
@@ -59,7 +60,8 @@ def load(path, chosen, *overrides, **settings):
 
 def named(pipe, name):
     """Each row's label, in the order of the rows."""
-    rows = epoch(pipe)
+    batches = map(pipe.batch, range(pipe.steps_per_epoch))
+    rows = joined({own: batch[own] for own in (name, "row_id")} for batch in batches)
     return [pipe.classes_of(name)[number] for number in rows[name][np.argsort(rows["row_id"])]]
 
 
@@ -120,7 +122,7 @@ def test_images_have_their_own_transforms_and_sizes_in_both_splits(table):
     pipe = load(table, chosen, "image_size=16", "data.val_fraction=0.3")
     for own in (pipe, pipe.validation):
         assert [own.batch(0)[name].shape[1:3] for name in chosen] == [(32, 32), (6, 10), (16, 16)]
-    with pipe.loader(workers=1) as loader:
+    with closing(pipe.loader(workers=1)) as loader:
         assert [next(iter(loader))[name].shape[1:] for name in chosen] == [(3, 32, 32), (3, 6, 10), (3, 16, 16)]
     alone = load(table, {"image": chosen["small"]}, "data.val_fraction=0.3").validation
     np.testing.assert_array_equal(pipe.validation.batch(0)["small"], alone.batch(0)["image"])
@@ -166,7 +168,7 @@ def test_fields_leave_a_built_in_tasks_arrays_as_they_are(table, tokenizer):
     pipe, expected = load(table, more, *typed), load(table, {}, *typed).batch(1)
     assert_same({name: pipe.batch(1)[name] for name in expected}, expected)
     assert (pipe.classes, pipe.classes_of("label"), named(pipe, "age")) == (SPECIES, SPECIES, animals()["age"])
-    with pipe.loader(workers=1, normalize=False) as loader:
+    with closing(pipe.loader(workers=1, normalize=False)) as loader:
         assert_are_steps(loader, pipe, range(3))
     with pytest.raises(HeadraceError, match="no field b with classes"):
         pipe.classes_of("b")
@@ -192,7 +194,9 @@ def test_a_further_labels_classes_are_those_of_the_filtered_rows(table):
     assert "Classes of age: 2 (adult, young)" in report
 
 
-def test_a_snapshot_serves_fields_that_share_a_column(table, tokenizer, jobs_here):
+def test_a_snapshot_serves_fields_that_share_a_column(tokenizer, jobs_here):
+    # A JPEG would decode at a smaller scale for the small field, and so give other pixels than the stored image.
+    table = write(Path("t/0.parquet").absolute(), animals(photo=[encode(pixels(n), "PNG") for n in range(ROWS)]), 8)
     chosen = LABELS | {
         "small": fields.Image([v2.Resize((8, 8))], column="photo"),
         "large": fields.Image([v2.Resize((300, 300))], column="photo"),
@@ -285,11 +289,11 @@ def test_a_run_and_its_model_keep_each_fields_classes():
     def scored(path):
         settings = load_settings([*typed, f"data.path={path}", "model.init_from=halves/model.pt", "run.dir=scores"])
         evaluate(settings, RunDir(settings), launch_here)
-        return result(Path("scores"))["metrics"]
+        return result(Path("scores"))
 
     young = animals(range(8), age=["young"] * 8, tags=[["wild"]] * 8, traits=[[1, 1, 1]] * 8)
     metrics = scored(write(Path("young.parquet"), young))
-    assert (metrics["age"], metrics["traits"], metrics["tags"]) == (1, 3, 1)
+    assert (metrics["val_age"], metrics["val_traits"], metrics["val_tags"]) == (1, 3, 1)
     with pytest.raises(HeadraceError, match="new label 'aged'"):
         scored(folder)
 

@@ -183,8 +183,8 @@ def test_map_gets_the_stored_columns_too_with_json_parsed(more, jobs_here):
 def test_a_label_that_is_passed_on_keeps_its_names_and_can_be_balanced(jobs_here):
     path = labelled("t.parquet", [0] * 14 + [1] * 2, ["no", "yes"]).absolute()
     typed = ["task=text", *IDS, "sampling.balance=true"]
-    assert_same_batches(load(path, *typed, prepare=dict), load(path, *typed))
-    assert load(path, *typed, prepare=dict).classes == ["no", "yes"]
+    assert_same_batches(load(path, *typed, prepare=dict.copy), load(path, *typed))
+    assert load(path, *typed, prepare=dict.copy).classes == ["no", "yes"]
     with pytest.raises(HeadraceError, match=r"row 0 of .* changes label, but sampling\.balance acts on the stored"):
         load(path, *typed, prepare=lambda row: {"label": 1 - row["label"]})
 

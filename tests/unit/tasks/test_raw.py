@@ -16,7 +16,7 @@ def test_own_steps_keep_the_promises(line):
     with pytest.raises(HeadraceError, match=r"Bad row 0 .* x is negative"):
         raw(line, "[x,y]", JITTER).batch(0)
     with pytest.raises(HeadraceError, match=r"task\.samples\.steps failed on row 1 .* KeyError: 'y'"):
-        raw(line, "[x]", JITTER)
+        raw(line, "[x]", JITTER, "data.max_bad_rows=1").batch(0)
 
 
 def test_own_collation_may_give_any_shapes(line):
