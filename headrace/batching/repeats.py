@@ -21,9 +21,9 @@ def _put(split: Split, samples: TicketSamples, repeats: TicketSamples, after: in
     count, kept, their_kept = len(repeats.keys), samples.kept[-1], dict(repeats.kept[0])
     in_batch = after % (len(samples.keys) // len(samples.kept))
     for name in [name for name in kept if f"{name}_offsets" in kept]:  # in which padding has empty lists
-        offsets, theirs = kept[f"{name}_offsets"], their_kept.pop(f"{name}_offsets")
+        offsets, their_offsets = kept[f"{name}_offsets"], their_kept.pop(f"{name}_offsets")
         kept[name] = np.concatenate([kept[name], their_kept.pop(name)])
-        kept[f"{name}_offsets"] = offsets + theirs[np.clip(np.arange(len(offsets)) - in_batch, 0, count)]
+        kept[f"{name}_offsets"] = offsets + their_offsets[np.clip(np.arange(len(offsets)) - in_batch, 0, count)]
     for n in range(count):
         for own, theirs, place in ((samples.arrays, repeats.arrays, after + n), (kept, their_kept, in_batch + n)):
             overwrite_row(own, place, {name: array[n : n + 1] for name, array in theirs.items()}, split.padding)

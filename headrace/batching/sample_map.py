@@ -104,7 +104,7 @@ class SampleMap:
 
     def _as_torch_would(self, samples: list[Sample]) -> Any:
         """Unlike Torch, it pads the task's arrays as the task does, and leaves each row of a column of lists whole."""
-        batch, padding, has_padded = {}, self.task.padding, False
+        batch, padding, has_padded = dict[str, Any](), self.task.padding, False
         for name in keys_of(samples, "the dict"):
             values = [sample[name] for sample in samples]
             if name in self.task.ragged and _differ_in_length(values):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from operator import attrgetter
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -39,7 +39,7 @@ def checked(field: SomeField, name: str) -> SomeField:
         elif "role" in own.metadata and not (isinstance(value, str) and value):
             raise HeadraceError(f"{key}={value!r} must be the name of a column.")
         elif own.compare and own.type in _CHECKED_TYPES:
-            values[own.name] = _validated(TypeAdapter(own.type), value, key)
+            values[own.name] = _validated(TypeAdapter(cast(Any, own.type)), value, key)
     return replace(field, name=name, given=frozenset(values.keys() & field.settings().keys()), **values)
 
 

@@ -108,7 +108,7 @@ class Prepare:
         if not isinstance(result, Mapping):
             raise _Misuse(f"it returned {type(result).__name__}, not the row's dict")
         kept = self._kept_names(result, stored)
-        values, made = {}, {}
+        values, made = dict[str, Any](), dict[str, Any]()
         for name in dict.fromkeys([*kept, *self.read, *self.if_present]):
             is_returned = name in result or name.partition(".")[0] in result
             if (value := row_dicts.find(result if is_returned else stored, name)) is row_dicts.ABSENT:

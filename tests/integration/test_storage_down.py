@@ -50,7 +50,13 @@ def test_reads_are_given_up(table, s3, upload, break_storage, workers, tmp_path,
 
 def test_a_rank_stops_waiting_for_the_one_that_reads(table, s3, upload, break_storage, monkeypatch):
     monkeypatch.setattr("headrace.local.stream._suits_threads", lambda *_: True)
-    typed = [*s3.overrides, "cache.disk_bytes=0", "storage.retries=100", "shuffle.window_rows=10", "cache.read_ahead=0"]
+    typed = [
+        *s3.overrides,
+        "cache.disk_bytes=0",
+        "storage.retries=100",
+        "shuffle.window_rows=10",
+        "loader.read_ahead=0",
+    ]
     url = upload(table)
     host = iter(photos(url, *typed).loader(rank=0, world_size=2))
     next(host)

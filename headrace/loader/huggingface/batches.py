@@ -93,7 +93,7 @@ def _unlabelled(inputs: Tensors) -> Tensors:
     return {**inputs, **{name: torch.full(inputs[name].shape, IGNORED, device=inputs[name].device) for name in names}}
 
 
-class EvaluationBatches(_Batches, DataLoaderStateMixin):  # type: ignore[misc]
+class EvaluationBatches(_Batches, DataLoaderStateMixin):
     """Gives the inputs of an evaluation. While the loop works on one, the Trainer gathers only its real rows."""
 
     def __init__(self, loader: Loader, make_inputs: ModelInputs, ranks: Ranks, trainer: Any) -> None:

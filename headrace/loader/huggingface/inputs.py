@@ -89,7 +89,7 @@ def _as_tensor(value: Any) -> Any:
 
 def _real_rows(name: str, value: Any, valid: torch.Tensor) -> Any:
     """For a batch that the loader has left whole, because `batch_steps` made something that it could not cut."""
-    if not (isinstance(value, list) or getattr(value, "ndim", 0)):
+    if not (isinstance(value, list) or getattr(value, "ndim", 0) > 0):
         return value
     if len(value) != len(valid):
         raise HeadraceError(
