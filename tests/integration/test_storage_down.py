@@ -56,9 +56,11 @@ def test_a_rank_stops_waiting_for_the_one_that_reads(table, s3, upload, break_st
         "storage.retries=100",
         "shuffle.window_rows=10",
         "loader.read_ahead=0",
+        "loader.ticket_steps=1",  # or the host reads the whole table for its first tickets
+        "loader.prefetch_tickets=1",
     ]
     url = upload(table)
-    host = iter(photos(url, *typed).loader(rank=0, world_size=2))
+    host = iter(photos(url, *typed).loader(workers=1, rank=0, world_size=2))
     next(host)
     guest = photos(url, *typed, "loader.timeout_seconds=0.3").loader(rank=1, world_size=2)
     guest.set_epoch(1)
