@@ -8,7 +8,7 @@ from typing import Any
 
 from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
-from headrace.loader.host import Batches, Host, caller
+from headrace.loader.host import Batches, Host, ScriptHost, autograd_nodes, caller
 from headrace.local.launcher import World
 
 
@@ -21,10 +21,10 @@ class _Progress:
 
 
 @dataclass(kw_only=True)
-class AccelerateHost(Host):
-    begins_epochs = True
+class AccelerateHost(ScriptHost):
     accelerator: Any
     was_measured: bool  # whether the loader's length had been read before it was prepared
+    skipped_to: int | None = None  # where a resumed script would begin to train, if it also skipped batches itself
 
     def loop(self, loader: Any, batches: Batches) -> Batches:
         from accelerate.utils import send_to_device
@@ -32,11 +32,14 @@ class AccelerateHost(Host):
         split, gradient_state = loader.pipe.split, self.accelerator.gradient_state
         if split.training:
             self._check_schedulers()
+        if split.training and loader._is_just_loaded:
+            done = loader._step_in_epoch
+            self.skipped_to = loader.step + min(done, len(loader) - done) if done else None
         must_be_full = self.last_step == "full" and not split.training and loader.sampler.num_replicas > 1
         gradient_state._add_dataloader(progress := _Progress())
         try:
-            with closing(batches):
-                for batch in batches:
+            with closing(super().loop(loader, batches)) as own:
+                for batch in own:
                     if must_be_full and len(batch["valid"]) < loader.batch_size:
                         raise HeadraceError(
                             "A validation batch has lost rows, which are bad or which a step has cleared, and "
@@ -46,12 +49,25 @@ class AccelerateHost(Host):
                     progress.end_of_dataloader = not loader._step_in_epoch
                     progress.remainder = 0 if loader.drop_last else loader.pipe.num_samples % loader.total_batch_size
                     yield batch if self.device is None else send_to_device(batch, self.device)
+                    self._check_skipping(loader)
         finally:
             gradient_state._remove_dataloader(progress)
 
     def state(self, loader: Any) -> dict[str, Any]:
         """`save_state` takes every loader's state. A validation pass that was left early must not be resumed."""
         return {} if loader.pipe.split.training or loader._loop else {"step": 0}
+
+    def _check_skipping(self, loader: Any) -> None:
+        """Many scripts resume with `if step < resume_step: continue`, since a DataLoader starts its epoch again."""
+        if self.skipped_to is None or self.nodes == autograd_nodes():
+            return
+        skipped_to, self.skipped_to = self.skipped_to, None
+        if loader.step - 1 == skipped_to:
+            raise HeadraceError(
+                "load_state had moved the loader past the batches that were trained on, and the loop has passed over "
+                "as many again, which would be lost. Take out the loop's own skipping, or use "
+                "accelerator.skip_first_batches, which skips nothing twice."
+            )
 
     def _check_schedulers(self) -> None:
         """A script that reads the length before `prepare` counts on it to shrink there, and no loader's does."""

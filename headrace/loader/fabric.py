@@ -4,21 +4,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import HeadraceError
-from headrace.loader.host import Batches, Host, caller, data_parallel_world, sampled_last_step
+from headrace.loader.host import Batches, Host, ScriptHost, caller, data_parallel_world, sampled_last_step
 
 _PROPERTIES = ("dataset", "sampler", "batch_size", "drop_last")
 _METHODS = ("set_epoch", "state_dict", "load_state_dict", "verdict", "close")
 
 
 @dataclass(kw_only=True)
-class FabricHost(Host):
-    begins_epochs = True
+class FabricHost(ScriptHost):
     is_in_loop: bool = False
 
     def loop(self, loader: Any, batches: Batches) -> Batches:
         self.is_in_loop = True
         try:
-            yield from batches
+            yield from super().loop(loader, batches)
         finally:
             self.is_in_loop = False
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, ClassVar
@@ -32,6 +33,33 @@ class Host:
     def state(self, loader: Any) -> dict[str, Any]:
         """The entries to change in the loader's state."""
         return {}
+
+
+@dataclass(kw_only=True)
+class ScriptHost(Host):
+    """A framework whose user writes the loop. As with a DataLoader, a loop that is left early ends its epoch.
+
+    A first look, with `next(iter(loader))`, does not. The run would be an epoch ahead of the script's count.
+    """
+
+    begins_epochs = True
+    looked_from: int | None = None  # the step of the batch that has been given back
+    nodes: int | None = None  # `autograd_nodes` when the latest batch was handed over
+
+    def loop(self, loader: Any, batches: Batches) -> Batches:
+        first = loader._restored_step
+        took_one = loader.step == first + 1 and loader._step_in_epoch and not loader._is_just_loaded
+        if took_one and self.looked_from != first and (not first or self.nodes == autograd_nodes()):
+            loader._step = self.looked_from = first
+        with closing(batches):
+            for batch in batches:
+                self.nodes = autograd_nodes()
+                yield batch
+
+
+def autograd_nodes() -> int:
+    """A count that grows whenever this thread computes something to train on."""
+    return torch.autograd._get_sequence_nr()
 
 
 def caller(module: str, function: str) -> dict[str, Any] | None:

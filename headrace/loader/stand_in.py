@@ -31,8 +31,7 @@ class Sampler(DistributedSampler):
         raise HeadraceError("A loader's sampler has no indices to give. Loop over the loader, and read `row_id`.")
 
     def set_epoch(self, epoch: int) -> None:
-        if not fabric.is_counting_loops():
-            lightning.load_pending_state(self._loader)
+        if not (fabric.is_counting_loops() or lightning.keeps_its_place(self._loader)):
             self._loader.set_epoch(epoch)
 
 
@@ -49,6 +48,12 @@ class DataLoaderStandIn:
 
     def close(self) -> None:
         raise NotImplementedError
+
+    def __getitem__(self, index: Any) -> Any:
+        raise HeadraceError(
+            "A loader is no dataset, and has no rows to look up. Loop over it, or call pipe.batch(step). In place of "
+            "transformers.Trainer, use headrace.loader.huggingface.Trainer(model, args, pipe=pipe)."
+        )
 
     def _take_host(self, host: Host | None) -> bool:
         if host:

@@ -33,6 +33,7 @@ class ModelInputs:
     def __init__(self, split: Split, model: Any, *, label_names: list[str], also_used: Collection[str] | None) -> None:
         parameters = parameters_of(model)
         self._split, self._asked_for = split, {*parameters, *label_names}
+        self._main_input = getattr(model, "main_input_name", "")
         self._takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
         self._used = None if also_used is None else {*self._asked_for, *also_used}
         if split.mix and self._is_unused("mix_label") and "label" in split.padding:
@@ -54,6 +55,11 @@ class ModelInputs:
                 del inputs[name]
             else:
                 inputs[name] = each_leaf(_as_tensor, inputs[name])
+        if isinstance(inputs.get(self._main_input), np.ndarray):
+            raise HeadraceError(
+                f"`{self._main_input}` holds Python objects, such as lists of differing lengths, and the model needs a "
+                "tensor. Give headrace.load the data collator that you would give the Trainer, as `collate`."
+            )
         if 0 < rows < len(batch["valid"]):
             inputs = updated(inputs, {name: _real_rows(name, own, batch["valid"]) for name, own in inputs.items()})
         if "position_ids" in batch:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from headrace.errors import HeadraceError
 from headrace.loader.huggingface import refusals
@@ -48,7 +48,6 @@ class Trainer(transformers.Trainer):
         self._ranks = Ranks(self.accelerator, self.args.process_index, self.args.world_size, replicas)
         self._set_batch_size(pipe.split.batcher.rank_batch_size(self._ranks.size))
         self._use(self._loader_of(pipe))
-        self._training_batches: TrainingBatches | None = None
         self._has_checked_packing = False
 
     def _placeholder_dataset(self) -> Any:
@@ -60,11 +59,13 @@ class Trainer(transformers.Trainer):
         return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
 
     def _set_batch_size(self, size: int) -> None:
+        earlier = getattr(self.args, "_pipe_batch_size", size)  # if another Trainer has had these arguments
         for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
-            if getattr(self.args, name) not in (size, getattr(type(self.args), name)):
+            if getattr(self.args, name) not in (size, earlier, getattr(type(self.args), name)):
                 raise HeadraceError(f"{name} would be ignored. Leave it out, and set loader.batch_size for all ranks.")
             setattr(self.args, name, size)
         self._train_batch_size = size
+        vars(self.args)["_pipe_batch_size"] = size
 
     def _loader_of(self, pipe: Any) -> Loader:
         workers = self.args.dataloader_num_workers or "auto"
@@ -73,6 +74,7 @@ class Trainer(transformers.Trainer):
     def _use(self, loader: Loader) -> None:
         """Validation follows the training loader's pipeline, so that after a resume both have the pinned classes."""
         self.loader = loader
+        self._training_batches: TrainingBatches | None = None
         self._validation = loader.pipe.validation and self._loader_of(loader.pipe.validation)
         self.train_dataset = loader.dataset  # the base class only counts them
         self.eval_dataset = None if self._validation is None else self._validation.dataset
@@ -89,20 +91,23 @@ class Trainer(transformers.Trainer):
             self._has_checked_packing = True
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        folder = resume_from_checkpoint
-        if folder is True:
-            folder = get_last_checkpoint(self.args.output_dir)
-        if folder:
-            self._resume(Path(folder))
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = _last_checkpoint(Path(self.args.output_dir))
+        if resume_from_checkpoint:
+            self._resume(Path(resume_from_checkpoint))
         else:
             self.loader.load_state_dict(self.loader.state_dict() | {"step": 0})
         with closing(self.loader), replaced(self, training_step=partial(self._weighted_step, self.training_step)):
             return super().train(resume_from_checkpoint, *args, **options)
 
     def _resume(self, folder: Path) -> None:
-        for name in (STATE_FILE, TRAINER_STATE_NAME):
-            if not (folder / name).exists():
-                raise HeadraceError(f"{folder} has no {name}, so it is not whole. Resume from another.")
+        if not (folder / TRAINER_STATE_NAME).exists():
+            raise HeadraceError(f"{folder} has no {TRAINER_STATE_NAME}, so it is not whole. Resume from another.")
+        if not (folder / STATE_FILE).exists():
+            raise HeadraceError(
+                f"{folder} has no {STATE_FILE}, so the rows that it was trained on are not known. If another Trainer "
+                "saved it, load the model from it, and train without resume_from_checkpoint."
+            )
         self.loader.load_state_dict(json.loads((folder / STATE_FILE).read_text()))
         self._use(self.loader)
         updates = json.loads((folder / TRAINER_STATE_NAME).read_text())["global_step"]
@@ -130,7 +135,8 @@ class Trainer(transformers.Trainer):
 
     def get_train_dataloader(self) -> Any:
         self._set_batch_size(self._train_batch_size)  # a hyperparameter search may have set another
-        self._training_batches = TrainingBatches(self.loader, self._inputs_of(self.loader), self._ranks)
+        if self._training_batches is None:  # a callback may ask while the loop is weighting their rows
+            self._training_batches = TrainingBatches(self.loader, self._inputs_of(self.loader), self._ranks)
         return self._training_batches
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -192,6 +198,15 @@ class Trainer(transformers.Trainer):
             self._check_packing(is_packed=True)  # only now is the model sure to be on its device
             output.metrics[f"{metric_key_prefix}_loss"] = dataloader.token_loss
         return output
+
+
+def _last_checkpoint(output_dir: Path) -> str:
+    """The newest that is whole. A kill can leave a later one without the Trainer's state, which is written last."""
+    states = output_dir.glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
+    folders = {int(step): path.parent for path in states if (step := path.parent.name.partition("-")[2]).isdigit()}
+    if not folders:
+        raise HeadraceError(f"{output_dir} has no whole checkpoint. Train without resume_from_checkpoint.")
+    return str(folders[max(folders)])
 
 
 def _is_pipeline(value: Any) -> bool:
