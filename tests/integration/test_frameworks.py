@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader
 
 import headrace
 from headrace import HeadraceError
-from headrace.batching.builder import BatchBuilder
 from headrace.loader.host import Host
+from headrace.loader.loader import Loader
 from tests.support import frameworks
 from tests.support.frameworks import Module, assert_close, load, loaders, new_accelerator, new_trainer
-from tests.support.tables import photos, write
+from tests.support.tables import write
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -66,8 +66,8 @@ def test_losses_metrics_and_a_resume_are_those_of_a_dataloader(tables, check, ki
 def test_skip_first_batches_never_skips_twice_and_builds_nothing_that_it_skips(
     pipe, monkeypatch, is_prepared, state, epoch, count, expected, following
 ):
-    wanted, built, build = [steps(pipe, *expected), steps(pipe, following)], [], BatchBuilder.build
-    monkeypatch.setattr(BatchBuilder, "build", lambda own, t, *a, **k: built.append(t.step) or build(own, t, *a, **k))
+    wanted, built, find = [steps(pipe, *expected), steps(pipe, following)], [], Loader._running_from
+    monkeypatch.setattr(Loader, "_running_from", lambda own, step: built.append(step) or find(own, step))
     accelerator, loader = new_accelerator(), pipe.loader(workers=1)
     loader = accelerator.prepare(loader) if is_prepared else loader
     if state:
@@ -87,6 +87,33 @@ def test_under_accelerate_and_fabric_a_loop_that_is_left_early_ends_its_epoch(pi
         assert rows_of(islice(loader, 2)) + rows_of(loader) == steps(pipe, 0, 1, 3, 4, 5)
         loader.sampler.set_epoch(7)
         assert rows_of(loader) == steps(pipe, 21, 22, 23)
+
+
+def test_under_accelerate_and_fabric_a_first_look_at_a_batch_costs_no_epoch(pipe):
+    for set_up in (new_accelerator().prepare, lightning.Fabric(accelerator="cpu").setup_dataloaders):
+        loader = set_up(pipe.loader(workers=1))
+        assert rows_of(next(iter(loader)) for _ in range(3)) == steps(pipe, 0, 0, 3)
+        for trains, following in ((False, (4, 5)), (True, (6, 7, 8))):
+            loader = set_up(pipe.loader(workers=1))
+            loader.load_state_dict(loader.state_dict() | {"step": 4})
+            next(iter(loader))
+            torch.ones(1, requires_grad=trains).sum()
+            assert rows_of(loader) == steps(pipe, *following)
+
+
+@pytest.mark.parametrize("done", [1, 2])
+def test_a_loop_that_skips_what_load_state_has_skipped_is_stopped(pipe, done):
+    def resume(skipped):
+        loader = new_accelerator().prepare(pipe.loader(workers=1))
+        loader.load_state_dict(loader.state_dict() | {"step": done})
+        for epoch in range(2):
+            for step, _ in enumerate(loader):
+                if epoch or step >= skipped:
+                    torch.ones(1, requires_grad=True).sum()
+
+    resume(skipped=0)
+    with pytest.raises(HeadraceError, match="Take out the loop's own skipping"):
+        resume(skipped=done)
 
 
 def test_accelerate_does_not_resume_a_validation_pass_that_was_left(pipe):
@@ -136,6 +163,71 @@ def test_lightning_resumes_from_wherever_it_saves(pipe, saving, options, estimat
         assert_close([resumed.losses, resumed.metrics[-1]], [stock.losses[step:], stock.metrics[-1]])
 
 
+class Noting(Module):
+    """Notes the rows of each step, from a list of loaders, and fails in one step if it is told to."""
+
+    def __init__(self, *, fails_at=None, estimates=False):
+        super().__init__("classes", estimates=estimates)
+        self.fails_at, self.rows = fails_at, []
+
+    def training_step(self, batch):
+        if self.global_step == self.fails_at:
+            raise MemoryError
+        self.rows.append(rows_of(batch))
+        return self.model(batch[0])[0]
+
+
+@pytest.mark.parametrize("fails_at", [3, 5])
+def test_lightning_takes_the_step_again_in_which_it_failed_and_cycles_a_shorter_loader(tables, pipe, fails_at):
+    short = load(tables, "classes", "loader.batch_size=32")
+    trainer = new_trainer(1, "saved", max_epochs=3)
+    trainer.callbacks.append(lightning.pytorch.callbacks.OnExceptionCheckpoint("saved", "failed"))
+    with pytest.raises(MemoryError):
+        trainer.fit(failed := Noting(fails_at=fails_at), [own.loader(workers=1) for own in (pipe, short)])
+    loaders = [own.loader(workers=1) for own in (pipe, short)]
+    new_trainer(1, max_epochs=3).fit(resumed := Noting(), loaders, ckpt_path="saved/failed.ckpt")
+    assert failed.rows + resumed.rows == [steps(pipe, step) + steps(short, step) for step in range(9)]
+
+
+@pytest.mark.parametrize("estimates", [False, True])
+def test_lightning_under_max_steps_goes_on_with_the_next_epoch(pipe, estimates):
+    options = {"max_epochs": -1, "limit_val_batches": 0}
+    new_trainer(1, "saved", {"save_on_train_epoch_end": True}, max_steps=3, **options).fit(
+        Noting(), [pipe.loader(workers=1)]
+    )
+    resumed = Noting(estimates=estimates)
+    new_trainer(1, max_steps=7, **options).fit(resumed, [pipe.loader(workers=1)], ckpt_path="saved/step=3.ckpt")
+    assert resumed.rows == [steps(pipe, step) for step in range(3, 7)]
+
+
+def test_lightning_keeps_its_files_after_an_epochs_end():
+    def fit(trainer, **options):
+        pipe = headrace.load(f"data.path={folder}", "task=raw", "data.keep=[text,label]", *typed)
+        trainer.fit(module := Noting(), [pipe.loader(workers=1)], **options)
+        return module.rows
+
+    folder, columns = Path("growing").absolute(), {"text": [[2, 3]] * 8, "label": [0] * 8}
+    typed = ["data.lists=padded", "loader.batch_size=4"]
+    write(folder / "0.parquet", columns)
+    whole = fit(new_trainer(1, "saved", {"save_on_train_epoch_end": True}))
+    write(folder / "1.parquet", columns)
+    assert fit(new_trainer(1), ckpt_path="saved/step=2.ckpt") == whole[2:]
+
+
+def test_lightning_is_not_moved_by_a_learning_rate_search_or_a_pass_between_epochs(pipe):
+    class Passing(Noting):
+        lr = 0.1
+
+        def on_train_epoch_end(self):
+            assert len(list(loader)) == 3
+
+    trainer, module, loader = new_trainer(1), Passing(), pipe.loader(workers=1)
+    lightning.pytorch.tuner.Tuner(trainer).lr_find(module, [loader], num_training=3, update_attr=False)
+    module.rows.clear()
+    trainer.fit(module, [loader])
+    assert module.rows == [steps(pipe, step) for step in range(6)]
+
+
 def test_the_private_names_that_only_gpus_reach_are_still_there():
     strategy = lightning.fabric.strategies.FSDPStrategy(state_dict_type="sharded")
     assert (strategy._state_dict_type, strategy.save_checkpoint.__module__) == ("sharded", type(strategy).__module__)
@@ -153,7 +245,7 @@ def test_a_loader_that_a_framework_has_set_up_can_be_copied_and_is_no_dataloader
 
 @pytest.mark.parametrize("rows", [1, 3, 17, 22])
 @pytest.mark.parametrize(
-    ("last_step", "lists"), [("spread", "pad"), ("equal", "offsets"), ("full", "offsets"), ("full", "pad")]
+    ("last_step", "lists"), [("spread", "padded"), ("equal", "offsets"), ("full", "offsets"), ("full", "padded")]
 )
 def test_repeats_fill_the_last_step_with_whole_rows_that_are_not_valid(rows, last_step, lists):
     items = [[n] * (1 + n % 3) for n in range(rows)]
@@ -194,7 +286,8 @@ def test_repeats_fill_the_last_step_with_whole_rows_that_are_not_valid(rows, las
 
 @pytest.mark.parametrize("settings", [{"batch_mix": {"mixup": 1.0}}, {"augment": [lambda image: image // 2]}])
 def test_a_repeat_has_the_pixels_that_its_sample_had(table, settings):
-    pipe, last = photos(table, "data.filter=id < 13", "loader.drop_last=false", **settings), []
+    typed = ["data.filter=id < 13", "image_size=16", "loader.batch_size=8", "loader.drop_last=false"]
+    pipe, last = headrace.load(f"data.path={table}", *typed, **settings), []
     for rank in range(2):
         loader = pipe.loader(workers=1, normalize=False, rank=rank, world_size=2)
         loader._host = Host(last_step="full")

@@ -14,6 +14,7 @@ import headrace
 from headrace.errors import HeadraceError
 from headrace.loader.huggingface import STATE_FILE, Trainer
 from tests.support import trainers
+from tests.support.tables import write
 from tests.support.trainers import CASES, SAVING, arguments_of, assert_close, our_outcome, stock_outcome, trainer_for
 
 
@@ -32,10 +33,11 @@ def make(folder, tmp_path):
     return make
 
 
-QUICK = ("classes", "token classes", "packed", "boxes", "own loss")
+MARKS = {"classes": (), "packed": (), "boxes": ()}
+MARKS |= dict.fromkeys(("spans", "seq2seq", "sft collated", "dpo"), pytest.mark.release)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CASES])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in CASES])
 def test_losses_metrics_predictions_and_a_resume_are_those_of_the_stock_class(name, folder, tmp_path):
     expected = stock_outcome(name, folder, tmp_path)
     assert len(expected["loss"]) == 6
@@ -45,7 +47,7 @@ def test_losses_metrics_predictions_and_a_resume_are_those_of_the_stock_class(na
 
 
 def test_dropout_evaluation_in_training_and_the_best_model_are_those_of_the_stock_class(make):
-    case = replace(CASES["classes"], model=trainers.vit(3, None, hidden_dropout_prob=0.3))
+    case = replace(CASES["classes"], model=trainers.convnext(3, None, drop_path_rate=0.3))
     arguments = {"eval_on_start": True, "eval_strategy": "steps", "eval_steps": 2, **SAVING}
     arguments |= {"load_best_model_at_end": True, "greater_is_better": True}
 
@@ -123,6 +125,32 @@ def test_a_checkpoint_in_mid_step_resumes_at_that_step_and_only_with_its_accumul
         make("classes", "shuffle.enabled=true", "loader.drop_last=false", gradient_accumulation_steps=1).train(True)
 
 
+def test_a_resume_passes_over_a_checkpoint_that_a_kill_has_cut_short(make, tmp_path):
+    with pytest.raises(HeadraceError, match="no whole checkpoint"):
+        make("classes").train(True)
+    whole = trainers.outcome(make("classes", **SAVING))
+    (tmp_path / "ours/checkpoint-6/trainer_state.json").unlink()
+    assert_close(trainers.outcome(make("classes"), True), whole)
+    (tmp_path / "ours/checkpoint-4" / STATE_FILE).unlink()
+    with pytest.raises(HeadraceError, match="If another Trainer saved it"):
+        make("classes").train(True)
+
+
+def test_arguments_serve_a_second_trainer_with_another_batch_size(folder, tmp_path):
+    case = CASES["classes"]
+    arguments = arguments_of(case, tmp_path)
+    for size in (4, 2):
+        trainer = Trainer(case.model(), arguments, pipe=case.pipe(folder, f"loader.batch_size={size}"))
+        assert trainer.args.train_batch_size == size
+
+
+def test_lists_that_nothing_has_padded_are_refused(tmp_path):
+    path = write(tmp_path / "t.parquet", {"input_ids": [[5], [6, 7]]})
+    pipe = headrace.load(f"data.path={path}", "task=raw", "data.keep=[input_ids]", "loader.batch_size=2")
+    with pytest.raises(HeadraceError, match="as `collate`"):
+        Trainer(trainers.llama(), arguments_of(CASES["classes"], tmp_path), pipe=pipe).train()
+
+
 @pytest.mark.parametrize(
     ("case", "name", "value"),
     [
@@ -151,7 +179,7 @@ def test_a_sampler_that_would_be_ignored_and_labels_that_would_be_lost_are_refus
     with pytest.raises(HeadraceError, match="_get_train_sampler would never be called"):
         make(replace(CASES["classes"], base=Balanced))
     with pytest.raises(HeadraceError, match="only one of their two labels"):
-        make("classes", "mix.mixup=0.5").train()
+        make("classes", "batch_mix.mixup=0.5").train()
 
 
 def test_bases_in_the_wrong_order_are_refused():

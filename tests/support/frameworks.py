@@ -50,7 +50,7 @@ def load(folder, kind, *overrides):
         return headrace.load(*typed, "task=clm", text={"vocab_size": TOKENS, "pad_id": 0, "max_length": 4})
     if kind == "token_labels":
         return headrace.load(*typed, collate=tagged)
-    return headrace.load(*typed, "task=raw", "data.keep=[text,label]")
+    return headrace.load(*typed, "task=raw", "data.keep=[text,label]", "data.lists=padded")
 
 
 class Model(torch.nn.Module):

@@ -59,14 +59,15 @@ def built(auto, kind, **config):
     return model
 
 
-def vit(labels, problem, **config):
-    sizes = SIZES | {"image_size": 16, "patch_size": 8, "num_labels": labels, "problem_type": problem}
-    return partial(built, "ImageClassification", "vit", **sizes, **config)
+def convnext(labels, problem, **config):
+    """No ViT, whose layers transformers 5.27 saves under names that its Trainer does not load."""
+    sizes = {"num_stages": 1, "hidden_sizes": [8], "depths": [2], "layer_scale_init_value": 1.0}
+    return partial(built, "ImageClassification", "convnext", num_labels=labels, problem_type=problem, **sizes, **config)
 
 
-def bert(auto):
+def bert(auto, labels=3):
     still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    return partial(built, auto, "bert", vocab_size=VOCABULARY, num_labels=3, **SIZES, **still)
+    return partial(built, auto, "bert", vocab_size=VOCABULARY, num_labels=labels, **SIZES, **still)
 
 
 llama = partial(built, "CausalLM", "llama", vocab_size=VOCABULARY, initializer_range=0.5, **SIZES)
@@ -102,6 +103,10 @@ def with_boxes(samples):
 
 class OwnLoss(transformers.Trainer):
     """As users write it: it never calls the base class's, ignores the count, and gathers rows of its own accord."""
+
+    def create_scheduler(self, num_training_steps, optimizer=None):
+        assert len(self.get_train_dataloader())  # which must not take the place of the loop's
+        return super().create_scheduler(num_training_steps, optimizer)
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         labels = inputs.pop("labels")
@@ -179,17 +184,17 @@ IMAGES = ("image_size=16", "augment=none")  # so that each epoch has the same ro
 PACKED = ("task=clm", "data.columns.text=ids", f"text.eos_id={SEP}", f"text.pad_id={PAD}", "text.max_length=8")
 CLASSIFIED = {"labels": lambda sample: {"label": sample["label"]}, "collator": "DataCollatorWithPadding"}
 CASES = {
-    "classes": Case(vit(3, "single_label_classification"), ("task=classify", *IMAGES)),
-    "regression": Case(vit(1, "regression"), ("task=regress", *IMAGES, "data.columns.label=score")),
+    "classes": Case(convnext(3, "single_label_classification"), ("task=classify", *IMAGES)),
+    "regression": Case(convnext(1, "regression"), ("task=regress", *IMAGES, "data.columns.label=score")),
     "several labels": Case(
-        vit(4, "multi_label_classification"), ("task=multilabel", *IMAGES, "data.columns.label=tags")
+        convnext(4, "multi_label_classification"), ("task=multilabel", *IMAGES, "data.columns.label=tags")
     ),
     "token classes": Case(
         bert("TokenClassification"), (), tagged, "DataCollatorForTokenClassification", takes_means_of_tokens=True
     ),
     "next tokens": Case(llama, (), answered, "DataCollatorForSeq2Seq"),
     "packed": Case(llama, PACKED),
-    "spans": Case(bert("QuestionAnswering"), (), span, "DataCollatorWithPadding"),
+    "spans": Case(bert("QuestionAnswering", 2), (), span, "DataCollatorWithPadding"),
     "boxes": Case(
         Detector,
         ("data.keep=[ids]",),
@@ -262,6 +267,10 @@ def trainer_for(case, folder, pipe, arguments, *, stock=False, **options):
         base, options = type("Mine", bases, {}), options | {"pipe": pipe}
     with mock.patch.dict(os.environ, CI="1"):  # which keeps TRL from reporting its use
         trainer = base(args=arguments, **options)
+    if stock and case.model is Detector and arguments.world_size == 1:
+        # Left alone, it cuts each image's boxes in a short last batch to that batch's number of rows.
+        whole_rows = partial(trainer.accelerator.gather_for_metrics, use_gather_object=True)
+        trainer.gather_function = trainer.accelerator.gather_for_metrics = whole_rows
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 

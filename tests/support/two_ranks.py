@@ -1,7 +1,6 @@
 """Every check of the frameworks that needs two ranks, for one launch by torchrun. Its argument holds the tables."""
 
 import sys
-import traceback
 from functools import partial
 from pathlib import Path
 
@@ -105,17 +104,13 @@ def check_accelerate_is_refused_batches_that_it_could_not_gather(tables):
 
 def main(tables):
     distributed.init_process_group("gloo")
-    rank, failures = distributed.get_rank(), 0
+    rank = distributed.get_rank()
     checks = [partial(check, tables, kind, rank, 2) for check in CHECKS for kind in ROWS]
     checks += [partial(check, tables) for name, check in globals().items() if name.startswith("check_")]
     for check in checks:
-        try:
-            check()
-        except BaseException:  # TEMP
-            failures += 1
-            print(f"FAILED {check}\n{traceback.format_exc()}", flush=True)
+        check()
         distributed.barrier()
-    print(f"rank {rank} passed {len(checks) - failures} checks", flush=True)
+    print(f"rank {rank} passed {len(checks)} checks", flush=True)
     distributed.destroy_process_group()
 
 

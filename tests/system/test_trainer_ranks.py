@@ -9,7 +9,7 @@ import torch
 from tests.support.processes import TORCHRUN, command
 from tests.support.trainers import CASES, assert_close, our_outcome, stock_outcome, write_tables
 
-IN_CI = ("classes", "regression", "next tokens", "packed", "boxes", "own loss")
+IN_CI = ("classes", "regression", "several labels", "token classes", "next tokens", "packed", "boxes", "own loss")
 GROUPS = {"some": IN_CI, "others": tuple(name for name in CASES if name not in IN_CI)}
 TRAINING = ("loss", "grad_norm", "weights", "tokens")
 
