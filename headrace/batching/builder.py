@@ -1,6 +1,7 @@
 """Builds a ticket's batches. The same code runs in the workers and, for `pipe.batch`, in the caller's process."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -12,6 +13,7 @@ from headrace.batching.finishing import finished
 from headrace.batching.lengths import FetchedLengths
 from headrace.batching.repeats import finished_with_repeats
 from headrace.batching.row_samples import RowSamples
+from headrace.batching.sample_map import BadRowInCollate
 from headrace.batching.sequences import PackedSequences
 from headrace.batching.split import Split
 from headrace.errors import HeadraceError
@@ -39,6 +41,7 @@ class BatchBuilder:
     def __init__(self, splits: Sequence[Split], fetch: Fetch) -> None:
         self._splits, self._access_order = splits, AccessOrder([split.batcher for split in splits])
         self._lengths = [FetchedLengths(fetch, number, split) for number, split in enumerate(splits)]
+        self._fetch = fetch
         self._makers = [
             (PackedSequences if split.order.sequence_length else RowSamples)(
                 split, split.order.reading_lengths(lengths), partial(gather, self._access_order, fetch, split=number)
@@ -68,6 +71,12 @@ class BatchBuilder:
             else:
                 batches = finished(split, samples)
             return [BuiltBatch(*own) for own in zip(batches, samples.bad_rows, strict=True)]
+        except BadRowInCollate:
+            if not split.sample_map or not split.sample_map.functions.collate or split.sample_map.tries_collate:
+                raise
+            splits = list(self._splits)
+            splits[ticket.split] = replace(split, sample_map=split.sample_map.careful())
+            return BatchBuilder(splits, self._fetch).build(ticket, world_size, isolate_crashes=isolate_crashes)
         except MemoryError:
             raise HeadraceError(
                 f"Memory ran out in building step {ticket.step}. Lower data.max_pixels, loader.actors or "

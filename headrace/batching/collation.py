@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.batching.values import is_tensor, tensor_as_array, updated
+from headrace.batching.values import tensor_as_array, updated
 from headrace.samples import buffers
+from headrace.samples.results import is_tensor
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
@@ -57,11 +58,28 @@ def _stacked(values: Sequence[Any], name: str) -> Any:
     if others := [value for value in values if not (is_array(value) or isinstance(value, _NUMBERS))]:
         raise Uneven(f"{name} is a number or an array in one sample, and {others[0]!r:.40} in another")
     if not any(map(is_array, values)):
-        return np.array(values)
+        return _numbers(values, name)
     arrays = list(map(tensor_as_array, values))
     if len(shapes := sorted({tuple(np.shape(array)) for array in arrays})) > 1:
         raise Uneven(f"{name} has the shape {shapes[0]} in one sample, and {shapes[-1]} in another")
     if any(map(is_tensor, arrays)):  # of a type that NumPy lacks
         return sys.modules["torch"].stack(list(values))
-    dtype = np.result_type(*{np.asarray(array).dtype for array in arrays})
-    return np.stack(arrays, out=buffers.empty((len(arrays), *shapes[0]), dtype))
+    return np.stack(arrays, out=buffers.empty((len(arrays), *shapes[0]), _common_type(arrays, name)))
+
+
+def _numbers(values: Sequence[Any], name: str) -> np.ndarray:
+    array = np.array(values)
+    if array.dtype != np.float64:
+        return array
+    if all(isinstance(value, int | np.integer) for value in values) and min(values) >= 0:  # some need all 64 bits
+        return np.array(values, np.uint64)
+    return array.astype(_common_type(values, name), copy=False)
+
+
+def _common_type(values: Sequence[Any], name: str) -> np.dtype[Any]:
+    """As in Torch, integers among floats take the floats' type. NumPy would make float64 even of integers alone."""
+    kinds = {np.asarray(value).dtype for value in values}
+    common = np.result_type(*([kind for kind in kinds if kind.kind in "fc"] or kinds))
+    if common.kind == "f" and all(kind.kind != "f" for kind in kinds):
+        raise Uneven(f"{name} is a signed integer in one sample, and needs uint64 in another")
+    return common

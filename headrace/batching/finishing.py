@@ -6,14 +6,16 @@ from collections.abc import Callable
 import numpy as np
 
 from headrace.batching.padding import overwrite_row, rows_to_keep, with_rows
-from headrace.batching.sample_map import SAMPLES
+from headrace.batching.sample_map import SAMPLES, BadRowInCollate
 from headrace.batching.split import Split
 from headrace.batching.ticket_samples import TicketSamples
 from headrace.batching.values import updated
 from headrace.errors import HeadraceError
 from headrace.order.draws import derive
 from headrace.samples.base import Batch, RowFailure, widened
+from headrace.samples.functions import why_bad
 from headrace.samples.global_random import seeded
+from headrace.samples.results import detached
 
 
 def finished(split: Split, samples: TicketSamples) -> list[Batch]:
@@ -40,6 +42,9 @@ def finished(split: Split, samples: TicketSamples) -> list[Batch]:
             batch = split.batch_steps(batch, keys[own], keeps_values=split.keeps_values)
             if not split.pads and (rows := rows_to_keep(batch, training=split.training)) is not None:
                 batch = with_rows(batch, rows)  # a step has cleared `valid`
+        if (split.keeps_values or split.batch_steps) and n + 1 < len(kept_by_step):  # they may reuse a buffer
+            given = kept | made
+            batch = updated(batch, {name: detached(own) for name, own in batch.items() if own is not given.get(name)})
         batches.append(batch)
     return batches
 
@@ -70,8 +75,10 @@ def _collated(split: Split, batch: Batch, seed: int) -> Batch:
     try:
         collated = split.sample_map.collate(list(batch[SAMPLES]), seed)
     except RowFailure as error:
-        file, row = split.index.locate(max(0, int(batch["row_id"][0])))
-        raise HeadraceError(
-            f"{error.setting} failed on the batch that begins with row {row} of {file}: {error}."
-        ) from error
+        is_bad = error.__cause__ is not None and why_bad(error.__cause__) is not None
+        place = None if is_bad else split.sample_map.culprit(list(batch[SAMPLES]), error, seed)
+        file, row = split.index.locate(max(0, int(batch["row_id"][place or 0])))
+        which = "the batch that begins with " if place is None else ""
+        kind = BadRowInCollate if is_bad else HeadraceError
+        raise kind(f"{error.setting} failed on {which}row {row} of {file}: {error}.") from error
     return updated(collated, {"row_id": batch["row_id"], "valid": batch["valid"]})

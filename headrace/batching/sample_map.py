@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from headrace.batching.collation import Uneven, collated, is_array, keys_of
 from headrace.batching.padding import grown
@@ -13,14 +15,20 @@ from headrace.batching.values import updated
 from headrace.errors import HeadraceError
 from headrace.order.draws import Keys, derive
 from headrace.samples.base import Batch, Made, RowFailure, Samples, widened
-from headrace.samples.functions import SampleFunctions, described, why_bad
-from headrace.samples.global_random import generators_restored, seed_generators, seeded_libraries
+from headrace.samples.functions import FAILURES, SampleFunctions, described, why_bad
+from headrace.samples.global_random import generators_restored, seed_generators, seeded, seeded_libraries
+from headrace.samples.held_generators import HeldGenerators
 from headrace.samples.kept_columns import KeptColumns
+from headrace.samples.results import Results, parts
 from headrace.samples.rows import Rows
 
 SAMPLES = "\0samples"  # the array in which the samples' dicts wait to be collated
 
 Sample = Mapping[str, Any]
+
+
+class BadRowInCollate(HeadraceError):
+    """`collate` has met a cell that it cannot decode, or has raised `BadRow`."""
 
 
 @dataclass(frozen=True)
@@ -31,28 +39,40 @@ class SampleMap:
     task: Samples
     kept: KeptColumns
     added: tuple[str, ...]  # the arrays that Headrace adds to the batch afterwards
+    tries_collate: bool = False  # whether each sample is first collated alone
+    of_steps: HeldGenerators = field(default_factory=HeldGenerators)
+    of_collate: HeldGenerators = field(default_factory=HeldGenerators)
 
     @property
     def keeps_values(self) -> bool:
         """Whether the batch's values are to reach the user just as `collate` made them."""
         return self.functions.collate is not None and not self.functions.in_numpy
 
+    def careful(self) -> "SampleMap":
+        """A slower copy, which also finds the rows that are bad only in `collate`."""
+        return replace(self, tries_collate=self.functions.collate is not None)
+
     def __call__(self, made: Made, rows: Rows | None, keys: Keys) -> Made:
         """The result has one array, `SAMPLES`. Rows that the task has found bad are passed over."""
         given = rows.samples if rows else None
         cells = self.kept.cells(rows, in_numpy=self.functions.in_numpy) if rows and given is None else {}
-        samples, bad = np.full(len(keys), None), dict(made.bad)
+        samples, bad, results = np.full(len(keys), None), dict(made.bad), Results()
         # The fields have drawn from the keys themselves, perhaps through the same global generators.
         seeds = (keys if self.functions.in_numpy else derive(keys, "map")).tolist()
-        with generators_restored():
+        with generators_restored(), self.of_steps.restored():
             for count, place in enumerate(place for place in range(len(keys)) if place not in made.bad):
                 seed_generators(seeds[place])
                 of_task = self._alone(made.arrays, place)
                 try:
                     kept = {name: own[place] for name, own in cells.items()} if given is None else given[place]
                     sample = kept | of_task
-                    samples[place] = (self._mapped if count else self._first_mapped)(sample, seeds[place])
-                except Exception as error:
+                    if self.tries_collate:
+                        self._try_collate(self._first_mapped(copy.deepcopy(sample), seeds[place]), seeds[place])
+                        seed_generators(seeds[place])
+                    is_first = not count or not self.of_steps.is_searched
+                    result = (self._first_mapped if is_first else self._mapped)(sample, seeds[place])
+                    samples[place] = results.kept(result) if self.functions.steps else result
+                except FAILURES as error:
                     if (reason := why_bad(error)) is None:
                         raise RowFailure(place, self.functions.setting, described(error)) from error
                     bad[place] = reason
@@ -67,10 +87,12 @@ class SampleMap:
         return {name: array[0] for name, array in one.items() if name != "valid"}
 
     def _first_mapped(self, sample: Sample, seed: int) -> Sample:
-        """If the function imports a library as it runs, that one's generator was not seeded, so it runs again."""
-        libraries, untouched = seeded_libraries(), copy.deepcopy(sample)
+        """Runs the function again if a generator was not seeded: one that it keeps, or of a library that it imports."""
+        libraries, untouched, held = seeded_libraries(), copy.deepcopy(sample), self.of_steps
         result = self._mapped(sample, seed)
-        if seeded_libraries() == libraries:
+        if is_new := not held.is_searched:
+            held.search([step.function for step in self.functions.steps])
+        if seeded_libraries() == libraries and not (is_new and held):
             return result
         seed_generators(seed)
         return self._mapped(untouched, seed)
@@ -78,21 +100,51 @@ class SampleMap:
     def _mapped(self, sample: Sample, seed: int) -> Sample:
         steps = self.functions.steps
         rng = np.random.default_rng(seed) if any("rng" in step.parameters for step in steps) else None
+        self.of_steps.seed(seed)
         for step in steps:
             sample = step(sample, rng=rng)
             if not isinstance(sample, Mapping):
                 raise TypeError(f"it returned {type(sample).__name__}, not the sample's dict")
+        for part in parts(sample) if steps and not self.functions.collate else ():
+            if isinstance(part, Image.Image):
+                part.load()  # or a damaged file would show only once the batch is pickled
         return sample
+
+    def _try_collate(self, sample: Sample, seed: int) -> None:
+        """Raises only if the row is bad. A `collate` may well fail otherwise on a single sample."""
+        try:
+            self._collated([sample], seed)
+        except FAILURES as error:
+            if why_bad(error) is not None:
+                raise
+
+    def _collated(self, samples: Sequence[Sample], seed: int) -> Any:
+        collate, held = self.functions.collate, self.of_collate
+        samples = list(map(copy.copy, samples))  # one may stand in for several rows, and `collate` may take it apart
+        if not collate:
+            return self._as_torch_would(samples)
+        return held.run(collate.function, lambda own: collate(own, rng=np.random.default_rng(seed)), samples, seed)
+
+    def culprit(self, samples: Sequence[Sample], failure: RowFailure, seed: int) -> int | None:
+        """The place of the first sample that fails alone as its batch did, unless all do."""
+        places = []
+        for place, sample in enumerate(samples):
+            with seeded(seed), suppress(HeadraceError):
+                try:
+                    self.collate([sample], seed)
+                except RowFailure as error:
+                    if type(error.__cause__) is type(failure.__cause__):
+                        places.append(place)
+        return places[0] if 0 < len(places) < len(samples) else None
 
     def collate(self, samples: Sequence[Sample], seed: int) -> Any:
         """Makes a batch of some samples. A failure is a `RowFailure` at the first."""
         collate, setting = self.functions.collate, self.functions.collate_setting
-        samples = list(map(copy.copy, samples))  # one may stand in for several rows, and `collate` may take it apart
         try:
-            batch = collate(samples, rng=np.random.default_rng(seed)) if collate else self._as_torch_would(samples)
+            batch = self._collated(samples, seed)
         except Uneven as error:
             raise RowFailure(0, setting, f"{error}. Make them alike in `map`, or give a `collate`") from None
-        except Exception as error:
+        except FAILURES as error:
             raise RowFailure(0, setting, described(error)) from error
         if not isinstance(batch, Mapping):
             raise HeadraceError(f"{setting} returned {type(batch).__name__}. Have it return a dict of those values.")

@@ -10,12 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from headrace.errors import HeadraceError, first_line
 from headrace.samples.kept_columns import objects
-
-
-def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")  # if it has not been imported, there are no tensors
-    return torch is not None and isinstance(value, torch.Tensor)
+from headrace.samples.results import is_tensor
 
 
 def tensor_as_array(value: Any) -> Any:
@@ -74,7 +71,13 @@ class _Pickler(TensorsAsArrays, pickle.Pickler):
 
 def pickled(value: Any, pickler: Any = _Pickler, **options: Any) -> bytes:
     """As `pickle.dumps` at protocol 5, in which the memory of arrays and tensors may travel apart."""
-    pickler(sink := io.BytesIO(), protocol=5, **options).dump(value)
+    try:
+        pickler(sink := io.BytesIO(), protocol=5, **options).dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise HeadraceError(
+            f"A batch cannot leave its worker: {first_line(error).rstrip('.')}. Have `map`, `collate` and batch_steps "
+            "return values that can be pickled, and define their classes at the top of a module."
+        ) from error
     return sink.getvalue()
 
 

@@ -1,5 +1,6 @@
 """The field of supervised fine-tuning: whole examples packed into sequences, with labels on the responses only."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -17,9 +18,11 @@ from headrace.samples.base import IGNORED, Batch, Runs, SplitTable
 from headrace.samples.rows import Rows
 from headrace.text import chat
 
+_MEDIA = re.compile("image|audio|video")
+
 
 class _Example(NamedTuple):
-    """A bad row has only a `flaw`, and stands for one token."""
+    """A bad row has a `flaw`. If it has no tokens, it stands for one."""
 
     ids: list[int] = [0]
     labels: list[int] = [IGNORED]
@@ -89,7 +92,15 @@ class Examples(PackedTokens):
             ids, is_response = chat.encode(self.vocabulary, self.encoder, messages)
         except BadRow as flaw:
             return _Example(flaw=str(flaw))
-        return _Example(ids.tolist(), np.where(is_response, ids, IGNORED).tolist())
+        return _Example(ids.tolist(), np.where(is_response, ids, IGNORED).tolist(), self._lost_media(messages or []))
+
+    def _lost_media(self, messages: list[Any]) -> str | None:
+        """The template would put a placeholder for a part that is no text, and the model would get nothing for it."""
+        parts = [part for own in messages if isinstance(own["content"], list) for part in own["content"]]
+        kinds = [str(part.get("type")) for part in parts if isinstance(part, dict)]
+        if kind := next((kind for kind in kinds if _MEDIA.search(kind)), None):
+            return f"it has a part of type {kind}, but task=sft makes only tokens. Use task=raw with your `collate`"
+        return None
 
     def lengths(self, rows: Rows) -> np.ndarray:
         return np.array([len(example.ids) for example in self._examples(rows)])

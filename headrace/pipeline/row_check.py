@@ -1,5 +1,6 @@
 """Tries every row of a split, to find the bad ones before training does."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -21,6 +22,7 @@ _SLICE_ROWS = 256
 def _check_group(groups: list[tuple[Split, int]], storage: Storage, number: int, isolate: bool) -> list[BadRowRecord]:
     """The work of the table job: makes a sample of every row in `groups[number]`, and returns the bad rows."""
     split, group = groups[number]
+    split = replace(split, sample_map=split.sample_map and split.sample_map.careful())
     table, bad_rows = Source(split.index, storage).read_stored(group), []
     make = partial(make_isolated, split.make_stored, allowed=_SLICE_ROWS) if isolate else split.make_stored
     for start in range(0, table.num_rows, _SLICE_ROWS):

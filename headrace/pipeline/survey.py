@@ -29,7 +29,7 @@ from headrace.pipeline.lengths import cache_of_lengths, in_turn
 from headrace.progress_bar import bar
 from headrace.samples import made_columns
 from headrace.samples.prepare import Prepare
-from headrace.tables.prepared import build_prepare
+from headrace.tables.prepared import build_prepare, witnessed
 from headrace.tables.task_columns import task_class
 
 _VERSION = 1  # of what is cached; part of its key
@@ -46,14 +46,14 @@ def surveyed(
     """
     if not settings.prepare:
         return table
-    prepare, index = build_prepare(settings, selection), table.index
+    prepare, index = witnessed(build_prepare(settings, selection), table.index, storage), table.index
     needs_labels = selection.label and (counts_all or not settings.data.classes)
     is_whole = bool(needs_labels or task_class(settings).packs_rows or settings.snapshot.enabled)
     by_group = _survey(settings, storage, index, prepare, is_whole=is_whole)
     found = joined(index, by_group)
     if not found.good_rows:
         raise HeadraceError(f"prepare finds every row bad that it was tried on, the first since {found.first_bad}.")
-    unknown = [name for name, own in found.fields.items() if name in found.made - found.passed and _is_empty(own.type)]
+    unknown = [name for name, own in found.fields.items() if name in found.made - found.passed and _has_gap(own.type)]
     if not is_whole and set(unknown).difference(prepare.if_present):
         by_group = _survey(settings, storage, index, prepare, is_whole=True)
         found = joined(index, by_group)
@@ -72,6 +72,11 @@ def surveyed(
 
 def _is_empty(kind: pa.DataType) -> bool:
     return kind == pa.null() or (is_list(kind) and _is_empty(kind.value_type))
+
+
+def _has_gap(kind: pa.DataType) -> bool:
+    """Whether some part of a column has held only nulls, so that its type is unknown."""
+    return kind == pa.null() or any(_has_gap(kind.field(n).type) for n in range(kind.num_fields))
 
 
 def _settled(name: str, found: Findings, stored: Index, prepare: Prepare) -> pa.Field:

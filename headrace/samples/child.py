@@ -1,11 +1,14 @@
 """Tries the user's code in a forked child, so that it leaves nothing open in the process that forks the workers."""
 
+import fcntl
 import os
 import pickle
 import signal
+import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 from headrace import forks
@@ -14,10 +17,26 @@ from headrace.samples.threads import limit_library_threads
 Result = TypeVar("Result")
 
 _SECONDS = 60
+_OPEN_FILES = Path("/proc/self/fd")
 
 
 class ChildDied(Exception):
     """The child crashed, or ran out of time, before it had a result."""
+
+
+def unshare_file_offsets() -> None:
+    """Opens anew, on Linux, the files that a forked child has inherited for reading. Call it right after the fork.
+
+    All processes would otherwise share one offset in each, so that one's `seek` would move another's `read`.
+    """
+    for path in list(_OPEN_FILES.iterdir()) if _OPEN_FILES.is_dir() else ():
+        with suppress(OSError):  # such as for the listing's own descriptor, which is closed by now
+            flags = fcntl.fcntl(number := int(path.name), fcntl.F_GETFL)
+            if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG(os.fstat(number).st_mode):
+                offset = os.lseek(number, 0, os.SEEK_CUR)
+                with path.open("rb", buffering=0) as own:
+                    own.seek(offset)
+                    os.dup2(own.fileno(), number, os.get_inheritable(number))
 
 
 def exit_code_in_child(function: Callable[[], object], seconds: int = _SECONDS) -> int:
@@ -29,6 +48,7 @@ def exit_code_in_child(function: Callable[[], object], seconds: int = _SECONDS) 
             signal.signal(signal_number, signal.SIG_DFL)
         signal.alarm(seconds)
         with suppress(BaseException):
+            unshare_file_offsets()
             function()
         os._exit(0)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

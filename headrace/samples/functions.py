@@ -7,6 +7,8 @@ from headrace.errors import BadRow
 from headrace.imports import application
 from headrace.transforms.base import Transform
 
+FAILURES = (Exception, SystemExit)  # of a user's function; in a worker, `sys.exit` would pass for a crash
+
 # What decoders raise for a damaged cell. They are known by name, so that none need be imported.
 _DECODING_ERRORS = {
     *("PIL.UnidentifiedImageError", "PIL.Image.DecompressionBombError", "av.error.InvalidDataError"),
@@ -34,7 +36,7 @@ class SampleFunctions:
     in_numpy: bool = False
 
 
-def why_bad(error: Exception) -> str | None:
+def why_bad(error: BaseException) -> str | None:
     """The reason why a row is bad, if this error of the user's function says that it is, and otherwise None."""
     if isinstance(error, BadRow):
         return str(error)
@@ -51,11 +53,11 @@ def why_bad(error: Exception) -> str | None:
     return None
 
 
-def described(error: Exception) -> str:
+def described(error: BaseException) -> str:
     """An error of the user's function, with the last line of the user's own that it passed through."""
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not application.is_own_file(frame.filename)
     ]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     where = f", at line {own[-1].lineno} of {own[-1].filename}" if own else ""
-    return f"{type(error).__name__}: {str(error).rstrip('.')}{where}"
+    return f"{type(error).__name__}: {str(error).rstrip('.')}".removesuffix(": ") + where

@@ -23,9 +23,10 @@ from headrace.lake.tensors import layout_of
 from headrace.samples import made_columns, row_dicts
 from headrace.samples.base import RowFailure
 from headrace.samples.child import ChildDied, result_in_child
-from headrace.samples.functions import described, why_bad
+from headrace.samples.functions import FAILURES, described, why_bad
 from headrace.samples.global_random import generators_restored, seed_generators, seeded_libraries
 from headrace.samples.kept_columns import KeptColumns, objects
+from headrace.samples.results import Results
 from headrace.samples.rows import BAD, Rows
 from headrace.transforms.base import Transform
 
@@ -55,6 +56,7 @@ class Prepare:
     passes_values: bool  # whether the kept values go to `map` as they are, and so need no Arrow column
     label: str | None = None  # the column of classes
     classes: Sequence[Label] = ()  # as that holds them, once they are known
+    witness: str = ""  # a digest of its results for a few rows, which also shows changes that no fingerprint covers
 
     def needs_column(self, name: str) -> bool:
         return not self.passes_values or name in self.read or name in self.if_present
@@ -62,7 +64,8 @@ class Prepare:
     def recipe(self, index: Index) -> list[Any]:
         """All that the prepared rows depend on besides the stored ones."""
         stored = [(field.name, str(field.type)) for field in index.as_stored.schema]
-        return [self.function.fingerprint, stored, self.read, self.if_present, sorted(self.images), self.data.keep]
+        taken = [self.read, self.if_present, sorted(self.images), self.data.keep]
+        return [self.function.fingerprint, self.witness, stored, *taken]
 
     def each(self, index: Index, rows: Rows, skipped: Mapping[int, str] = {}, seed: int = 0) -> list[Prepared]:
         """Calls the function on each row but the `skipped`, which are bad. Raises `RowFailure`.
@@ -75,7 +78,7 @@ class Prepare:
         # The function may change a list or a dict in place, so its results are compared with a second copy.
         stored = given | self._cells([f for f in schema if f.name not in given or self._may_be_compared(f)], rows)
         images = self.images - {field.name for field in schema if layout_of(field)}  # tensors stay tensors
-        results = []
+        results, returned = [], Results()
         with generators_restored():
             for place in range(len(rows)):
                 if place in skipped:
@@ -83,9 +86,9 @@ class Prepare:
                     continue
                 seed_generators(seed and seed + place)
                 try:
-                    result = self.function({name: cells[place] for name, cells in given.items()})
+                    result = returned.kept(self.function({name: cells[place] for name, cells in given.items()}))
                     results.append(self._taken(result, {name: cells[place] for name, cells in stored.items()}, images))
-                except Exception as error:
+                except FAILURES as error:
                     if (reason := why_bad(error)) is None:
                         cause = str(error) if isinstance(error, _Misuse) else described(error)
                         raise RowFailure(place, "prepare", cause) from error

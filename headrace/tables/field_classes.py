@@ -99,6 +99,8 @@ def _label_column(
 def _distinct(storage: Storage, index: Index) -> pa.Table:
     """The distinct values in an index's one column. If that is a Hugging Face ClassLabel, its field has the names."""
     key, column = repr(("labels", _VERSION, index.root, index.fingerprint())), index.schema[0].name
+    if index.is_prepared:
+        key += repr(index.prepare.recipe(index))
     if (cached := storage.cache.get(key)) is not None:
         return from_bytes(cached)
     reader, footers = Source(index, storage), Footers(column)

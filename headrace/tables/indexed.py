@@ -19,7 +19,7 @@ from headrace.lake.schema import unify
 from headrace.lake.storage import Storage
 from headrace.samples import classes as class_lists
 from headrace.tables.held_out import refuse_mixed_splits, without_validation_rows
-from headrace.tables.prepared import prepared_as_saved, stored_selections
+from headrace.tables.prepared import prepared_as_saved, stored_selections, witnessed
 from headrace.tables.task_columns import kept_fields, selections, task_class
 
 Splits = list[IndexedTable]  # of one table: training, then validation if there is any
@@ -152,7 +152,8 @@ def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> 
         tell = selection.path not in checked_paths and not settings.data.refresh  # both splits may be one table's
         trains = not indexes and not settings.data.refresh  # which drops deleted rows at the next epoch
         stored = check_unchanged(storage, index.as_stored, selection, tell_of_new_files=tell, is_trained_on=trains)
-        indexes.append(prepared_as_saved(stored, index, settings, selection))
+        own = prepared_as_saved(stored, index, settings, selection)
+        indexes.append(replace(own, prepare=witnessed(own.prepare, own, storage)) if own.is_prepared else own)
         checked_paths.add(selection.path)
     if not settings.data.val_fraction and (shared := shared_rows(indexes[0], indexes[1:])):
         raise HeadraceError(

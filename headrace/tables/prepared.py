@@ -1,15 +1,26 @@
 """How a table is indexed for `prepare`: with all its columns, of which the function's results decide the task's."""
 
+from contextlib import suppress
 from dataclasses import replace
+
+import numpy as np
 
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import build_transform
 from headrace.errors import HeadraceError
-from headrace.fields import Image
+from headrace.fields import Image, ImageWithMask
 from headrace.lake.index import Index
 from headrace.lake.selection import Selection
+from headrace.lake.source import Source
+from headrace.lake.storage import Storage
+from headrace.samples.base import RowFailure
+from headrace.samples.child import ChildDied, result_in_child
 from headrace.samples.prepare import Prepare
+from headrace.samples.rows import Rows
 from headrace.tables.task_columns import columns_read, selections, task_class
+from headrace.transforms.fingerprint import fingerprint
+
+_WITNESS_ROWS = 32
 
 
 def as_stored(settings: PipelineSettings, selection: Selection) -> Selection:
@@ -40,6 +51,7 @@ def build_prepare(settings: PipelineSettings, selection: Selection) -> Prepare:
     _ = function.fingerprint  # before any call can change it
     fields = [field.with_columns(data.columns) for field in task_class(settings).fields.values()]
     images = {field.column for field in fields if isinstance(field, Image)}
+    images |= {field.mask for field in fields if isinstance(field, ImageWithMask)}
     images |= {column for role, column in columns_read(settings).items() if role in ("image", "mask")}
     fixed = {selection.weight: "sampling.weight", selection.label if selection.balance else None: "sampling.balance"}
     has_map = settings.map or settings.val_map or settings.collate
@@ -54,6 +66,19 @@ def build_prepare(settings: PipelineSettings, selection: Selection) -> Prepare:
         passes_values=bool(has_map) and data.nulls == "objects" and not settings.snapshot.enabled,
         label=selection.label,
     )
+
+
+def witnessed(prepare: Prepare, index: Index, storage: Storage) -> Prepare:
+    """Adds the `witness`, so that cached results are not used after a change to a file that the function reads."""
+    stored = Rows.of(Source(index, storage).read_stored(0))
+    rows = stored.take(np.linspace(0, len(stored) - 1, min(len(stored), _WITNESS_ROWS)).astype(np.int64))
+
+    def digest() -> str:
+        return fingerprint([[sorted(row.values), row.made, not row.bad] for row in prepare.each(index, rows)])
+
+    with suppress(RowFailure, ChildDied):  # whoever meets that row next will say why
+        return replace(prepare, witness=result_in_child(digest))
+    return prepare
 
 
 def prepared_as_saved(stored: Index, saved: Index, settings: PipelineSettings, selection: Selection) -> Index:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.batching.values import as_array, is_tensor, tensor_as_array
+from headrace.batching.values import as_array, tensor_as_array
 from headrace.fields import FieldSamples
 from headrace.samples.base import Batch, Context
 from headrace.samples.functions import SampleFunctions
 from headrace.samples.kept_columns import objects
+from headrace.samples.results import is_tensor
 from headrace.transforms.base import Transform
 
 Sample = dict[str, Any]

@@ -21,9 +21,11 @@ from torchvision.transforms import v2
 
 import headrace
 from headrace import fields
-from headrace.batching.collation import collated
+from headrace.batching.collation import Uneven, collated
 from headrace.errors import HeadraceError
 from headrace.loader.device import as_tensors
+from headrace.pipeline.row_check import find_bad_rows
+from headrace.samples.child import result_in_child
 from tests.support.tables import assert_same, encode, epoch, joined, pixels, write
 
 ROWS = 22
@@ -170,6 +172,65 @@ def test_draws_belong_to_the_sample_and_leave_the_callers_generators_alone(table
     assert_same({name: own.numpy() for name, own in list(pipe.loader(workers=2))[1].items()}, whole)
 
 
+_python_generator = random.Random(0)
+
+
+class KeepsGenerators:
+    of_the_class = np.random.RandomState(0)
+
+    def __init__(self):
+        self.listed, self.late = [np.random.default_rng(0), np.random.default_rng(0)], None
+
+    def __call__(self, _):
+        self.late = self.late or torch.Generator().manual_seed(0)
+        draws = [own.random() for own in (*self.listed, self.of_the_class, _python_generator)]
+        return {"draws": np.array([*draws, torch.rand(1, generator=self.late).item()])}
+
+
+@pytest.mark.parametrize("key", ["map", "collate", "batch_steps"])
+def test_generators_that_a_function_keeps_are_seeded_too(table, key):
+    function = KeepsGenerators()
+    pipe = load(table, "task=raw", "data.keep=[id]", **{key: [function] if key == "batch_steps" else function})
+    draws = [np.asarray(own["draws"]) for rank in (0, 1) for own in pipe.loader(workers=2, rank=rank, world_size=2)]
+    assert len(np.unique(draws)) == np.size(draws)
+    np.testing.assert_array_equal(pipe.batch(1, 0, 2)["draws"], draws[1])
+    state = _python_generator.getstate()
+    np.testing.assert_array_equal(pipe.batch(0, 0, 2)["draws"], draws[0])
+    assert _python_generator.getstate() == state
+
+
+@pytest.mark.parametrize("key", ["map", "collate", "batch_steps"])
+def test_a_function_may_fill_one_buffer_anew(table, key):
+    buffer = torch.zeros(1, dtype=torch.int64)
+
+    def refilled(given):
+        buffer[:] = int(np.ravel((given[0] if key == "collate" else given)["id"])[0])
+        return {"id": buffer}
+
+    function = {key: [refilled] if key == "batch_steps" else refilled}
+    pipe = in_order(table, "task=raw", "data.keep=[id]", "loader.batch_size=1", **function)
+    assert [batch["id"].item() for batch in pipe.loader(workers=1)] == list(range(ROWS))
+
+
+def test_numbers_of_several_types_are_collated_as_torch_would_or_else_exactly():
+    for values in ([np.float32(0.5), 0], [torch.tensor([1]), torch.tensor([0.5])]):
+        assert_alike(torch.from_numpy(collated(values, "x")), default_collate(values))
+    assert collated([2**63 + 1, 1], "x").tolist() == [2**63 + 1, 1]
+    with pytest.raises(Uneven, match="needs uint64"):
+        collated([2**63 + 1, -1], "x")
+
+
+def test_a_result_that_cannot_be_pickled_is_named(table):
+    with pytest.raises(HeadraceError, match=r"cannot leave its worker: cannot pickle 'generator'"):
+        list(load(table, collate=lambda samples: {"x": (own for own in samples)}).loader(workers=1))
+
+
+def test_trying_a_function_leaves_an_open_files_offset_alone(table):
+    with table.open("rb", buffering=0) as file:
+        file.seek(1)
+        assert result_in_child(lambda: file.read(3)) == file.read(3) == b"AR1"
+
+
 def test_a_library_that_the_function_imports_is_seeded_too(table):
     script = f"""
 import headrace
@@ -227,6 +288,34 @@ def test_an_error_names_the_row_and_the_line(table):
         list(in_order(table, map=lambda own: {"x": 1 / (own["id"] - 5)}).loader(workers=1))
     with pytest.raises(HeadraceError, match=r"collate failed on the batch that begins with row 8 of .*KeyError"):
         in_order(table, collate=lambda samples: samples[0]["none"]).batch(1)
+    with pytest.raises(HeadraceError, match=r"collate failed on row 5 of .*ZeroDiv"):
+        in_order(table, collate=lambda samples: {"x": [1 / (own["id"] - 5) for own in samples]}).batch(0)
+    with pytest.raises(HeadraceError, match=r"map failed on row 0 of .*SystemExit: 3"):
+        list(in_order(table, map=lambda _: sys.exit(3)).loader(workers=1))
+
+
+def opened(sample):
+    return {"image": Image.open(io.BytesIO(sample["cell"]))}
+
+
+def measured(samples):
+    return {"sums": [np.sum(own["image"]) for own in samples]}
+
+
+@pytest.mark.parametrize(
+    "functions",
+    [{"map": opened}, {"map": opened, "collate": measured}, {"collate": lambda own: measured(map(opened, own))}],
+    ids=["never decoded", "opened in map", "opened in collate"],
+)
+def test_an_image_that_fails_only_after_map_is_a_bad_row_too(tmp_path, functions, jobs_here):
+    cells = [encode(pixels(n))[: 700 if n in (0, 5) else None] for n in range(10)]
+    path = write(tmp_path / "0.parquet", {"cell": cells})
+    with pytest.raises(HeadraceError, match=r"Bad row 0 of .*cannot be decoded"):
+        in_order(path, **functions).batch(0)
+    pipe = in_order(path, "data.max_bad_rows=2", "engine=local", **functions)
+    row_ids = [batch["row_id"].tolist() for batch in pipe.loader(workers=1, pad=True)]
+    assert row_ids == [[1, 1, 2, 3, 4, 6, 6, 7], [8, 9, *[-1] * 6]]
+    assert [own.row for own in find_bad_rows(pipe)] == [0, 5]
 
 
 @pytest.mark.parametrize(

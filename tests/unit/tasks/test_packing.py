@@ -161,6 +161,15 @@ def test_a_chat_goes_through_the_template_and_each_assistants_turn_has_labels(tm
     assert [row.reason for row in pipe.bad_row_log.bad_rows.values()] == ["it has no message whose role is assistant"]
 
 
+def test_a_chat_does_not_lose_its_images_in_silence(tmp_path):
+    template = PLAIN.replace("m.content", "m.content[0].text or 'w2'")
+    typed = [f"text.tokenizer={save_tokenizer(tmp_path / 'chat', chat_template=template)}", "data.columns.messages=m"]
+    text, image = {"type": "text", "text": "w5"}, {"type": "image"}
+    chats = [[{"role": "user", "content": [own]}, {"role": "assistant", "content": [text]}] for own in (text, image)]
+    with pytest.raises(HeadraceError, match=r"Bad row 1 .* part of type image"):
+        packed({"m": chats}, *typed, task="sft").batch(0)
+
+
 def test_prompts_and_responses_as_text_and_the_mistakes_in_naming_them(tokenizer):
     columns, typed = {"q": ["w0 w1"], "response": ["w2"], "n": [1]}, f"text.tokenizer={tokenizer}"
     batch = packed(columns, typed, "data.columns.prompt=q", task="sft").batch(0)

@@ -306,6 +306,63 @@ def test_a_column_that_the_sample_leaves_empty_is_learned_from_all_rows(table, j
     assert np.nansum(epoch(pipe)["x"]) == 3.5
 
 
+def test_so_is_a_part_of_a_column(table, jobs_here, sampled):
+    pipe = load(table, "task=raw", prepare=lambda row: {"x": {"id": row["id"], "note": {13: "late"}.get(row["id"])}})
+    assert {"id": 13, "note": "late"} in list(epoch(pipe)["x"])
+
+
+def test_it_may_fill_one_buffer_anew(table, jobs_here):
+    buffer = np.zeros(2)
+
+    def refilled(row):
+        buffer[:] = row["id"]
+        return {"x": buffer}
+
+    made = epoch(load(table, "task=raw", "data.keep=[id,x]", prepare=refilled))
+    assert made["x"][:, 0].tolist() == made["id"].tolist()
+
+
+@pytest.mark.parametrize("more", [[], ["snapshot.enabled=true"]])
+def test_nothing_cached_outlives_a_file_that_it_reads(table, tmp_path, more, jobs_here):
+    def looked_up(row):
+        names = (tmp_path / "names").read_text()
+        return {"label": names[row["id"] % 2], "age": names[row["id"] % 3]}
+
+    for names in ("abc", "fed"):
+        (tmp_path / "names").write_text(names)
+        pipe = load(table, *more, prepare=looked_up, fields={"label": fields.Label(), "age": fields.Label()})
+        assert (pipe.classes, pipe.classes_of("age")) == (sorted(names[:2]), sorted(names))
+        batch = pipe.batch(0)
+        assert [pipe.classes_of("age")[own] for own in batch["age"]] == [names[own % 3] for own in batch["row_id"]]
+
+
+def as_pair(row):
+    labels = {"label": row["path"][:3], "age": "old" if row["id"] == 13 else "young"}
+    return {"chosen": row["title"] + row["body"], "rejected": row["body"], **labels}
+
+
+@pytest.mark.parametrize("more", [[], ["text.bucket=true", "snapshot.enabled=true"]])
+def test_several_fields_of_a_kind_read_its_columns_in_every_source(table, more, jobs_here):
+    chosen = {"label": fields.Label(), "age": fields.Label(), "chosen": fields.Text(), "rejected": fields.Text()}
+
+    def pipe(path, **settings):
+        sources = {"sources": {"a": {"path": str(path)}, "b": {"path": str(path), "filter": "id < 8"}}}
+        typed = ["loader.batch_size=8", "engine=local", *IDS, *more]
+        return headrace.load(*typed, data=sources, fields=chosen, **settings)
+
+    ours = pipe(table, prepare=as_pair)
+    assert ours.classes_of("age") == ["old", "young"]
+    assert_same_batches(ours, pipe(beforehand(table, as_pair)))
+
+
+def test_the_mask_of_a_named_field_may_be_pillows(table, jobs_here):
+    def with_mask(row):
+        return {"parts": Image.new("L", (20, 16), row["id"] % 3)}
+
+    batch = load(table, prepare=with_mask, fields={"photo": fields.ImageWithMask(mask="parts", image_size=8)}).batch(0)
+    assert batch["photo_mask"][:, 4, 4].tolist() == (batch["row_id"] % 3).tolist()
+
+
 def test_pinned_classes_spare_the_pass_and_stop_at_another_label(table, jobs_here, sampled):
     def relabelled(row):
         return as_text(row) | ({"label": "fox"} if row["id"] == 13 else {})
