@@ -21,6 +21,7 @@ from headrace.images.framing import OwnTransform
 from headrace.images.libraries import origin
 from headrace.order.draws import derive
 from headrace.samples.global_random import generators_restored, lend_to_albumentations, seed_generators
+from headrace.samples.held_generators import HeldGenerators
 from headrace.transforms.base import Transform
 
 
@@ -48,6 +49,7 @@ class PerImageTransforms:
         self.seconds = [0.0] * len(targets)  # that each has taken so far
         # A user's callable may draw from the global generators.
         self._seeds_globals = any(origin.albumentations_name(target) is None for target in walk(targets))
+        self._held = HeldGenerators()
 
     def __call__(self, image: np.ndarray, key: int) -> np.ndarray:
         """Transforms a copy of an image."""
@@ -60,8 +62,12 @@ class PerImageTransforms:
         Call it within `generators_restored`, since it may seed the global generators.
         Raises ValueError, naming the transform that failed.
         """
-        if self._seeds_globals:
-            seed_generators(key)
+        if not self._seeds_globals:
+            return self._apply(sample, key, annotations)
+        seed_generators(key)
+        return self._held.run(self._transforms, lambda own: self._apply(own, key, annotations), sample, key)
+
+    def _apply(self, sample: Sample, key: int, annotations: Annotations | None) -> Sample:
         call = Call(np.random.default_rng(key), random.Random(key), annotations)
         for number, (name, transform) in enumerate(zip(self.names, self._transforms, strict=True)):
             began = time.perf_counter()

@@ -30,6 +30,7 @@ from headrace.local.channel import Channel, not_inherited
 from headrace.local.row_store import HostGone
 from headrace.local.shared_arrays import Borrower, Lender, Packed
 from headrace.samples import buffers, stage_clock
+from headrace.samples.child import unshare_file_offsets
 from headrace.samples.threads import limit_library_threads
 
 log = logging.getLogger("headrace")
@@ -150,6 +151,7 @@ def _be_worker(make_work: Callable[[], Work], channel: Channel, parent: int) -> 
             signal.signal(number, signal.SIG_IGN)
         gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
         in_background(_exit_when_orphaned, parent)
+        unshare_file_offsets()
         limit_library_threads(1)
         buffers.keep_freed_memory()
         stage_clock.collect()  # discards what the parent had timed

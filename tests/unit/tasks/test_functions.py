@@ -7,6 +7,7 @@ import pickle
 import random
 import subprocess
 import sys
+import time
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 
@@ -199,6 +200,15 @@ def test_generators_that_a_function_keeps_are_seeded_too(table, key):
     assert _python_generator.getstate() == state
 
 
+def test_a_generator_that_a_transform_keeps_is_seeded_too(table):
+    own = np.random.default_rng(0)
+    noise = fields.Image([lambda image: own.integers(256, size=(4, 4, 3), dtype=np.uint8)], column="photo")
+    pipe = load(table, fields={"image": noise})
+    images = [batch["image"] for rank in (0, 1) for batch in pipe.loader("cpu", False, 2, rank, 2)]
+    assert len(np.unique(torch.cat(images), axis=0)) == 16
+    np.testing.assert_array_equal(pipe.batch(1)["image"], torch.cat(images[1::2]))
+
+
 @pytest.mark.parametrize("key", ["map", "collate", "batch_steps"])
 def test_a_function_may_fill_one_buffer_anew(table, key):
     buffer = torch.zeros(1, dtype=torch.int64)
@@ -229,6 +239,19 @@ def test_trying_a_function_leaves_an_open_files_offset_alone(table):
     with table.open("rb", buffering=0) as file:
         file.seek(1)
         assert result_in_child(lambda: file.read(3)) == file.read(3) == b"AR1"
+
+
+def test_workers_have_their_own_offsets_in_a_file_that_was_open_before_them(table, tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(range(ROWS)))
+    with (tmp_path / "bytes").open("rb", buffering=0) as file:
+
+        def read(row):
+            file.seek(row["id"])
+            time.sleep(0.005)  # in which the other worker seeks
+            return row | {"read": ord(file.read(1))}
+
+        for batch in load(table, "data.keep=[id]", "loader.ticket_steps=1", map=read).loader(workers=2):
+            assert torch.equal(batch["read"], batch["id"])
 
 
 def test_a_library_that_the_function_imports_is_seeded_too(table):
