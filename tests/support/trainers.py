@@ -337,12 +337,15 @@ def on_two_ranks(folder, names):
         torch.distributed.barrier()
         found[name, "resumed"] = our_outcome(name, short, out, resume=str(out / "checkpoint-2"))
         found[name, "stand-in"] = our_outcome(name, folder / "stand-in", out)
+        found[name, "whole"] = []
+        if name == "boxes":  # which the stock class cannot gather, since their numbers differ between the ranks
+            continue
         for pools in (True, False) if name in ("token classes", "next tokens") else (True,):
             given = name, folder / "whole", out
             runs = [run(*given, average_tokens_across_devices=pools) for run in (our_outcome, stock_outcome)]
-            found.setdefault((name, "whole"), []).append(runs)
+            found[name, "whole"].append(runs)
     with mock.patch.object(transformers.Trainer, "get_tp_size", return_value=2):  # whole copies act as shards would
-        for name in {"classes", "next tokens"} & {*names}:
+        for name in sorted({"classes", "next tokens"} & {*names}):
             found[name, "replicas"] = our_outcome(name, folder / "stand-in", folder / "two")
     torch.save(found, folder / f"rank-{torch.distributed.get_rank()}.pt")
     torch.distributed.destroy_process_group()
