@@ -156,7 +156,8 @@ class Case:
 
     def collate(self, folder):
         if isinstance(self.collator, str):
-            return getattr(transformers, self.collator)(tokenizer_in(folder))
+            width = 12 if self.labels is span else None  # a span's softmax runs over the padding too
+            return getattr(transformers, self.collator)(tokenizer_in(folder), pad_to_multiple_of=width)
         return self.collator
 
     def pipe(self, folder, *overrides):
@@ -249,6 +250,8 @@ def trainer_for(case, folder, pipe, arguments, *, stock=False, **options):
     base = classes_of(case)[0]
     transformers.set_seed(0)
     options = {"model": case.model(), "compute_metrics": sums, "processing_class": tokenizer_in(folder)} | options
+    if case.labels is answered:  # each rank pads to its own longest row, so logits for padding depend on the ranks
+        options["preprocess_logits_for_metrics"] = lambda out, labels: out.masked_fill(labels[..., None] < 0, -100)
     if case.base == "DPOTrainer":
         options["ref_model"] = case.model()
     if stock:
@@ -352,4 +355,6 @@ def on_two_ranks(folder, names):
 
 
 if __name__ == "__main__":
-    on_two_ranks(Path(sys.argv[1]), sys.argv[2:])
+    from tests.support import trainers  # a state names `map` and `collate` by their module
+
+    trainers.on_two_ranks(Path(sys.argv[1]), sys.argv[2:])

@@ -28,13 +28,14 @@ def only(outcome, names):
 
 
 @pytest.mark.parametrize("table", ["short", "stand-in"])
-def test_each_real_row_counts_once(launch, table, tmp_path):
+def test_each_real_row_counts_once(launch, table, tmp_path, subtests):
     names, folder, ranks = launch
     for name in names:
         if not CASES[name].takes_means_of_tokens:
-            expected = stock_outcome(name, folder / table, tmp_path)
-            for found in ranks:
-                assert_close(only(found[name, table], expected), expected, name)
+            with subtests.test(name):
+                expected = stock_outcome(name, folder / table, tmp_path)
+                for found in ranks:
+                    assert_close(only(found[name, table], expected), expected, name)
 
 
 def test_whole_batches_give_what_the_stock_class_gives_on_two_ranks(launch):
