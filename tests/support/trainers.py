@@ -296,12 +296,15 @@ def outcome(trainer, resume=None):
 
 
 def stock_outcome(name, folder, out, *overrides, **arguments):
-    """For packed sequences, `eval_loss` is the stock class's with all the rows in one batch."""
+    """For packed sequences, `eval_loss` is the stock class's with all the rows in one batch.
+
+    So it is for `Seq2SeqTrainer`, which counts a short last batch as a full one.
+    """
     case = CASES[name]
     pipe = case.pipe(folder, *overrides)
     trainer = trainer_for(case, folder, pipe, arguments_of(case, out, **arguments), stock=True)
     found = outcome(trainer)
-    if "packed" in name:
+    if "packed" in name or name == "seq2seq":
         trainer.args.per_device_eval_batch_size = pipe.validation.num_samples
         found["eval_loss"] = trainer.evaluate()["eval_loss"]
     return found

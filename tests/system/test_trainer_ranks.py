@@ -23,8 +23,9 @@ def launch(request, tmp_path_factory):
     return names, folder, [torch.load(folder / f"rank-{rank}.pt", weights_only=False) for rank in range(2)]
 
 
-def only(outcome, names):
-    return {name: outcome[name] for name in names}
+def only(outcome, names, case=None):
+    """On rows of differing lengths, TRL's `eval_loss` is a mean of each rank's mean, and so depends on the ranks."""
+    return {name: outcome[name] for name in names if (case, name) != ("sft collated", "eval_loss")}
 
 
 @pytest.mark.parametrize("table", ["short", "stand-in"])
@@ -35,7 +36,7 @@ def test_each_real_row_counts_once(launch, table, tmp_path, subtests):
             with subtests.test(name):
                 expected = stock_outcome(name, folder / table, tmp_path)
                 for found in ranks:
-                    assert_close(only(found[name, table], expected), expected, name)
+                    assert_close(only(found[name, table], expected, name), only(expected, expected, name), name)
 
 
 def test_whole_batches_give_what_the_stock_class_gives_on_two_ranks(launch):
@@ -53,7 +54,7 @@ def test_a_resume_in_mid_epoch_goes_on_alike_on_two_ranks_or_one(launch, tmp_pat
             resumes.append(our_outcome(name, folder / "short", tmp_path, resume=f"{folder}/two/{name}/checkpoint-2"))
         compared = (*TRAINING, "eval_loss")
         for resumed in resumes:
-            assert_close(only(resumed, compared), only(ranks[0][name, "short"], compared), name)
+            assert_close(only(resumed, compared, name), only(ranks[0][name, "short"], compared, name), name)
 
 
 @pytest.mark.parametrize("launch", ["some"], indirect=True)
