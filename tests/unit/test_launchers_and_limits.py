@@ -28,6 +28,11 @@ def launch(monkeypatch, variables):
         ("SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 PMIX_RANK=2", 1, 2),
         ("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 RANK=2 WORLD_SIZE=4", 2, 2),
         ("SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=1 PMI_RANK=2 PMI_SIZE=4 WORLD_SIZE=4", 1, 1),
+        ("HOROVOD_RANK=2 HOROVOD_SIZE=4 HOROVOD_LOCAL_SIZE=2", 2, 2),
+        ("JSM_NAMESPACE_RANK=2 JSM_NAMESPACE_SIZE=4", 4, 1),
+        (f"{ONE_TASK} FLUX_TASK_RANK=2 FLUX_JOB_SIZE=4", 4, 1),
+        ("RANK=2 WORLD_SIZE=4 LOCAL_WORLD_SIZE= SLURM_STEP_NUM_NODES=", 4, 1),
+        ("RANK=2 WORLD_SIZE=4 PMI_RANK=2 PMI_SIZE=4 MPI_LOCALNRANKS=1 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4", 1, 4),
         ("PALS_RANKID=2 PALS_LOCAL_SIZE=2 PMI_RANK=2 PMI_SIZE=4", 2, 2),
         (f"OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=1 {TORCHRUN}", 2, 2),
         (f"SLURM_PROCID=7 SLURM_STEP_NUM_TASKS=8 {TORCHRUN}", 2, 2),
@@ -57,6 +62,13 @@ def test_the_innermost_launcher_decides(monkeypatch, variables, ranks_sharing_co
 def test_a_rank_that_others_may_have_too_is_refused(monkeypatch, variables, sign):
     launch(monkeypatch, variables)
     with pytest.raises(HeadraceError, match=f"{sign} tells of more processes"):
+        launcher.current_world()
+
+
+@pytest.mark.parametrize("own", ["SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", "PMI_RANK=1 PMI_SIZE=2"])
+def test_a_rank_that_the_job_script_gave_to_all_is_refused(monkeypatch, own):
+    launch(monkeypatch, f"RANK=0 WORLD_SIZE=2 {own}")
+    with pytest.raises(HeadraceError, match=f"RANK=0, but {own.split()[0]}"):
         launcher.current_world()
 
 
