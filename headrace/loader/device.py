@@ -47,7 +47,7 @@ def _to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
         if array.dtype.kind != "f" or not tensor.data_ptr() % _ALIGNMENT:
             return tensor
     dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
-    staged = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    staged = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     staged.numpy()[...] = array
     return staged.to(device, non_blocking=True)
 

@@ -16,10 +16,11 @@ from headrace.batching.bad_rows import BadRowLog, BadRowRecord
 from headrace.batching.split import Split
 from headrace.engine import local_engine
 from headrace.errors import HeadraceError
+from headrace.loader.arguments import checked_device, checked_integer, checked_names
 from headrace.loader.device import Tensors
 from headrace.loader.gpus import why_unusable
 from headrace.loader.host import Batches, Host
-from headrace.loader.running import Running
+from headrace.loader.running import Running, explain_exit
 from headrace.loader.stand_in import DataLoaderStandIn
 from headrace.loader.stock_trainer import refuse_stock_trainer
 from headrace.local import launcher
@@ -51,18 +52,19 @@ class Loader(DataLoaderStandIn):
         pad: bool = False,
         as_tuple: Sequence[str] | None = None,
     ) -> None:
-        if workers != "auto" and not (isinstance(workers, int) and workers > 0):
+        if workers != "auto" and (workers := checked_integer("workers", workers)) < 1:
             raise HeadraceError(f'workers={workers!r} must be "auto" or at least 1. pipe.batch(step) uses none.')
         if not isinstance(normalize, bool):
             raise HeadraceError("normalize is True or False. For another mean and std, end `augment` with a Normalize.")
         self.pipe = pipe  # after `load_state_dict`, the pipeline on the files that the state pins
-        self._device = None if device is None else _checked_device(device)
+        self._device = None if device is None else checked_device(device)
         self._host, self._was_measured = Host(), False
         self._normalize, self._workers, self._pad = normalize, workers, pad
-        self._as_tuple = None if as_tuple is None else _checked_names(as_tuple)
-        self._rank, self._world_size = rank, world_size
-        if rank is not None and world_size is not None:
-            pipe.split.batcher.check_rank(rank, world_size)
+        self._as_tuple = None if as_tuple is None else checked_names(as_tuple)
+        self._rank = None if rank is None else checked_integer("rank", rank)
+        self._world_size = None if world_size is None else checked_integer("world_size", world_size)
+        if self._world_size is not None:
+            pipe.split.batcher.check_rank(self._rank or 0, self._world_size)
         self._step = 0  # of the next batch
         self._restored_step = 0  # where `load_state_dict` put the loader, until that epoch has been left
         self._stays_at_end = False  # whether the next loop is empty, because the restored epoch was finished
@@ -88,8 +90,10 @@ class Loader(DataLoaderStandIn):
 
     def _batches(self) -> Batches:
         # A batch of one row of padding only keeps a rank in step with the others, if there are any.
-        is_alone = self._world().size == 1 or not self._host.keeps_in_step
+        is_alone = (world := self._world()).size == 1 or not self._host.keeps_in_step
         skips_padding = is_alone and not (self._pad or self.pipe.split.training)
+        if self._running and self._running.stream.world != world:  # a process group has begun or ended
+            self.close()
         steps_left = self._begin_loop()
         loop = self._loop = object()
         try:
@@ -107,6 +111,9 @@ class Loader(DataLoaderStandIn):
                         f"Another loop, or set_epoch, has moved this loader while a loop over it had {steps_left} "
                         "batches to go. Give each loop its own pipe.loader(), or look at a batch with pipe.batch(step)."
                     )
+        except Exception:
+            explain_exit()
+            raise
         finally:
             if self._loop is loop:
                 self._loop = None
@@ -140,7 +147,7 @@ class Loader(DataLoaderStandIn):
 
     def set_epoch(self, epoch: int) -> None:
         """Moves to the start of an epoch. For the epoch in which a loaded state was saved, that is the state's step."""
-        if epoch < 0:
+        if (epoch := checked_integer("epoch", epoch)) < 0:
             raise HeadraceError(f"There is no epoch {epoch}; epochs count from 0.")
         if not self.pipe.split.training:
             return
@@ -245,36 +252,26 @@ class Loader(DataLoaderStandIn):
             if device.type == "cuda" and (problem := why_unusable()):
                 raise HeadraceError(f"device={str(device)!r}: this machine {problem}")
             pipe, count = self.pipe, partial(_count_and_tell, self._bad_row_log)
-            engine, split = local_engine(pipe.settings, pipe.storage), self._split()
+            engine, world = local_engine(pipe.settings, pipe.storage), self._world()
             endless = replace(pipe.step_range(), start_step=step, stop_step=sys.maxsize)
-            stream = engine.open_stream([split], endless, self._world(), count_bad_rows=count, workers=self._workers)
+            splits = [self._split(world.size)]
+            stream = engine.open_stream(splits, endless, world, count_bad_rows=count, workers=self._workers)
             self._running = Running(stream, step, pipe, device, normalize=self._normalize)
         return self._running
 
-    def _split(self) -> Split:
+    def _split(self, ranks: int) -> Split:
         """The pipeline's split, with its last step as `pad` and the host want it."""
         split, last_step = replace(self.pipe.split, pads=self._pad), self._host.last_step
-        if self._pad or not last_step or self._world().size == 1:
+        if self._pad or ranks == 1 or not (last_step or _must_spread(split, ranks)):
             return split
         batcher = {field.name: getattr(split.batcher, field.name) for field in fields(split.batcher)}
-        return replace(split, batcher=Evened(**batcher, last_step=last_step))
+        return replace(split, batcher=Evened(**batcher, last_step=last_step or "spread"))
 
 
-def _checked_device(device: torch.device | str | int) -> torch.device:
-    try:
-        checked = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cpu")
-    except (RuntimeError, TypeError):
-        raise HeadraceError(f'device={device!r} is no device. Give one such as "cuda" or "cpu".') from None
-    if checked.type == "cuda" and (checked.index or 0) >= (gpus := torch.cuda.device_count()):
-        raise HeadraceError(f"device={device!r} is not here: Torch sees {gpus} GPU(s). Leave it out for the CPU.")
-    return checked
-
-
-def _checked_names(names: Sequence[str]) -> tuple[str, ...]:
-    is_list = isinstance(names, Sequence) and not isinstance(names, str)
-    if not (is_list and names and all(isinstance(name, str) for name in names)):
-        raise HeadraceError(f'as_tuple={names!r} must list names in the batch, as ("image", "label") does.')
-    return tuple(names)
+def _must_spread(split: Split, ranks: int) -> bool:
+    """Whether the last step's rows would miss a rank. In training they must suffice for two each, for batch norm."""
+    left, size = split.order.num_samples % split.batcher.batch_size, split.batcher.rank_batch_size(ranks)
+    return not split.batcher.drop_last and (2 * ranks if split.training else 2) <= left <= (ranks - 1) * size
 
 
 def _picked(names: tuple[str, ...], batch: Tensors) -> tuple[Any, ...]:

@@ -1,6 +1,8 @@
 """A loader's running stream, whose batches are being turned into tensors."""
 
 import os
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from itertools import starmap
@@ -10,6 +12,7 @@ import torch
 
 from headrace.batching.sample_map import are_pixels
 from headrace.batching.stage_times import STARVED_SHARE, data_verdict
+from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors, as_tensors, converted
 from headrace.loader.images import Normalizer
 from headrace.loader.normalizing import Floats, with_floats
@@ -20,6 +23,9 @@ from headrace.samples.base import Batch
 
 class Running:
     """A running stream whose batches are being turned into tensors, and the clock of the loop that takes them."""
+
+    # Python may close an open loop after it has emptied this module, so `is_ours` uses none of the module's names.
+    _current_pid, _is_finalizing = staticmethod(os.getpid), staticmethod(sys.is_finalizing)
 
     def __init__(self, stream: RankStream, step: int, pipe: Any, device: torch.device, *, normalize: bool) -> None:
         self.stream, self.step, self._settings, self._pid = stream, step, pipe.settings, os.getpid()
@@ -48,8 +54,8 @@ class Running:
         self._first_at = self._last_at = self._wait_seconds = 0.0
 
     def is_ours(self) -> bool:
-        """False in a forked child, which has a copy of this but none of its threads or workers."""
-        return self._pid == os.getpid()
+        """False in a forked child, which has none of its threads or workers, and once Python's exit has ended those."""
+        return self._pid == self._current_pid() and not self._is_finalizing()
 
     def take(self) -> Tensors:
         began = time.perf_counter()
@@ -66,3 +72,13 @@ class Running:
         share = self._wait_seconds / (self._last_at - self._first_at or 1)
         conclusion = data_verdict(stage_times, self._settings) if share > STARVED_SHARE else "Your loop sets the pace."
         return f"Your loop waited for data for {share:.0%} of its time.\n{stage_times}\n{conclusion}"
+
+
+def explain_exit() -> None:
+    """For a loop that has failed. If that is because Python's exit has ended the workers, raises the true cause."""
+    if threading._SHUTTING_DOWN:  # type: ignore[attr-defined]
+        if threading.current_thread().daemon:
+            raise SystemExit from None  # which ends a thread in silence
+        raise HeadraceError(
+            "A loader's workers end with the main thread, which has finished. Have it join the thread that trains."
+        ) from None

@@ -176,12 +176,12 @@ class _Host:
                 del channel, connection
 
     def _serve(self, channel: Channel) -> None:
-        try:
+        # An error that reached the thread's future would be a cycle, and keep the socket open until a collection.
+        with suppress(Exception):
             while True:
                 self._answer(channel, channel.receive())
-        finally:
-            channel.hang_up()
-            self._channels.discard(channel)
+        channel.hang_up()
+        self._channels.discard(channel)
 
     def _answer(self, channel: Channel, request: Any) -> None:
         """A request is the keys of some row groups with the worker's visit and rank, or None for the counters."""

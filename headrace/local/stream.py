@@ -90,7 +90,7 @@ class RankStream(Iterator[Batch]):
     ) -> None:
         machine.require_linux()
         splits[0].batcher.check_rank(*world)
-        self._timeout_seconds, self._splits, self._world = loader.timeout_seconds, splits, world
+        self._timeout_seconds, self._splits, self.world = loader.timeout_seconds, splits, world
         self._count_bad_rows, self._meanwhile = count_bad_rows, meanwhile
         if world.rank == 0 and splits[0].training:
             lane_advice.advise(splits[0].batcher, trainer_nodes=world.nodes())
@@ -154,7 +154,7 @@ class RankStream(Iterator[Batch]):
             try:
                 built, seconds = stalls.wait_for(
                     building,
-                    f"Rank {self._world.rank}",
+                    f"Rank {self.world.rank}",
                     self._name(ticket),
                     timeout_seconds=self._timeout_seconds,
                     cause=self._cause_of_wait,
@@ -192,9 +192,9 @@ class RankStream(Iterator[Batch]):
             self._seconds,
             self.store_counts(),
             orders=self._store.access_order.orders,
-            world_size=self._world.size,
+            world_size=self.world.size,
             nodes=1,
-            actors=self.workers * self._world.ranks_sharing_cores(),
+            actors=self.workers * self.world.ranks_sharing_cores(),
             ticket_steps=self.ticket_steps,
         )
 

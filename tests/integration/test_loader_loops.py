@@ -1,14 +1,19 @@
 """What a loop over a loader gets: whole passes, only real rows, and the right batches after a resume."""
 
+import gc
+import json
 from itertools import islice
 from operator import attrgetter
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import headrace
 from headrace.errors import HeadraceError
+from headrace.loader.device import as_tensors
+from tests.support.processes import wait_until
 from tests.support.tables import photo_table, photos, write
 
 
@@ -59,13 +64,76 @@ def test_the_last_batch_is_short_unless_padding_is_asked_for(tmp_path):
 
 
 def test_a_rank_with_no_real_row_still_takes_its_step(tmp_path):
-    pipe = numbers(tmp_path, "loader.drop_last=false", rows=19)
+    pipe = numbers(tmp_path, "loader.drop_last=false", rows=17)
 
     def last_batches(split):
         return [list(split.loader(workers=1, rank=rank, world_size=2))[2]["valid"].tolist() for rank in (0, 1)]
 
-    assert last_batches(pipe.validation) == [[True] * 3, [False]]
-    assert last_batches(pipe) == [[True] * 3, [False] * 4]
+    assert last_batches(pipe.validation) == [[True], [False]]
+    assert last_batches(pipe) == [[True], [False] * 4]
+
+
+@pytest.mark.parametrize(
+    ("training", "ranks", "left", "sizes"),
+    [
+        (False, 2, 2, [1, 1]),
+        (False, 2, 4, [2, 2]),
+        (False, 2, 5, [4, 1]),
+        (False, 4, 3, [1, 1, 1, 0]),
+        (False, 4, 6, [2, 2, 1, 1]),
+        (True, 2, 3, [3, 0]),
+        (True, 2, 4, [2, 2]),
+    ],
+)
+def test_the_last_rows_are_shared_before_a_rank_gets_a_stand_in(tmp_path, training, ranks, left, sizes):
+    pipe = numbers(tmp_path, "loader.drop_last=false", rows=8 + left)
+    split = pipe if training else pipe.validation
+    last = [list(split.loader(workers=1, rank=rank, world_size=ranks))[1] for rank in range(ranks)]
+    assert [batch["valid"].sum() for batch in last] == sizes
+    assert ids(batch for batch in last if batch["valid"].any()) == split.batch(1)["id"][:left].tolist()
+
+
+def test_each_loop_takes_the_rank_that_the_process_has_then(tmp_path, monkeypatch):
+    loader = numbers(tmp_path, rows=16).validation.loader(workers=1)
+    assert ids(loader) == list(range(16))
+    with monkeypatch.context() as launched:
+        launched.setenv("RANK", "1")
+        launched.setenv("WORLD_SIZE", "2")
+        assert ids(loader) == [4, 5, 6, 7, 12, 13, 14, 15]
+    assert ids(loader) == list(range(16))
+
+
+@pytest.mark.parametrize("kind", [np.int64, torch.tensor])
+def test_integers_of_numpy_and_torch_are_taken_and_stay_out_of_the_state(tmp_path, kind):
+    pipe = numbers(tmp_path)
+    loader = pipe.loader(workers=kind(1), rank=kind(1), world_size=kind(2))
+    loader.set_epoch(kind(1))
+    assert ids(islice(loader, 1)) == ids([pipe.batch(2, 1, 2)])
+    assert json.loads(json.dumps(loader.state_dict()))["step"] == 3
+    with pytest.raises(HeadraceError, match="rank='1' must be an integer"):
+        pipe.loader(rank="1", world_size=2)
+
+
+def test_batches_ignore_torchs_default_device():
+    read_only = np.frombuffer(b"abc", np.uint8)
+    with torch.device("meta"):
+        assert as_tensors({"x": read_only}, torch.device("cpu"))["x"].tolist() == [97, 98, 99]
+
+
+def test_closed_loops_leave_no_socket_for_the_garbage_collector(tmp_path):
+    loader, process = numbers(tmp_path, map=dict.copy).loader(workers=1), psutil.Process()
+    list(loader)
+    loader.close()
+    gc.collect()
+    gc.disable()  # as large training runs do
+    try:
+        before = process.num_fds()
+        for _ in range(3):
+            list(loader)
+            loader.close()
+        wait_until(lambda: process.num_fds() <= before, seconds=10)
+    finally:
+        gc.enable()
 
 
 def test_as_tuple_gives_the_named_entries_in_their_order(tmp_path, table):

@@ -21,8 +21,8 @@ from tests.support.tables import encode, pixels, write
 from tests.support.texts import PAD, SEP, WORDS, save_tokenizer
 
 BATCH, VOCABULARY = 8, len(WORDS) + 5
-# The rows of each table. At the end of the first, two ranks get 4 and 2; of the second, 3 and a stand-in.
-TABLES = {"short": (38, 14), "stand-in": (35, 11), "whole": (32, 16)}
+# The rows of each table. At the end of the first, two ranks get 4 and 2; of the second, one gets a stand-in.
+TABLES = {"short": (38, 14), "stand-in": (35, 9), "whole": (32, 16)}
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 

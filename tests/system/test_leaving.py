@@ -41,6 +41,36 @@ def test_a_script_with_open_iterators_ends_quietly_while_its_storage_hangs(table
         script.kill()
 
 
+ON_THREADS = """
+import sys, threading, time, headrace
+
+def forever(loader):
+    while True:
+        yield from loader
+
+def drain(stream):
+    for _ in stream:
+        pass
+
+pipe = headrace.load(sys.argv[1], "image_size=16", "loader.batch_size=8")
+streams = [forever(pipe.loader(workers=1)) for _ in range(3)]
+for stream in streams:
+    next(stream)
+threading.Thread(target=drain, args=streams[:1], name="fetches ahead", daemon=True).start()
+threading.Thread(target=drain, args=streams[1:2], name="trains").start()
+threading.Thread(target=time.sleep, args=[1]).start()
+time.kept = [streams.pop(), *sys.modules.values()]  # so that this loop is closed after the modules have been emptied
+"""
+
+
+@pytest.mark.slow
+def test_at_exit_only_a_thread_that_python_waits_for_hears_that_its_loop_has_ended(table):
+    argv = [sys.executable, "-c", ON_THREADS, f"data.path={table}"]
+    errors = subprocess.run(argv, capture_output=True, text=True, timeout=120, check=True).stderr
+    assert [line for line in errors.splitlines() if line.startswith("Exception")] == ["Exception in thread trains:"]
+    assert errors.endswith("Have it join the thread that trains.\n")
+
+
 NOTES_THE_END = """
 from torch.distributed import distributed_c10d as c10d
 

@@ -398,7 +398,7 @@ def test_no_function_sees_a_none_that_padding_made(table):
 
 
 def test_a_rank_without_a_real_row_gets_one_that_a_loss_can_take(table):
-    pipe = load(table, "task=text", "text.vocab_size=50", "data.columns.label=kind", "data.val_filter=id < 3")
+    pipe = load(table, "task=text", "text.vocab_size=50", "data.columns.label=kind", "data.val_filter=id < 1")
     (batch,) = pipe.validation.loader(rank=1, world_size=2)
     assert {name: value.tolist() for name, value in batch.items()} == {
         "row_id": [-1], "valid": [False], "label": [0], "input_ids": [[5]], "attention_mask": [[1]],
