@@ -81,6 +81,22 @@ def test_the_examples_of_ones_own_functions_run(table, tmp_path, tokenizer, monk
     assert batch_of("with_prepare.py", *typed, "text.max_length=6")["input_ids"].shape == (40, 6)
 
 
+def test_the_loop_that_fetches_ahead_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    example = re.search(r"# step_loop.py\n(.*?)```", (ROOT / "docs/loader.md").read_text(), re.DOTALL)[1]
+    path = write(tmp_path / "ids.parquet", {"text": [[n, n + 1, n + 2] for n in range(40)]})
+    monkeypatch.setattr("sys.argv", ["step_loop.py", f"data.path={path}", "text.max_length=5", "loader.batch_size=2"])
+    exec(example.replace("50304", "50"), whole := {})
+    exec(example.replace("50304", "50"), resumed := {})
+    assert (whole["first"], resumed["first"]) == (0, 20)
+    assert whole["model"][1].weight.equal(resumed["model"][1].weight)
+
+
+def test_examples_that_start_a_process_group_set_their_gpu_and_destroy_it():
+    manual = "".join(path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    examples = [code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "init_process_group" in code]
+    assert examples and all("set_device(" in code and "destroy_process_group()" in code for code in examples)
+
+
 def test_the_manuals_experiment_files_compose(tmp_path):
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     (tmp_path / "experiment").mkdir()
