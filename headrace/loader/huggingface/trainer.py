@@ -92,7 +92,7 @@ class Trainer(transformers.Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_checkpoint(Path(self.args.output_dir))
+            resume_from_checkpoint = _last_checkpoint(Path(self.args.output_dir or ""))
         if resume_from_checkpoint:
             self._resume(Path(resume_from_checkpoint))
         else:
