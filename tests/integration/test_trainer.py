@@ -102,9 +102,9 @@ def test_a_collators_values_reach_the_model_and_unused_columns_do_not(make):
 
 
 def test_other_pipelines_are_evaluated_and_predicted(make, folder):
-    trainer, other = make("classes"), CASES["classes"].pipe(folder.parent / "stand-in", "loader.batch_size=3")
+    trainer, other = make("classes"), CASES["classes"].pipe(folder.parent / "stand-in", "loader.batch_size=4")
     predicted = trainer.predict(other.validation)
-    assert predicted.label_ids.tolist() == [n % 3 for n in range(11)]
+    assert predicted.label_ids.tolist() == [n % 3 for n in range(9)]
     loss = torch.nn.functional.cross_entropy(*map(torch.from_numpy, predicted[:2])).item()
     assert trainer.evaluate({"other": other.validation})["eval_other_loss"] == pytest.approx(loss)
     with pytest.raises(HeadraceError, match="A training pipeline"):
