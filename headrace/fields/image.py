@@ -1,6 +1,7 @@
 """The field of an image for each row."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -35,7 +36,7 @@ from headrace.lake.index import Index
 from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys, derive
 from headrace.samples.base import Cost, Made, Normalization, RowFailure, SplitTable
-from headrace.samples.child import ChildDied, result_in_child
+from headrace.samples.child import ChildDied, ChildTimedOut, result_in_child
 from headrace.samples.rows import Rows
 from headrace.urls import redact_url
 
@@ -76,6 +77,7 @@ class Image(Field):
     snapshot_quality: int = setting("snapshot.quality", matters_if="has_snapshot")
     has_snapshot: bool = setting("snapshot.enabled", is_shared=True)
     max_bad_rows: int = setting("data.max_bad_rows", is_shared=True)
+    timeout_seconds: float = setting("loader.timeout_seconds", is_shared=True)
     path: Any = setting("data.path", is_shared=True)
     val_path: Any = setting("data.val_path", is_shared=True)
 
@@ -216,14 +218,17 @@ class Image(Field):
             )
             return (image.shape[0], image.shape[1]) if isinstance(image, np.ndarray) else str(image)
 
-        reason = ""
+        reason, seconds = "", math.ceil(self.timeout_seconds)
         for first, rows in table.read_in_order(1):
             try:
                 probe = partial(size_or_reason, rows)
-                outcome = result_in_child(probe) if augmenter.per_image_transforms else probe()
+                outcome = result_in_child(probe, seconds) if augmenter.per_image_transforms else probe()
                 if not isinstance(outcome, str):
                     return outcome
                 reason = reason or outcome
+            except ChildTimedOut as error:
+                cause = f"{error}. If that is to be expected, raise loader.timeout_seconds={self.timeout_seconds:g}"
+                raise RowFailure(0, "A transform", cause).located(table.index, np.array([first])) from None
             except ChildDied as error:
                 reason = reason or f"when it is transformed, {error}"
             except RowFailure as error:

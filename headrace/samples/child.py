@@ -1,11 +1,13 @@
 """Tries the user's code in a forked child, so that it leaves nothing open in the process that forks the workers."""
 
 import fcntl
+import logging
 import os
 import pickle
 import signal
 import stat
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,14 +16,20 @@ from typing import TypeVar
 from headrace import forks
 from headrace.samples.threads import limit_library_threads
 
+log = logging.getLogger("headrace")
 Result = TypeVar("Result")
 
-_SECONDS = 60
+_SECONDS, _NOTICE_SECONDS = 60, 90
+_NOTICE = f"A trial of your function or transform on a few rows has run for {_NOTICE_SECONDS} s. It is slow or stuck."
 _OPEN_FILES = Path("/proc/self/fd")
 
 
 class ChildDied(Exception):
     """The child crashed, or ran out of time, before it had a result."""
+
+
+class ChildTimedOut(ChildDied):
+    """It ran out of time."""
 
 
 def unshare_file_offsets() -> None:
@@ -51,7 +59,13 @@ def exit_code_in_child(function: Callable[[], object], seconds: int = _SECONDS) 
             unshare_file_offsets()
             function()
         os._exit(0)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    notice = threading.Timer(_NOTICE_SECONDS, log.warning, [_NOTICE])
+    notice.daemon = True
+    notice.start()
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    finally:
+        notice.cancel()
 
 
 def result_in_child(function: Callable[[], Result], seconds: int = _SECONDS) -> Result:
@@ -70,8 +84,10 @@ def result_in_child(function: Callable[[], Result], seconds: int = _SECONDS) -> 
         with suppress(ChildProcessError):  # the user's script may reap every child itself
             code = exit_code_in_child(call, seconds)
         file.seek(0)
+        if code == -signal.SIGALRM:
+            raise ChildTimedOut(f"it takes over {seconds} s")
         if code or not (content := file.read()):
-            raise ChildDied(f"it takes over {seconds} s" if code == -signal.SIGALRM else "it crashes its process")
+            raise ChildDied("it crashes its process")
     if isinstance(outcome := pickle.loads(content), Exception):
         raise outcome
     return outcome

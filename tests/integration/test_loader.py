@@ -241,15 +241,17 @@ def test_bad_rows_are_logged_listed_and_capped(tmp_path, caplog):
         list(photos(lake, "data.max_bad_rows=1").loader())
 
 
-def test_a_stall_is_named_and_ends_the_wait(table):
-    parent = os.getpid()
-
-    def stuck_in_a_worker(image):
-        while os.getpid() != parent:
+def test_a_stall_is_named_and_ends_the_wait(table, tmp_path):
+    def stuck_once_told(image):
+        while (tmp_path / "stuck").exists():
             pass
         return image[:8, :8]
 
-    pipe = headrace.load(f"data.path={table}", "loader.timeout_seconds=1", augment=[stuck_in_a_worker])
+    typed = f"data.path={table}", "loader.timeout_seconds=1"
+    pipe = headrace.load(*typed, augment=[stuck_once_told])
+    (tmp_path / "stuck").touch()
+    with pytest.raises(HeadraceError, match=r"A transform failed on row 0 of .* over 1 s.*loader.timeout_seconds=1"):
+        headrace.load(*typed, augment=[stuck_once_told])
     with pytest.raises(HeadraceError, match=r"Rank 0 has waited 1 s for training step 0: storage is idle.*stuck"):
         next(iter(pipe.loader(workers=1)))
 

@@ -10,14 +10,16 @@ from tests.support.processes import TORCHRUN, command
 from tests.support.tables import ROOT, photo_table
 
 ENDLESS = """
-import sys, torch, headrace
+import logging, sys, torch, headrace
 
 def forever(loader):
     while True:
         yield from loader
 
 typed = [*sys.argv[1:], "image_size=112", "loader.batch_size=8", "shuffle.window_rows=10", "cache.memory_bytes=60kB"]
+logging.disable()  # so small a window mixes poorly
 pipes = [headrace.load(*typed), headrace.load(*typed, batch_steps=[lambda batch: batch])]
+logging.disable(logging.NOTSET)
 streams = [forever(pipe.loader(workers=1)) for pipe in pipes]
 for stream in streams:
     next(stream)
