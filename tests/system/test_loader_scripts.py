@@ -163,7 +163,7 @@ def test_the_sft_example_trains_and_evaluates(tmp_path):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
     texts = sentences(60)["text"]
     path = write(tmp_path / "t.parquet", {"prompt": texts, "response": texts[::-1]})
-    typed = [model, f"data.path={path}", f"data.val_path={path}", "text.max_length=64", "loader.batch_size=4"]
+    typed = [model, f"data.path={path}", "data.val_fraction=0.3", "text.max_length=64", "loader.batch_size=4"]
     output = command("sft_loop", *typed, env=os.environ | {"CI": "1", "CUDA_VISIBLE_DEVICES": ""})
     found = re.search(r"'eval_loss': ([\d.]+),.*'eval_mean_token_accuracy'", output)
     assert found, output
