@@ -46,6 +46,15 @@ def test_losses_metrics_predictions_and_a_resume_are_those_of_the_stock_class(na
     assert_close(resumed | {"gathered": expected["gathered"]}, expected)
 
 
+def test_a_resume_restores_layers_that_are_saved_under_other_names(make, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.ViTConfig(num_labels=3, image_size=16, patch_size=8, **sizes)
+    case = replace(CASES["classes"], model=lambda: transformers.ViTForImageClassification(config))
+    (whole := make(case, **SAVING)).train()
+    (resumed := make(case)).train(str(tmp_path / "ours/checkpoint-2"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
 def test_dropout_evaluation_in_training_and_the_best_model_are_those_of_the_stock_class(make):
     case = replace(CASES["classes"], model=trainers.convnext(3, None, drop_path_rate=0.3))
     arguments = {"eval_on_start": True, "eval_strategy": "steps", "eval_steps": 2, **SAVING}

@@ -60,7 +60,6 @@ def built(auto, kind, **config):
 
 
 def convnext(labels, problem, **config):
-    """No ViT, whose layers transformers 5.27 saves under names that its Trainer does not load."""
     sizes = {"num_stages": 1, "hidden_sizes": [8], "depths": [2], "layer_scale_init_value": 1.0}
     return partial(built, "ImageClassification", "convnext", num_labels=labels, problem_type=problem, **sizes, **config)
 

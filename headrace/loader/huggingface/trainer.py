@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from headrace.loader.huggingface import refusals
 from headrace.loader.huggingface.batches import EvaluationBatches, TrainingBatches
 from headrace.loader.huggingface.inputs import ModelInputs
 from headrace.loader.huggingface.ranks import Ranks, replaced
+from headrace.loader.huggingface.weights import finish_loading
 from headrace.loader.loader import Loader
 
 STATE_FILE = "headrace_state.json"
@@ -117,6 +118,18 @@ class Trainer(transformers.Trainer):
                 f"accumulation_steps={self.args.gradient_accumulation_steps} the Trainer would go on from batch "
                 f"{self._batches_in(updates)}. Resume with the value that it was saved with."
             )
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        with self._loading_whole(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        with self._loading_whole(self.state.best_model_checkpoint or ""):
+            super()._load_best_model()
+
+    def _loading_whole(self, folder: str) -> AbstractContextManager[Any]:
+        finish = partial(finish_loading, self.model, folder, self._issue_warnings_after_load)
+        return replaced(self, _issue_warnings_after_load=finish)
 
     def _batches_in(self, updates: int) -> int:
         """How many batches so many optimiser steps take. A checkpoint may be saved when more have been fetched."""
