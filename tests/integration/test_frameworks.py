@@ -42,7 +42,9 @@ def steps(pipe, *numbers):
     return rows_of(map(pipe.batch, numbers))
 
 
-@pytest.mark.parametrize("kind", frameworks.ROWS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind == "classes" else pytest.mark.slow) for kind in frameworks.ROWS]
+)
 @pytest.mark.parametrize("check", frameworks.CHECKS)
 def test_losses_metrics_and_a_resume_are_those_of_a_dataloader(tables, check, kind):
     check(tables, kind)

@@ -126,7 +126,11 @@ def assert_each_comes_in_its_turn(case, epochs, stored):
 CASES = drawn_cases(int(os.environ.get("HEADRACE_TEST_COMBINATIONS", 0)))
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(f"{k}={v}" for k, v in case.items() if v))
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=pytest.mark.slow if case["functions"] else ()) for case in CASES],
+    ids=lambda case: " ".join(f"{k}={v}" for k, v in case.items() if v),
+)
 def test_features_keep_the_promises_together(case, jobs_here, monkeypatch):
     sources = range(1 + case["sources"])
     for source in sources:
