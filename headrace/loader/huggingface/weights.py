@@ -20,7 +20,8 @@ def finish_loading(model: Any, folder: str, warn: Callable[[Any], None], loaded:
     model = unwrap_model(getattr(model, "_orig_mod", model))
     missing = loaded.missing_keys
     if isinstance(model, PreTrainedModel):
-        saved, report = model.from_pretrained(folder, config=model.config, dtype=model.dtype, output_loading_info=True)
+        kind: Any = type(model)  # whose annotations know only of a lone model as the result
+        saved, report = kind.from_pretrained(folder, config=model.config, dtype=model.dtype, output_loading_info=True)
         if not (missing := sorted(report["missing_keys"])):
             model.load_state_dict(saved.state_dict())
             return None
