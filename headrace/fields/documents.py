@@ -1,46 +1,34 @@
 """The field of causal language modelling: documents, joined and cut into full sequences."""
 
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import found
+from headrace.fields.base import derived
 from headrace.fields.tokens import OUTSIDE, PackedTokens
 from headrace.kernel import columns as kernel
+from headrace.kernel import library
 from headrace.samples.base import Batch, Made, Runs, SplitTable
 from headrace.samples.rows import Rows, list_lengths
+from headrace.samples.tokenised import FLAW, IDS, excerpts
+from headrace.text.encoding import TextEncoder
 
-_LONG_TEXT = 2**16  # characters. Such a text spans several tickets, so its ids are kept for the next
-_KEPT_CHARACTERS = 2**27  # of such texts. With shuffled sequences, each ticket draws on many
 _PROBED_ROWS = 256
-
-
-class _LongTexts:
-    """The ids of the latest long texts. The dict is replaced whole, since other threads may be reading it."""
-
-    def __init__(self) -> None:
-        self.ids: dict[str, np.ndarray] = {}
-
-    def add(self, new: dict[str, np.ndarray]) -> None:
-        newest_first = [*new.items(), *self.ids.items()]
-        sizes = accumulate((len(text) for text, _ in newest_first), initial=0)
-        self.ids = dict(item for item, size in zip(newest_first, sizes, strict=False) if size < _KEPT_CHARACTERS)
+_LARGEST_SHORT_ID = 2**16 - 1
+_NO_TEXT = "it has no text"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Documents(PackedTokens):
     """A document, as text or as token ids, is its ids and then the end token, unless they end with that already."""
 
-    long_texts: _LongTexts = found()
-
-    is_thread_safe = True
+    is_thread_safe = tokenises = True
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
-        field = replace(super().open(table, training), long_texts=_LongTexts())
+        field = super().open(table, training)
         if not field.holds_text and not table.source:
             field._refuse_stored_padding(table)
         return field
@@ -51,7 +39,9 @@ class Documents(PackedTokens):
         if pad_id is None:
             return
         _, rows = next(table.read_in_order(_PROBED_ROWS))
-        values, ends, lengths = _flat(self._token_lists(rows))
+        lists = self._token_lists(rows)
+        values, lengths = _as_int64(lists.flatten()), list_lengths(lists)
+        ends = np.cumsum(lengths)
         starts, ends = (ends - lengths)[lengths > 3], ends[lengths > 3]
         is_pad = values == pad_id
         is_padded = (is_pad[ends - 1] & is_pad[ends - 2]) | (is_pad[starts] & is_pad[starts + 1])
@@ -61,48 +51,66 @@ class Documents(PackedTokens):
                 "which task=clm would learn as text. Store them without padding, or give the text itself."
             )
 
+    @derived
+    def reads_stored_ids(self) -> bool:
+        return not self.holds_text
+
+    @derived
+    def gil_share(self) -> float:
+        return 0.2 if library.find() else 1.0
+
+    @derived
+    def encoder(self) -> TextEncoder:
+        return TextEncoder(self.vocabulary)
+
     def _token_lists(self, rows: Rows) -> pa.Array:
         """Each row's ids, or null where it has no text."""
         column = rows.column(self.column)
-        if not self.holds_text:
-            return column.cast(pa.large_list(column.type.value_type))
-        texts, recent = column.fill_null("").to_pylist(), self.long_texts.ids
-        known = {place: recent[text] for place, text in enumerate(texts) if len(text) > _LONG_TEXT and text in recent}
-        encodings = self.encoder.encode_batch_fast(["" if n in known else text for n, text in enumerate(texts)])
-        ids: list[Any] = [known.get(place, encoding.ids) for place, encoding in enumerate(encodings)]
-        if new := [place for place, text in enumerate(texts) if len(text) > _LONG_TEXT and place not in known]:
-            self.long_texts.add({texts[place]: np.array(ids[place], np.int32) for place in new})
-        return pa.array(ids, pa.large_list(pa.int32()), mask=column.is_null())
+        return self.encoder(column) if self.holds_text else column.cast(pa.large_list(column.type.value_type))
+
+    def tokenise(self, rows: Rows) -> pa.Table:
+        """The ids of texts take 16 bits if the vocabulary allows. One that is outside it stays so."""
+        lists = self._token_lists(rows)
+        if self.holds_text and self._id_limit <= _LARGEST_SHORT_ID:
+            ids = np.minimum(lists.values.to_numpy(), _LARGEST_SHORT_ID).astype(np.uint16)
+            lists = pa.LargeListArray.from_arrays(lists.offsets, ids, mask=lists.is_null())
+        return pa.table({IDS: lists, FLAW: pa.nulls(len(lists), pa.large_string())})
 
     def lengths(self, rows: Rows) -> np.ndarray:
-        lists = self._token_lists(rows)
-        values, ends, lengths = _flat(lists)
+        lists = self.tokenised(rows).column(IDS)
+        lengths = list_lengths(lists)
         if self.eos_id is not None:
-            lengths = lengths + ((lengths == 0) | (np.append(-1, values)[ends] != self.eos_id))
+            last_ids = lists.values.take(pa.array(lists.offsets.to_numpy()[1:] - 1, mask=lengths == 0))
+            lengths = lengths + (_as_int64(last_ids) != self.eos_id)
         return np.where(lists.is_null().to_numpy(zero_copy_only=False), 1, lengths)
 
     def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
-        """A run that reaches past its row's ids ends with the end token."""
-        rows = Rows.of(pa.table({self.column: self._token_lists(rows)})) if self.holds_text else rows
-        chunks, eos_id = rows.chunks(self.column), self.eos_id or 0
-        stored = chunks[0].type.value_type
-        if kernel.takes_tokens(chunks):
+        """A run that reaches past its row's ids ends with the end token. No more of a row is read than its run."""
+        rows, eos_id = self.tokenised(rows), self.eos_id or 0
+        if kernel.takes_tokens(chunks := rows.chunks(IDS)):
             spans = kernel.Spans(*(values[runs.places] for values in rows.spans(chunks)))
-            is_null = spans.lengths < 0
+            is_null, stored = spans.lengths < 0, chunks[0].type.value_type
             outside = kernel.pack_tokens(
                 spans, stored, np.array(runs[1:], np.int64), self._id_limit - 1, eos_id, arrays
             )
         else:
-            lists = rows.column(self.column).cast(pa.large_list(stored))
-            is_null = lists.is_null().to_numpy(zero_copy_only=False)[runs.places]
-            values, ends, lengths = _flat(lists)
-            sources = np.repeat((ends - lengths)[runs.places] + runs.starts, runs.counts) + runs.expanded()[0]
-            is_stored = sources < np.repeat(ends[runs.places], runs.counts)
-            ids = np.full(len(sources), eos_id)
-            ids[is_stored] = values[sources[is_stored]]
-            outside = self._write(runs, ids, ids, arrays)
-        bad = dict.fromkeys(outside.tolist(), OUTSIDE)
-        return bad | dict.fromkeys(np.flatnonzero(is_null).tolist(), "it has no text")
+            is_null, outside = self._pack_in_numpy(rows, runs, arrays)
+        bad = dict.fromkeys(outside.tolist(), OUTSIDE) | dict.fromkeys(np.flatnonzero(is_null).tolist(), _NO_TEXT)
+        flaws = rows.reasons(FLAW)
+        return bad | {
+            run: flaws[place] for run, place in enumerate(runs.places.tolist() if flaws else ()) if place in flaws
+        }
+
+    def _pack_in_numpy(self, rows: Rows, runs: Runs, arrays: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a mask of the runs whose row is null, and the runs that have an id outside the vocabulary."""
+        lists, numbers, places = zip(*rows.take(runs.places).pieces(IDS), strict=True)
+        each = [
+            excerpts(*own, runs.starts[at], runs.counts[at]) for *own, at in zip(lists, numbers, places, strict=True)
+        ]
+        used = pa.concat_arrays(each).take(np.argsort(np.concatenate(places)))
+        ids = np.full(runs.counts.sum(), self.eos_id or 0)
+        ids[runs.expanded()[0] < np.repeat(list_lengths(used), runs.counts)] = _as_int64(used.flatten())
+        return used.is_null().to_numpy(zero_copy_only=False), self._write(runs, ids, ids, arrays)
 
     def static(self, rows: Rows) -> Made:
         return Made({self.column: self._token_lists(rows)}, {})
@@ -112,7 +120,6 @@ class Documents(PackedTokens):
         return {"whole texts": self.column, "tokenizer": tokenizer}
 
 
-def _flat(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The lists' ids end to end, with −1 for a null one, and where each list ends, and its length."""
-    lengths, values = list_lengths(lists), lists.flatten()
-    return values.cast(pa.int64(), safe=False).fill_null(-1).to_numpy(), np.cumsum(lengths), lengths
+def _as_int64(ids: pa.Array) -> np.ndarray:
+    """A null id becomes −1."""
+    return ids.cast(pa.int64(), safe=False).fill_null(-1).to_numpy()

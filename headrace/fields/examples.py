@@ -15,7 +15,8 @@ from headrace.fields.base import column_of
 from headrace.fields.tokens import OUTSIDE, PackedTokens
 from headrace.lake.schema import is_list, type_name
 from headrace.samples.base import IGNORED, Batch, Runs, SplitTable
-from headrace.samples.rows import Rows
+from headrace.samples.rows import Rows, list_lengths
+from headrace.samples.tokenised import FLAW, IDS, LABELS
 from headrace.text import chat
 
 _MEDIA = re.compile("image|audio|video")
@@ -37,7 +38,8 @@ class Examples(PackedTokens):
     prompt: str = column_of("prompt", optional=True)
     response: str = column_of("response", optional=True)
 
-    keeps_rows_whole, gil_share, is_thread_safe = True, 1.0, True
+    keeps_rows_whole = is_thread_safe = tokenises = True
+    gil_share = 0.5
 
     def with_columns(self, named: Mapping[str, str]) -> Self:
         if self.column or "messages" in named:
@@ -102,18 +104,31 @@ class Examples(PackedTokens):
             return f"it has a part of type {kind}, but task=sft makes only tokens. Use task=raw with your `collate`"
         return None
 
-    def lengths(self, rows: Rows) -> np.ndarray:
-        return np.array([len(example.ids) for example in self._examples(rows)])
-
-    def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
+    def tokenise(self, rows: Rows) -> pa.Table:
+        """An id outside the vocabulary becomes −1."""
         examples = self._examples(rows)
-        examples = [examples[place] for place in runs.places.tolist()]
-        if [len(example.ids) for example in examples] != runs.counts.tolist():
-            raise HeadraceError("An example no longer has the length that was counted. Is the chat template random?")
+        offsets = np.cumsum([0, *(len(example.ids) for example in examples)])
         ids = np.fromiter(chain.from_iterable(example.ids for example in examples), np.int64)
         labels = np.fromiter(chain.from_iterable(example.labels for example in examples), np.int64)
-        bad = dict.fromkeys(self._write(runs, ids, labels, arrays).tolist(), OUTSIDE)
-        return bad | {run: example.flaw for run, example in enumerate(examples) if example.flaw}
+        ids[(ids < 0) | (ids >= self._id_limit)] = -1
+        return pa.table(
+            {
+                IDS: pa.LargeListArray.from_arrays(offsets, ids.astype(np.int32)),
+                LABELS: pa.LargeListArray.from_arrays(offsets, labels.astype(np.int32)),
+                FLAW: pa.array([example.flaw for example in examples], pa.large_string()),
+            }
+        )
+
+    def lengths(self, rows: Rows) -> np.ndarray:
+        return list_lengths(self.tokenised(rows).column(IDS))
+
+    def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
+        rows = self.tokenised(rows).take(runs.places)
+        ids, labels = rows.column(IDS), rows.column(LABELS)
+        if not np.array_equal(list_lengths(ids), runs.counts):
+            raise HeadraceError("An example no longer has the length that was counted. Is the chat template random?")
+        outside = self._write(runs, ids.flatten().to_numpy(), labels.flatten().to_numpy(), arrays)
+        return dict.fromkeys(outside.tolist(), OUTSIDE) | rows.reasons(FLAW)
 
     def recipe(self) -> dict[str, Any]:
         template = self.vocabulary.chat_template

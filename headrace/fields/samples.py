@@ -7,6 +7,7 @@ from operator import or_
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from headrace.config.numbers import as_declared
 from headrace.errors import HeadraceError, in_other_words, reworded
@@ -39,7 +40,7 @@ class FieldSamples(Samples):
     """
 
     fields: Mapping[str, Field] = {}
-    is_thread_safe = declares_inputs = True
+    is_thread_safe = declares_inputs = tokenises = True
     main_field: str | None = None  # whose classes are the pipeline's: the one named `label`, or the first that has any
     label_field: str | None = None  # that field again, if its labels can have the role `label`
     with_own_classes: tuple[str, ...] = ()  # the fields that take theirs from `Context.field_classes`
@@ -112,6 +113,8 @@ class FieldSamples(Samples):
         if sum(bool(field.hint_bytes) for field in fields) > 1:
             self.hint_bytes = 0  # a row has room for one field's
         self.is_bucketed = any(field.is_bucketed for field in fields)
+        self.tokenises = self.tokenises and any(field.tokenises for field in fields)
+        self.reads_stored_ids = all(field.reads_stored_ids for field in fields)
         self.is_thread_safe = self.is_thread_safe and all(field.is_thread_safe for field in fields)
         self.images = self.fields.get("image") or next((own for own in fields if isinstance(own, Image)), None)
         texts = sorted(fields, key=lambda field: field.name not in Text.usual_names)
@@ -154,6 +157,10 @@ class FieldSamples(Samples):
         for field in self.fields.values():
             batch = field.collate(batch)
         return batch
+
+    def tokenise(self, rows: Rows) -> pa.Table:
+        (field,) = self.fields.values()
+        return field.tokenise(rows)
 
     def lengths(self, rows: Rows) -> np.ndarray:
         return reduce(np.add, (own.lengths(rows) for own in self.fields.values() if own.packs_rows or own.is_bucketed))

@@ -14,11 +14,12 @@ from headrace.lake.schema import is_list, type_name
 from headrace.order.draws import Keys
 from headrace.samples.base import IGNORED, Batch, Cost, Made, Runs, SplitTable
 from headrace.samples.rows import Rows
+from headrace.samples.tokenised import IDS
 from headrace.text.vocabulary import Vocabulary
 
 OUTSIDE = "a token id of it is null or outside the vocabulary"
 _SPECIAL_IDS = ("pad_id", "mask_id", "eos_id", "special_ids")
-_SECONDS_TO_TOKENISE, _SECONDS_TO_COPY = 1e-6, 3e-9  # for each token
+_SECONDS_IN_NUMPY, _SECONDS_IN_KERNEL = 30e-9, 3e-9  # to pack a token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,7 @@ class Tokens(Field):
 
 @dataclass(frozen=True, kw_only=True)
 class PackedTokens(Tokens):
-    """Makes `input_ids`, `labels` and `position_ids`. A subclass overrides `lengths` and `pack`.
+    """Makes `input_ids`, `labels` and `position_ids`. A subclass overrides `tokenise`, `lengths` and `pack`.
 
     `labels` are the ids, unshifted, as transformers' models take them. A run's first token has none. A bad row must
     have a length of at least 1, so that a batch meets it. It becomes padding, since another row in its place would move
@@ -110,11 +111,16 @@ class PackedTokens(Tokens):
 
     @derived
     def cost(self) -> Cost:
-        is_copied = not self.holds_text and not self.keeps_rows_whole
-        return Cost(self.max_length * (_SECONDS_TO_COPY if is_copied else _SECONDS_TO_TOKENISE), 12 * self.max_length)
+        seconds = _SECONDS_IN_NUMPY if self.keeps_rows_whole else _SECONDS_IN_KERNEL
+        return Cost(self.max_length * seconds, 12 * self.max_length)
+
+    def tokenised(self, rows: Rows) -> Rows:
+        """A row store gives rows that are tokenised already, and any other reader gives them as they are stored."""
+        return rows if rows.has(IDS) else Rows.of(self.tokenise(rows))
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         """Makes no arrays, but finds the bad rows."""
+        rows = self.tokenised(rows) if self.tokenises else rows
         lengths = self.lengths(rows).astype(np.int64)
         runs = Runs(np.arange(len(rows)), np.zeros_like(lengths), lengths, np.cumsum(lengths) - lengths)
         return Made({}, self.pack(rows, runs, {name: np.empty(lengths.sum(), np.int32) for name in self.padding}))

@@ -178,6 +178,10 @@ class Maker:
     # Whether a sample is a sequence of tokens that `pack` takes from several rows, and if so, whether no row is cut.
     packs_rows = False
     keeps_rows_whole = False
+    # Whether `lengths` and `pack` take what `tokenise` returns as well as stored rows. Row stores then hold that.
+    tokenises = False
+    # Whether `tokenise` is so cheap that its result is not worth keeping on disk.
+    reads_stored_ids = False
     # Whether threads may run it: it draws from no global generator. If not, it runs in processes, and those
     # generators are seeded for each call of `collate`.
     is_thread_safe = False
@@ -195,6 +199,12 @@ class Maker:
             for promise in ("is_thread_safe", "declares_inputs", "can_predict"):
                 if promise not in vars(cls) and hasattr(cls, promise):
                     setattr(cls, promise, False)
+        if "tokenises" not in vars(cls) and (cls.lengths is not parent.lengths or cls.pack is not parent.pack):
+            cls.tokenises = False
+
+    def tokenise(self, rows: Rows) -> pa.Table:
+        """The rows with the columns of `headrace.samples.tokenised`, whole, whatever `text.max_length` is."""
+        raise NotImplementedError
 
     def lengths(self, rows: Rows) -> np.ndarray:
         """The number of tokens in each row, for a task that packs or buckets them. It is cached under `recipe`."""

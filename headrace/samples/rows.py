@@ -62,11 +62,18 @@ class Rows:
     def __len__(self) -> int:
         return len(self._places)
 
+    def has(self, name: str) -> bool:
+        return self._parts[0][0].schema.get_field_index(name) >= 0
+
     def bad(self) -> dict[int, str]:
         """The reason why each row is bad that `prepare` has found so, by its place."""
-        if self._parts[0][0].schema.get_field_index(BAD) < 0:
+        return self.reasons(BAD) if self.has(BAD) else {}
+
+    def reasons(self, name: str) -> dict[int, str]:
+        """The texts in a column that is mostly null, by their places."""
+        if all(table[name].null_count == table.num_rows for table, _ in self._parts):
             return {}
-        return {place: reason for place, reason in enumerate(self.column(BAD).to_pylist()) if reason is not None}
+        return {place: reason for place, reason in enumerate(self.column(name).to_pylist()) if reason is not None}
 
     def replaced(self, others: Mapping[int, "Rows"]) -> "Rows":
         """These rows, with the one at each of some places replaced by the only row of another `Rows`."""

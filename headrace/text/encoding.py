@@ -1,0 +1,29 @@
+"""Turns a column of plain texts into lists of token ids."""
+
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.text.vocabulary import Vocabulary
+
+_SLICE_BYTES = 2**22  # of text, whose encodings take some thirty times that
+
+
+class TextEncoder:
+    """Gives the ids that the tokenizer gives for each whole text, with its special tokens."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokenizer = vocabulary.new_tokenizer()
+
+    def __call__(self, texts: pa.Array) -> pa.Array:
+        """Takes `large_string`, and returns a `large_list` of int32, which is null where a text is."""
+        slices = -(-texts.nbytes // _SLICE_BYTES)
+        step = max(1, len(texts) // max(1, slices))
+        return pa.concat_arrays([self._encode(texts[start : start + step]) for start in range(0, len(texts), step)])
+
+    def _encode(self, texts: pa.Array) -> pa.Array:
+        encodings = self._tokenizer.encode_batch_fast(texts.fill_null("").to_pylist())
+        offsets = np.cumsum([0, *map(len, encodings)])
+        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int32, offsets[-1])
+        return pa.LargeListArray.from_arrays(offsets, ids, mask=texts.is_null())
