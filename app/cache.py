@@ -30,7 +30,10 @@ def main(settings: Settings) -> None:
     if options.cache or options.snapshots:
         _refuse_selection(settings)
     before = time.time() - options.older_than_days * _DAY_SECONDS
-    for name, cache in {"Row groups and footers": storage.cache, "Token counts": cache_of_lengths(settings)}.items():
+    for name, cache in {
+        "Row groups, footers and token ids": storage.cache,
+        "Token counts": cache_of_lengths(settings),
+    }.items():
         _show_cache(name, cache, prune_before=before if options.cache else None)
     snapshots = list_snapshots(storage, settings.snapshot.dir)
     print(f"Snapshots in {redact_url(settings.snapshot.dir)}: {len(snapshots)}")

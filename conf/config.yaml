@@ -84,7 +84,7 @@ shuffle:
   window_bytes: auto  # 512MiB, or what a sorted table needs to mix
   window_rows: auto  # 1,000,000, or likewise
   lanes: 1  # equal parts of a batch, each with row groups of its own: one for each trainer node
-  sequences: auto  # of task=clm, after the cut. auto: if most tokens lie in documents that are longer than a batch
+  sequences: auto  # of task=clm, after the cut. auto: true, unless the run began without
 
 snapshot:
   enabled: false

@@ -23,7 +23,7 @@ from headrace.lake.source import Source
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.order.tickets import Ticket
 from headrace.samples.base import Batch
-from headrace.samples.rows import Fetch, Part, gather
+from headrace.samples.rows import WHOLE, Fetch, Needed, Part, gather
 
 _LEAST_AUTO_CACHE_BYTES = 2**30
 
@@ -91,7 +91,7 @@ def builder_on_demand(split: Split, source: Source, cache_bytes: int | Literal["
         table = source.read_compact(key[1])
         return table, table.nbytes
 
-    def fetch(wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None) -> list[Part]:
+    def fetch(wanted: Mapping[GroupKey, np.ndarray], visit: int, only: Needed = WHOLE) -> list[Part]:
         return list(zip(cache.get(list(wanted), visit=visit), wanted.values(), strict=True))
 
     limit = max(_LEAST_AUTO_CACHE_BYTES, bytes_for_two_windows([split.order])) if cache_bytes == "auto" else cache_bytes

@@ -11,7 +11,7 @@ from headrace.batching.split import Split
 from headrace.lake.index import Index
 from headrace.lake.row_lengths import LENGTHS
 from headrace.samples.base import RowFailure
-from headrace.samples.rows import Fetch
+from headrace.samples.rows import Fetch, Needed
 from headrace.samples.stage_clock import timing
 
 _KEPT_GROUPS = 256
@@ -31,7 +31,7 @@ def prepared_lengths(index: Index, group: int, read: Callable[[], pa.Table]) -> 
 class FetchedLengths:
     """Fetches them under the visit of the ticket that is being built.
 
-    A row store has them beside the rows, unless they need `prepare`, which no row store runs.
+    A row store has them beside the rows, unless it holds rows that have yet to be prepared.
     """
 
     def __init__(self, fetch: Fetch, number: int, split: Split) -> None:
@@ -39,14 +39,15 @@ class FetchedLengths:
         self._group_rows, self._prepared = split.order.table.rows, lru_cache(_KEPT_GROUPS)(self._count)
 
     def __call__(self, groups: np.ndarray) -> np.ndarray:
-        if self._index.is_prepared:
+        if self._index.is_prepared and not self._index.is_tokenised:
             # Workers want the same groups at once. Each takes them in its own order, and finds the others' on disk.
             in_own_order = np.random.default_rng(os.getpid()).permutation(groups).tolist()
             by_group = {group: self._prepared(group) for group in in_own_order}
             return np.concatenate([by_group[group] for group in groups.tolist()])
         wanted = {(self._number, group): np.arange(self._group_rows[group]) for group in groups.tolist()}
         with timing("store"):
-            return np.concatenate([table[LENGTHS].to_numpy() for table, _ in self._fetch(wanted, self.visit, LENGTHS)])
+            parts = self._fetch(wanted, self.visit, Needed(LENGTHS))
+        return np.concatenate([table[LENGTHS].to_numpy() for table, _ in parts])
 
     def _count(self, group: int) -> np.ndarray:
         firsts = np.cumsum([0, *(table.groups.num_rows for table in self._index.tables)])

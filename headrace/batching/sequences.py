@@ -8,6 +8,8 @@ from headrace.order.base import Pieces
 from headrace.order.draws import derive
 from headrace.samples import buffers
 from headrace.samples.base import Batch, RowFailure, Runs
+from headrace.samples.rows import Rows
+from headrace.samples.tokenised import IS_EXCERPT
 
 
 class PackedSequences(SampleMaker):
@@ -35,20 +37,31 @@ class PackedSequences(SampleMaker):
 
     def _pack(self, epoch: int, positions: np.ndarray, pieces: Pieces, flat: Batch) -> dict[int, str]:
         """Copies pieces, each of which is for one of `positions`, and returns the reason why each bad one is bad."""
+        read = self._tokenised_rows if self._split.index.is_tokenised else self._stored_rows
+        rows, runs = read(epoch, positions, pieces)
+        bad = self._split.samples.pack(rows, runs, flat)
+        if reasons := rows.bad():
+            bad |= {run: reasons[place] for run, place in enumerate(runs.places.tolist()) if place in reasons}
+        self._pad(flat, runs.take(np.array(list(bad), np.int64)))
+        return bad
+
+    def _tokenised_rows(self, epoch: int, positions: np.ndarray, pieces: Pieces) -> tuple[Rows, Runs]:
+        """A row for each piece, of which another node sends only that piece."""
+        tokens = None if self._split.samples.keeps_rows_whole else np.stack([pieces.starts, pieces.counts])
+        rows = self._gather(pieces.row_ids, positions, epoch=epoch, tokens=tokens)
+        starts = np.where(rows.having(IS_EXCERPT), 0, pieces.starts)
+        return rows, Runs(np.arange(len(rows)), starts, pieces.counts, pieces.targets)
+
+    def _stored_rows(self, epoch: int, positions: np.ndarray, pieces: Pieces) -> tuple[Rows, Runs]:
+        """Each row once for each window, since the task has yet to tokenise it."""
         window_starts, num_rows = self._order.window_starts(epoch), self._order.num_rows
         windows = window_starts.searchsorted(positions, "right") - 1
         distinct, places = np.unique(windows * num_rows + pieces.row_ids, return_inverse=True)
         rows = self._gather(distinct % num_rows, window_starts[distinct // num_rows], epoch=epoch)
         try:
-            rows = self._split.prepared(rows)
+            return self._split.prepared(rows), Runs(places, *pieces[1:])
         except RowFailure as error:
             raise error.located(self._split.index, distinct % num_rows) from error
-        runs = Runs(places, *pieces[1:])
-        bad = self._split.samples.pack(rows, runs, flat)
-        if reasons := rows.bad():
-            bad |= {run: reasons[place] for run, place in enumerate(places.tolist()) if place in reasons}
-        self._pad(flat, runs.take(np.array(list(bad), np.int64)))
-        return bad
 
     def _pad(self, flat: Batch, runs: Runs) -> None:
         """Each run becomes a document of padding, to which no other token attends."""

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.order.access_order import AccessOrder, GroupKey
-from headrace.samples.rows import Part
+from headrace.samples.rows import WHOLE, Needed, Part
 
 
 class StoreClient(ABC):
@@ -20,7 +20,7 @@ class StoreClient(ABC):
         self._access_order, self._visit, self._keeps_all = access_order, -1, False
         self._mapped: dict[GroupKey, pa.Table] = {}
 
-    def __call__(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None) -> list[Part]:
+    def __call__(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: Needed = WHOLE) -> list[Part]:
         has_moved, self._visit = visit != self._visit, visit
         if has_moved and not self._keeps_all:
             self._mapped = {key: self._mapped[key] for key in self._access_order.groups(visit) if key in self._mapped}
@@ -30,5 +30,5 @@ class StoreClient(ABC):
         return [copies.get(key) or (self._mapped[key], rows) for key, rows in wanted.items()]
 
     @abstractmethod
-    def _request(self, missing: dict[GroupKey, np.ndarray], only: str | None, has_moved: bool) -> dict[GroupKey, Part]:
+    def _request(self, missing: dict[GroupKey, np.ndarray], only: Needed, has_moved: bool) -> dict[GroupKey, Part]:
         """Adds each missing row group to `_mapped`, or returns a copy of its wanted rows. Updates `_keeps_all`."""

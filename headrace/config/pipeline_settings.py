@@ -213,13 +213,13 @@ class Sampling(Section):
 
 
 class Shuffle(Section):
-    may_be_auto = ("window_bytes", "window_rows")
+    may_be_auto = ("window_bytes", "window_rows", "sequences")
 
     enabled: bool
     window_bytes: Annotated[Size, Field(gt=0)] = 512 * 2**20
     window_rows: PositiveInt | None = 1_000_000
     lanes: PositiveInt
-    sequences: bool | Auto
+    sequences: bool = True
 
 
 class Loader(Section):

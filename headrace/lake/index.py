@@ -115,6 +115,11 @@ class Index:
     def is_prepared(self) -> bool:
         return self.tables[0].stored_schema is not None
 
+    @cached_property
+    def is_tokenised(self) -> bool:
+        """Whether a row store holds its rows as token ids."""
+        return all(table.lengths and table.lengths.tokens for table in self.tables)
+
     def prepared(self, schema: pa.Schema, prepare: Any) -> "Index":
         """The same rows, with the columns that `prepare` makes of these."""
         return replace(self, schema=schema, stored_schema=self.schema, prepare=prepare)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.lake.disk_cache import DiskCache
+from headrace.lake.row_tokens import RowTokens
 from headrace.lake.schema import expanded
 
 LENGTHS = "\0lengths"  # the column in which a `Source` gives them
@@ -19,6 +20,7 @@ class RowLengths:
     count: Callable[[pa.Table], np.ndarray]
     recipe: str  # all that `count` depends on besides the rows
     cache: DiskCache
+    tokens: RowTokens | None = None  # the ids that counting makes, if the task can pack from those
 
     def cached(self, identity: str | None) -> np.ndarray | None:
         content = self.cache.get(f"{identity} {self.recipe}") if identity else None

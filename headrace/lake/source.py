@@ -33,6 +33,8 @@ class Source:
 
     The rows of a prepared table come without `LENGTHS`. `read_compact` and `read_stored` give them as they are stored.
     The other methods prepare them in a child process, so that no user's code runs in this one.
+
+    If the lengths have `tokens`, `read_compact` gives tokenised rows, which are prepared and have `LENGTHS`.
     """
 
     index: Index
@@ -40,7 +42,11 @@ class Source:
 
     @cached_property
     def _readers(self) -> list["_TableReader"]:
-        return [_TableReader(table.as_stored, self.storage) for table in self.index.tables]
+        """Text whose ids are cached is not cached too, or it would take their room."""
+        return [
+            _TableReader(table.as_stored, self.storage.uncached() if _caches_tokens(table) else self.storage)
+            for table in self.index.tables
+        ]
 
     @cached_property
     def _first_groups(self) -> list[int]:
@@ -51,7 +57,21 @@ class Source:
 
         Windows are sized by the footers, which count such a value once. This keeps their memory near that size.
         """
+        if self.index.is_tokenised:
+            return self.read_tokens(group, in_store=True)
         return self.read_stored(group, compact=True)
+
+    def read_tokens(self, group: int, *, in_store: bool = False) -> pa.Table:
+        """A row group's tokenised rows. Unless they are cached, it tokenises them and offers them to the cache."""
+        source, group = self._place_of(group)
+        index = self.index.tables[source]
+        assert index.lengths and index.lengths.tokens
+        tokens = index.lengths.tokens
+        if (table := tokens.cached(identity := index.group_identity(group))) is None:
+            tokenise = tokens.tokenise_in_store if in_store else tokens.tokenise
+            table = tokenise(group, self._readers[source].read(group))
+            tokens.keep(identity, table)
+        return self._with_source(table, source, group)
 
     def read(self, group: int) -> pa.Table:
         return next(self.read_some({group: slice(None)})) if self.index.is_prepared else self.read_stored(group)
@@ -68,14 +88,31 @@ class Source:
         return self.index.first_row_id(group) + rows, table.slice(0, len(rows)) if are_first else table.take(rows)
 
     def read_stored(self, group: int, *, compact: bool = False) -> pa.Table:
-        source = bisect_right(self._first_groups, group) - 1
-        reader, group = self._readers[source], group - self._first_groups[source]
-        index, table, added = reader.index, reader.read_compact(group) if compact else reader.read(group), {}
+        source, group = self._place_of(group)
+        reader = self._readers[source]
+        index, table = reader.index, reader.read_compact(group) if compact else reader.read(group)
         if index.lengths:
-            added[LENGTHS] = index.lengths.of(index.group_identity(group), table)
-        if self.index.sources:
-            added[SOURCE] = np.full(index.column("rows")[group], source, np.int16)
-        return pa.table([*table.columns, *added.values()], [*table.column_names, *added]) if added else table
+            table = _with_column(table, LENGTHS, index.lengths.of(index.group_identity(group), table))
+        return self._with_source(table, source, group)
+
+    def _place_of(self, group: int) -> tuple[int, int]:
+        """The offset of a row group's table, and the group's number in that."""
+        source = bisect_right(self._first_groups, group) - 1
+        return source, group - self._first_groups[source]
+
+    def _with_source(self, table: pa.Table, source: int, group: int) -> pa.Table:
+        if not self.index.sources:
+            return table
+        return _with_column(table, SOURCE, np.full(self._readers[source].index.column("rows")[group], source, np.int16))
+
+
+def _with_column(table: pa.Table, name: str, values: np.ndarray) -> pa.Table:
+    """Unlike `append_column`, this also takes a table without columns, whose number of rows Arrow does not know."""
+    return pa.table([*table.columns, values], [*table.column_names, name])
+
+
+def _caches_tokens(index: Index) -> bool:
+    return bool(index.lengths and index.lengths.tokens and index.lengths.tokens.cache)
 
 
 class _TableReader:

@@ -1,5 +1,6 @@
 """Reads and writes files at any fsspec URL, with retries that are limited and logged."""
 
+import copy
 import glob
 import logging
 import os
@@ -12,7 +13,7 @@ from functools import partial, reduce
 from hashlib import file_digest
 from operator import and_
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import fsspec
 from fsspec.implementations.arrow import ArrowFSWrapper
@@ -51,6 +52,12 @@ class Storage:
         self._s3_options = clients.s3_options(config)
         self._bundled_sample = f"{application.bundled('sample')}/"
         self._modes: dict[Path, int] = {}
+
+    def uncached(self) -> Self:
+        """The same storage without a disk cache."""
+        storage = copy.copy(self)
+        storage.cache = DiskCache(self.cache.folder.parent, 0)
+        return storage
 
     def limit_modes(self, path: str, mode: int) -> None:
         """Create files and folders at or under a local path with no rights beyond `mode`."""

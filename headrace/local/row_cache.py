@@ -16,7 +16,7 @@ from headrace.lake.storage import Storage
 from headrace.local import machine
 from headrace.local.launcher import World
 from headrace.order.access_order import AccessOrder, GroupKey
-from headrace.samples.rows import Fetch, Part, with_hints
+from headrace.samples.rows import WHOLE, Fetch, Needed, Part, with_hints
 
 Kept = TypeVar("Kept")
 _AUTO_SHARE_OF_MEMORY = 0.2
@@ -91,7 +91,7 @@ class PrivateStore(RowCache):
     def client(self) -> Fetch:
         return self._fetch
 
-    def _fetch(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None) -> list[Part]:
+    def _fetch(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: Needed = WHOLE) -> list[Part]:
         tables = self._cache.get(list(wanted), visit=visit, client=threading.get_ident())
         self._cache.lift_throttle()  # reading further ahead would have delayed the first batch
         return list(zip(tables, wanted.values(), strict=True))

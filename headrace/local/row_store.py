@@ -34,7 +34,7 @@ from headrace.local import launcher
 from headrace.local.channel import Channel, memory_file, not_inherited
 from headrace.local.row_cache import RowCache, StoreOptions
 from headrace.order.access_order import AccessOrder, GroupKey
-from headrace.samples.rows import Fetch, Part, with_hints
+from headrace.samples.rows import Fetch, Needed, Part, with_hints
 
 _MOST_GROUPS = 16_000  # a process may have about 65,000 mappings, and a group takes up to two
 _SPARE_FILES = 1024
@@ -224,7 +224,7 @@ class _Client(StoreClient):
         self._address, self._rank = address, rank
         self._channel: Channel | None = None
 
-    def _request(self, missing: dict[GroupKey, np.ndarray], only: str | None, has_moved: bool) -> dict[GroupKey, Part]:
+    def _request(self, missing: dict[GroupKey, np.ndarray], only: Needed, has_moved: bool) -> dict[GroupKey, Part]:
         try:
             channel = self._channel = self._channel or _connect(self._address)
             channel.send((list(missing), self._visit, self._rank))

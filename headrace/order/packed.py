@@ -145,15 +145,12 @@ class JoinedDocuments(Packed):
     shuffles_sequences: bool = False  # among those that lie wholly in one window
 
     @classmethod
-    def of(cls, order: Windowed, count: CountLengths, *, width: int, shuffle: bool | None, batch_size: int) -> Self:
-        """If `shuffle` is None, the sequences are shuffled if most batches would otherwise hold one document."""
-        tokens, in_long_documents = np.zeros(len(order.groups)), 0.0
+    def of(cls, order: Windowed, count: CountLengths, *, width: int, shuffle: bool) -> Self:
+        tokens = np.zeros(len(order.groups))
         for member, lengths, draws in _counted(order, count, whole=False):
             tokens[member] = (lengths * draws).sum()
-            in_long_documents += (lengths * draws)[lengths > batch_size * width].sum()
         room = np.diff(np.rint(np.cumsum(tokens)).astype(np.int64), prepend=0)
-        shuffles = bool(2 * in_long_documents > room.sum()) if shuffle is None else shuffle
-        return cls(order=order, width=width, room=room, tokens=int(room.sum()), shuffles_sequences=shuffles)
+        return cls(order=order, width=width, room=room, tokens=int(room.sum()), shuffles_sequences=shuffle)
 
     def _runs(self, epoch: int, window: int, firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
         """A long document that is due 1.3 times comes once, and then 30% of it, from a random token on.

@@ -1,4 +1,4 @@
-"""Counts the tokens in a table's rows, for the orders that pack or bucket them."""
+"""Counts the tokens in a table's rows, for the orders that pack or bucket them, and keeps those that are packed."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -19,27 +19,37 @@ from headrace.lake.disk_cache import DiskCache
 from headrace.lake.index import Index
 from headrace.lake.row_lengths import LENGTHS, RowLengths
 from headrace.lake.source import Source
+from headrace.lake.storage import Storage
 from headrace.order.packed import CountLengths
 from headrace.pipeline.recipe import fingerprints, recorded
+from headrace.pipeline.tokens import row_tokens
 from headrace.progress_bar import bar
 from headrace.samples.base import RowFailure, Samples
 from headrace.samples.rows import Rows
 from headrace.tables.task_columns import columns_read
 
-_VERSION = 1  # of how lengths are counted; part of their key in the cache
+_VERSION = 2  # of how rows are tokenised and counted; part of their key in the cache
 _SLICE_ROWS = 1024
 _QUIET_SECONDS = 1
 
 
-def with_lengths(settings: PipelineSettings, index: Index, task: Samples) -> Index:
-    """The index from which a reader gives each row's length too."""
-    code = fingerprints(recorded({"task.samples": settings.task.samples} | task.recipe()))
-    recipe = json.dumps([_VERSION, settings.task.samples, code, columns_read(settings), task.recipe()], default=str)
+def with_lengths(settings: PipelineSettings, storage: Storage, index: Index, task: Samples) -> Index:
+    """The index from which a reader gives each row's length too, and if the task `tokenises`, its ids."""
+    own = task.recipe()
+    if task.tokenises:
+        own.pop("text.max_length", None)
+    code = fingerprints(recorded({"task.samples": settings.task.samples} | own))
+    columns = [
+        sorted(columns_read(settings).items()),
+        [(field.name, field.type, field.metadata) for field in index.schema],
+    ]
+    recipe = repr([_VERSION, json.dumps([settings.task.samples, code, own], default=str), columns])
     if index.is_prepared:
         recipe += json.dumps(index.prepare.recipe(index))
     key = sha256(recipe.encode()).hexdigest()
     count = partial(_count_prepared, task, index) if index.is_prepared else partial(_count, task)
-    return replace(index, lengths=RowLengths(count, key, cache_of_lengths(settings)))
+    tokens = row_tokens(task, index, key, storage.cache) if task.tokenises else None
+    return replace(index, lengths=RowLengths(count, key, cache_of_lengths(settings), tokens))
 
 
 def cache_of_lengths(settings: PipelineSettings) -> DiskCache:
@@ -73,6 +83,8 @@ def in_turn(cache: DiskCache, index: Index) -> Iterator[None]:
 
 
 def _count_group(source: Source, group: int, isolate_crashes: bool) -> tuple[int, np.ndarray]:
+    if source.index.is_tokenised:
+        return group, source.read_tokens(group)[LENGTHS].to_numpy()
     if source.index.is_prepared:
         return group, prepared_lengths(source.index, group, partial(source.read_stored, group))
     return group, source.read(group)[LENGTHS].to_numpy()

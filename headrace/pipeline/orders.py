@@ -144,9 +144,9 @@ def _in_lanes(storage: Storage, table: Table, rows: Arrangement) -> Sequence[Ord
     count = length_counter(engine, Source(table.index, storage), int(rows.shuffled.groups[0]))
     if table.task.keeps_rows_whole:
         return rows.whole_examples(count, width=width)
-    shuffle = None if settings.shuffle.sequences == "auto" else settings.shuffle.sequences
-    part = rows.batch_size // rows.lanes
-    return [JoinedDocuments.of(lane, count, width=width, shuffle=shuffle, batch_size=part) for lane in rows.rows(count)]
+    return [
+        JoinedDocuments.of(lane, count, width=width, shuffle=settings.shuffle.sequences) for lane in rows.rows(count)
+    ]
 
 
 def _check_packing(storage: Storage, table: Table, order: Order, *, training: bool) -> None:

@@ -46,7 +46,7 @@ def accepted(
 
 
 def _as_begun(settings: SomeSettings, recipe: dict[str, Any]) -> SomeSettings:
-    if settings.shuffle.sequences == "auto" and joins_documents(settings):
+    if settings.shuffle.is_auto("sequences") and joins_documents(settings):
         shuffle = settings.shuffle.with_chosen(sequences=recipe["shuffle.sequences"])
         settings = settings.model_copy(update={"shuffle": shuffle})
     for key in _CHOSEN:

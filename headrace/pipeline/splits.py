@@ -66,7 +66,7 @@ def build_splits(
                 classes = stored_classes(own, tables.classes, index)
                 index = replace(index, prepare=replace(index.prepare, classes=classes))
             needs_lengths = task.packs_rows or (task.is_bucketed and split is training)
-            index = with_lengths(own, index, task) if needs_lengths else index
+            index = with_lengths(own, storage, index, task) if needs_lengths else index
             split[key] = Table(own, index, task, is_outgoing=key not in (settings.data.sources or each))
     batcher = training_batcher(settings, storage, training, phase or Phase(tables.indexes[0]))
     splits = [_split(settings, training, batcher, training=True)]

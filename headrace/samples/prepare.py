@@ -1,7 +1,7 @@
 """Runs the user's `prepare` on stored rows, and gives the rows that the task reads.
 
 The index of a prepared table has two schemas: `stored_schema` for what `prepare` takes, and `schema` for what comes of
-it. Row stores hold stored rows, and a worker prepares only those that it wants.
+it. A worker prepares the stored rows that it wants. Rows that are packed are prepared once, when they are tokenised.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -56,7 +56,7 @@ class Prepare:
     passes_values: bool  # whether the kept values go to `map` as they are, and so need no Arrow column
     label: str | None = None  # the column of classes
     classes: Sequence[Label] = ()  # as that holds them, once they are known
-    witness: str = ""  # a digest of its results for a few rows, which also shows changes that no fingerprint covers
+    witness: str = ""  # a digest of its results for a few rows, and of the files that it opened for them
 
     def needs_column(self, name: str) -> bool:
         return not self.passes_values or name in self.read or name in self.if_present

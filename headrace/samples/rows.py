@@ -1,9 +1,9 @@
 """The rows that a task is given, which stay in their row groups until a column is asked for."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,16 +14,33 @@ from headrace.lake.schema import expanded, has_dictionary
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.samples import buffers
 from headrace.samples.stage_clock import timing
+from headrace.samples.tokenised import excerpts_of_rows
 
 Part = tuple[pa.Table, np.ndarray]  # a table whose columns have one chunk each, and the numbers of its wanted rows
 
 
-class Fetch(Protocol):
-    def __call__(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: str | None = None, /) -> list[Part]:
-        """Takes the wanted rows of each row group, and the visit that needs them. Returns a part for each, in order.
+class Needed(NamedTuple):
+    """The part of the wanted rows that will be used. A row store that sends copies leaves out the rest."""
 
-        If `only` names a column, the parts need have no other.
-        """
+    column: str | None = None  # by default, all
+    tokens: Mapping[GroupKey, np.ndarray] | None = None  # of tokenised rows: the start and count in each, as 2×N
+
+    def of(self, groups: Iterable[GroupKey]) -> "Needed":
+        return self._replace(tokens=self.tokens and {group: self.tokens[group] for group in groups})
+
+    def copy(self, group: GroupKey, table: pa.Table, rows: np.ndarray) -> pa.Table:
+        table = table.select([self.column]) if self.column else table
+        if self.tokens:
+            return excerpts_of_rows(table, rows, *self.tokens[group])
+        return table.take(rows) if table.num_columns else table
+
+
+WHOLE = Needed()
+
+
+class Fetch(Protocol):
+    def __call__(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: Needed = WHOLE, /) -> list[Part]:
+        """Takes the wanted rows of each row group, and the visit that needs them. Returns a part for each, in order."""
 
 
 HINTS = "\0hints"  # the column in which a row store may offer the memory of `Samples.hint_bytes`
@@ -64,6 +81,11 @@ class Rows:
 
     def has(self, name: str) -> bool:
         return self._parts[0][0].schema.get_field_index(name) >= 0
+
+    def having(self, name: str) -> np.ndarray:
+        """A mask of the places whose part has a column."""
+        has = [table.schema.get_field_index(name) >= 0 for table, _ in self._parts]
+        return np.repeat(has, [len(rows) for _, rows in self._parts])[self._order]
 
     def bad(self) -> dict[int, str]:
         """The reason why each row is bad that `prepare` has found so, by its place."""
@@ -207,19 +229,35 @@ def blobs(column: pa.Array, places: np.ndarray) -> list[memoryview | None]:
 
 
 def gather(
-    access_order: AccessOrder, fetch: Fetch, row_ids: np.ndarray, positions: np.ndarray, *, split: int, epoch: int
+    access_order: AccessOrder,
+    fetch: Fetch,
+    row_ids: np.ndarray,
+    positions: np.ndarray,
+    *,
+    split: int,
+    epoch: int,
+    tokens: np.ndarray | None = None,
 ) -> Rows:
-    """Fetches rows for these ascending positions, one for each, with one call of `fetch` for each window."""
+    """Fetches rows for these ascending positions, one for each, with one call of `fetch` for each window.
+
+    `tokens` has the start and the count of those that are needed of each row, as 2×N. Some rows may then be excerpts.
+    """
     order, parts, places = access_order.orders[split], [], []
     starts, edges = order.table.starts, positions.searchsorted(order.window_starts(epoch))
     for window in np.flatnonzero(np.diff(edges)).tolist():
         first, end = edges[window : window + 2]
         by_row = first + sorting.argsort(row_ids[first:end])
         wanted = {(split, group): rows for group, rows in _by_group(row_ids[by_row], starts)}
+        needed = WHOLE if tokens is None else Needed(tokens=_for_each_group(tokens[:, by_row], wanted))
         with timing("store"):
-            parts += fetch(wanted, access_order.visit(split=split, epoch=epoch, window=window))
+            parts += fetch(wanted, access_order.visit(split=split, epoch=epoch, window=window), needed)
         places.append(by_row)
     return Rows(list(map(_plain, parts)), np.concatenate(places))
+
+
+def _for_each_group(values: np.ndarray, wanted: Mapping[GroupKey, np.ndarray]) -> dict[GroupKey, np.ndarray]:
+    edges = accumulate(map(len, wanted.values()), initial=0)
+    return {group: values[:, first:end] for group, (first, end) in zip(wanted, pairwise(edges), strict=True)}
 
 
 def _by_group(row_ids: np.ndarray, starts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -15,6 +15,7 @@ from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.samples.base import RowFailure
 from headrace.samples.child import ChildDied, result_in_child
+from headrace.samples.opened_files import OpenedFiles
 from headrace.samples.prepare import Prepare
 from headrace.samples.rows import Rows
 from headrace.tables.task_columns import columns_read, selections, task_class
@@ -74,7 +75,9 @@ def witnessed(prepare: Prepare, index: Index, storage: Storage) -> Prepare:
     rows = stored.take(np.linspace(0, len(stored) - 1, min(len(stored), _WITNESS_ROWS)).astype(np.int64))
 
     def digest() -> str:
-        return fingerprint([[sorted(row.values), row.made, not row.bad] for row in prepare.each(index, rows)])
+        opened = OpenedFiles()
+        results = [[sorted(row.values), row.made, not row.bad] for row in prepare.each(index, rows)]
+        return fingerprint([results, opened.versions()])
 
     with suppress(RowFailure, ChildDied):  # whoever meets that row next will say why
         return replace(prepare, witness=result_in_child(digest))

@@ -17,7 +17,7 @@ from headrace.lake.index import Index, from_bytes, to_bytes
 from headrace.lake.source import Source, count_threads
 from headrace.lake.storage import Storage
 from headrace.order.access_order import AccessOrder, GroupKey
-from headrace.samples.rows import Part
+from headrace.samples.rows import Needed, Part
 from pipelines.cluster import metrics
 from pipelines.cluster.monitor import forward_logs
 
@@ -70,11 +70,10 @@ class RowStore:
         """
         return self._cache.get(keys, visit=visit, client=client), self._cache.keeps_all
 
-    def rows(self, wanted: dict[GroupKey, np.ndarray], visit: int, client: str, only: str | None) -> list[pa.Table]:
+    def rows(self, wanted: dict[GroupKey, np.ndarray], visit: int, client: str, only: Needed) -> list[pa.Table]:
         """Serves an actor on another node, which gets a copy of only the wanted rows of each group."""
         tables = _tables(self._cache.get(list(wanted), visit=visit, client=client))
-        tables = [table.select([only]) for table in tables] if only else tables
-        parts = [t.take(rows) if t.num_columns else t for t, rows in zip(tables, wanted.values(), strict=True)]
+        parts = [only.copy(key, table, rows) for table, (key, rows) in zip(tables, wanted.items(), strict=True)]
         with self._lock:
             self._sent_bytes += sum(part.nbytes for part in parts)
         return parts
@@ -94,7 +93,7 @@ class ClusterClient(StoreClient):
         self._is_local = [node == ray.get_runtime_context().get_node_id() for node in stores]
         self._name, self._used_stores = uuid.uuid4().hex, set[int]()
 
-    def _request(self, missing: dict[GroupKey, np.ndarray], only: str | None, has_moved: bool) -> dict[GroupKey, Part]:
+    def _request(self, missing: dict[GroupKey, np.ndarray], only: Needed, has_moved: bool) -> dict[GroupKey, Part]:
         by_store: dict[int, dict[GroupKey, np.ndarray]] = defaultdict(dict)
         for (split, group), rows in missing.items():
             by_store[self._owners[split][group]][split, group] = rows
@@ -105,7 +104,7 @@ class ClusterClient(StoreClient):
         calls = [
             self._stores[number].references.remote(list(wanted), self._visit, self._name)
             if self._is_local[number]
-            else self._stores[number].rows.remote(wanted, self._visit, self._name, only)
+            else self._stores[number].rows.remote(wanted, self._visit, self._name, only.of(wanted))
             for number, wanted in by_store.items()
         ]
         copies: dict[GroupKey, Part] = {}

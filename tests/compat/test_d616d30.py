@@ -35,7 +35,8 @@ def score(*overrides):
 
 @pytest.mark.parametrize("name", pinned.BATCH_CASES)
 def test_batches_are_those_of_the_release(name):
-    assert cases.batch_digests(pinned.BATCH_CASES[name]) == DIGESTS[name]
+    upgrade = ["shuffle.sequences=false"] if "task=clm" in pinned.BATCH_CASES[name] else []  # the changelog's step
+    assert cases.batch_digests([*pinned.BATCH_CASES[name], *upgrade]) == DIGESTS[name]
 
 
 @pytest.mark.parametrize("name", pinned.STATES)

@@ -62,7 +62,7 @@ CHANGES = {
         ["task=mlm", *IDS, "text.mask_id=1"],
         "text.mask_id=2; text.mask_probability=0.9; text.special_ids=[5,6,7]",
     ),
-    "documents": (["task=clm", *IDS, "text.max_length=4"], "text.eos_id=1; shuffle.sequences=true"),
+    "documents": (["task=clm", *IDS, "text.max_length=4"], "text.eos_id=1; shuffle.sequences=false"),
     "words": (["task=text", "data.columns.text=words", "text.tokenizer=tokenizer"], "text.tokenizer=reversed"),
     "versions": (["task=raw", "data.keep=[id]", "data.path=delta"], "data.version=0"),
     "sources": (

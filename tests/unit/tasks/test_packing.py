@@ -33,7 +33,7 @@ def of_ids(documents, *overrides, **options):
 @pytest.mark.parametrize("kind", [pa.int64(), pa.uint16(), pa.uint64()])  # the kernel leaves the last to NumPy
 def test_every_token_comes_once_an_epoch_and_no_label_crosses_a_boundary(kind):
     stored = documents(90)
-    pipe = of_ids(pa.array(stored, pa.list_(kind)))
+    pipe = of_ids(pa.array(stored, pa.list_(kind)), "shuffle.sequences=false")
     tokens, orders = sum(map(len, stored)) + len(stored), []
     for number in range(3):
         batch = epoch(pipe, number)
@@ -211,6 +211,19 @@ def test_books_share_their_batches_and_every_token_comes_once(window_rows):
     per_batch = [len(np.unique(tokens[first : first + 8] // 1000)) for first in range(0, len(tokens), 8)]
     assert np.mean(per_batch) > 0.9 * window_rows * (1 - (1 - 1 / window_rows) ** 8)
     assert_same(joined(pipe.batch(70, rank, 4) for rank in range(4)), pipe.batch(70))
+
+
+def test_a_batch_has_as_many_documents_as_after_a_shuffle_of_all_sequences():
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(3, 1.5, 3000).astype(int) + 1
+    typed = ["loader.batch_size=32", "shuffle.window_rows=1000"]
+    ids = epoch(packed({"text": [[n] * size for n, size in enumerate(lengths)]}, *typed, "loader.drop_last=true"))[
+        "input_ids"
+    ]
+    own, best = (
+        [len(np.unique(batch)) for batch in order.reshape(-1, 32 * 16)] for order in (ids, rng.permutation(ids))
+    )
+    assert np.mean(own) > 0.9 * np.mean(best)
 
 
 def test_a_state_from_before_sequences_were_shuffled_keeps_its_order():
