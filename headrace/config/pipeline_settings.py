@@ -86,7 +86,7 @@ class Data(Section):
     nulls: Literal["objects", "fill", "mask"]
     lists: Literal["objects", "padded", "offsets"]
     fill_value: int | float
-    list_length: PositiveInt | None
+    list_length: int | None  # a negative one keeps a list's last items
     confine_paths: bool
     image_bits: Annotated[int, Field(ge=8, le=16)] = 16
     image_root: Location | None
@@ -146,8 +146,8 @@ class Data(Section):
             )
         if self.val_key and not self.val_fraction:
             raise ValueError(f"data.val_key={self.val_key} decides which rows data.val_fraction takes, so set that too")
-        if self.list_length and self.lists != "padded":
-            raise ValueError(f"data.list_length={self.list_length} needs data.lists=padded")
+        if self.list_length == 0:
+            raise ValueError("data.list_length=0 would keep nothing; N keeps a list's first N items, and -N its last")
         if self.fill_value and self.nulls == "objects" and self.lists != "padded":
             raise ValueError(f"data.fill_value={self.fill_value} needs data.nulls=fill or mask, or data.lists=padded")
         return self

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace.config.pipeline_settings import Data
 from headrace.errors import HeadraceError
@@ -53,6 +52,18 @@ def _as_flat_lists(values: pa.Array) -> pa.Array:
     inner = _as_flat_lists(inner)
     items = inner.values.slice(inner.offset * inner.type.list_size, len(inner) * inner.type.list_size)
     return pa.FixedSizeListArray.from_arrays(items, values.type.list_size * inner.type.list_size, mask=values.is_null())
+
+
+def _cut(lists: pa.Array, length: int) -> pa.Array:
+    """Each list's first `length` items, or if that is negative, its last ones. A null list stays null."""
+    lengths = list_lengths(lists).astype(np.int64)
+    if lengths.max(initial=0) <= abs(length):
+        return lists
+    counts = np.minimum(lengths, abs(length))
+    starts = np.cumsum(lengths) - (counts if length < 0 else lengths)
+    offsets = np.concatenate([[0], np.cumsum(counts)])
+    items = lists.flatten().take(np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1]))
+    return type(lists).from_arrays(offsets, items, type=lists.type, mask=lists.is_null())
 
 
 def _is_typed(field: pa.Field) -> bool:
@@ -113,7 +124,7 @@ def _dense(vector: dict[str, Any]) -> np.ndarray:
 
 
 class KeptColumns:
-    """Makes the arrays of the kept columns, as `data.nulls` and `data.lists` ask.
+    """Makes the arrays of the kept columns, as `data.nulls`, `data.lists` and `data.list_length` ask.
 
     `of_task` lists the columns that the task reads too. Raises `HeadraceError` if those settings cannot act.
     """
@@ -125,6 +136,10 @@ class KeptColumns:
         self._lists = {field.name for field in lists if data.lists != "objects"}
         if data.lists != "objects" and not lists:
             raise HeadraceError(f"data.lists={data.lists} needs a column of lists of numbers in data.keep.")
+        if data.list_length and not lists:
+            raise HeadraceError(f"data.list_length={data.list_length} needs a column of lists of numbers in data.keep.")
+        self._cut_to = {field.name: data.list_length for field in lists if data.list_length}
+        self._width = abs(data.list_length or 0)  # of padded lists; 0 stands for the batch's longest
         self._fills = {f.name: self._fill_value(f) for f in fields if f.name in numbers or f.name in self._lists}
         if data.nulls != "objects" and not self._fills:
             raise HeadraceError(f"data.nulls={data.nulls} needs a column of numbers in data.keep.")
@@ -143,7 +158,7 @@ class KeptColumns:
 
     def _row_bytes(self, field: pa.Field) -> int:
         item = _item_type(field.type)
-        return math.prod(_fixed_shape(field) or (self._data.list_length or 1,)) * max(1, item.bit_width // 8)
+        return math.prod(_fixed_shape(field) or (self._width or 1,)) * max(1, item.bit_width // 8)
 
     def _fill_value(self, field: pa.Field) -> pa.Scalar:
         kind, value = _item_type(field.type), self._data.fill_value
@@ -203,7 +218,8 @@ class KeptColumns:
     def _columns(self, rows: Rows) -> Iterator[tuple[pa.Field, pa.Array]]:
         unpacked = rows.unpacked(self._packable) if self._packable else {}
         for field in self.fields:
-            yield field, unpacked[field.name] if field.name in unpacked else rows.column(field.name)
+            values = unpacked[field.name] if field.name in unpacked else rows.column(field.name)
+            yield field, _cut(values, self._cut_to[field.name]) if field.name in self._cut_to else values
 
     def _array(self, values: pa.Array, field: pa.Field) -> np.ndarray:
         if field.name not in self._fills:
@@ -224,18 +240,16 @@ class KeptColumns:
             )
         return self._without_nulls(values, name), list_lengths(lists).astype(np.int64)
 
-    def _padded(self, lists: pa.Array, name: str, width: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """The lists cut or padded to `width`, or else to the longest, and their lengths."""
+    def _padded(self, lists: pa.Array, name: str, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """The lists padded to `width`, or if that is 0 to the longest, and their lengths."""
         values, lengths = self._flat(lists, name)
         longest = int(lengths.max(initial=0))
-        if width and longest > width:
-            values, lengths = self._flat(pc.list_slice(lists, 0, width, return_fixed_size_list=False), name)
         padded = np.full((len(lists), width or longest), self._fills[name].as_py(), values.dtype)
         padded[np.arange(padded.shape[1]) < lengths[:, None]] = values
         return padded, lengths
 
     def _list_arrays(self, lists: pa.Array, name: str) -> Batch:
         if self._data.lists == "padded":
-            return dict(zip((name, f"{name}_lengths"), self._padded(lists, name, self._data.list_length), strict=True))
+            return dict(zip((name, f"{name}_lengths"), self._padded(lists, name, self._width), strict=True))
         values, lengths = self._flat(lists, name)
         return {name: values, f"{name}_offsets": np.concatenate([[0], np.cumsum(lengths)])}

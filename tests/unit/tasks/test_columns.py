@@ -84,6 +84,28 @@ def test_lists_are_padded_to_the_batchs_longest_or_to_a_set_length(either, table
     }
 
 
+@pytest.mark.parametrize("length", [3, -3, -20])
+def test_a_list_keeps_its_first_or_its_last_items_however_it_is_delivered(either, tmp_path, length):
+    rng = np.random.default_rng(0)
+    lists = [rng.integers(1, 99, n).tolist() if n < 8 else None for n in rng.integers(0, 9, 23)]
+    path = write(tmp_path / "t.parquet", {"x": pa.array(lists, pa.list_(pa.int32()))}, 5)
+    cut = [own and (own[:length] if length > 0 else own[length:]) for own in lists]
+    typed = [f"data.path={path}", "data.keep=[x]", f"data.list_length={length}", "loader.batch_size=20"]
+
+    def first(*overrides, **functions):
+        return headrace.load(*typed, "task=raw", *overrides, **functions).batch(0)
+
+    objects = first()
+    expected = [cut[row] for row in objects["row_id"]]
+    assert objects["x"].tolist() == expected
+    assert first(map=lambda row: {"x": str(row["x"])})["x"] == list(map(str, expected))
+    expected = [own or [] for own in expected]
+    flat, padded = (first(f"data.lists={way}", "data.nulls=fill") for way in ("offsets", "padded"))
+    assert [own.tolist() for own in np.split(flat["x"], flat["x_offsets"][1:-1])] == expected
+    assert padded["x"].tolist() == [own + [0] * (abs(length) - len(own)) for own in expected]
+    assert padded["x_lengths"].tolist() == list(map(len, expected))
+
+
 def test_nulls_in_lists_need_a_setting(either, table):
     with pytest.raises(HeadraceError, match=r"cannot hold the nulls in holes\. Set data\.nulls"):
         batch(table, "[holes]", "data.lists=offsets")
@@ -118,7 +140,8 @@ def test_a_pattern_leaves_out_the_tasks_own_arrays_and_a_name_is_not_a_pattern(t
         (["[z*]"], r"no column z\*"),
         (["[id]", "data.lists=padded"], "needs a column of lists"),
         (["[name]", "data.nulls=fill"], "needs a column of numbers"),
-        (["[seen]", "data.list_length=3"], "needs data.lists=padded"),
+        (["[id,pair]", "data.list_length=3"], "list_length=3 needs a column of lists"),
+        (["[seen]", "data.list_length=0"], "would keep nothing"),
         (["[id]", "data.fill_value=3"], "needs data.nulls=fill"),
         (["[id,n_count]", "data.nulls=fill", "data.fill_value=0.5"], "does not fit n_count"),
         (["[flag]", "data.nulls=fill", "data.fill_value=-1"], "does not fit flag"),
