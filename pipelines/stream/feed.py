@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,7 @@ class RayFeed(Feed):
     placement: Placement  # as planned at the start; the dispatcher has the current one
     demand: Demand
     dispatcher: Any
+    first_round: int = 0  # where ranks begin if they name no training step
 
     @property
     def monitor(self) -> MonitorClient:
@@ -76,6 +77,12 @@ class RayFeed(Feed):
         _, stores, _ = ray.get(self.dispatcher.state.remote())
         placement = unreserved_if_busy(self.placement, self.demand)
         return ticket_dataset(BuildSamples, self.spec, tickets, placement, stores, self.dispatcher)
+
+    def from_validation_after(self, steps_done: int) -> "RayFeed":
+        """The same feed, for restarted ranks that begin with the validation that follows so many training steps."""
+        if steps_done == self.step_range.start_step:
+            return self
+        return replace(self, first_round=self._first_round(steps_done - 1) + 1)
 
     def warm_up(self, start_step: int | None = None) -> None:
         """Starts the pool before the ranks ask, unless it might take CPUs that they need on some node."""
@@ -125,5 +132,7 @@ class RayFeed(Feed):
             delivery.close(free_the_pool=not finished)
 
     def _first_round(self, start_step: int | None) -> int:
-        """Returns the round that holds this training step, or round 0 if none is given."""
-        return 0 if start_step is None else self.step_range.round_of(start_step, ticket_steps=self.ticket_steps)
+        """Returns the round that holds this training step, or `first_round` if none is given."""
+        if start_step is None:
+            return self.first_round
+        return self.step_range.round_of(start_step, ticket_steps=self.ticket_steps)

@@ -62,6 +62,8 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent, share: ClusterShare = WH
                 )
             log.warning(f"Lost a rank; restarting from step {step_range.start_step}. {cause}")
             job = replace(job, step_range=step_range)
+            if step_range.validates_first:
+                feed = feed.from_validation_after(step_range.start_step)
         on_event(PoolTimed(feed.stage_times()))
 
 
