@@ -4,7 +4,7 @@ headrace bench data.path=/lake/photos model=resnet50 train.epochs=3
 """
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import psutil
 
@@ -16,6 +16,7 @@ from headrace.config.command_settings import Settings
 from headrace.engine import make_engine
 from headrace.errors import HeadraceError
 from headrace.local import launcher
+from headrace.pipeline import run_length
 from headrace.pipeline.measure import measure
 from headrace.pipeline.pipeline import build_pipeline
 from headrace.progress_bar import bar
@@ -29,7 +30,7 @@ def main(settings: Settings) -> None:
     world_size = launcher.torch_world().size if settings.scale.workers == "auto" else settings.scale.workers
     pipe.split.batcher.rank_batch_size(world_size)  # raises if the batch does not divide among the ranks
 
-    step_range = pipe.step_range(stop_step=settings.train.max_steps)
+    step_range = replace(pipe.step_range(), stop_step=run_length.stop_step(pipe.split.batcher, settings.train))
     with run.locked():
         run.keep_private(settings, pipe.tables.indexes)
         engine = make_engine(pipe.settings, pipe.storage)

@@ -24,7 +24,7 @@ _LISTED_BAD_ROWS = 10
 
 
 def main(settings: Settings) -> None:
-    print(*describe(settings, epochs=settings.train.epochs, max_steps=settings.train.max_steps), sep="\n", flush=True)
+    print(*describe(settings), sep="\n", flush=True)
     options = settings.describe
     wants_picture = options.step is not None or options.picture
     if wants_picture or options.scan:

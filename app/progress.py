@@ -83,7 +83,8 @@ class Display:
             self.stage_times = event.stage_times
         elif isinstance(event, Validated):
             epochs = (event.step - self._step_range.first_step_of(0)) / self._step_range.steps_per_epoch
-            log.info(f"Epoch {epochs:.4g}: validation {scores(event.metrics)}")
+            step = f", step {event.step:,}" if self._step_range.validate_every else ""
+            log.info(f"Epoch {epochs:.4g}{step}: validation {scores(event.metrics)}")
 
     def _start(self, event: Started) -> None:
         pipe = event.pipe

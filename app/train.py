@@ -22,7 +22,8 @@ def main(settings: Settings) -> StageTimes | None:
 
     rows = result["rows"]
     last_pace = f": {pace(display.last)}" if display.last else ""
-    print(f"Trained to step {result['steps']:,}{last_pace}.")
+    tokens = f" ({result['tokens']:,} tokens)" if "tokens" in result else ""
+    print(f"Trained to step {result['steps']:,}{tokens}{last_pace}.")
     left_out = "filtered or held out" if settings.data.val_fraction else "filtered"
     print(
         f"Rows: {rows['found']:,} found, {rows['filtered']:,} {left_out}, {rows['dropped_at_tail']:,} dropped "
@@ -39,7 +40,8 @@ def main(settings: Settings) -> StageTimes | None:
     if result["val_rows"]:
         print(validation_line(result))
     if best := result["best"]:
-        early = f", then {settings.train.patience} epoch(s) without gain" if result["stopped_early"] else ""
+        unit = "validation" if settings.train.validate_every else "epoch"
+        early = f", then {settings.train.patience} {unit}(s) without gain" if result["stopped_early"] else ""
         print(f"Best {best['metric']}: {best['value']:.4f} at step {best['step']:,}, saved as best.pt{early}.")
     if display.last and display.last.seconds and display.stage_times:
         print(verdict(display.last, display.stage_times, settings, on_gpu=display.on_gpu))

@@ -48,7 +48,7 @@ data:
   nulls: objects  # or fill, mask
   lists: objects  # or padded, offsets
   fill_value: 0
-  list_length: null  # null: the batch's longest
+  list_length: null  # N keeps a list's first N items, and -N its last N
   image_root: null  # null: the table's folder
   confine_paths: true  # an image's path must lie under that root
   image_bits: auto  # that 16-bit images use. auto: 16, and it stops if they seem to use fewer
@@ -146,8 +146,10 @@ model:
   freeze: []
 
 train:
-  epochs: 10
-  max_steps: null
+  epochs: auto  # auto: 10, or as many as max_tokens takes
+  max_steps: null  # a step at which to pause; the schedule does not change
+  max_tokens: null  # such as 2e9: the length of the run, which the schedule spans
+  validate_every: null  # steps; null: after each epoch
   checkpoint_every: 500
   precision: fp32
   accumulate: 1

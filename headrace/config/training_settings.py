@@ -42,8 +42,12 @@ class Model(Section):
 
 
 class Train(Section):
-    epochs: PositiveInt
+    may_be_auto = ("epochs",)
+
+    epochs: PositiveInt = 10  # if it is `auto`, `max_tokens` may take more
     max_steps: PositiveInt | None
+    max_tokens: PositiveInt | None
+    validate_every: PositiveInt | None
     checkpoint_every: PositiveInt
     precision: Literal["fp32", "bf16", "fp16"]
     accumulate: PositiveInt

@@ -1,6 +1,5 @@
 """Describes a table in words, from its footers and its label column."""
 
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +9,7 @@ import numpy as np
 from headrace.batching.lane_advice import tables_read
 from headrace.config.pipeline_settings import PipelineSettings, Snapshot
 from headrace.config.shipped import defaults
+from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError, human_bytes, printable
 from headrace.lake.column_mapping import DROPPED
 from headrace.lake.index import Index
@@ -21,7 +21,7 @@ from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order import mixing
 from headrace.order.batcher import Batcher
-from headrace.pipeline import accounts, idle_settings, transform_costs, window_size
+from headrace.pipeline import accounts, idle_settings, run_length, transform_costs, window_size
 from headrace.pipeline.indexing import as_prepared
 from headrace.pipeline.orders import estimated_arrangement
 from headrace.pipeline.splits import build_samples, build_splits
@@ -36,16 +36,16 @@ _LISTED_PARTITION_VALUES = 12
 _LISTED_CLASSES = 30
 
 
-def describe(settings: PipelineSettings, *, epochs: int = 1, max_steps: int | None = None) -> Iterator[str]:
+def describe(settings: RunSettings) -> Iterator[str]:
     """Yields the lines of a report on the tables' files, columns, classes and shuffle.
 
-    Sources are reported as a run of `epochs` or `max_steps` would read them. A table that lacks the task's columns is
-    described too, and the last lines say why it is not ready.
+    Sources are reported as the run would read them. A table that lacks the task's columns is described too,
+    and the last lines say why it is not ready.
     """
-    return map(printable, _report(settings, epochs, max_steps))
+    return map(printable, _report(settings))
 
 
-def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> Iterator[str]:
+def _report(settings: RunSettings) -> Iterator[str]:
     storage, each, problems = Storage(settings.storage, settings.cache), [], []
     for own in settings.each_table():
         results = [_index_present_columns(storage, selection) for selection in stored_selections(own)]
@@ -64,7 +64,7 @@ def _report(settings: PipelineSettings, epochs: int, max_steps: int | None) -> I
             check_splits(settings, storage, each, trains=False)
             tables = tables_of(settings, each)
             if task_class(settings).packs_rows or settings.data.sources:
-                yield from _run(settings, storage, tables, epochs, max_steps)
+                yield from _run(settings, storage, tables)
             else:
                 yield from _task(settings, storage, tables)
         except HeadraceError as error:
@@ -112,9 +112,7 @@ def _task(settings: PipelineSettings, storage: Storage, tables: Tables) -> Itera
     yield from transform_costs.lines(samples, Source(tables.indexes[0], storage), fast_path=settings.loader.fast_path)
 
 
-def _run(
-    settings: PipelineSettings, storage: Storage, tables: Tables, epochs: int, max_steps: int | None
-) -> Iterator[str]:
+def _run(settings: RunSettings, storage: Storage, tables: Tables) -> Iterator[str]:
     """Raises what training would, and yields what its steps read. Tokens may be counted, but no snapshot is built."""
     settings = settings.model_copy(update={"snapshot": Snapshot.model_validate(defaults()["snapshot"])})
     _, (split, *_) = build_splits(settings, storage, replace(tables, indexed_tables=[]))
@@ -123,11 +121,15 @@ def _run(
     yield f"Epoch: {batcher.steps_per_epoch:,} steps of {batcher.batch_size:,}{length}"
     if packing := accounts.of_packing(split):
         yield accounts.packing_line(packing)
+    if settings.train.max_tokens:
+        total = run_length.total_steps(batcher, settings.train)
+        tokens, epochs = total * run_length.step_tokens(batcher), total / batcher.steps_per_epoch
+        yield f"Run: {total:,} steps, {tokens:,} tokens, {epochs:,.3g} epochs"
     if split.sources:
         for step, shares in split.order.source_shares().items():
             named = zip(split.sources, shares, strict=True)
             yield f"Shares from step {step:,}: {', '.join(f'{name} {100 * share:.4g}%' for name, share in named)}"
-        steps = min(epochs * batcher.steps_per_epoch, max_steps or sys.maxsize)
+        steps = run_length.stop_step(batcher, settings.train)
         yield f"In the {steps:,} steps of a run:"
         yield from (f"  {accounts.source_line(*source)}" for source in accounts.of_sources(split, steps).items())
 

@@ -114,7 +114,7 @@ def test_a_state_pins_each_sources_files_and_weight(two, tmp_path):
 
 
 def test_describe_gives_each_sources_share_and_epochs(two):
-    report = "\n".join(describe(load_settings([*two, "data.sources.small.weight={0:0.3,50:0}"]), max_steps=10))
+    report = "\n".join(describe(load_settings([*two, "data.sources.small.weight={0:0.3,50:0}", "train.max_steps=10"])))
     assert "Training table of source small" in report
     assert "Shares from step 0: big 70%, small 30%\nShares from step 50: big 100%, small 0%" in report
     assert "Source small: 30.0% of the samples, 2.18 epochs of its 11 rows." in report

@@ -1,5 +1,6 @@
 """The work that every rank of a run is given."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -33,6 +34,8 @@ class Job:
     objective: "Objective"
     step_range: StepRange
     run: RunDir
+    total_steps: int = sys.maxsize  # of the whole run, which the schedule spans
+    step_tokens: int = 0  # if every step has the same number
     other_work: OtherWork | None = None
 
     @property

@@ -76,7 +76,7 @@ class Learner:
         self._is_layout_settled = not objective.config.target  # Headrace's own models all take channels-last
         self.step = 0  # the number of steps done
         self.validated: Validated | None = None  # the latest validation
-        self.best: dict[str, Any] | None = None  # the metric, value, step and epoch of the best epoch's validation
+        self.best: dict[str, Any] | None = None  # the metric, value, step and epoch of the best validation
         self._counts = torch.zeros(len(objective.counters), dtype=torch.int64, device=self.device)
 
     @cached_property
@@ -186,8 +186,8 @@ class Learner:
             distributed.all_gather_object(gathered, own)
         return _total(gathered)
 
-    def note_epoch(self, validated: Validated, epoch: int) -> bool:
-        """Returns whether the validation after so many epochs is the best so far, and if so records it in `best`."""
+    def note_validation(self, validated: Validated, epoch: int) -> bool:
+        """Returns whether a validation, after so many whole epochs, is the best so far. If so, it becomes `best`."""
         config = self._config
         name = self.objective.monitor if config.monitor == "auto" else config.monitor
         if name not in validated.metrics:

@@ -62,8 +62,7 @@ def _load_learner(job: Job, device: torch.device) -> Learner:
     start = read_model_file(run.storage, init_from) if init_from else None
     if not checkpoint and job.step_range.stop_step:  # a run begins, where `evaluate` has no steps
         check_nothing_is_left_random(job.objective, start)
-    total_steps = job.step_range.first_step_of(settings.train.epochs)
-    learner = build_learner(settings, job.objective, device, total_steps, start)
+    learner = build_learner(settings, job.objective, device, job.total_steps, start)
     if checkpoint:
         learner.restore(checkpoint)
     return learner
@@ -76,9 +75,9 @@ def _fit(job: Job, learner: Learner, batches: Iterator[Tensors], recorder: Recor
     for split, steps in step_range.phases():
         if split != TRAINING:
             validated = learner.validate(islice(batches, len(steps)))
-            # Only whole epochs compete for best.pt, so that stopping mid-epoch changes nothing that follows.
-            ends_epoch = step_range.ends_epoch(learner.step)
-            is_best = ends_epoch and learner.note_epoch(validated, step_range.epoch_of(learner.step))
+            # The validation at `train.max_steps` does not compete for best.pt, so that a pause changes nothing.
+            competes = step_range.is_validation_due(learner.step) or learner.step == job.total_steps
+            is_best = competes and learner.note_validation(validated, step_range.epoch_of(learner.step))
             if recorder:  # first, since a search may stop the run on hearing of the event
                 recorder.save(validated, is_best=is_best)
             on_event(validated)
@@ -105,7 +104,7 @@ def _fit(job: Job, learner: Learner, batches: Iterator[Tensors], recorder: Recor
                 samples = (step - step_range.start_step) * job.settings.loader.batch_size
                 progress = Progress(learner.step, loss.item(), samples, seconds, wait_seconds)
                 if recorder:
-                    recorder.progress(progress)
+                    recorder.progress(progress, tokens=learner.step * job.step_tokens)
                 on_event(progress)
                 reported_at = time.perf_counter()
                 seconds += reported_at - ended  # reading the loss waits for a GPU to catch up

@@ -63,9 +63,11 @@ class Recorder:
             self._wandb = wandb.init(**{**options, "settings": quiet, "config": shown, **config.wandb_args})
             cleanup.callback(self._wandb.finish)
 
-    def progress(self, event: Progress) -> None:
-        """Logs the loss and the learning rate. Speeds are measured since the previous event."""
+    def progress(self, event: Progress, *, tokens: int) -> None:
+        """Logs the loss, the learning rate and any `tokens` so far. Speeds are measured since the previous event."""
         scalars = {"train/loss": event.loss, "train/learning_rate": self._learner.updater.rate}
+        if tokens:
+            scalars["train/tokens"] = tokens
         self._metrics_file.add_progress(event, scalars)
         self._plot(event.step, scalars | speeds(self._previous_progress, event))
         self._previous_progress = event

@@ -82,10 +82,10 @@ def read_model_file(storage: Storage, url: str) -> dict[str, Any]:
 
 
 def check_best(run: RunDir, state: dict[str, Any]) -> None:
-    """Warns if the checkpoint `state` records a best epoch, but its `best.pt` is gone or damaged."""
+    """Warns if the checkpoint `state` records a best validation, but its `best.pt` is gone or damaged."""
     if not state["best"]:
         return
-    way_out = "Only a better epoch will write it again."
+    way_out = "Only a better validation will write it again."
     try:
         load_tensors(run.storage, f"{run.url}/best.pt", way_out=way_out)
     except FileNotFoundError:

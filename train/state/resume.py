@@ -8,6 +8,7 @@ import pyarrow as pa
 from headrace.config.training_settings import RunSettings, Train
 from headrace.lake.index import Index
 from headrace.order.tickets import StepRange
+from headrace.pipeline import run_length
 from headrace.pipeline.pipeline import Pipeline
 from headrace.pipeline.timeline import Timeline
 from headrace.tables.indexed import index_splits, tables_of
@@ -16,11 +17,21 @@ from train.state.run_dir import RunDir
 
 
 def out_of_patience(best: dict[str, Any] | None, step: int, step_range: StepRange, patience: int | None) -> bool:
-    """Whether `patience` whole epochs have passed between the best validation and `step`, which `step_range` holds."""
+    """Whether `patience` regular validations have followed the best one by `step`, which `step_range` holds."""
     if not (best and patience):
         return False
-    best_epoch = best.get("epoch", step_range.epoch_of(best["step"]))  # an older checkpoint has only the step
-    return step_range.epoch_of(step) - best_epoch >= patience
+    at_best = step_range.validations_due(best["step"])
+    if not step_range.validate_every:  # its epoch may have had another length. An older checkpoint has only the step
+        at_best = best.get("epoch", at_best)
+    return step_range.validations_due(step) - at_best >= patience
+
+
+def steps_from(step: int, pipe: Pipeline, config: Train) -> StepRange:
+    """The steps and validations from a step to the run's end. Under `data.refresh`, they stop with the step's epoch."""
+    end = run_length.stop_step(pipe.split.batcher, config)
+    stop = min(end, pipe.last_known_step(step) + 1)
+    step_range = pipe.step_range(start_step=step, validate=True)
+    return replace(step_range, stop_step=stop, validate_every=config.validate_every, validates_last=stop == end)
 
 
 def steps_left(pipe: Pipeline, config: Train, state: dict[str, Any] | None) -> StepRange | None:
@@ -29,13 +40,11 @@ def steps_left(pipe: Pipeline, config: Train, state: dict[str, Any] | None) -> S
     A checkpoint forced by SIGTERM may still owe its validation, in which case the range begins with that.
     """
     step = state["step"] if state else 0
-    step_range = pipe.step_range(start_step=step, stop_step=config.max_steps, validate=True)
-    step_range = replace(step_range, stop_step=min(step_range.stop_step, pipe.last_known_step(step) + 1))
+    step_range = steps_from(step, pipe, config)
     if not state:
         return step_range
-    ends_phase = step_range.ends_epoch(step) or step == step_range.stop_step
     was_validated = (state["validated"] or {}).get("step") == step
-    if step_range.val_steps and ends_phase and not was_validated:
+    if step_range.validates_after(step) and not was_validated:
         return replace(step_range, validates_first=True)
     is_done = step >= step_range.stop_step or out_of_patience(state["best"], step, step_range, config.patience)
     return None if is_done else step_range
@@ -44,7 +53,7 @@ def steps_left(pipe: Pipeline, config: Train, state: dict[str, Any] | None) -> S
 def pipeline_for(step: int, pipe: Pipeline, config: Train, run: RunDir) -> Pipeline:
     """The pipeline to go on with from a step. Under `data.refresh`, an epoch's files are recorded before it begins."""
     pipe = pipe.at_step(step)
-    if pipe.refreshes and step < pipe.step_range(stop_step=config.max_steps).stop_step:
+    if pipe.refreshes and step < run_length.stop_step(pipe.split.batcher, config):
         pipe = pipe.ready_for(step)
         run.save_state(pipe.pins() | {"step": step})
     return pipe

@@ -8,6 +8,7 @@ from headrace.config.shipped import defaults
 from headrace.config.targets import arguments, resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
+from headrace.pipeline import run_length
 from headrace.pipeline.pipeline import Pipeline
 from pipelines.cluster.resources import check_this_machine
 
@@ -20,6 +21,25 @@ def check_ranks(settings: RunSettings, pipe: Pipeline) -> None:
     if settings.engine == "ray":
         check_this_machine(settings, ranks=ranks, cpus_per_rank=settings.scale.cpus_per_worker)
     pipe.split.batcher.rank_batch_size(ranks)
+
+
+def check_length(settings: RunSettings, pipe: Pipeline) -> None:
+    """Raises if `train.max_tokens` cannot act, and warns if a language model's run stops far short of what it plans."""
+    config, batcher = settings.train, pipe.split.batcher
+    total, tokens = run_length.total_steps(batcher, config), run_length.step_tokens(batcher)
+    if total < (run_length.budget_steps(batcher, config) or 0):
+        log.warning(
+            f"train.epochs={config.epochs} ends the run after {total * tokens:,} tokens, before "
+            f"train.max_tokens={config.max_tokens}. To spend them all, set train.epochs=auto."
+        )
+    warmup = settings.schedule.get("warmup")
+    warmup_steps = round(warmup * total) if isinstance(warmup, float) else 0
+    if tokens and not config.max_tokens and config.max_steps and config.max_steps < warmup_steps:
+        log.warning(
+            f"train.max_steps={config.max_steps} pauses the run in its warm-up, since the schedule spans all "
+            f"{total:,} steps of train.epochs. For a whole run of that length, set "
+            f"train.max_tokens={config.max_steps * tokens} in its place."
+        )
 
 
 def check_training_settings(settings: RunSettings, *, validates: bool, uses_text_model: bool) -> None:
@@ -37,8 +57,9 @@ def check_training_settings(settings: RunSettings, *, validates: bool, uses_text
     decays = "weight_decay" in inspect.signature(resolve(settings.optimizer, "optimizer")).parameters
     if not settings.train.decay_norms_and_biases and not decays:
         log.warning("train.decay_norms_and_biases has no effect with an optimizer that has no weight_decay.")
-    if settings.train.patience and not validates:
-        raise HeadraceError("train.patience needs validation rows. Set data.val_fraction, val_filter or val_path.")
+    for name in ("patience", "validate_every"):
+        if getattr(settings.train, name) and not validates:
+            raise HeadraceError(f"train.{name} needs validation rows. Set data.val_fraction, val_filter or val_path.")
     if settings.model.text != defaults()["model"]["text"] and not uses_text_model:
         log.warning(f"model.text has no effect with task={settings.task.name}.")
     if settings.train.monitor != "auto" and not validates:

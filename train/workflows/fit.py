@@ -12,6 +12,7 @@ from typing import Any, cast
 from headrace.config.targets import resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
+from headrace.pipeline import run_length
 from headrace.pipeline.indexing import index_tables
 from headrace.pipeline.pipeline import Pipeline, build_pipeline, resume_pipeline
 from headrace.pipeline.recipe import as_json, recorded, table_recipe
@@ -22,7 +23,7 @@ from train.state.checkpoints import Checkpoints, check_best, save_tensors
 from train.state.resume import pipeline_for, steps_left, with_columns_if_present
 from train.state.run_dir import RunDir
 from train.state.tokenizers import vocabulary_digest
-from train.workflows.checks import check_ranks, check_training_settings
+from train.workflows.checks import check_length, check_ranks, check_training_settings
 from train.workflows.objective import objective_facts, objective_of, objective_states
 from train.workflows.results import save_training_result
 from train.workflows.start import START, new_start, recorded_start
@@ -57,6 +58,7 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
     settings = cast(RunSettings, pipe.settings)  # with what was chosen for each `auto`
     run.keep_private(settings, pipe.tables.indexes)
     check_ranks(settings, pipe)
+    check_length(settings, pipe)
     facts = objective_facts(settings, pipe)
     start = start or new_start(settings, facts, run)
     facts |= start["facts"]
@@ -70,7 +72,7 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
     pipe = pipeline_for(start_step, pipe, settings.train, run)
     step_range = steps_left(pipe, settings.train, state)
     if start_step:
-        reached = "" if step_range else " It has already reached train.epochs, train.max_steps or train.patience."
+        reached = "" if step_range else " It has already reached its end, train.max_steps or train.patience."
         log.info(f"Resuming {run} from step {start_step}.{reached}")
         check_best(run, state)
     else:
@@ -78,7 +80,15 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
     while step_range:
         del state  # frees the weights while the ranks train
         run.write("config.yaml", settings.as_yaml().encode())
-        launch(Job(settings=settings, objective=objective, step_range=step_range, run=run), pipe, on_event)
+        job = Job(
+            settings=settings,
+            objective=objective,
+            step_range=step_range,
+            run=run,
+            total_steps=run_length.total_steps(pipe.split.batcher, settings.train),
+            step_tokens=run_length.step_tokens(pipe.split.batcher),
+        )
+        launch(job, pipe, on_event)
         state = checkpoints.latest() or {}
         pipe = pipeline_for(state["step"], pipe, settings.train, run)
         step_range = steps_left(pipe, settings.train, state) if pipe.refreshes else None
@@ -88,7 +98,7 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
         objective.export(weights, Path(folder))
         for path in sorted(Path(folder).rglob("*.*")):
             run.write(str(path.relative_to(folder)), path.read_bytes())
-    return save_training_result(pipe, run, state, start_step, settings.train.patience)
+    return save_training_result(pipe, run, state, start_step, settings.train)
 
 
 def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, dict[str, Any] | None]:

@@ -4,11 +4,12 @@ import io
 from collections import Counter
 from typing import Any
 
-from headrace.pipeline import accounts
+from headrace.config.training_settings import Train
+from headrace.pipeline import accounts, run_length
 from headrace.pipeline.pipeline import Pipeline
 from headrace.tables.indexed import newest
 from train.events import Validated
-from train.state.resume import out_of_patience
+from train.state.resume import out_of_patience, steps_from
 from train.state.run_dir import RunDir
 from train.workflows.confusion_picture import confusion_picture
 
@@ -40,7 +41,7 @@ def save_result(run: RunDir, result: dict[str, Any], validated: Validated, class
 
 
 def save_training_result(
-    pipe: Pipeline, run: RunDir, state: dict[str, Any], start_step: int, patience: int | None
+    pipe: Pipeline, run: RunDir, state: dict[str, Any], start_step: int, config: Train
 ) -> dict[str, Any]:
     """`state` is the last checkpoint."""
     index, packing = newest(pipe.split.index, pipe.settings.data), accounts.of_packing(pipe.split)
@@ -50,8 +51,10 @@ def save_training_result(
     validation = validation_result(validated)
     scores = validation.pop("sources", {})
     sources = {name: own | scores.get(name, {}) for name, own in accounts.of_sources(pipe.split, state["step"]).items()}
+    step, tokens = state["step"], run_length.step_tokens(pipe.split.batcher)
     result = {
-        "steps": state["step"],
+        "steps": step,
+        **({"tokens": step * tokens} if tokens else {}),
         "resumed_from_step": start_step,
         **validation,
         "best": state["best"],
@@ -67,6 +70,6 @@ def save_training_result(
         **({} if index.table_version is None else {"table_version": index.table_version}),
         **({"packing": packing} if packing else {}),
         **({"sources": sources} if sources else {}),
-        "stopped_early": out_of_patience(state["best"], state["step"], pipe.step_range(), patience),
+        "stopped_early": out_of_patience(state["best"], step, steps_from(step, pipe, config), config.patience),
     }
     return save_result(run, result, validated, pipe.classes)

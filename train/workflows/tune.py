@@ -36,7 +36,8 @@ from train.workflows.objective import build_objective
 
 log = logging.getLogger("headrace")
 
-_NAMED_IF_SET = ("data.val_key", "data.classes", "fields", *FUNCTIONS)
+_NAMED_IF_SET = ("data.val_key", "data.classes", "fields", *FUNCTIONS, "max_tokens", "validate_every")
+_MOST_VALIDATIONS = 2**40  # a trial ends by its own settings, never by a limit of Tune's
 
 Compose = Callable[[dict[str, Any]], RunSettings]  # makes a trial's settings from its searched values
 
@@ -56,6 +57,9 @@ def _trial_name(values: dict[str, Any], settings: RunSettings, table: str) -> st
     # These are written as they were when the oldest searches named their trials, which must still be found.
     recipe = {name: value for name, value in table_recipe(settings).items() if value or name not in _NAMED_IF_SET}
     recipe = as_json({name: value for name, value in recipe.items() if value != "auto"})
+    decisive["train"] = {name: own for name, own in decisive["train"].items() if own or name not in _NAMED_IF_SET}
+    if settings.train.max_tokens and settings.train.is_auto("epochs"):
+        decisive["train"]["epochs"] = "auto"
     own = [settings.fields, *(getattr(settings, key) for key in FUNCTIONS)]
     code = code_digests(
         [settings.task.samples, recipe.get("snapshot.steps"), settings.batch_steps, own], "task.samples"
@@ -105,9 +109,13 @@ def _trial(
 
 
 class _ResultLogger(tune.Callback):
+    def __init__(self, unit: str) -> None:
+        """`unit` is the word for what a result's `epoch` counts."""
+        self._unit = unit
+
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
         name = result["dir"].rpartition("/")[2]
-        log.info(f"{name} ({_describe(trial.config)}), epoch {result['epoch']}: {result['score']:.4f}")
+        log.info(f"{name} ({_describe(trial.config)}), {self._unit} {result['epoch']}: {result['score']:.4f}")
 
 
 def _describe(values: dict[str, Any]) -> str:
@@ -196,8 +204,8 @@ def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, An
     table = " ".join(split.index.fingerprint() for split in pipe.splits)
     run_trial = partial(_trial, compose=compose, folder=run.url, table=table, metric=metric, cluster=cluster)
     driver_node = f"node:{ray.util.get_node_ip_address()}"  # where the user's configs and modules are
-    max_epochs = max(config.grace_epochs, *(probe.train.epochs for probe in probes))
-    halving = ASHAScheduler("epoch", max_t=max_epochs + 1, grace_period=config.grace_epochs, reduction_factor=2)
+    halving = ASHAScheduler("epoch", max_t=_MOST_VALIDATIONS, grace_period=config.grace_epochs, reduction_factor=2)
+    logger = _ResultLogger("validation" if probes[0].train.validate_every else "epoch")
     with tempfile.TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as scratch:
         tuner = tune.Tuner(
             tune.with_resources(lambda values: run_trial(values), {"CPU": 0, driver_node: 0.001}),
@@ -210,7 +218,7 @@ def search(settings: RunSettings, config: Tune, run: RunDir, space: dict[str, An
                 num_samples=1 if kind == "grid" else config.trials,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
-            run_config=tune.RunConfig(name="search", storage_path=scratch, verbose=0, callbacks=[_ResultLogger()]),
+            run_config=tune.RunConfig(name="search", storage_path=scratch, verbose=0, callbacks=[logger]),
         )
         os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # the new output prints its banner whatever `verbose` says
         fitting = in_background(tuner.fit)

@@ -80,9 +80,7 @@ def test_lanes_draw_each_row_as_often_as_its_weight_says_however_heavy(groups, s
 
 
 def test_describe_shows_the_lanes(table):
-    assert "Lanes: 4 of 30 rows each" in "\n".join(
-        describe(load_settings([f"data.path={table}", "shuffle.lanes=4"]), epochs=1)
-    )
+    assert "Lanes: 4 of 30 rows each" in "\n".join(describe(load_settings([f"data.path={table}", "shuffle.lanes=4"])))
 
 
 @pytest.mark.parametrize(("rows", "lanes", "advised"), [(10**6, 1, True), (10**6, 8, False), (100, 1, False)])
