@@ -1,6 +1,7 @@
 """Runs a saved model over a table, labelled or not, and writes parquet. The same command again goes on.
 
 headrace predict model.init_from=runs/first/model.pt data.path=/lake/photos data.keep=[id] predict.out=/lake/scored
+headrace predict task=clm model=distilbert/distilgpt2 model.pretrained=true data.path=/lake/web predict.out=/lake/losses
 """
 
 from contextlib import ExitStack

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from headrace.fields import FieldSamples, Image, Text
+from headrace.fields.whole_rows import WholeDocuments, WholeExamples
 from headrace.images.annotations import Points
 from headrace.order.draws import Keys
 from headrace.samples.base import Context, Made, RowFailure, SplitTable
@@ -70,3 +71,11 @@ class Texts(_Marking):
 
 class ImagesAndTexts(_Marking):
     fields = {"text": Text(), "image": Image()}
+
+
+class Documents(_Marking):
+    fields = {"text": WholeDocuments()}
+
+
+class Examples(_Marking):
+    fields = {"text": WholeExamples()}

@@ -5,3 +5,4 @@ from headrace.fields import Examples, FieldSamples
 
 class FineTuning(FieldSamples):
     fields = {"text": Examples()}
+    can_predict = True

@@ -32,6 +32,10 @@ class Objective(ABC):
     monitor = "loss"  # the metric that picks the best epoch
     predict_settings: tuple[str, ...] = ()  # those of the section `predict` that act, besides `out` and `file_rows`
     predicts_positions = False  # whether `predict` needs the batch's `frame` and `stored_size`
+    # The names of the columns that `predict` may return, which `data.keep` cannot have too.
+    predicted_columns: tuple[str, ...] = (
+        *("prediction", "score", "scores", "top_classes", "top_scores", "embedding", "text_embedding"),
+    )
     uses_text_model = False  # whether `model.text` acts
     model_normalises = False  # whether the model takes images in 0..1, and applies their mean and std itself
     has_background_class = False  # whether the model's output 0 is one, before those of the classes
@@ -112,7 +116,7 @@ class Objective(ABC):
         return confusion.report(counts, self.facts["classes"]) if isinstance(counts, Counter) else {}
 
     def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
-        """Returns the columns that `headrace predict` writes, one of them `prediction`, with a value for every row."""
+        """Returns the columns that `headrace predict` writes, such as `prediction`, with a value for every row."""
         raise NotImplementedError
 
     def labels(self, numbers: Any) -> pa.Array:

@@ -3,18 +3,23 @@
 import inspect
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import nn
 from torch.nn import functional
 
+from headrace.config.command_settings import Predict
 from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
 from headrace.loader.packed import looks_across_documents, packing_options, uses_flash_attention
 from headrace.samples.base import IGNORED
 from train.models.hub import logits_of
 from train.objectives.base import cross_entropy
+from train.objectives.row_losses import summed_losses
 from train.objectives.text import OnText
 
 _LARGEST_EXPONENT = 700  # beyond it, a float overflows
@@ -28,6 +33,7 @@ class CausalLanguageModel(OnText):
     """The loss is a mean over all tokens that have a label: across ranks, and across `train.accumulate` steps."""
 
     kind = "CausalLM"
+    predicted_columns = ("loss", "perplexity", "num_tokens", "scored_tokens")
 
     def build_model(self) -> nn.Module:
         model = super().build_model()
@@ -50,6 +56,15 @@ class CausalLanguageModel(OnText):
     def metrics(self, sums: Mapping[str, Any]) -> dict[str, float]:
         metrics = super().metrics(sums)
         return metrics | {"perplexity": math.exp(min(metrics["loss"], _LARGEST_EXPONENT))}
+
+    def predict(self, model: nn.Module, batch: Tensors, options: Predict) -> dict[str, pa.Array]:
+        """The batch has each row whole, as `headrace.fields.whole_rows` makes it."""
+        ids, width, device = batch["input_ids"], self.facts["window"], batch["valid"].device
+        totals, counts = summed_losses(partial(_logits, model), ids, batch["labels"], width=width, device=device)
+        losses = totals / np.maximum(counts, 1)
+        lengths = np.array([0 if own is None else len(own) for own in ids])
+        values = losses, np.exp(np.minimum(losses, _LARGEST_EXPONENT)), lengths, counts
+        return dict(zip(self.predicted_columns, map(pa.array, values), strict=True))
 
 
 def _looks_across_documents(model: nn.Module) -> bool:

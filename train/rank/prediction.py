@@ -44,8 +44,7 @@ class Prediction:
     @torch.no_grad()
     def run(self, job: Job, batches: Iterator[Tensors], device: torch.device, on_event: OnEvent) -> None:
         settings, steps = job.settings, range(job.step_range.start_step, job.step_range.stop_step)
-        saved = read_model_file(job.run.storage, str(settings.model.init_from))
-        model = trained_model(job.objective, saved).to(device)
+        model = _model(job).to(device)
         features = _watch_last_layer(model) if self.options.embeddings else None
         is_first = not distributed.is_initialized() or distributed.get_rank() == 0
         tables, step, began, reported_at = [], steps.start, time.perf_counter(), 0.0
@@ -86,6 +85,13 @@ class Prediction:
         for name in table.column_names[1:]:
             joined = joined.append_column(name, table[name])
         self.out.write(number, joined)
+
+
+def _model(job: Job) -> nn.Module:
+    """That of `model.init_from`, or else the published one."""
+    if url := job.settings.model.init_from:
+        return trained_model(job.objective, read_model_file(job.run.storage, url))
+    return job.objective.create_model().eval()
 
 
 def _marked(columns: dict[str, pa.Array], batch: Tensors) -> pa.Table:

@@ -38,6 +38,11 @@ from train.workflows.objective import objective_of, objective_states
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w+|headrace\.(Letterbox|Cover)")
 _TRANSFORM_PACKAGES = ("albumentations.augmentations.", "albumentations.core.composition", "torchvision.transforms.")
 _RECORDED = {"augment", "val_augment", "image_size", "views", *Text.model_fields}  # of a field's attributes
+# The changes to the settings under which a model that is not being trained reads a table.
+EACH_ROW_ONCE = {
+    **dict.fromkeys(("data.refresh", "loader.drop_last", "shuffle.enabled", "sampling.balance"), False),
+    **{"shuffle.lanes": 1, "sampling.weight": None, "batch_mix": BatchMix(), "train.ema_decay": None},
+}
 
 
 def open_for_table(settings: RunSettings, storage: Storage) -> tuple[RunSettings, dict[str, Any]]:
@@ -110,8 +115,7 @@ def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
         own = getattr(settings, section)
         if decoding.get(name) is not None and (own.is_auto(name) or getattr(own, name) == defaults()[section][name]):
             changes[f"{section}.{name}"] = decoding[name]
-    changes |= dict.fromkeys(("data.refresh", "loader.drop_last", "shuffle.enabled", "sampling.balance"), False)
-    changes |= {"shuffle.lanes": 1, "sampling.weight": None, "batch_mix": BatchMix(), "train.ema_decay": None}
+    changes |= EACH_ROW_ONCE
     recorded = saved.get("field_arguments", {})
     changes["fields"] = {
         name: _with_arguments(target, recorded.get(name, {}), f"fields.{name}")

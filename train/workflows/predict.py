@@ -31,12 +31,10 @@ from train.state.predictions import ORIGIN, WORK, Predictions
 from train.state.run_dir import RunDir
 from train.workflows.fit import Launch, on_engine
 from train.workflows.loading import lacking_columns, open_for_table, saved_objective
+from train.workflows.published import names_published_model, open_published
 
 log = logging.getLogger("headrace")
 
-_WRITTEN = frozenset(
-    {*ORIGIN, "error", "prediction", "score", "scores", "top_classes", "top_scores", "embedding", "text_embedding"}
-)
 _FEWEST_FILE_ROWS, _MOST_FILE_ROWS, _FILES = 2048, 100_000, 100
 
 
@@ -48,22 +46,30 @@ class Predicted(NamedTuple):
 def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> Predicted:
     """Predicts the validation rows if any are set, and otherwise those of `data.path`. It goes on where it stopped."""
     options, storage = given.predict, Storage(given.storage, given.cache)
-    if not given.model.init_from or not options.out:
-        raise HeadraceError("Give the model and a new folder: model.init_from=runs/…/model.pt predict.out=…")
+    if not (given.model.init_from or names_published_model(given)) or not options.out:
+        raise HeadraceError(
+            "Give the model and a new folder: model.init_from=runs/…/model.pt predict.out=… "
+            "A published language model is given as task=clm model=NAME model.pretrained=true."
+        )
     _refuse_idle_settings(given)
     out = Predictions(storage, options.out)
     out.refuse_if_foreign()
-    settings, saved = open_for_table(given, storage)
+    settings, saved, weights_mark = _open_model(given, storage)
     objective = _objective(settings, saved, options)
+    written = frozenset({*ORIGIN, "error", *objective.predicted_columns})
+    if taken := [name for name in given.data.keep if name in written]:
+        raise HeadraceError(
+            f"data.keep names {taken[0]}, but predictions have a {taken[0]} of their own. Leave it out."
+        )
     settings = _reading_inputs(settings, storage, objective, work_dir=f"{options.out}/{WORK}")
     (*_, of_inputs) = selections(settings)
-    selection = replace(as_stored(settings, of_inputs), optional=given.data.keep, never_matched=_WRITTEN)
+    selection = replace(as_stored(settings, of_inputs), optional=given.data.keep, never_matched=written)
     recipe = table_recipe(settings) | {
         "data.path": selection.path,
         "data.keep": given.data.keep,
         "val_augment": settings.val_augment,
         "text.max_length": settings.text.max_length,
-        "the weights of model.init_from": sha256(storage.read(given.model.init_from)).hexdigest()[:12],
+        "the weights of model.init_from": weights_mark,
         **{f"predict.{name}": value for name, value in options if name != "out"},
     }
 
@@ -87,7 +93,7 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
         auto_rows = min(max(index.num_rows // _FILES, _FEWEST_FILE_ROWS), _MOST_FILE_ROWS)
         file_rows = auto_rows if options.file_rows == "auto" else options.file_rows
         batch_size = pipe.split.batcher.batch_size
-        kept = index.as_stored.only(expand_patterns(given.data.keep, index.as_stored.schema.names, _WRITTEN))
+        kept = index.as_stored.only(expand_patterns(given.data.keep, index.as_stored.schema.names, written))
         work = Prediction(options=options, out=out, kept=kept, file_steps=max(1, file_rows // batch_size))
         job = Job(settings=settings, objective=objective, step_range=pipe.step_range(), run=run, other_work=work)
         if step_range := work.steps_left(job):
@@ -99,11 +105,14 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
     return Predicted(index.num_rows, bad_rows)
 
 
+def _open_model(given: Settings, storage: Storage) -> tuple[RunSettings, dict[str, Any], str]:
+    """The settings under which the model reads the table, what it records, and a mark by which a resume knows it."""
+    if not (url := given.model.init_from):
+        return open_published(given)
+    return *open_for_table(given, storage), sha256(storage.read(url)).hexdigest()[:12]
+
+
 def _refuse_idle_settings(settings: Settings) -> None:
-    if taken := [name for name in settings.data.keep if name in _WRITTEN]:
-        raise HeadraceError(
-            f"data.keep names {taken[0]}, but predictions have a {taken[0]} of their own. Leave it out."
-        )
     causes = {
         "data.sources": (settings.data.sources, "reads one table; data.path may list several folders"),
         "data.max_bad_rows": (settings.data.max_bad_rows, "marks every bad row in the column `error`"),
@@ -116,7 +125,8 @@ def _refuse_idle_settings(settings: Settings) -> None:
 
 
 def _objective(settings: RunSettings, saved: dict[str, Any], options: Predict) -> Objective:
-    task, objective = f"task={settings.task.name}", saved_objective(settings, saved)
+    window = {"window": settings.text.max_length} if task_class(settings).packs_rows else {}  # it may be shorter now
+    task, objective = f"task={settings.task.name}", saved_objective(settings, saved | window)
     if type(objective).predict is Objective.predict or not task_class(settings).can_predict:
         raise HeadraceError(f"`headrace predict` has nothing to write for {task}. Use headrace.load_model.")
     for name in {"top", "min_score", "embeddings"} - set(objective.predict_settings):
@@ -127,7 +137,12 @@ def _objective(settings: RunSettings, saved: dict[str, Any], options: Predict) -
 
 def _reading_inputs(settings: RunSettings, storage: Storage, objective: Objective, *, work_dir: str) -> RunSettings:
     """The settings with a data half that reads only what the model takes."""
-    roles, data = task_class(settings).roles, settings.data
+    task, data = task_class(settings), settings.data
+    changes = {"data.keep": (), "data.max_bad_rows": sys.maxsize, "views": defaults()["views"], "run.dir": work_dir}
+    if task.packs_rows:
+        kind = "Examples" if task.keeps_rows_whole else "Documents"
+        return settings.changed(changes | {"task.samples": settings.task.samples | _inputs(kind)})
+    roles = task.roles
     reads_text = "text" in roles
     if settings.task.name == "clip":  # its images can be embedded alone
         reads_text = bool(settings.prepare) or not lacking_columns(data, storage, {data.columns["text"]})
@@ -137,11 +152,13 @@ def _reading_inputs(settings: RunSettings, storage: Storage, objective: Objectiv
         kind = "FramedImages" if objective.predicts_positions else "Images"
     is_read = {"image": "image" in roles, "text": reads_text, "text_pair": reads_text}
     columns = defaults()["data"]["columns"] | {role: name for role, name in data.columns.items() if is_read.get(role)}
-    changes = {
-        "task.samples": {"_target_": f"headrace.tasks.inputs.{kind}"},
-        "data": data.changed({"columns": columns, "keep": (), "max_bad_rows": sys.maxsize}),
-        "views": defaults()["views"],
+    changes |= {
+        "task.samples": _inputs(kind),
+        "data.columns": columns,
         "text": settings.text if reads_text else type(settings.text).model_validate(defaults()["text"]),
-        "run.dir": work_dir,
     }
     return settings.changed(changes)
+
+
+def _inputs(kind: str) -> dict[str, str]:
+    return {"_target_": f"headrace.tasks.inputs.{kind}"}
