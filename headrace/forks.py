@@ -6,6 +6,7 @@ compiled library, stays held there for ever. Those locks cannot all be listed, s
 """
 
 import functools
+import gc
 import os
 import sys
 import threading
@@ -56,6 +57,23 @@ def paused() -> Iterator[None]:
         while _working and time.monotonic() < deadline:
             time.sleep(0.001)
         yield
+
+
+def fork() -> int:
+    """As `os.fork`, but the child never collects its parent's garbage. Call it within `paused`.
+
+    Finalisers would act on what the two share: that of a Ray handle writes to the parent's connections, and so breaks
+    them. A collection would also touch, and so copy, every page of the parent's objects.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        if not (child := os.fork()):
+            gc.freeze()
+        return child
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _renew_locks() -> None:

@@ -4,7 +4,6 @@ Workers are forked, as those of Torch's DataLoader are. So they start at once, s
 a function from a notebook or from a script with no `__main__` guard.
 """
 
-import gc
 import itertools
 import logging
 import os
@@ -99,7 +98,7 @@ class _Process:
         for stream in (sys.stdout, sys.stderr):  # or the child would print what they hold a second time
             with suppress(AttributeError, ValueError):
                 stream.flush()
-        self._pid = os.fork()
+        self._pid = forks.fork()
         if not self._pid:
             _be_worker(self._make_work, Channel(theirs), parent)
         theirs.close()
@@ -149,7 +148,6 @@ def _be_worker(make_work: Callable[[], Work], channel: Channel, parent: int) -> 
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group; the parent decides when we end
             signal.signal(number, signal.SIG_IGN)
-        gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
         in_background(_exit_when_orphaned, parent)
         unshare_file_offsets()
         limit_library_threads(1)

@@ -50,7 +50,7 @@ def unshare_file_offsets() -> None:
 def exit_code_in_child(function: Callable[[], object], seconds: int = _SECONDS) -> int:
     """Calls a function in a forked child, which ends with 0 even if it raises, and by SIGALRM if it takes too long."""
     with forks.paused():
-        child = os.fork()
+        child = forks.fork()
     if not child:
         for signal_number in (signal.SIGALRM, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS):
             signal.signal(signal_number, signal.SIG_DFL)

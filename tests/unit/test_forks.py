@@ -1,5 +1,6 @@
 """A child that is forked beside other threads inherits none of their locks in a held state."""
 
+import gc
 import os
 import threading
 import time
@@ -59,3 +60,17 @@ def test_a_child_computes_a_cached_property_that_another_thread_was_computing():
         code = exit_code_in_child(lambda: os._exit(6 + Slow().value), seconds=3)
         is_over.set()
     assert code == 7
+
+
+def test_a_child_leaves_its_parents_garbage_alone(tmp_path):
+    class Handle:
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    handle = Handle()
+    handle.cycle = handle
+    gc.collect()  # so that only a full collection will find it
+    del handle
+    exit_code_in_child(gc.collect)
+    gc.collect()
+    assert [path.name for path in tmp_path.glob("[0-9]*")] == [str(os.getpid())]
