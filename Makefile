@@ -69,5 +69,6 @@ bench: $(INSTALLED)
 	scripts/offline $(BIN)/python -m benchmarks.columns
 	$(BIN)/hf download --quiet distilbert/distilgpt2 --include '*.json' --include '*.txt'
 	scripts/offline $(BIN)/python -m benchmarks.packing
+	scripts/offline $(BIN)/python -m benchmarks.sources
 	scripts/offline $(BIN)/python -m benchmarks.startup --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.augment --photos '$(PHOTOS)'

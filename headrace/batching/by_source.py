@@ -8,6 +8,7 @@ import numpy as np
 from headrace.batching.padding import grown
 from headrace.errors import HeadraceError
 from headrace.lake.source import SOURCE
+from headrace.order.combined import places_by_value
 from headrace.order.draws import Keys
 from headrace.samples import buffers
 from headrace.samples.base import Batch, Cost, Made, RowFailure, Runs, Samples
@@ -32,14 +33,16 @@ class BySource(Samples):
         self.cost = Cost(*map(max, zip(*(task.cost for task in self._tasks), strict=True)))
         self.gil_share = max(task.gil_share for task in self._tasks)
         self.hint_bytes = max(task.hint_bytes for task in self._tasks)
+        shared = {fact: value for fact, value in first.facts().items() if not fact.startswith(_MAY_DIFFER)}
         for name, task in tasks.items():
             if uneven := sorted(task.padding.keys() ^ self.padding.keys()):
                 raise HeadraceError(
                     f"Only one of data.sources.{first_name} and data.sources.{name} gives {uneven[0]}, but a batch has "
                     "the same arrays for all. Name the same roles in their columns."
                 )
-            for fact, value in first.facts().items():
-                if not fact.startswith(_MAY_DIFFER) and (own := task.facts().get(fact)) != value:
+            facts = task.facts()
+            for fact, value in shared.items():
+                if (own := facts.get(fact)) != value:
                     raise HeadraceError(
                         f"data.sources.{name} gives {fact}={own}, but data.sources.{first_name} gives {value}. "
                         "Make them alike; for images, with a resize in `augment`."
@@ -47,9 +50,8 @@ class BySource(Samples):
 
     def _by_source(self, rows: Rows) -> Iterator[tuple[Any, np.ndarray]]:
         """Yields each source's task, with the places of its rows."""
-        sources = rows.column(SOURCE).to_numpy()
-        for source in np.unique(sources).tolist():
-            yield self._tasks[source], np.flatnonzero(sources == source)
+        for source, places in places_by_value(rows.column(SOURCE).to_numpy()):
+            yield self._tasks[source], places
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         parts, bad = [], dict[int, str]()
@@ -74,8 +76,10 @@ class BySource(Samples):
 
     def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
         bad: dict[int, str] = {}
-        for task, places in self._by_source(rows):
-            chosen = np.flatnonzero(np.isin(runs.places, places))
+        sources = rows.column(SOURCE).to_numpy()
+        places_of = dict(places_by_value(sources))
+        for source, chosen in places_by_value(sources[runs.places]):
+            task, places = self._tasks[source], places_of[source]
             own = runs.take(chosen)._replace(places=np.searchsorted(places, runs.places[chosen]))
             bad |= {int(chosen[run]): reason for run, reason in task.pack(rows.take(places), own, arrays).items()}
         return bad

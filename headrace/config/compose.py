@@ -23,7 +23,7 @@ from headrace import migrate
 from headrace.config.command_settings import Settings
 from headrace.config.image_size import with_sides
 from headrace.config.mistakes import explain_hydra_error, explain_invalid_settings, refuse_unusable_settings
-from headrace.config.overrides import translate
+from headrace.config.overrides import translate, without_sources
 from headrace.config.pipeline_settings import FUNCTIONS, TAKE_OBJECTS, TRANSFORM_LISTS
 from headrace.config.shipped import built_in_targets, defaults
 from headrace.errors import HeadraceError
@@ -31,6 +31,7 @@ from headrace.imports import application
 from headrace.urls import redact_url
 
 _MEAN_RAW = ("map", "collate", "fields")  # with any of these, `task=auto` is raw
+_DEFAULTS_LIST = re.compile(r"^defaults:", re.MULTILINE)
 _BEFORE_PACKAGE_LINE = re.compile(r"\A\ufeff?(?:(?:---.*|#.*)?\n)*?(?=#\s*@package)")
 
 
@@ -106,13 +107,16 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
         primary, secondary = folder, shipped
     search_path = [f"hydra.searchpath=['file://{secondary}']"] if secondary else []
     models = [path.stem for root in (shipped, folder) if root for path in root.glob("model/*.yaml")]
-    overrides, afterwards = translate(typed, models=models)
     keys = {override.partition("=")[0].lstrip("+~") for override in typed} | values.keys()
     may_name_a_table = folder or keys & {"data", "data.path", "experiment"} or "data.sources" in " ".join(keys)
 
     def composed(*choices: str) -> DictConfig:
+        rest, of_sources = without_sources(typed)
+        overrides, afterwards = translate(rest, models=models)
         config = compose(name, [*choices, *overrides, *search_path])
         with open_dict(config):
+            for key, value in of_sources:
+                OmegaConf.update(config, key, value, force_add=True)
             for key, value in afterwards.items():
                 OmegaConf.update(config, key, value, merge=False)
             for key, value in values.items():
@@ -136,7 +140,9 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
 def _read_saved_config(path: Path) -> Any:
     """The settings in a run's `config.yaml`, with the defaults of those that it lacks. None for any other file."""
     with suppress(OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException):  # left for Hydra to report
-        saved = migrate.current_names(yaml.safe_load(path.read_text()))
+        if _DEFAULTS_LIST.search(text := path.read_text()):  # so it need not be parsed twice
+            return None
+        saved = migrate.current_names(yaml.safe_load(text))
         if isinstance(saved, dict) and "defaults" not in saved and saved.keys() >= {"task", "shuffle", "loader", "run"}:
             task = saved["task"] if isinstance(saved["task"], dict) else {}
             for half, target in built_in_targets(task.get("name")).items():

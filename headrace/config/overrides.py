@@ -1,7 +1,8 @@
 """Turns overrides, as people type them, into what Hydra's grammar accepts."""
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -26,6 +27,10 @@ _OPEN_SECTIONS = re.compile(
     r"|fields(\..+)?|(prepare|map|val_map|collate)\..+"
     r"|data\.sources(\..+)?|data\.columns\.(text_pair|prompt|response|messages|mask)"
 )
+# Hydra takes milliseconds over an override, and a mixture may have thousands. So those of one source pass it by.
+_OF_ONE_SOURCE = re.compile(r"\+{0,2}(data\.sources\.[A-Za-z_][\w-]*(?:\.[a-z_]+)+)=(.*)", re.ASCII | re.DOTALL)
+_OF_ALL_SOURCES = re.compile(r"~data\b|\+{0,2}data(\.sources\b|=\s*\{)")
+_PLAIN_TEXT, _PLAIN_NUMBER = re.compile(r"[\w/.][\w/.:*=-]*"), re.compile(r"(0|[1-9][0-9]*)(\.[0-9]+)?")
 # A list or dict typed for one of these replaces what its config group gave.
 _REPLACED_WHOLE = ("augment", "optimizer", "schedule")
 # The config groups, each with the end of the message for someone who gives it true, false or the like.
@@ -53,6 +58,33 @@ def _quoted(key: str, value: str) -> str:
     return value if is_plain else QuotedString(value, Quote.single).with_quotes()
 
 
+def _as_hydra_reads(name: str, value: str) -> str:
+    if _TABLE_SETTINGS.fullmatch(name) and value.startswith("[") and value.endswith("]"):
+        return f"[{','.join(_quoted(name, path.strip()) for path in _LIST_ITEM.findall(value[1:-1]))}]"
+    return _quoted(name, value)
+
+
+def without_sources(typed: Sequence[str]) -> tuple[list[str], list[tuple[str, Any]]]:
+    """Takes out the settings of single sources that no later override can undo. Returns the rest, and those, parsed."""
+    rest, of_sources, may_be_undone = [], [], False
+    for override in reversed(typed):
+        if not may_be_undone and (match := _OF_ONE_SOURCE.fullmatch(override)):
+            of_sources.append((match[1], _value_of(*match.groups())))
+        else:
+            may_be_undone = may_be_undone or bool(_OF_ALL_SOURCES.match(override))
+            rest.append(override)
+    return rest[::-1], of_sources[::-1]
+
+
+def _value_of(name: str, value: str) -> Any:
+    if _TEXT_SETTINGS.fullmatch(name):
+        if _PLAIN_TEXT.fullmatch(value) and value != "null":
+            return value
+    elif _PLAIN_NUMBER.fullmatch(value):
+        return json.loads(value)
+    return OverridesParser.create().parse_override(f"{name}={_as_hydra_reads(name, value)}").value()
+
+
 def translate(typed: Iterable[str], *, models: Iterable[str]) -> tuple[list[str], dict[str, Any]]:
     """Returns the overrides for Hydra, and the values to set afterwards, whose keys Hydra would take for groups.
 
@@ -70,10 +102,7 @@ def translate(typed: Iterable[str], *, models: Iterable[str]) -> tuple[list[str]
                 "and quote a value that has spaces."
             )
         name = key.lstrip("+")
-        if _TABLE_SETTINGS.fullmatch(name) and value.startswith("[") and value.endswith("]"):
-            value = f"[{','.join(_quoted(name, path.strip()) for path in _LIST_ITEM.findall(value[1:-1]))}]"
-        else:
-            value = _quoted(name, value)
+        value = _as_hydra_reads(name, value)
         if name in _GROUPS and value.lower() in ("true", "false", "null", "off"):
             raise HeadraceError(f"{name}={value}: {name} is chosen by the name of a config{_GROUPS[name]}.")
         if name in _REPLACED_WHOLE and value[:1] in ("[", "{"):

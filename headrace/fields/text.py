@@ -18,6 +18,7 @@ from headrace.samples import buffers
 from headrace.samples.base import Batch, Cost, Made, SplitTable
 from headrace.samples.rows import Rows, list_lengths
 from headrace.text import cut_rows
+from headrace.text.sharing import shared_tokenizer
 
 CHUNK_ROWS = 1024  # keeps the work in the CPU's cache
 _OWN_SETTINGS = "the tokenizer's own settings"
@@ -89,9 +90,7 @@ class Text(Tokens):
 
     @derived
     def encoder(self) -> Any:
-        encoder = self.vocabulary.new_tokenizer()
-        encoder.enable_truncation(self.max_length, direction="left" if self.vocabulary.truncates_left else "right")
-        return encoder
+        return shared_tokenizer(self.vocabulary, self.max_length)
 
     def _token_lists(self, rows: Rows) -> dict[str, pa.Array]:
         """The rows' ids under the name of `column`, null where a text is, and their types under that of `pair`."""

@@ -15,6 +15,7 @@ from headrace.order.draws import Keys
 from headrace.samples.base import IGNORED, Batch, Cost, Made, Runs, SplitTable
 from headrace.samples.rows import Rows
 from headrace.samples.tokenised import IDS
+from headrace.text.sharing import loaded, shared_tokenizer
 from headrace.text.vocabulary import Vocabulary
 
 OUTSIDE = "a token id of it is null or outside the vocabulary"
@@ -40,7 +41,7 @@ class Tokens(Field):
         are_texts = [self._check_column(table, role) for role in self.columns()]
         ids = {name: getattr(self, name) for name in _SPECIAL_IDS if hasattr(self, name)}
         given = Vocabulary(self.vocab_size, **ids)
-        vocabulary = training.vocabulary if training else given.with_tokenizer(self.tokenizer)
+        vocabulary = training.vocabulary if training else loaded(given, self.tokenizer)
         ids = {name: getattr(vocabulary, name) for name in ids}
         field = replace(self, tokenizer=getattr(self.tokenizer, "name_or_path", self.tokenizer), vocabulary=vocabulary)
         return replace(field, holds_text=any(are_texts), vocab_size=vocabulary.size, **ids)
@@ -67,7 +68,7 @@ class Tokens(Field):
 
     @derived
     def encoder(self) -> Any:
-        return self.vocabulary.new_tokenizer()
+        return shared_tokenizer(self.vocabulary)
 
     @derived
     def gil_share(self) -> float:

@@ -117,7 +117,9 @@ class DiskCache:
         if used + size > self._limit_bytes and time.time() > self._full_at + _RECOUNT_SECONDS:
             used = self._make_room(size)
         fits = used + size <= self._limit_bytes
-        tally.write_text(str(used + size if fits else used))
+        tally.touch()
+        with tally.open("r+") as file:  # ext4 would flush a file that was truncated, which takes milliseconds
+            file.write(f"{used + size if fits else used:<20}")
         return fits
 
     def _make_room(self, size: int) -> int:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from headrace.order.base import Order, Picks, Pieces, ReadLengths
+from headrace.order.memo import recent
 
 _MOST_WINDOW_SAMPLES = 2**20  # of a lane
 
@@ -59,8 +60,12 @@ class Combined(Order):
         numbers = np.empty(len(positions), np.int64)
         for part, own_epoch, own, places in self._routes(epoch, positions):
             inner = part.passes(own_epoch, own)
-            numbers[places] = (own_epoch if inner is None else inner) * len(self.orders) + self.orders.index(part)
+            numbers[places] = (own_epoch if inner is None else inner) * len(self.orders) + self._offset_of[part]
         return numbers
+
+    @cached_property
+    def _offset_of(self) -> dict[Order, int]:
+        return {order: offset for offset, order in enumerate(self.orders)}
 
     def following(self, epoch: int, position: int) -> Iterator[Picks]:
         """A bad row is replaced from its own part."""
@@ -94,6 +99,15 @@ class Combined(Order):
         return owners[groups.searchsorted(group) : groups.searchsorted(group, "right")].tolist()
 
 
+def places_by_value(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each distinct value of some small numbers, such as sources', with its places. Both ascend."""
+    by_value = np.argsort(values.astype(np.min_scalar_type(values.max(initial=0))), kind="stable")  # a radix sort
+    counts = np.bincount(values)
+    ends = np.cumsum(counts)
+    for value in np.flatnonzero(counts).tolist():
+        yield value, by_value[ends[value] - counts[value] : ends[value]]
+
+
 def windows_of_steps(parts: Sequence[Order], drawn: Sequence[float], *, samples: int, batch_size: int) -> np.ndarray:
     """`window_starts` for parts that are read side by side, each giving up to `drawn` samples to a step.
 
@@ -116,6 +130,10 @@ class Chain(Combined):
     def _starts(self) -> list[int]:
         return [0, *accumulate(order.num_samples for order in self.orders)]
 
+    @cached_property
+    def _first_windows(self) -> list[int]:
+        return [0, *accumulate(order.num_windows for order in self.orders)]
+
     @property
     def num_samples(self) -> int:
         return self._starts[-1]
@@ -130,14 +148,14 @@ class Chain(Combined):
             if len(places):
                 yield Route(order, epoch, positions[places] - start, places)
 
+    @recent(4)
     def window_starts(self, epoch: int) -> np.ndarray:
         each = zip(self.orders, self._starts, strict=False)
         return np.concatenate([*(start + order.window_starts(epoch)[:-1] for order, start in each), self._starts[-1:]])
 
     def window_groups(self, epoch: int, window: int) -> np.ndarray:
-        firsts = [0, *accumulate(order.num_windows for order in self.orders)]
-        part = bisect_right(firsts, window) - 1
-        return self.orders[part].window_groups(epoch, window - firsts[part])
+        part = bisect_right(self._first_windows, window) - 1
+        return self.orders[part].window_groups(epoch, window - self._first_windows[part])
 
     def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
         (part,) = self._parts_that_read(group)

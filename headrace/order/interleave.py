@@ -5,12 +5,14 @@ of a sample and then rounded down, so each source gets its share rounded one way
 fraction turns by the golden ratio, which spreads the extra samples as evenly as any rotation can.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from itertools import accumulate, pairwise
 
 import numpy as np
+
+from headrace.order.base import NEVER
 
 _TURN, _PERIOD = 701_408_733, 1_134_903_170  # neighbouring Fibonacci numbers; a sample has `_PERIOD` parts
 
@@ -43,11 +45,26 @@ class Interleave:
 
     def counts_before(self, step: int) -> list[int]:
         """The sum of `counts` over all earlier steps."""
-        totals = [0] * len(self._cuts[0])
-        for cuts, first, end in zip(self._cuts, self.changes, [*self.changes[1:], step], strict=True):
-            if (steps := min(end, step) - first) > 0:
-                totals = [sum_ + _floor_sum(steps, cut + first * _TURN) for sum_, cut in zip(totals, cuts, strict=True)]
+        totals = [self._cut_total(cut, step) for cut in range(len(self._cuts[0]))]
         return [end - start for start, end in pairwise(totals)]  # the whole turns, which `counts` drops, cancel out
+
+    def count_before(self, source: int, step: int) -> int:
+        """One source's entry of `counts_before`."""
+        return self._cut_total(source + 1, step) - self._cut_total(source, step)
+
+    def step_that_draws(self, source: int, number: int, earliest: int) -> int:
+        """The step, from `earliest` on, that has a source's sample of this number. It is `NEVER` if none has."""
+        start, end = earliest, earliest + 1
+        while end < NEVER and self.count_before(source, end) <= number:
+            start, end = end, min(NEVER, 2 * end - earliest)
+        return bisect_left(range(NEVER), number + 1, start, end, key=lambda step: self.count_before(source, step + 1))
+
+    def _cut_total(self, cut: int, step: int) -> int:
+        """The sum of one cut's places over all earlier steps."""
+        spans = zip(self._cuts, self.changes, [*self.changes[1:], step], strict=True)
+        return sum(
+            _floor_sum(min(end, step) - first, cuts[cut] + first * _TURN) for cuts, first, end in spans if first < step
+        )
 
 
 def _floor_sum(count: int, start: int, slope: int = _TURN, divisor: int = _PERIOD) -> int:
@@ -60,5 +77,11 @@ def _floor_sum(count: int, start: int, slope: int = _TURN, divisor: int = _PERIO
 
 def spread(counts: Sequence[int]) -> np.ndarray:
     """The place in the batch of each source's samples, end to end, such that any rank's part has a fair share too."""
-    middles = np.concatenate([(np.arange(count) + 0.5) / max(1, count) for count in counts])
+    middles = (numbers_within(counts) + 0.5) / np.repeat(counts, counts)
     return np.argsort(np.argsort(middles, kind="stable"))
+
+
+def numbers_within(counts: Sequence[int]) -> np.ndarray:
+    """For each source's samples, end to end, their numbers from 0."""
+    ends = np.cumsum(counts)
+    return np.arange(ends[-1]) - np.repeat(ends - counts, counts)

@@ -1,6 +1,6 @@
 """The order that mixes several sources by weight."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from headrace.order.base import NEVER, Order, Picks, Progress
-from headrace.order.combined import Combined, Route, windows_of_steps
-from headrace.order.interleave import Interleave, spread
+from headrace.order.combined import Combined, Route, places_by_value, windows_of_steps
+from headrace.order.interleave import Interleave, numbers_within, spread
 from headrace.order.memo import recent
 
 
@@ -98,11 +98,16 @@ class Mixture(Combined):
         steps = (epoch - self.first_epoch) * self.steps_per_epoch + position // self.interleave.batch_size
         return self.first_step + max(0, steps)
 
+    @cached_property
+    def _offsets(self) -> list[int]:
+        """For each source, its samples' own numbers less those under which the interleave counts them."""
+        counts = self.interleave.counts_before(self.first_step)
+        return [source.start - count for source, count in zip(self._sources, counts, strict=True)]
+
     @recent(16)
     def _numbers_at(self, step: int) -> list[int]:
         """The number of each source's next sample, before a step."""
-        counts = zip(*map(self.interleave.counts_before, (self.first_step, step)), strict=True)
-        return [source.start + now - before for source, (before, now) in zip(self._sources, counts, strict=True)]
+        return [sum(pair) for pair in zip(self._offsets, self.interleave.counts_before(step), strict=True)]
 
     @recent(32)
     def _batch_layout(self, *counts: int) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +115,7 @@ class Mixture(Combined):
         sources, numbers = np.empty((2, sum(counts)), np.int64)
         places = spread(counts)
         sources[places] = np.repeat(np.arange(len(counts)), counts)
-        numbers[places] = np.concatenate([np.arange(count) for count in counts])
+        numbers[places] = numbers_within(counts)
         return sources, numbers
 
     def _routes(self, epoch: int, positions: np.ndarray) -> Iterator[Route]:
@@ -120,8 +125,7 @@ class Mixture(Combined):
         before = np.cumsum([self._numbers_at(first), *counts], axis=0)
         layouts = zip(*(self._batch_layout(*of_step) for of_step in counts), strict=True)
         sources, numbers = (np.stack(arrays)[steps, slots] for arrays in layouts)
-        for source in np.unique(sources).tolist():
-            places = np.flatnonzero(sources == source)
+        for source, places in places_by_value(sources):
             yield from self._sources[source].routes(before[steps[places], source] + numbers[places], places)
 
     def following(self, epoch: int, position: int) -> Iterator[Picks]:
@@ -147,16 +151,13 @@ class Mixture(Combined):
     def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
         (part,) = self._parts_that_read(group)
         source = bisect_right(self._first_parts, part) - 1
-        now = self._numbers_at(self._step(epoch, position))[source]
-        if (number := self._sources[source].next_use(part - self._first_parts[source], group, now)) is None:
+        now, offset = self._step(epoch, position), self._offsets[source]
+        upcoming = offset + self.interleave.count_before(source, now)
+        if (number := self._sources[source].next_use(part - self._first_parts[source], group, upcoming)) is None:
             return NEVER, 0
-        epochs, step = divmod(self._step_that_draws(source, number) - self.first_step, self.steps_per_epoch)
+        steps = self.interleave.step_that_draws(source, number - offset, now) - self.first_step
+        epochs, step = divmod(steps, self.steps_per_epoch)
         return max((epoch, position), (self.first_epoch + epochs, step * self.interleave.batch_size))
-
-    @recent(64)
-    def _step_that_draws(self, source: int, number: int) -> int:
-        count = number - self._sources[source].start + self.interleave.counts_before(self.first_step)[source]
-        return bisect_left(range(NEVER), count + 1, key=lambda step: self.interleave.counts_before(step + 1)[source])
 
     def progress(self, step: int) -> list[list[Progress]]:
         return [list(map(_Endless.progress, self._sources, self._numbers_at(step)))]

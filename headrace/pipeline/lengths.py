@@ -1,7 +1,7 @@
 """Counts the tokens in a table's rows, for the orders that pack or bucket them, and keeps those that are packed."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,25 +12,19 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from headrace.batching.engine import Engine
-from headrace.batching.lengths import prepared_lengths
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.lake.disk_cache import DiskCache
 from headrace.lake.index import Index
-from headrace.lake.row_lengths import LENGTHS, RowLengths
-from headrace.lake.source import Source
+from headrace.lake.row_lengths import RowLengths
 from headrace.lake.storage import Storage
-from headrace.order.packed import CountLengths
 from headrace.pipeline.recipe import fingerprints, recorded
 from headrace.pipeline.tokens import row_tokens
-from headrace.progress_bar import bar
 from headrace.samples.base import RowFailure, Samples
 from headrace.samples.rows import Rows
 from headrace.tables.task_columns import columns_read
 
 _VERSION = 2  # of how rows are tokenised and counted; part of their key in the cache
 _SLICE_ROWS = 1024
-_QUIET_SECONDS = 1
 
 
 def with_lengths(settings: PipelineSettings, storage: Storage, index: Index, task: Samples) -> Index:
@@ -73,47 +67,10 @@ def _count_prepared(task: Samples, index: Index, stored: pa.Table) -> np.ndarray
 
 
 @contextmanager
-def in_turn(cache: DiskCache, index: Index) -> Iterator[None]:
+def in_turn(cache: DiskCache, fingerprint: str) -> Iterator[None]:
     """Has the ranks that share a cache take turns at a table, so that the others find the results of the first."""
     with ExitStack() as cleanup:
         with suppress(OSError):  # then there is no cache to share
             cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            cleanup.enter_context(FileLock(cache.folder / f"{index.fingerprint()}.lock"))
+            cleanup.enter_context(FileLock(cache.folder / f"{fingerprint}.lock"))
         yield
-
-
-def _count_group(source: Source, group: int, isolate_crashes: bool) -> tuple[int, np.ndarray]:
-    if source.index.is_tokenised:
-        return group, source.read_tokens(group)[LENGTHS].to_numpy()
-    if source.index.is_prepared:
-        return group, prepared_lengths(source.index, group, partial(source.read_stored, group))
-    return group, source.read(group)[LENGTHS].to_numpy()
-
-
-def length_counter(engine: Callable[[], Engine], source: Source, first_group: int) -> CountLengths:
-    """Takes each row group's lengths from the cache, or else counts them in parallel, on an engine made only then.
-
-    The table's row groups are numbered from `first_group` on.
-    """
-    index, kept = source.index, source.index.lengths
-    assert kept
-
-    def count(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        with ExitStack() as cleanup:
-            cleanup.enter_context(in_turn(kept.cache, index))
-            missing = []
-            for group in (groups - first_group).tolist():
-                if (lengths := kept.cached(index.group_identity(group))) is None:
-                    missing.append(group)
-                else:
-                    yield first_group + group, lengths
-            if not missing:
-                return
-            rows = int(index.column("rows")[missing].sum())
-            counted = cleanup.enter_context(bar(rows, unit="Counting tokens: row", quiet_seconds=_QUIET_SECONDS))
-            for group, lengths in engine().run_table_job(partial(_count_group, source), missing, reads=[index]):
-                counted.update(len(lengths))
-                kept.keep(index.group_identity(group), lengths)  # a cluster's node has kept it only for itself
-                yield first_group + group, lengths
-
-    return count

@@ -5,6 +5,7 @@ shuffle, weights and packing, for each table and lane → a mixture of sources, 
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -25,9 +26,9 @@ from headrace.order.draws import derive
 from headrace.order.interleave import Interleave
 from headrace.order.lanes import FEWEST_LANE_SAMPLES, EveryNth, Lanes
 from headrace.order.mixture import Mixture
-from headrace.order.packed import JoinedDocuments
+from headrace.order.packed import CountLengths, JoinedDocuments
 from headrace.order.shuffled import Share, Shuffled
-from headrace.pipeline.lengths import length_counter
+from headrace.pipeline.counting import LengthCounter
 from headrace.pipeline.timeline import Phase
 from headrace.samples.base import Samples
 from headrace.samples.rows import Rows
@@ -97,11 +98,16 @@ def estimated_arrangement(settings: PipelineSettings, index: Index) -> Arrangeme
 
 def _orders_by_table(storage: Storage, tables: Mapping[str, Table], *, training: bool) -> dict[str, Sequence[Order]]:
     """Each table's order in each lane."""
-    groups, first, orders = row_groups([table.index for table in tables.values()]), 0, dict[str, Sequence[Order]]()
+    groups, first, arranged = row_groups([table.index for table in tables.values()]), 0, dict[str, Arrangement]()
     for key, table in tables.items():
         share = Share.of(groups, range(first, first + table.index.groups.num_rows))
-        rows = arrangement(table.settings, table.index, training=training, share=share)
-        whole = _in_lanes(storage, table, replace(rows, lanes=1))[0]
+        arranged[key] = arrangement(table.settings, table.index, training=training, share=share)
+        first += len(share.groups)
+    counter, orders = _length_counter(storage, tables), dict[str, Sequence[Order]]()
+    with counter.one_pass(np.arange(first)) if counter else nullcontext() as count:
+        wholes = {key: _in_lanes(tables[key], replace(rows, lanes=1), count)[0] for key, rows in arranged.items()}
+    for key, table in tables.items():
+        rows, whole = arranged[key], wholes[key]
         if table.task.packs_rows and not table.is_outgoing:
             _check_packing(storage, table, whole, training=training)
         if rows.lanes == 1:
@@ -111,9 +117,18 @@ def _orders_by_table(storage: Storage, tables: Mapping[str, Table], *, training:
         elif whole.num_samples < rows.lanes:
             raise HeadraceError(f"shuffle.lanes={rows.lanes} is more than the table's {whole.num_samples} sample(s).")
         else:
-            orders[key] = _in_lanes(storage, table, rows)
-        first += len(share.groups)
+            orders[key] = _in_lanes(table, rows, counter)
     return orders
+
+
+def _length_counter(storage: Storage, tables: Mapping[str, Table]) -> LengthCounter | None:
+    """None unless the rows are packed."""
+    first = next(iter(tables.values()))
+    if not first.task.packs_rows:
+        return None
+    # A private Ray has only this machine's cores too, and a loader needs none.
+    engine = partial(make_engine if first.settings.ray.address else local_engine, first.settings, storage)
+    return LengthCounter(engine, Index.joined({key: table.index for key, table in tables.items()}), storage)
 
 
 def _mixtures(settings: PipelineSettings, each: Mapping[str, Sequence[Order]], phase: Phase) -> list[Order]:
@@ -135,13 +150,10 @@ def _mixtures(settings: PipelineSettings, each: Mapping[str, Sequence[Order]], p
     ]
 
 
-def _in_lanes(storage: Storage, table: Table, rows: Arrangement) -> Sequence[Order]:
+def _in_lanes(table: Table, rows: Arrangement, count: CountLengths | None) -> Sequence[Order]:
     settings, width = table.settings, table.settings.text.max_length
-    if not table.task.packs_rows:
+    if not count:
         return rows.rows()
-    # A private Ray has only this machine's cores too, and a loader needs none.
-    engine = partial(make_engine if settings.ray.address else local_engine, settings, storage)
-    count = length_counter(engine, Source(table.index, storage), int(rows.shuffled.groups[0]))
     if table.task.keeps_rows_whole:
         return rows.whole_examples(count, width=width)
     return [

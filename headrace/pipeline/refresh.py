@@ -38,10 +38,11 @@ def next_phase(
     log.info(f"The table has changed: from step {step:,}, {rows.num_rows:,} rows, not {before.num_rows:,}.")
     if not settings.data.sources:
         return Phase(rows, step, epoch)
-    indexes, starts = dict[str, Index](), {}
+    indexes, starts, read = dict[str, Index](), {}, {name: list[Index]() for name in rows.sources}
+    for key, index in tables.indexes[0].sources.items():
+        read[source_of(key, rows.sources)].append(index)
     for (name, index), lanes in zip(rows.sources.items(), zip(*order.progress(step), strict=True), strict=True):
-        read = [own for key, own in tables.indexes[0].sources.items() if source_of(key, rows.sources) == name]
-        versions, places = _continued(dict(zip(lanes[0].first_epochs, read, strict=True)), list(lanes), index)
+        versions, places = _continued(dict(zip(lanes[0].first_epochs, read[name], strict=True)), list(lanes), index)
         indexes |= {name if first == max(versions) else f"{name}@{first}": own for first, own in versions.items()}
         starts[name] = [lane._replace(first_epochs=list(versions)) for lane in places]
     return Phase(Index.joined(indexes), step, epoch, starts)
@@ -80,8 +81,9 @@ def _added_rows(before: Index, now: Index) -> Index | None:
 def _newest_rows(settings: PipelineSettings, storage: Storage, began_with: Tables) -> Index:
     """Indexes the training rows as they are now."""
     each, tables = checked_splits(settings, storage, trains=True), {}
+    before = began_with.by_source()
     for name, own, (training, *_) in zip(settings.data.sources or [""], settings.each_table(), each, strict=True):
-        tables[name] = Tables([_checked(training, own.data, began_with.of_source(name))], began_with.classes, [])
+        tables[name] = Tables([_checked(training, own.data, before[name])], began_with.classes, [])
     rows, classes = join_sources(settings, tables).indexes[0], began_with.field_classes
     with_field_classes(settings, storage, Tables([rows, *began_with.indexes[1:]], [], [], classes))  # refuses new ones
     return rows

@@ -28,6 +28,7 @@ from headrace.snapshot.build import snapshot_tables
 from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, each_source, join_sources, source_of
 from headrace.tables.task_columns import columns_read, kept_fields, stored_classes, task_class
+from headrace.text.sharing import loading_once
 
 log = logging.getLogger("headrace")
 
@@ -35,6 +36,7 @@ _LARGE_GROUP_BYTES = 256 * 2**20
 _LONG_GROUP_ROWS = 4_000_000
 
 
+@loading_once()
 def build_splits(
     settings: SomeSettings, storage: Storage, tables: Tables, phase: Phase | None = None
 ) -> tuple[SomeSettings, list[Split]]:

@@ -149,7 +149,7 @@ def _survey(
         if (own := index.group_identity(group))
     }
     cache = cache_of_lengths(settings)
-    with in_turn(cache, index):
+    with in_turn(cache, index.fingerprint()):
         cached = {group: cache.get(key) for group, key in keys.items()}
         by_group = {group: Findings.of_bytes(bytes(own)) for group, own in cached.items() if own is not None}
         if missing := [group for group in groups if group not in by_group]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +11,9 @@ import pyarrow as pa
 from headrace.config.pipeline_settings import Data
 from headrace.errors import HeadraceError
 from headrace.lake.filters import Filter
-from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table
-from headrace.lake.overlap import shared_rows
 from headrace.lake.partitions import is_partition
 from headrace.lake.schema import plain_type
-from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
 from headrace.lake.value_counts import count_values
 
@@ -38,11 +35,10 @@ def _is_held_out(text: str) -> bool:
     return _has_word(f"{_TEST}|{_VALIDATION}", text) and not _has_word(_TRAINING, text)
 
 
-def without_validation_rows(
-    storage: Storage, training: IndexedTable, selection: Selection, validation: Sequence[Index]
-) -> IndexedTable:
-    """Returns the training table, indexed anew if it shares rows with any of the validation indexes."""
-    if not (shared := shared_rows(training.index, validation)):
+def without_validation_rows(storage: Storage, training: IndexedTable, shared: Mapping[str, np.ndarray]) -> IndexedTable:
+    """Returns the training table, indexed anew if it has `shared` rows, which are also validation rows."""
+    selection = training.selection
+    if not shared:
         return training
     if sum(map(len, shared.values())) == training.index.num_rows:
         raise HeadraceError(

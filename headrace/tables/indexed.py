@@ -14,7 +14,7 @@ from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table
 from headrace.lake.labels import Label
 from headrace.lake.marks import marked_as
-from headrace.lake.overlap import shared_rows
+from headrace.lake.overlap import KeptRows, shared_rows
 from headrace.lake.schema import unify
 from headrace.lake.storage import Storage
 from headrace.samples import classes as class_lists
@@ -40,13 +40,16 @@ class Tables:
     def fingerprints(self) -> list[str]:
         return [index.fingerprint() for index in self.indexes]
 
-    def of_source(self, name: str) -> "Tables":
-        """The splits of one source. A lone table has the name ""."""
-        if not name:
-            return self
-        indexes = [index.sources[name] for index in self.indexes if name in index.sources]
-        offset = list(self.indexes[0].sources).index(name)
-        return replace(self, indexes=indexes, indexed_tables=self.indexed_tables[offset : offset + 1])
+    def by_source(self) -> dict[str, "Tables"]:
+        """The splits of each source. A lone table has the name ""."""
+        return {
+            name: replace(
+                self,
+                indexes=[index.sources[name] for index in self.indexes if name in index.sources],
+                indexed_tables=self.indexed_tables[offset : offset + 1],
+            )
+            for offset, name in enumerate(self.indexes[0].sources)
+        } or {"": self}
 
 
 def source_of(key: str, names: Container[str]) -> str:
@@ -63,7 +66,7 @@ def newest(index: Index, data: Data) -> Index:
 def each_source(settings: SomeSettings, tables: Tables) -> dict[str, tuple[SomeSettings, Tables]]:
     """The settings and splits of each table in a joined index, by its key. A lone table has the key ""."""
     own = settings.by_source() or {"": settings}
-    return {key: (own[source_of(key, own)], tables.of_source(key)) for key in tables.indexes[0].sources or own}
+    return {key: (own[source_of(key, own)], splits) for key, splits in tables.by_source().items()}
 
 
 def index_splits(settings: PipelineSettings, storage: Storage) -> list[Splits]:
@@ -74,12 +77,12 @@ def index_splits(settings: PipelineSettings, storage: Storage) -> list[Splits]:
 
 def kept_apart(settings: PipelineSettings, storage: Storage, each: list[Splits]) -> list[Splits]:
     """Takes the validation rows of every table out of the training rows of every table."""
-    result = []
+    result, held_out = [], KeptRows(table.index for splits in each for table in splits[1:])
     for own, (training, *validation) in zip(settings.each_table(), each, strict=True):
         # A table's own share of `data.val_fraction` is apart already, and may be too large to compare.
-        compared = [splits for splits in each if not (splits[0] is training and own.data.val_fraction)]
-        others = [table.index for splits in compared for table in splits[1:]]
-        result.append([without_validation_rows(storage, training, training.selection, others), *validation])
+        apart = validation[0].index if own.data.val_fraction and validation else None
+        shared = held_out.shared_with(training.index, apart)
+        result.append([without_validation_rows(storage, training, shared), *validation])
     return result
 
 
@@ -109,7 +112,7 @@ def tables_of(settings: PipelineSettings, each: list[Splits]) -> Tables:
 
 
 def join_sources(settings: PipelineSettings, sources: Mapping[str, Tables]) -> Tables:
-    """Joins the tables of `data.sources`, split by split. It is the reverse of `Tables.of_source`."""
+    """Joins the tables of `data.sources`, split by split. It is the reverse of `Tables.by_source`."""
     if "" in sources:  # a lone table
         return sources[""]
     each = list(sources.values())

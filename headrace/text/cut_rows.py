@@ -11,6 +11,7 @@ from headrace.lake.index import Index
 from headrace.lake.source import Source
 from headrace.order.draws import derive, permutation
 from headrace.samples.base import SplitTable
+from headrace.text.sharing import shared_tokenizer
 from headrace.text.vocabulary import Vocabulary
 
 MOST_SHARE = 0.01
@@ -38,7 +39,7 @@ def check(split: SplitTable, names: Sequence[str], vocabulary: Vocabulary, width
     index = split.index.only(names)
     groups = _sampled_groups(index)
     reader, share, longest = Source(index, split.storage), 0.0, 0
-    tokenizer = vocabulary.new_tokenizer() if index.schema.field(0).type == pa.large_string() else None
+    tokenizer = shared_tokenizer(vocabulary) if index.schema.field(0).type == pa.large_string() else None
     step = -(-int(index.column("rows")[list(groups)].sum()) // _MOST_PREPARED) if index.is_prepared else 1
     tables = reader.read_some(dict.fromkeys(groups, slice(None, None, step)))
     for (group, weight), read in zip(groups.items(), tables, strict=True):

@@ -5,6 +5,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
+from headrace.text.sharing import shared_tokenizer
 from headrace.text.vocabulary import Vocabulary
 
 _SLICE_BYTES = 2**22  # of text, whose encodings take some thirty times that
@@ -14,7 +15,7 @@ class TextEncoder:
     """Gives the ids that the tokenizer gives for each whole text, with its special tokens."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._tokenizer = vocabulary.new_tokenizer()
+        self._tokenizer = shared_tokenizer(vocabulary)
 
     def __call__(self, texts: pa.Array) -> pa.Array:
         """Takes `large_string`, and returns a `large_list` of int32, which is null where a text is."""

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import cached_property
 from hashlib import sha256
 from typing import Any, Self
 
@@ -31,7 +32,7 @@ class Vocabulary:
     named_tokens: tuple[tuple[str, str], ...] = ()  # such as `eos_token`, which a chat template may use
     most_tokens: int | None = None  # that the tokenizer's model takes
 
-    @property
+    @cached_property
     def digest(self) -> str | None:
         """Stands for the tokenizer in a recipe, where it counts by its content and not by its name."""
         return self.definition and f"sha256:{sha256(self.definition.encode()).hexdigest()[:12]}"
