@@ -21,6 +21,7 @@ log = logging.getLogger("headrace")
 
 ORDER_BYTES = 40  # for each row of a window, while it is being shuffled
 _MOST_BYTES = 4 * 2**30
+_LIMITS = ("window_bytes", "window_rows")  # the settings that size a window
 _RANGES = 8  # into which a label with many values is cut
 
 
@@ -71,7 +72,7 @@ def choose(settings: PipelineSettings, table: Arrangement, counts: mixing.GroupC
     if not counts or mixing.is_good(table, counts):
         return shuffle, None
     order, better = table.shuffled, mixing.window_that_mixes(table, counts).shuffled
-    changes = {name: value for name in shuffle.may_be_auto if (value := getattr(better, name)) != getattr(order, name)}
+    changes = {name: value for name in _LIMITS if (value := getattr(better, name)) != getattr(order, name)}
     needed_bytes = max(int(order.group_bytes.sum()), ORDER_BYTES * order.num_rows) / better.num_windows
     if all(map(shuffle.is_auto, changes)) and needed_bytes <= windows.TOLERANCE * _MOST_BYTES:
         return shuffle.with_chosen(**changes), None
@@ -90,7 +91,7 @@ def shuffle_that_mixes(settings: PipelineSettings, storage: Storage, table: Inde
     if not rows.shuffled.enabled or rows.shuffled.num_windows == 1:
         return settings.shuffle
     shuffle, advice = choose(settings, rows, label_counts(settings, storage, table))
-    if advice and all(map(shuffle.is_auto, shuffle.may_be_auto)):
+    if advice and all(map(shuffle.is_auto, _LIMITS)):
         raise HeadraceError(advice)
     if advice:
         log.warning(advice)
