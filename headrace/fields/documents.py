@@ -65,7 +65,7 @@ class Documents(PackedTokens):
 
     def _token_lists(self, rows: Rows) -> pa.Array:
         """Each row's ids, or null where it has no text."""
-        column = rows.column(self.column)
+        column = rows.view(self.column)
         return self.encoder(column) if self.holds_text else column.cast(pa.large_list(column.type.value_type))
 
     def tokenise(self, rows: Rows) -> pa.Table:
@@ -77,7 +77,7 @@ class Documents(PackedTokens):
         return pa.table({IDS: lists, FLAW: pa.nulls(len(lists), pa.large_string())})
 
     def lengths(self, rows: Rows) -> np.ndarray:
-        lists = self.tokenised(rows).column(IDS)
+        lists = self.tokenised(rows).view(IDS)
         lengths = list_lengths(lists)
         if self.eos_id is not None:
             last_ids = lists.values.take(pa.array(lists.offsets.to_numpy()[1:] - 1, mask=lengths == 0))

@@ -142,6 +142,12 @@ class Rows:
         taken = [chunk.take(rows) for chunk, (_, rows) in zip(chunks, self._parts, strict=True)]
         return pa.concat_arrays(taken).take(self._order)
 
+    def view(self, name: str) -> pa.Array:
+        """As `column`, but without a copy if these are all rows of one table, in its order."""
+        table, rows = self._parts[0]
+        is_whole = len(self) == len(rows) == table.num_rows and (rows[self._order] == np.arange(len(rows))).all()
+        return table[name].chunk(0) if is_whole else self.column(name)
+
     def unpacked(self, fields: Sequence[pa.Field]) -> dict[str, pa.Array]:
         """As `column` for each of these, if the row store has packed them into records. Otherwise it is empty."""
         tables = [table for table, _ in self._parts]
