@@ -12,7 +12,7 @@ import pyarrow as pa
 from headrace.errors import HeadraceError
 from headrace.lake.formats.base import UnsupportedFeature
 from headrace.lake.index import Index
-from headrace.lake.listing import NOT_IN_VERSION, Listing, list_table
+from headrace.lake.listing import NOT_IN_VERSION, Listing, Listings
 from headrace.lake.parquet import ParquetFile
 from headrace.lake.schema import find_field
 from headrace.lake.selection import Selection
@@ -29,7 +29,13 @@ _ROWS_AT_ONCE = 256
 
 
 def check_unchanged(
-    storage: Storage, index: Index, selection: Selection, *, tell_of_new_files: bool = True, is_trained_on: bool = False
+    storage: Storage,
+    index: Index,
+    selection: Selection,
+    *,
+    tell_of_new_files: bool = True,
+    is_trained_on: bool = False,
+    listings: Listings | None = None,
 ) -> Index:
     """Check a saved index against the newest version of the selected table, and return it ready to be read.
 
@@ -37,14 +43,14 @@ def check_unchanged(
     index `is_trained_on` from here on, it also raises for rows that the table's log has deleted since, unless the
     selection asks for the very version that was indexed.
     """
-    loss = None
+    loss, listings = None, listings or Listings(storage)
     try:
-        listing = list_table(storage, selection.path, selection.path_setting)
+        listing = listings.of(selection.path, selection.path_setting)
     except UnsupportedFeature as error:
         if index.table_version is None:
             raise
         loss = f"may have since deleted rows that this run reads. {str(error).rstrip('.')}"
-        listing = list_table(storage, selection.path, selection.path_setting, index.table_version)
+        listing = listings.of(selection.path, selection.path_setting, index.table_version)
     current = {file.path: file for file in listing.files}
     with_secrets = {redact_url(path): path for path in current}  # a signed URL's file name ends in its signature
     files = [file._replace(path=with_secrets.get(redact_url(file.path), file.path)) for file in index.files]

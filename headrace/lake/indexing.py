@@ -15,7 +15,7 @@ from headrace.lake import file_order
 from headrace.lake.footers import Footers, known_names, settle_types, top_level_names
 from headrace.lake.index import GROUPS, Index, Weighting
 from headrace.lake.labels import Label, matcher, read_labels, with_class_names
-from headrace.lake.listing import NOT_IN_VERSION, NOT_PARQUET, DataFile, Listing, list_table
+from headrace.lake.listing import NOT_IN_VERSION, NOT_PARQUET, DataFile, Listing, Listings
 from headrace.lake.parquet import NotParquet, ParquetFile
 from headrace.lake.scan import FileScan
 from headrace.lake.schema import expand_patterns, find_field
@@ -41,9 +41,10 @@ class IndexedTable:
     selection: Selection  # that was asked for
 
 
-def index_table(storage: Storage, selection: Selection) -> IndexedTable:
+def index_table(storage: Storage, selection: Selection, listings: Listings | None = None) -> IndexedTable:
     """Index the selected rows and columns of a table. Raises if there is no parquet file or no row is kept."""
-    asked, listing = selection, list_table(storage, selection.path, selection.path_setting, selection.version)
+    asked, listings = selection, listings or Listings(storage)
+    listing = listings.of(selection.path, selection.path_setting, selection.version)
     _refuse_stored_keys(storage, listing, selection)
     unpruned = _prune(listing, selection)
     if selection.in_reading_order:

@@ -3,7 +3,7 @@
 import mimetypes
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, takewhile
 from typing import NamedTuple
@@ -76,6 +76,20 @@ def list_table(storage: Storage, path: str | Sequence[str], setting: str, versio
             f"{setting}={path} has no version {version}: only one Delta or Iceberg table has versions. Leave it out."
         )
     return listing
+
+
+class Listings:
+    """Lists each table once, for all the sources and splits that choose their rows from it."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._listed: dict[tuple[str | tuple[str, ...], int | None], Listing] = {}
+
+    def of(self, path: str | Sequence[str], setting: str, version: int | None = None) -> Listing:
+        """As `list_table`. The caller may add to its `ignored`."""
+        if (key := (path if isinstance(path, str) else tuple(path), version)) not in self._listed:
+            self._listed.setdefault(key, list_table(self._storage, path, setting, version))
+        return replace(self._listed[key], ignored=dict(self._listed[key].ignored))
 
 
 def _list_path(storage: Storage, path: str, setting: str, version: int | None) -> Listing:

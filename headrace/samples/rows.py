@@ -110,15 +110,16 @@ class Rows:
     def take(self, places: np.ndarray) -> "Rows":
         """The rows at these places, which may repeat."""
         sources = self._order[places]
-        bounds = np.cumsum([0, *(len(rows) for _, rows in self._parts)])
-        order = np.argsort(sources, kind="stable")
-        sources, edges = sources[order], np.searchsorted(sources[order], bounds).tolist()
-        parts = [
-            (table, rows[sources[first:end] - start])
-            for (table, rows), start, (first, end) in zip(self._parts, bounds, pairwise(edges), strict=False)
-            if end > first
-        ]
+        order, bounds, parts = np.argsort(sources, kind="stable"), self._part_bounds, []
+        sources, edges = sources[order], np.searchsorted(sources[order], bounds)
+        for part in np.flatnonzero(np.diff(edges)).tolist():
+            table, rows = self._parts[part]
+            parts.append((table, rows[sources[edges[part] : edges[part + 1]] - bounds[part]]))
         return Rows(parts, order, None if self.samples is None else self.samples[places])
+
+    @cached_property
+    def _part_bounds(self) -> np.ndarray:
+        return np.cumsum([0, *(len(rows) for _, rows in self._parts)])
 
     @cached_property
     def _order(self) -> np.ndarray:

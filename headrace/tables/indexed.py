@@ -1,8 +1,9 @@
 """Indexes the training and validation tables that the settings name."""
 
 import dataclasses
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -13,16 +14,21 @@ from headrace.lake.changes import check_unchanged
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table
 from headrace.lake.labels import Label
+from headrace.lake.listing import Listings
 from headrace.lake.marks import marked_as
 from headrace.lake.overlap import KeptRows, shared_rows
 from headrace.lake.schema import unify
 from headrace.lake.storage import Storage
+from headrace.lake.threads import in_parallel
 from headrace.samples import classes as class_lists
 from headrace.tables.held_out import refuse_mixed_splits, without_validation_rows
 from headrace.tables.prepared import prepared_as_saved, stored_selections, witnessed
 from headrace.tables.task_columns import kept_fields, selections, task_class
+from headrace.urls import scheme
 
 Splits = list[IndexedTable]  # of one table: training, then validation if there is any
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,22 @@ def each_source(settings: SomeSettings, tables: Tables) -> dict[str, tuple[SomeS
 
 def index_splits(settings: PipelineSettings, storage: Storage) -> list[Splits]:
     """Indexes each split of each table as it is stored."""
-    each = [[index_table(storage, selection) for selection in stored_selections(own)] for own in settings.each_table()]
+    listings, wanted = Listings(storage), list(map(stored_selections, settings.each_table()))
+    each = _for_each_source(settings, lambda splits: [index_table(storage, own, listings) for own in splits], wanted)
     return kept_apart(settings, storage, each)
+
+
+def _for_each_source(
+    settings: PipelineSettings, function: Callable[[Item], Result], items: Sequence[Item]
+) -> list[Result]:
+    """Small sources on an object store spend their time waiting for a few requests each, so they take threads.
+
+    Fewer sources are taken in turn, since each may be large, and has threads of its own for its files.
+    """
+    paths = [own.path if isinstance(own.path, str) else own.path[0] for own in settings.data.sources.values()]
+    if sum(scheme(path) != "file" for path in paths) <= (threads := settings.storage.threads):
+        return list(map(function, items))
+    return in_parallel(threads, function, items)
 
 
 def kept_apart(settings: PipelineSettings, storage: Storage, each: list[Splits]) -> list[Splits]:
@@ -147,17 +167,34 @@ def _with_like_kept_columns(settings: PipelineSettings, sources: dict[str, Index
 
 def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> Tables:
     """Returns a run's saved tables for a resume, after checking that their files are unchanged."""
-    if settings.data.sources:
-        each = each_source(settings, saved).items()
-        return join_sources(settings, {key: still_valid(tables, own, storage) for key, (own, tables) in each})
+    listings, each = Listings(storage), each_source(settings, saved)
+    stored = _for_each_source(settings, lambda own: _unchanged(*own, storage, listings), list(each.values()))
+    checked = {key: _as_saved(*each[key], storage, own) for key, own in zip(each, stored, strict=True)}
+    return join_sources(settings, checked)
+
+
+def _unchanged(settings: PipelineSettings, saved: Tables, storage: Storage, listings: Listings) -> list[Index]:
+    """One table's splits as they are stored."""
     indexes, checked_paths = list[Index](), set()
     for index, selection in zip(saved.indexes, selections(settings), strict=False):
         tell = selection.path not in checked_paths and not settings.data.refresh  # both splits may be one table's
         trains = not indexes and not settings.data.refresh  # which drops deleted rows at the next epoch
-        stored = check_unchanged(storage, index.as_stored, selection, tell_of_new_files=tell, is_trained_on=trains)
-        own = prepared_as_saved(stored, index, settings, selection)
-        indexes.append(replace(own, prepare=witnessed(own.prepare, own, storage)) if own.is_prepared else own)
+        indexes.append(
+            check_unchanged(
+                storage, index.as_stored, selection, tell_of_new_files=tell, is_trained_on=trains, listings=listings
+            )
+        )
         checked_paths.add(selection.path)
+    return indexes
+
+
+def _as_saved(settings: PipelineSettings, saved: Tables, storage: Storage, stored: list[Index]) -> Tables:
+    """Those splits with their `prepare`, which is tried in a forked child."""
+    prepared = zip(stored, saved.indexes, selections(settings), strict=False)
+    indexes = [prepared_as_saved(own, index, settings, selection) for own, index, selection in prepared]
+    indexes = [
+        replace(own, prepare=witnessed(own.prepare, own, storage)) if own.is_prepared else own for own in indexes
+    ]
     if not settings.data.val_fraction and (shared := shared_rows(indexes[0], indexes[1:])):
         raise HeadraceError(
             f"Cannot resume: it trains on {sum(map(len, shared.values())):,} of its validation rows, so its scores are "

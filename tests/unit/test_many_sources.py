@@ -1,7 +1,9 @@
 """What a mixture pays for once, and not once for each source. Nothing here is timed."""
 
 import pickle
+import threading
 
+import fsspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,12 +11,13 @@ from hypothesis import strategies as st
 
 import headrace
 from headrace.config import compose
-from headrace.lake import overlap
+from headrace.lake import listing, overlap, threads
 from headrace.lake.row_lengths import RowLengths
 from headrace.local.engine import LocalEngine
 from headrace.order import interleave
 from headrace.order.access_order import AccessOrder
 from headrace.order.base import NEVER
+from headrace.tables.indexed import still_valid
 from headrace.text import sharing, vocabulary
 from tests.support.tables import assert_same, epoch, write
 from tests.support.texts import WORDS, save_tokenizer, sentences
@@ -118,6 +121,31 @@ def test_sources_of_one_table_list_its_validation_rows_once(tmp_path, monkeypatc
     pipe = headrace.load("task=raw", data={"sources": sources, "keep": ["id"], "val_fraction": 0.3})
     assert pipe.num_rows + pipe.validation.num_rows == 400
     assert len(listed) == 2 * SOURCES
+
+
+def test_sources_of_one_table_list_its_files_once_and_again_for_a_resume(tmp_path, monkeypatch):
+    for part in range(SOURCES):
+        write(tmp_path / f"t/part={part}/0.parquet", {"id": [part] * 4})
+    sources = {f"s{n}": {"path": tmp_path / "t", "filter": f"part = {n}"} for n in range(SOURCES)}
+    settings = {"task": "raw", "data": {"sources": sources, "keep": ["id"]}, "loader": {"batch_size": 8}}
+    listed = calls_of(monkeypatch, listing, "list_table")
+    pipe = headrace.load(**settings)
+    rows = epoch(pipe)
+    assert (rows["id"] == rows["source"]).all() and len(listed) == 1
+    assert still_valid(pipe.tables, pipe.settings, pipe.storage).fingerprints() == pipe.tables.fingerprints()
+    assert len(listed) == 2
+
+
+def test_remote_sources_are_indexed_on_threads_and_keep_their_order(texts, tmp_path, monkeypatch):
+    for path in tmp_path.glob("*.parquet"):
+        fsspec.filesystem("memory").pipe(str(path), path.read_bytes())
+    on_disk = ["task=raw", "data.keep=[label]", "storage.threads=2", *texts[2:]]
+    expected, listers, list_table = epoch(headrace.load(*on_disk)), set(), listing.list_table
+    monkeypatch.setattr(threads, "_QUICK_SECONDS", 0)
+    monkeypatch.setattr(listing, "list_table", lambda *args: listers.add(threading.get_ident()) or list_table(*args))
+    pipe = headrace.load(*(typed.replace(".path=", ".path=memory://") for typed in on_disk))
+    assert_same(epoch(pipe), expected)
+    assert len(listers) > 1
 
 
 @pytest.mark.parametrize(
