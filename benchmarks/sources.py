@@ -9,6 +9,7 @@ process that has done its imports. It is taken with an empty cache, and again wi
 import shutil
 import sys
 import time
+from contextlib import closing
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -64,7 +65,7 @@ def first_batch(folder, task, form, count, tokenizer):
         each = sources(Path(folder), int(count)).items()
         overrides += [f"data.sources.{name}.{key}={value}" for name, own in each for key, value in own.items()]
     began = time.perf_counter()
-    with headrace.load(*overrides, **config).loader() as loader:
+    with closing(headrace.load(*overrides, **config).loader()) as loader:
         next(iter(loader))
         return time.perf_counter() - began
 
