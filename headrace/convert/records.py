@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from headrace.convert.chats import ChatColumn
 from headrace.convert.lines import Lines, in_chunks, parse_json
 from headrace.errors import HeadraceError
 
@@ -16,11 +17,13 @@ def read_records(lines: Lines) -> Iterator[tuple[pa.Table, list[str]]]:
     """Yield the rows in chunks, with where in the file each is ("line 3" or "item 3"). A key that a row lacks is null.
 
     The file is read twice, since its last line may add a column or widen a type. An array is held in memory whole.
+    A column of chats that structs would change is stored as JSON.
     """
     url, is_array = lines.url, next(filter(None, map(str.lstrip, lines)), "").startswith("[")
     items = parse_json(lines.read(), url) if is_array else []
     kinds: dict[str, pa.DataType] = defaultdict(pa.null)
     examples: dict[str, dict[type, str]] = defaultdict(dict)
+    chats: dict[str, ChatColumn] = defaultdict(ChatColumn)
 
     def chunks() -> Iterator[tuple[list[str], list[Any]]]:
         if is_array:
@@ -32,7 +35,7 @@ def read_records(lines: Lines) -> Iterator[tuple[pa.Table, list[str]]]:
 
     def column(name: str, places: list[str], values: list[Any]) -> pa.Array:
         try:
-            return _widened(kinds[name], values)
+            return chats[name].as_json(values) if chats[name].needs_json else _widened(kinds[name], values)
         except _UNFIT as error:
             where = _first_misfit(kinds[name], places, values)
             raise HeadraceError(f"In {url}, {name}{where} does not fit a parquet column: {error}") from None
@@ -43,6 +46,7 @@ def read_records(lines: Lines) -> Iterator[tuple[pa.Table, list[str]]]:
                 raise HeadraceError(f'In {url}, {place} is not an object like {{"text": …, "label": …}}.')
         for name in dict.fromkeys(name for record in records for name in record):
             values = [record.get(name) for record in records]
+            chats[name].look_at(name, values)
             _refuse_mixed_types(f"In {url}, {name}", places, values, examples[name])
             kinds[name] = column(name, places, values).type
     if not kinds:
