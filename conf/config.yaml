@@ -67,6 +67,7 @@ text:
   tokenizer: null
   max_length: auto  # 128, and it stops if that would cut or drop over 1% of the rows
   mask_probability: 0.15
+  chat_template: null  # of task=sft: a Jinja file or its text; null: the tokenizer's
   bucket: false  # true: batch texts of like length
   # For token ids without a tokenizer:
   vocab_size: null

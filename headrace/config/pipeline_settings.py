@@ -27,6 +27,7 @@ from headrace.config.section import (
     Size,
     Steps,
     Target,
+    TemplateOrFile,
 )
 
 TRANSFORM_LISTS = ("augment", "val_augment", "views", "batch_steps")
@@ -191,6 +192,7 @@ class Text(Section):
     mask_id: NonNegativeInt | None
     special_ids: tuple[NonNegativeInt, ...]
     eos_id: NonNegativeInt | None = None
+    chat_template: TemplateOrFile | None = None
     bucket: bool = False
 
 

@@ -39,6 +39,11 @@ def _folder_or_name(name: str) -> str:
     return _absolute(name) if folder.is_dir() and any(folder.glob("*.json")) else name
 
 
+def is_template(text: str) -> bool:
+    """Tells a Jinja template from the path of one."""
+    return "{{" in text or "{%" in text
+
+
 def _unwrap_compose(value: Any) -> Any:
     """Accepts an albumentations `Compose` where a list of its transforms is expected."""
     if not isinstance(value, dict) or "transforms" not in value:
@@ -70,6 +75,7 @@ Cpus = Annotated[PositiveFloat, AfterValidator(_whole_above_one)]
 Location = Annotated[str, AfterValidator(_absolute)]
 Locations = Location | Annotated[tuple[Location, ...], Field(min_length=1)]  # several make one table
 NameOrFolder = Annotated[str, AfterValidator(_folder_or_name)]
+TemplateOrFile = Annotated[str, AfterValidator(lambda text: text if is_template(text) else _absolute(text))]
 Size = Annotated[int, BeforeValidator(TypeAdapter(ByteSize).validate_python)]  # bytes; accepts text like 512MiB
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 Target = dict[str, Any]  # `_target_` and its arguments

@@ -1,115 +1,107 @@
 """The field of supervised fine-tuning: whole examples packed into sequences, with labels on the responses only."""
 
-import re
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from itertools import chain
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import BadRow, HeadraceError
-from headrace.fields.base import column_of
+from headrace.config.section import is_template
+from headrace.errors import HeadraceError, first_line
+from headrace.fields import example_columns
+from headrace.fields.base import column_of, derived, found, setting
+from headrace.fields.example_rows import ExampleReader
 from headrace.fields.tokens import OUTSIDE, PackedTokens
-from headrace.lake.schema import is_list, type_name
-from headrace.samples.base import IGNORED, Batch, Runs, SplitTable
+from headrace.lake import marks
+from headrace.samples.base import Batch, Runs, SplitTable
 from headrace.samples.rows import Rows, list_lengths
 from headrace.samples.tokenised import FLAW, IDS, LABELS
-from headrace.text import chat
+from headrace.text.chat import ChatEncoder
+from headrace.urls import redact_url
 
-_MEDIA = re.compile("image|audio|video")
-
-
-class _Example(NamedTuple):
-    """A bad row has a `flaw`. If it has no tokens, it stands for one."""
-
-    ids: list[int] = [0]
-    labels: list[int] = [IGNORED]
-    flaw: str | None = None
+log = logging.getLogger("headrace")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Examples(PackedTokens):
-    """Reads the messages in `column` if that is named, and otherwise a prompt and a response, each text or ids."""
+    """Reads a chat, a prompt and a response, or ready ids. A column that is not named is found by its usual name."""
 
     column: str = column_of("messages", optional=True)
     prompt: str = column_of("prompt", optional=True)
     response: str = column_of("response", optional=True)
+    tools: str = column_of("tools", optional=True)
+    system: str = column_of("system", optional=True)
+    input_ids: str = column_of("input_ids", optional=True)
+    labels: str = column_of("labels", optional=True)
+    chat_template: str | None = setting("text.chat_template")  # a file or its text; once it is open, the text
+    read: Mapping[str, str] = found()  # the column of each role that it reads
+    json_parts: Mapping[str, Mapping[marks.Path, str]] = found()  # the `marks` of each role's column
 
     keeps_rows_whole = is_thread_safe = tokenises = True
     gil_share = 0.5
 
-    def with_columns(self, named: Mapping[str, str]) -> Self:
-        if self.column or "messages" in named:
-            return replace(self, column=self.column or named["messages"])
-        return super().with_columns({"prompt": "prompt", "response": "response", **named})
-
-    def _check_column(self, table: SplitTable, role: str) -> bool:
-        if role != "messages":
-            return super()._check_column(table, role)
-        kind = table.type_of(self.column)
-        if not (is_list(kind) and pa.types.is_struct(item := kind.value_type) and {"role", "content"} <= {*item.names}):
-            raise HeadraceError(
-                f"{self.quoted(role)} holds {type_name(kind)}, not lists of messages with a role and a content."
-            )
-        return False
+    def columns_if_present(self) -> tuple[str, ...]:
+        return example_columns.candidates(self.columns(), self.data_prefix)
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
-        field = super().open(table, training)
-        if self.column and not field.vocabulary.chat_template:
+        read = example_columns.chosen(self.columns(), table.index.schema, self.data_prefix)
+        json_parts = {role: marks.marks_of(table.source_field(column)) for role, column in read.items()}
+        field = PackedTokens.open(replace(self, read=read, json_parts=json_parts), table, training)
+        if self.chat_template:
+            source = training.chat_template if training else _template_text(self.chat_template, table)
+            vocabulary = replace(field.vocabulary, chat_template=source, tool_template=None)
+            field = replace(field, chat_template=source, vocabulary=vocabulary)
+        kinds = {role: table.type_of(read[role]) for role in ("messages", "prompt", "response") if role in read}
+        holds = {example_columns.holds(kind, role) for role, kind in kinds.items()}
+        field._check_needs(holds)
+        return replace(field, holds_text=bool(holds - {"ids"}))
+
+    def _check_column(self, table: SplitTable, role: str) -> bool:
+        return False  # `example_columns` has
+
+    def _check_needs(self, holds: set[str | None]) -> None:
+        """Raises if what the columns hold needs a tokenizer, an end token or a template that is missing."""
+        role, column = next(iter(self.read.items()))
+        quoted = f"{self.data_prefix}columns.{role}={column}"
+        if holds - {"ids"} and not self.tokenizer:
             raise HeadraceError(
-                f"data.columns.messages needs a chat template, which text.tokenizer={self.tokenizer or 'null'} lacks. "
-                "Name an instruction-tuned model's tokenizer, or a folder with a chat_template.jinja beside yours."
+                f"{quoted} holds text, so it needs a text.tokenizer: your model's Hugging Face name, such as "
+                "HuggingFaceTB/SmolLM2-135M-Instruct, or a folder."
             )
-        return field
+        if "messages" in holds and not self.vocabulary.chat_template:
+            raise HeadraceError(
+                f"{quoted} needs a chat template, which text.tokenizer={self.tokenizer} lacks. Name an "
+                "instruction-tuned model's tokenizer, or set text.chat_template."
+            )
+        if "text" in holds and "messages" not in holds and self.eos_id is None:
+            raise HeadraceError("text.tokenizer has no end token to close a text with. Give its id as text.eos_id.")
+        if self.is_validation:
+            return
+        if "messages" in holds and "tools" in self.read and not self.chat_encoder.prints_tools:
+            log.warning(
+                f"The chat template prints no tools, so the column {self.read['tools']} has no effect. Unless the "
+                "messages list them, set text.chat_template to one that does."
+            )
+        if self.chat_template and "messages" not in holds:
+            log.warning("text.chat_template has no effect on prompts, responses and ids that are not messages.")
 
-    def _examples(self, rows: Rows) -> list[_Example]:
-        if self.column:
-            return list(map(self._conversation, rows.column(self.column).to_pylist()))
-        prompts = self._ids(rows.column(self.prompt), add_special_tokens=True)
-        responses = self._ids(rows.column(self.response), add_special_tokens=False)
-        return list(map(self._answered, prompts, responses))
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "chat_encoder"}
 
-    def _ids(self, column: pa.Array, *, add_special_tokens: bool) -> list[Any]:
-        cells = column.to_pylist()
-        if column.type != pa.large_string():
-            return cells
-        texts = [cell or "" for cell in cells]
-        encodings = self.encoder.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [None if cell is None else encoding.ids for cell, encoding in zip(cells, encodings, strict=True)]
-
-    def _answered(self, prompt: list[int] | None, response: list[int] | None) -> _Example:
-        if prompt is None or response is None:
-            return _Example(flaw=f"it has no {'prompt' if prompt is None else 'response'}")
-        if None in prompt or None in response:
-            return _Example(flaw=OUTSIDE)
-        if (eos_id := self.eos_id) is not None and response[-1:] != [eos_id]:
-            response = [*response, eos_id]
-        return _Example(prompt + response, [IGNORED] * len(prompt) + response)
-
-    def _conversation(self, messages: list[Any] | None) -> _Example:
-        try:
-            ids, is_response = chat.encode(self.vocabulary, self.encoder, messages)
-        except BadRow as flaw:
-            return _Example(flaw=str(flaw))
-        return _Example(ids.tolist(), np.where(is_response, ids, IGNORED).tolist(), self._lost_media(messages or []))
-
-    def _lost_media(self, messages: list[Any]) -> str | None:
-        """The template would put a placeholder for a part that is no text, and the model would get nothing for it."""
-        parts = [part for own in messages if isinstance(own["content"], list) for part in own["content"]]
-        kinds = [str(part.get("type")) for part in parts if isinstance(part, dict)]
-        if kind := next((kind for kind in kinds if _MEDIA.search(kind)), None):
-            return f"it has a part of type {kind}, but task=sft makes only tokens. Use task=raw with your `collate`"
-        return None
+    @derived
+    def chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.vocabulary)
 
     def tokenise(self, rows: Rows) -> pa.Table:
         """An id outside the vocabulary becomes −1."""
-        examples = self._examples(rows)
+        columns = {role: rows.column(name) for role, name in self.read.items()}
+        examples = ExampleReader(self, columns, names_system=bool(self.system)).examples()
         offsets = np.cumsum([0, *(len(example.ids) for example in examples)])
-        ids = np.fromiter(chain.from_iterable(example.ids for example in examples), np.int64)
-        labels = np.fromiter(chain.from_iterable(example.labels for example in examples), np.int64)
+        ids = np.concatenate([np.empty(0, np.int64), *(example.ids for example in examples)])
+        labels = np.concatenate([np.empty(0, np.int64), *(example.labels for example in examples)])
         ids[(ids < 0) | (ids >= self._id_limit)] = -1
         return pa.table(
             {
@@ -131,6 +123,25 @@ class Examples(PackedTokens):
         return dict.fromkeys(outside.tolist(), OUTSIDE) | rows.reasons(FLAW)
 
     def recipe(self) -> dict[str, Any]:
-        template = self.vocabulary.chat_template
-        digest = template and sha256(repr((template, self.vocabulary.named_tokens)).encode()).hexdigest()[:12]
-        return super().recipe() | {"the chat template": digest}
+        """A template counts by its content, wherever it came from."""
+        recipe, vocabulary = super().recipe(), self.vocabulary
+        del recipe["text.chat_template"]
+        templates = {"the chat template": vocabulary.chat_template, "the template for tools": vocabulary.tool_template}
+        for name, template in templates.items():
+            recipe[name] = template and sha256(repr((template, vocabulary.named_tokens)).encode()).hexdigest()[:12]
+        recipe |= {f"{self.data_prefix}columns.{role}": self.read.get(role) for role in example_columns.ROLES}
+        return recipe | {"the system column is for every chat": bool(self.system)}
+
+
+def _template_text(given: str, table: SplitTable) -> str:
+    if is_template(given):
+        return given
+    try:
+        text = bytes(table.storage.read(given)).decode()
+    except (OSError, UnicodeError) as error:
+        raise HeadraceError(
+            f"Cannot read text.chat_template={redact_url(given)}: {first_line(error)} Give a Jinja file, or its text."
+        ) from None
+    if not is_template(text):
+        raise HeadraceError(f"text.chat_template={redact_url(given)} holds no Jinja template.")
+    return text

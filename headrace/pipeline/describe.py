@@ -21,7 +21,7 @@ from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order import mixing
 from headrace.order.batcher import Batcher
-from headrace.pipeline import accounts, idle_settings, run_length, transform_costs, window_size
+from headrace.pipeline import accounts, idle_settings, marked_sample, run_length, transform_costs, window_size
 from headrace.pipeline.indexing import as_prepared
 from headrace.pipeline.orders import estimated_arrangement
 from headrace.pipeline.splits import build_samples, build_splits
@@ -132,6 +132,8 @@ def _run(settings: RunSettings, storage: Storage, tables: Tables) -> Iterator[st
         steps = run_length.stop_step(batcher, settings.train)
         yield f"In the {steps:,} steps of a run:"
         yield from (f"  {accounts.source_line(*source)}" for source in accounts.of_sources(split, steps).items())
+    if split.index.is_tokenised:
+        yield from marked_sample.lines(split, storage)
 
 
 def _index_present_columns(storage: Storage, selection: Selection) -> tuple[IndexedTable, list[str]]:

@@ -10,7 +10,7 @@ from typing import Any
 from headrace.config.pipeline_settings import PipelineSettings, SourceTable
 from headrace.config.section import Section
 from headrace.config.targets import recipe_entries
-from headrace.tables.task_columns import columns_read, joins_documents, selections, task_class
+from headrace.tables.task_columns import columns_read, joins_documents, roles_found, selections, task_class
 from headrace.urls import redact_settings
 
 _OF_EACH_TABLE = {*SourceTable.model_fields, "val_fraction"}
@@ -38,13 +38,14 @@ def table_recipe(settings: PipelineSettings) -> dict[str, Any]:
 def _of_table(settings: PipelineSettings) -> dict[str, Any]:
     """The settings that choose from one table, each in a form that does not depend on how it was written."""
     data, columns = settings.data, columns_read(settings)
+    roles = {*columns, *set(task_class(settings).optional_roles) - roles_found(settings)}
     filters = [selection.filter and selection.filter.canonical for selection in selections(settings)]
     own = {name: value for name, value in data if name in _OF_EACH_TABLE and name not in data.outside_recipe}
     own |= {
         "filter": filters[0],
         "val_filter": filters[1] if data.val_filter else None,
         "val_path": data.val_path and "set",
-        **{f"columns.{role}": columns.get(role) for role in sorted({*columns, *task_class(settings).optional_roles})},
+        **{f"columns.{role}": columns.get(role) for role in sorted(roles)},
     }
     return {data.setting(name): value for name, value in own.items()}
 

@@ -1,63 +1,72 @@
-"""Renders a conversation through a tokenizer's chat template, and finds which tokens are the assistant's."""
+"""Turns chats into examples: the ids of what the chat template renders, with labels on the assistant's answers."""
 
-import re
-from datetime import datetime
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from headrace.errors import BadRow, first_line
+from headrace.errors import BadRow
+from headrace.text.answers import AnswerFinder
+from headrace.text.chat_template import ChatTemplate, Span
+from headrace.text.example import Example
+from headrace.text.messages import Chat
 from headrace.text.vocabulary import Vocabulary
 
-_MARKS_RESPONSES = re.compile(r"{%-?\s*generation\s*-?%}")
-_TODAY = datetime(2025, 1, 1)  # for a template that prints the date, since a batch must not depend on the clock
+_CHATS_AT_ONCE = 256  # an encoding with offsets takes about 100 bytes a token
 
 
-def encode(vocabulary: Vocabulary, tokenizer: Any, messages: list[Any] | None) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the ids, and a mask of those that belong to a response. Raises `BadRow` if none does.
+class ChatEncoder:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        tokenizer = vocabulary.new_tokenizer()
+        tokenizer.post_processor = None  # which adds nothing here, but may trim the spaces from a token's offsets
+        added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
 
-    A response is what the template marks with `{% generation %}`. In a template without such marks, it is what an
-    assistant's message adds after the prompt for it, which includes the token that ends its turn.
-    """
-    if not messages or None in messages:
-        raise BadRow("it has no messages, or a null one")
-    # Parquet gives every message all the fields that any has, and templates ask whether a field is there.
-    messages = [{name: value for name, value in message.items() if value is not None} for message in messages]
-    is_marked = bool(_MARKS_RESPONSES.search(str(vocabulary.chat_template)))
-    text, marked = _render(vocabulary, messages, return_assistant_tokens_mask=is_marked)
-    encoding = tokenizer.encode(text, add_special_tokens=False)
-    ends = np.array(encoding.offsets, np.int64).reshape(-1, 2)[:, 1]
-    is_response = np.zeros(len(ends), bool)
-    for start, stop in marked if is_marked else _added_by_the_assistant(vocabulary, messages, text):
-        is_response |= (ends > start) & (ends <= stop)
-    if not is_response.any():
-        raise BadRow("it has no message whose role is assistant")
-    return np.array(encoding.ids), is_response
+        def finder(source: str) -> AnswerFinder:
+            return AnswerFinder(ChatTemplate(source, dict(vocabulary.named_tokens)), added)
 
+        self._tokenizer, self._finder = tokenizer, finder(str(vocabulary.chat_template))
+        self._finder_with_tools = finder(vocabulary.tool_template) if vocabulary.tool_template else self._finder
+        self.known_words = self._finder.template.words | self._finder_with_tools.template.words
 
-def _added_by_the_assistant(vocabulary: Vocabulary, messages: list[Any], text: str) -> list[tuple[int, int]]:
-    spans = []
-    for turn, message in enumerate(messages):
-        if turn and message.get("role") == "assistant":
-            before, _ = _render(vocabulary, messages[:turn], add_generation_prompt=True)
-            after = text if turn + 1 == len(messages) else _render(vocabulary, messages[: turn + 1])[0]
-            if not (text.startswith(before) and text.startswith(after)):
+    def encode(self, chats: Sequence[Chat]) -> list[Example]:
+        pieces = (chats[start : start + _CHATS_AT_ONCE] for start in range(0, len(chats), _CHATS_AT_ONCE))
+        return [example for piece in pieces for example in self._encode(piece)]
+
+    def _encode(self, chats: Sequence[Chat]) -> list[Example]:
+        examples, rendered = {}, {}
+        for place, chat in enumerate(chats):
+            try:
+                rendered[place] = self.render(chat)
+            except BadRow as flaw:
+                examples[place] = Example.bad(str(flaw))
+        # As in transformers, the tokenizer adds nothing: a template prints its own BOS.
+        encodings = self._tokenizer.encode_batch([text for text, _ in rendered.values()], add_special_tokens=False)
+        for (place, (_, spans)), encoding in zip(rendered.items(), encodings, strict=True):
+            examples[place] = Example.labelled(encoding.ids, _overlapping(encoding.offsets, spans))
+        return [examples[place] for place in range(len(chats))]
+
+    def render(self, chat: Chat) -> tuple[str, list[Span]]:
+        """The text, and the spans of it that are to be learned. Raises `BadRow`."""
+        finder = self._finder_with_tools if chat.tools else self._finder
+        text, spans = finder.find(finder.template.adapted(chat))
+        learned = "".join(text[start:end] for start, end in spans)
+        for call in (call for turn in chat.answers for call in chat.messages[turn].get("tool_calls", ())):
+            if (name := call["function"]["name"]) not in learned:
                 raise BadRow(
-                    "the chat template rewrites its earlier turns, so its responses cannot be told apart. Mark "
-                    "them in the template with {% generation %}"
+                    f"the chat template leaves out its call of the tool {name}. Set text.chat_template to one that "
+                    "prints tool calls"
                 )
-            spans.append((len(before), len(after)))
-    return spans
+        return text, spans
+
+    @property
+    def prints_tools(self) -> bool:
+        return self._finder_with_tools.template.reads_tools
 
 
-def _render(vocabulary: Vocabulary, messages: list[Any], **options: bool) -> tuple[str, list[tuple[int, int]]]:
-    """Returns the text, and the spans of it that the template has marked, if `options` ask for those."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    values: dict[str, Any] = {"strftime_now": _TODAY.strftime, **dict(vocabulary.named_tokens), **options}
-    try:
-        result: Any = render_jinja_template([messages], chat_template=vocabulary.chat_template, **values)
-    except Exception as error:  # a template may raise anything, and many check the order of the roles
-        raise BadRow(f"the chat template refuses it: {first_line(error).rstrip('.')}") from None
-    (text,), marked = result
-    return text, marked[0] if marked else []
+def _overlapping(offsets: list[Span], spans: list[Span]) -> np.ndarray:
+    """Which tokens have a character in one of the spans."""
+    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+    is_inside = np.zeros(len(starts), bool)
+    for start, end in spans:
+        if start < end:
+            is_inside[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
+    return is_inside

@@ -29,6 +29,7 @@ class Vocabulary:
     pad_closes_texts: bool = False
     eos_id: int | None = None  # closes a packed document
     chat_template: str | None = None
+    tool_template: str | None = None  # for chats with tools, if the tokenizer has another template for those
     named_tokens: tuple[tuple[str, str], ...] = ()  # such as `eos_token`, which a chat template may use
     most_tokens: int | None = None  # that the tokenizer's model takes
 
@@ -59,6 +60,7 @@ class Vocabulary:
         return type(self)(
             eos_id=next((token for token in (self.eos_id, *closing) if token is not None), None),
             chat_template=template.get("default") if isinstance(template, dict) else template,
+            tool_template=template.get("tool_use") if isinstance(template, dict) else None,
             named_tokens=tuple((name, token) for name, token in named.items() if isinstance(token, str)),
             most_tokens=getattr(tokenizer, "model_max_length", None),
             pads_left=getattr(tokenizer, "padding_side", "") == "left",

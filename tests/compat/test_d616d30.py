@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
+from tokenizers import Tokenizer
 
 import headrace
 from headrace.config.compose import load_settings
@@ -33,9 +34,18 @@ def score(*overrides):
     return evaluate(settings, RunDir(settings), launch_here)
 
 
+def tokenised_apart(row):
+    """That release tokenised a prompt and its response apart, which put this tokenizer's [SEP] between them."""
+    tokenizer = Tokenizer.from_file("lake/_tokenizer/tokenizer.json")
+    response = tokenizer.encode(row["response"], add_special_tokens=False)
+    return {"prompt": tokenizer.encode(row["prompt"]).ids, "response": response.ids}
+
+
 @pytest.mark.parametrize("name", pinned.BATCH_CASES)
 def test_batches_are_those_of_the_release(name):
     upgrade = ["shuffle.sequences=false"] if "task=clm" in pinned.BATCH_CASES[name] else []  # the changelog's step
+    if name == "sft":
+        upgrade = [f"prepare={__name__}.tokenised_apart"]
     assert cases.batch_digests([*pinned.BATCH_CASES[name], *upgrade]) == DIGESTS[name]
 
 

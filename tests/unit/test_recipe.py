@@ -63,6 +63,16 @@ CHANGES = {
         "text.mask_id=2; text.mask_probability=0.9; text.special_ids=[5,6,7]",
     ),
     "documents": (["task=clm", *IDS, "text.max_length=4"], "text.eos_id=1; shuffle.sequences=false"),
+    "chats": (
+        [
+            "task=sft",
+            "data.columns.messages=chat",
+            "text.tokenizer=tokenizer",
+            "text.max_length=4",
+            "text.chat_template=0.jinja",
+        ],
+        "text.chat_template=1.jinja",
+    ),
     "words": (["task=text", "data.columns.text=words", "text.tokenizer=tokenizer"], "text.tokenizer=reversed"),
     "versions": (["task=raw", "data.keep=[id]", "data.path=delta"], "data.version=0"),
     "sources": (
@@ -115,12 +125,15 @@ def folder(tmp_path_factory):
         "other": [n // 2 % 2 for n in ids],
         "text": [[5 + n, 6, 7, 8, 9][: 1 + n % 5] for n in ids],
         "words": [WORDS[n] for n in ids],
+        "chat": [[{"role": role, "content": WORDS[n]} for role in ("user", "assistant")] for n in ids],
         "boxes": [[{"bbox": [4.0, 5.0, 20.0, 30.0], "category": n % 2}] for n in ids],
     }
     write(folder / "t/0.parquet", columns, 4)
     shutil.copytree(folder / "t", folder / "copy")
     for _ in range(2):
         write_deltalake(folder / "delta", pa.table(columns), mode="append")
+    for n in range(2):
+        (folder / f"{n}.jinja").write_text("{% for m in messages %}{{ m.content }} " + WORDS[n] + " {% endfor %}")
     save_tokenizer(folder / "tokenizer")
     save_tokenizer(folder / "reversed", WORDS[::-1])
     return folder

@@ -146,6 +146,7 @@ def _text(given: Text, saved: dict[str, Any]) -> Text:
             "model.init_from was trained. Lower it, or leave it out."
         )
     trained = defaults()["text"] | {name: saved[name] for name in Text.model_fields if name in saved}
+    trained["chat_template"] = given.chat_template or trained["chat_template"]
     return Text.model_validate(trained | {"tokenizer": tokenizer, "bucket": False, "max_length": max_length})
 
 

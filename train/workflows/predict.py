@@ -87,7 +87,8 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
         if not resumed:
             out.begin(index, recorded(recipe))
         # The table stands in for both splits, since it is the validation split that reads every row once, in order.
-        inputs = index.only(list(dict.fromkeys(columns_read(settings).values())))
+        found = [name for name in of_inputs.if_present if name in index.schema.names]
+        inputs = index.only(list(dict.fromkeys([*columns_read(settings).values(), *found])))
         pipe = build_pipeline(settings, epochs=1, tables=Tables([inputs] * 2, [], [])).validation
         assert pipe
         auto_rows = min(max(index.num_rows // _FILES, _FEWEST_FILE_ROWS), _MOST_FILE_ROWS)

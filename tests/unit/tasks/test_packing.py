@@ -171,11 +171,11 @@ def test_a_chat_does_not_lose_its_images_in_silence(tmp_path):
 
 
 def test_prompts_and_responses_as_text_and_the_mistakes_in_naming_them(tokenizer):
-    columns, typed = {"q": ["w0 w1"], "response": ["w2"], "n": [1]}, f"text.tokenizer={tokenizer}"
+    columns, typed = {"q": ["w0 w1 "], "response": ["w2"], "n": [1]}, f"text.tokenizer={tokenizer}"
     batch = packed(columns, typed, "data.columns.prompt=q", task="sft").batch(0)
-    assert runs_of(batch) == [[CLS, 5, 6, SEP, 7, SEP], [PAD] * 10]
-    assert runs_of(batch, "labels")[0] == [-100] * 4 + [7, SEP]
-    mistakes = {"prompt=n": "holds int64, not text", "messages=q": "not lists of messages", "prompt=x": "no column x"}
+    assert runs_of(batch) == [[CLS, 5, 6, 7, SEP], [PAD] * 11]
+    assert runs_of(batch, "labels")[0] == [-100] * 3 + [7, SEP]
+    mistakes = {"prompt=n": "holds int64, not text", "messages=n": "not lists of messages", "prompt=x": "no column x"}
     for mistake, message in mistakes.items():
         with pytest.raises(HeadraceError, match=message):
             packed(columns, typed, f"data.columns.{mistake}", task="sft")

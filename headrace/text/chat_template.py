@@ -1,0 +1,165 @@
+"""Renders chats with a template, in the form that it takes. Which form that is, small trial chats show."""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from headrace.errors import BadRow, first_line
+from headrace.text.messages import Chat, Message
+
+Span = tuple[int, int]  # of characters
+
+_MARKS_ANSWERS = re.compile(r"{%[-+]?\s*generation\s*[-+]?%}")
+_TODAY = datetime(2025, 1, 1)  # for a template that prints the date, since a batch must not depend on the clock
+_TRIAL, _QUESTION = "TrialText", "TrialQuestion"
+_CALL_ID = "call00001"  # Mistral's templates insist on nine letters and digits
+_ABSENT = object()
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self._source, self._named_tokens = _with_fixed_date(source), named_tokens
+        self.marks_answers = bool(_MARKS_ANSWERS.search(source))
+        self.reads_tools = "tools" in source
+        self.words = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", source))  # that it has in quotes
+        self._prints: dict[tuple[str, bool], bool | None] = {}
+
+    def render(self, chat: Chat, *, add_generation_prompt: bool = False) -> str:
+        return self._render(chat, add_generation_prompt=add_generation_prompt)[0]
+
+    def render_marked(self, chat: Chat) -> tuple[str, list[Span]]:
+        """The text, and the spans of it that the template has marked with `{% generation %}`."""
+        return self._render(chat, return_assistant_tokens_mask=True)
+
+    def _render(self, chat: Chat, **options: bool) -> tuple[str, list[Span]]:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        values: dict[str, Any] = {**self._named_tokens, **(chat.variables or {}), "tools": chat.tools, **options}
+        try:
+            result: Any = render_jinja_template([chat.messages], chat_template=self._source, **values)
+        except Exception as error:  # a template may raise anything, and many check the order of the roles
+            raise BadRow(f"the chat template refuses it: {first_line(error).rstrip('.')}") from None
+        (text,), marked = result
+        return text, marked[0] if marked else []
+
+    def adapted(self, chat: Chat) -> Chat:
+        """The chat as this template takes it. What the template prints well as it is stays as it is."""
+        return chat._replace(messages=[self._adapted(message) for message in chat.messages])
+
+    def _adapted(self, message: Message) -> Message:
+        role, content = message["role"], message.get("content")
+        if role != "system" and self._prints_content(role, False) is False and not self._prints_content(role, True):
+            raise BadRow(f"the chat template leaves out messages of the role {role}. Set text.chat_template")
+        if "tool_calls" in message:
+            message = self._with_calls_adapted(message)
+            if not content:
+                return message
+        return message if content is None else message | {"content": self.content(role, content)}
+
+    def content(self, role: str, content: Any) -> Any:
+        """Text or parts, whichever the template takes. Many would print parts as Python spells a list."""
+        if isinstance(content, str):
+            needs_parts = not self._prints_content(role, False) and self._prints_content(role, True)
+            return [{"type": "text", "text": content}] if needs_parts else content
+        if not is_text_in_parts(content):
+            is_result = role == "tool" and not self._prints_results
+            return self.content(role, json.dumps(content, ensure_ascii=False, default=str)) if is_result else content
+        return content if self._prints_content(role, True) else "".join(part["text"] for part in content)
+
+    def _with_calls_adapted(self, message: Message) -> Message:
+        if not (forms := self._forms_of_calls):
+            # `ChatEncoder` finds out if the calls are left out.
+            return message if message.get("content") else message | {"content": self.content("assistant", "")}
+        as_text, blanks = forms
+        if as_text:
+            message = message | {"tool_calls": list(map(_with_arguments_as_text, message["tool_calls"]))}
+        if not (content := message.get("content", _ABSENT)) or content is _ABSENT:
+            return _with_content(message, content if content in blanks else blanks[0])
+        return message
+
+    @cached_property
+    def _forms_of_calls(self) -> tuple[bool, list[Any]] | None:
+        """Whether arguments must be JSON text, and each content with which a message of only calls is printed well."""
+        for as_text in (False, True):
+            call = _with_arguments_as_text(_trial_call(_TRIAL)) if as_text else _trial_call(_TRIAL)
+            blanks = []
+            for blank in (_ABSENT, "", [], None):
+                message = _with_content({"role": "assistant", "tool_calls": [call]}, blank)
+                text = self._tried([self._question, message])
+                is_spelled = blank in ([], None) and str(blank) in str(text).rpartition(_QUESTION)[2]
+                if _shows_trial(text) and not is_spelled:
+                    blanks.append(blank)
+            if blanks:
+                return as_text, blanks
+        return None
+
+    @cached_property
+    def _prints_results(self) -> bool:
+        """Whether a tool's result may be any JSON value."""
+        return _shows_trial(self._tried(self._around("tool", {"value": _TRIAL})))
+
+    def _prints_content(self, role: str, in_parts: bool) -> bool | None:
+        """None if the template refuses the trial."""
+        if (role, in_parts) not in self._prints:
+            text = self._tried(self._around(role, [{"type": "text", "text": _TRIAL}] if in_parts else _TRIAL))
+            is_spelled = in_parts and text is not None and f'"text": "{_TRIAL}"' in text
+            self._prints[role, in_parts] = None if text is None else _shows_trial(text) and not is_spelled
+        return self._prints[role, in_parts]
+
+    def _around(self, role: str, content: Any) -> list[Message]:
+        """The shortest chat in which templates accept such a message."""
+        message = {"role": role, "content": content}
+        if role == "user":
+            return [message]
+        if role in ("system", "developer"):
+            return [message, self._question]
+        if role == "assistant":
+            return [self._question, message]
+        calling = self._with_calls_adapted({"role": "assistant", "content": "", "tool_calls": [_trial_call("x")]})
+        return [self._question, calling, message | {"name": "trial", "tool_call_id": _CALL_ID}]
+
+    @property
+    def _question(self) -> Message:
+        return {"role": "user", "content": self.content("user", _QUESTION)}
+
+    def _tried(self, messages: list[Message]) -> str | None:
+        try:
+            return self.render(Chat(messages, []))
+        except BadRow:
+            return None
+
+
+def is_text_in_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(own, dict) and own.get("type") == "text" for own in content)
+
+
+def _shows_trial(text: str | None) -> bool:
+    """Whether the trial's text is printed, and not within Python's spelling of a dict."""
+    return text is not None and _TRIAL in text and f"': '{_TRIAL}'" not in text
+
+
+def _trial_call(value: str) -> dict[str, Any]:
+    return {"type": "function", "id": _CALL_ID, "function": {"name": "trial", "arguments": {"value": value}}}
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _with_content(message: Message, content: Any) -> Message:
+    if content is _ABSENT:
+        return {name: value for name, value in message.items() if name != "content"}
+    return message | {"content": content}
+
+
+def _with_fixed_date(source: str) -> str:
+    """Puts a macro in place of transformers' `strftime_now`, since a template can be given no function."""
+    if "strftime_now" not in source:
+        return source
+    directives = sorted(set(re.findall(r"%-?[A-Za-z]", source)))
+    filters = "".join(f" | replace('{own}', {json.dumps(_TODAY.strftime(own))})" for own in directives)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source

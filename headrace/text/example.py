@@ -1,0 +1,77 @@
+"""An example for fine-tuning, and how one is made of a prompt and a response, or of ready ids."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from headrace.text.vocabulary import Vocabulary
+
+_NO_LABEL = -100  # as transformers' losses take it
+
+
+class Example(NamedTuple):
+    ids: np.ndarray
+    labels: np.ndarray
+    flaw: str | None = None  # why its row is bad
+
+    @classmethod
+    def bad(cls, flaw: str) -> Self:
+        """It has one token, so that a batch meets it."""
+        return cls(np.zeros(1, np.int64), np.full(1, _NO_LABEL), flaw)
+
+    @classmethod
+    def labelled(cls, ids: Sequence[int] | np.ndarray, has_label: np.ndarray) -> Self:
+        if not has_label.any():
+            return cls.bad("none of its tokens has a label")
+        return cls(array := np.asarray(ids, np.int64), np.where(has_label, array, _NO_LABEL))
+
+
+def of_ids(prompt: list[int], response: list[int], eos_id: int | None) -> Example:
+    if eos_id is not None and response[-1:] != [eos_id]:
+        response = [*response, eos_id]
+    return Example(np.array(prompt + response, np.int64), np.array([_NO_LABEL] * len(prompt) + response, np.int64))
+
+
+def of_texts(pairs: Sequence[tuple[str, str]], tokenizer: Any, vocabulary: Vocabulary) -> list[Example]:
+    """Tokenises each prompt and response as one text, so that nothing comes between them, not even a word mark.
+
+    As in TRL, the response begins where the ids differ from those of the prompt alone.
+    """
+    prompts = tokenizer.encode_batch_fast([prompt for prompt, _ in pairs])
+    wholes = tokenizer.encode_batch_fast([prompt + response for prompt, response in pairs])
+    examples = []
+    for prompt, whole in zip(prompts, wholes, strict=True):
+        alone, ids = np.array(_added_once(prompt), np.int64), _added_once(whole)
+        if ids[-1:] != [vocabulary.eos_id]:
+            ids.append(vocabulary.eos_id)
+        most = min(len(alone), len(ids) - 1)
+        differing = np.flatnonzero(alone[:most] != ids[:most])
+        examples.append(Example.labelled(ids, np.arange(len(ids)) >= (differing[0] if len(differing) else most)))
+    return examples
+
+
+def prompt_ids(text: str, tokenizer: Any) -> list[int]:
+    """For a response that is stored as ids: the prompt with what the tokenizer puts before a text, but not after."""
+    encoding = tokenizer.encode(text)
+    ids, is_added = _added_once(encoding), encoding.special_tokens_mask
+    return ids[: len(ids) - is_added[::-1].index(0)] if 0 in is_added else ids
+
+
+def _added_once(encoding: Any) -> list[Any]:
+    """The ids, without the BOS or the end token that the tokenizer adds if the text has that already."""
+    ids, is_added = encoding.ids, encoding.special_tokens_mask
+    first = int(is_added[:2] == [1, 0] and ids[0] == ids[1])
+    return ids[first : len(ids) - (is_added[-2:] == [0, 1] and ids[-2] == ids[-1])]
+
+
+def of_ready(ids: list[int], labels: list[int] | None, masks: list[list[int]], attended: list[int] | None) -> Example:
+    """A token has a label if `labels` gives it one or, without those, if it is in all `masks`. Padding is cut off."""
+    if any(len(own) != len(ids) for own in (labels, attended, *masks) if own is not None):
+        return Example.bad(f"it has {len(ids):,} input_ids, but another number of labels or of a mask's flags")
+    array = np.array(ids, np.int64)
+    has_label = np.all(masks, axis=0) if labels is None else np.array(labels) != _NO_LABEL
+    if labels is not None and (array != labels)[has_label].any():
+        return Example.bad("a label of it is neither its token's id nor -100. Store labels unshifted")
+    is_token = slice(None) if attended is None else np.array(attended, bool)
+    return Example.labelled(array[is_token], has_label[is_token])
