@@ -76,6 +76,7 @@ def test_documents_of_any_length_are_scored_alone_and_a_resume_goes_on(folder, t
     assert scored(tmp_path / "out", table, *typed) == found
 
 
+@pytest.mark.slow
 def test_a_run_scores_ids_in_shorter_windows_and_marks_bad_rows(folder, tmp_path, jobs_here):
     good = np.random.default_rng(0).integers(5, 45, 30).tolist()
     typed = [*published(folder), f"text.tokenizer={folder}", f"text.max_length={WIDTH}", "loader.batch_size=2"]
@@ -113,6 +114,22 @@ def test_an_example_is_scored_on_its_response_however_long(folder, tmp_path):
     assert found["loss"][:2] == pytest.approx(expected, rel=1e-5)
     assert (found["num_tokens"], found["scored_tokens"]) == ([5, 41, None], [3, 11, None])
     assert "no response" in found["error"][2]
+
+
+def as_example(row):
+    return {"prompt": row["question"], "response": row["answer"]}
+
+
+@pytest.mark.slow
+def test_a_chat_and_a_prepared_row_are_scored_as_their_ids_are(folder, tmp_path):
+    template = "{% for m in messages %}{{ '[CLS] ' if m.role == 'user' }}{{ m.content }} [SEP] {% endfor %}"
+    typed = [*published(folder, "sft"), f"text.tokenizer={save_tokenizer(tmp_path / 'k', chat_template=template)}"]
+    chat = [{"role": "user", "content": "w1 w2"}, {"role": "assistant", "content": "w3"}]
+    table = write(tmp_path / "t.parquet", {"chat": [chat], "question": ["w1 w2"], "answer": ["w3"]})
+    model = transformers.GPT2LMHeadModel.from_pretrained(folder)
+    expected = pytest.approx([loss_alone(model, [CLS, 6, 7, SEP, 8, SEP], [-100] * 4 + [8, SEP])], rel=1e-5)
+    assert scored(tmp_path / "chat", table, *typed, "+data.columns.messages=chat")["loss"] == expected
+    assert scored(tmp_path / "prepared", table, *typed, f"prepare={__name__}.as_example")["loss"] == expected
 
 
 def assert_as_in_this_process(folder, tmp_path, *overrides):

@@ -97,6 +97,7 @@ def test_a_run_that_is_paused_or_cut_off_in_a_validation_goes_on_alike(typed, tm
     assert same_weights(tmp_path / "cut", tmp_path / "whole") and same_weights(tmp_path / "plain", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_raised_budget_stretches_the_schedule_as_more_epochs_do(typed, tmp_path):
     for epochs in (1, 3):
         run(tmp_path / "epochs", *typed, f"train.epochs={epochs}")
@@ -112,6 +113,7 @@ def test_patience_counts_validations_across_a_resume(typed, tmp_path):
         assert (result["steps"], result["stopped_early"], result["best"]["step"]) == (8, True, 2)
 
 
+@pytest.mark.slow
 def test_a_growing_table_moves_neither_the_end_nor_the_validations(typed, tmp_path):
     def grow(event):
         if not (added := tmp_path / "lake/1.parquet").exists():
@@ -149,7 +151,8 @@ class DiesOnce(CausalLanguageModel):
         return super().metrics(sums)
 
 
-@pytest.mark.slow
+@pytest.mark.release
+@pytest.mark.faults
 def test_a_rank_that_is_lost_in_a_validation_begins_with_it_again(cluster, typed, tmp_path, caplog):
     typed += [f"train.max_tokens={14 * STEP}", "train.validate_every=3", "scale.threads=1", "loader.ticket_steps=2"]
     expected, lines = run(tmp_path / "here", *typed)
