@@ -125,10 +125,15 @@ def test_a_chat_and_a_prepared_row_are_scored_as_their_ids_are(folder, tmp_path)
     template = "{% for m in messages %}{{ '[CLS] ' if m.role == 'user' }}{{ m.content }} [SEP] {% endfor %}"
     typed = [*published(folder, "sft"), f"text.tokenizer={save_tokenizer(tmp_path / 'k', chat_template=template)}"]
     chat = [{"role": "user", "content": "w1 w2"}, {"role": "assistant", "content": "w3"}]
-    table = write(tmp_path / "t.parquet", {"chat": [chat], "question": ["w1 w2"], "answer": ["w3"]})
+    table = write(tmp_path / "t.parquet", {"messages": [chat]})
     model = transformers.GPT2LMHeadModel.from_pretrained(folder)
     expected = pytest.approx([loss_alone(model, [CLS, 6, 7, SEP, 8, SEP], [-100] * 4 + [8, SEP])], rel=1e-5)
-    assert scored(tmp_path / "chat", table, *typed, "+data.columns.messages=chat")["loss"] == expected
+    assert scored(tmp_path / "chat", table, *typed)["loss"] == expected
+    (other := tmp_path / "other.jinja").write_text(template.replace("[CLS]", "w0"))
+    with pytest.raises(HeadraceError, match=r"text\.chat_template was"):
+        scored(tmp_path / "chat", table, *typed, f"text.chat_template={other}")
+    table = write(tmp_path / "u.parquet", {"question": ["w1 w2"], "answer": [" w3"]})
+    expected = pytest.approx([loss_alone(model, [CLS, 6, 7, 8, SEP], [-100] * 3 + [8, SEP])], rel=1e-5)
     assert scored(tmp_path / "prepared", table, *typed, f"prepare={__name__}.as_example")["loss"] == expected
 
 

@@ -72,6 +72,8 @@ def predict(given: Settings, on_event: OnEvent, launch: Launch = on_engine) -> P
         "the weights of model.init_from": weights_mark,
         **{f"predict.{name}": value for name, value in options if name != "out"},
     }
+    if "window" in objective.facts:  # a language model's tokens depend on these too
+        recipe |= {f"text.{name}": getattr(settings.text, name) for name in ("eos_id", "chat_template")}
 
     run = RunDir(settings)
     with run.locked():
