@@ -56,8 +56,8 @@ def chosen(named: Mapping[str, str], schema: pa.Schema, prefix: str) -> dict[str
     if kinds == {"ids", "messages"}:
         raise HeadraceError(f"Of {read['prompt']} and {read['response']}, one holds messages and the other ids.")
     if "ids" in kinds:
-        if role := next((role for role in _OF_CHATS if role in named), None):
-            raise HeadraceError(f"{prefix}columns.{role} is for chats, but this table holds ids. Leave it out.")
+        if idle := [role for role in _OF_CHATS if role in named]:
+            raise HeadraceError(f"{prefix}columns.{idle[0]} is for chats, but this table holds ids. Leave it out.")
         return {role: name for role, name in read.items() if role not in _OF_CHATS}
     return read
 

@@ -44,7 +44,8 @@ class ExampleReader:
         """Texts and chats are gathered first, and then tokenised in batches."""
         rows = zip(*(column.to_pylist() for column in self._columns.values()), strict=True)
         read = [self._read(dict(zip(self._columns, row, strict=True))) for row in rows]
-        chats, texts = ([own for own in read if isinstance(own, kind)] for kind in (Chat, _Texts))
+        chats = [own for own in read if isinstance(own, Chat)]
+        texts = [own for own in read if isinstance(own, _Texts)]
         field = self._field
         of_chats = iter(field.chat_encoder.encode(chats) if chats else ())
         of_texts = iter(example.of_texts(texts, field.encoder, field.vocabulary) if texts else ())

@@ -56,7 +56,7 @@ def _marked(ids: list[int], has_label: list[bool], tokenizer: Any) -> str:
         before, text = (tokenizer.decode(ids[first:stop], skip_special_tokens=False) for stop in (start, end))
         return text.removeprefix(before)
 
-    pieces, end = [], 0
+    pieces, end = list[str](), 0
     for is_labelled, stretch in groupby(has_label):
         start, end = end, end + len(list(stretch))
         if len(pieces) == _MOST_STRETCHES:

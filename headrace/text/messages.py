@@ -132,7 +132,7 @@ def _call(call: dict[str, Any], tools: list[dict[str, Any]]) -> dict[str, Any]:
     function["arguments"] = {} if arguments is None else _with_integers(arguments, schema)
     if function_of(call) is not call:
         return {**call, "function": function} | {"type": call.get("type", "function")}
-    beside = {key: function.pop(key) for key in ("id", "type") if key in function}
+    beside: dict[str, Any] = {key: function.pop(key) for key in ("id", "type") if key in function}
     return {"type": "function", **beside, "function": function}
 
 

@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, Self
 
 from headrace.config.extras import optional
@@ -95,3 +96,11 @@ def load_tokenizer(name: str) -> Any:
             f"Cannot load text.tokenizer={name}: {first_line(error)} Give a Hugging Face name or a folder."
         ) from None
     return tokenizer
+
+
+def save_tokenizer(name: str, folder: Path, *, chat_template: str | None) -> None:
+    """Saves a tokenizer beside a model, with the chat template on which that was trained if it is not its own."""
+    tokenizer = load_tokenizer(name)
+    if chat_template:
+        tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)

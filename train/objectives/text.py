@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from headrace.loader.device import Tensors
+from headrace.text.vocabulary import save_tokenizer
 from train.models.hub import logits_of
 from train.models.text import SMALL_TRANSFORMER, check_text_model, text_model
 from train.objectives.base import Objective
 from train.objectives.classify import Classifier
-from train.state.tokenizers import save_tokenizer
 
 
 def token_inputs(batch: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
@@ -54,7 +54,7 @@ class OnText(Objective):
             model.config.label2id = {label: number for number, label in model.config.id2label.items()}
         model.save_pretrained(folder)
         if self.facts["tokenizer"]:
-            save_tokenizer(self.facts, folder)
+            save_tokenizer(self.facts["tokenizer"], folder, chat_template=self.facts.get("chat_template"))
 
 
 class TextClassifier(OnText, Classifier):

@@ -30,14 +30,6 @@ def _digest_if_there(tokenizer: str | None) -> str | None:
         return None
 
 
-def save_tokenizer(facts: Mapping[str, Any], folder: str | Path) -> None:
-    """Saves the tokenizer of a model with these facts, and in it the chat template with which that was trained."""
-    tokenizer = load_tokenizer(facts["tokenizer"])
-    if template := facts.get("chat_template"):
-        tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
-
-
 def check_saved_tokenizer(tokenizer: str | None, saved: Mapping[str, Any]) -> None:
     """Raises if a tokenizer numbers its tokens otherwise than the one with which a `model.pt` was trained."""
     # An older file has only the tokenizer's name.

@@ -12,6 +12,7 @@ import headrace
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
 from headrace.pipeline.describe import describe
+from headrace.text.vocabulary import save_tokenizer
 from tests.support.chats import TURNS, call, chat, labelled_runs, result, tokenizer_for, tool
 from tests.support.tables import ROOT, write
 
@@ -192,9 +193,7 @@ def test_a_template_counts_by_its_text_and_a_found_column_as_a_named_one(typed):
 
 
 def test_a_saved_tokenizer_has_the_template_of_its_training(tokenizer, tmp_path):
-    from train.state.tokenizers import save_tokenizer
-
-    save_tokenizer({"tokenizer": tokenizer.name_or_path, "chat_template": "{{ 1 }}"}, tmp_path)
+    save_tokenizer(tokenizer.name_or_path, tmp_path, chat_template="{{ 1 }}")
     assert type(tokenizer).from_pretrained(tmp_path).chat_template == "{{ 1 }}"
 
 
