@@ -19,7 +19,7 @@ from headrace.lake import marks
 from headrace.samples.base import Batch, Runs, SplitTable
 from headrace.samples.rows import Rows, list_lengths
 from headrace.samples.tokenised import FLAW, IDS, LABELS
-from headrace.text.chat import ChatEncoder
+from headrace.text.chat import ChatEncoder, shared_encoder
 from headrace.urls import redact_url
 
 log = logging.getLogger("headrace")
@@ -80,7 +80,8 @@ class Examples(PackedTokens):
             raise HeadraceError("text.tokenizer has no end token to close a text with. Give its id as text.eos_id.")
         if self.is_validation:
             return
-        if "messages" in holds and "tools" in self.read and not self.chat_encoder.prints_tools:
+        for_tools = self.vocabulary.tool_template or self.vocabulary.chat_template or ""
+        if "messages" in holds and "tools" in self.read and "tools" not in for_tools:
             log.warning(
                 f"The chat template prints no tools, so the column {self.read['tools']} has no effect. Unless the "
                 "messages list them, set text.chat_template to one that does."
@@ -93,7 +94,7 @@ class Examples(PackedTokens):
 
     @derived
     def chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self.vocabulary)
+        return shared_encoder(self.vocabulary)
 
     def tokenise(self, rows: Rows) -> pa.Table:
         """An id outside the vocabulary becomes −1."""

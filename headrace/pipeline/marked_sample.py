@@ -1,7 +1,7 @@
 """Shows a row of each table as the model reads it, with the tokens that have labels marked."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import pyarrow as pa
@@ -11,17 +11,18 @@ from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.samples.base import IGNORED
 from headrace.samples.tokenised import FLAW, IDS, LABELS
+from headrace.text.sharing import shared_tokenizer
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _SHOWN_AT_EACH_END = 150  # tokens, of a long stretch with labels or without
-_MOST_STRETCHES = 20
+_MOST_STRETCHES, _MOST_TABLES = 20, 10
 
 
 def lines(split: Split, storage: Storage) -> Iterator[str]:
-    """Takes a split whose rows are tokenised. It reads the first row group of each table."""
+    """Takes a split whose rows are tokenised. It reads the first row group of each of the first tables."""
     source, vocabulary, group = Source(split.index, storage), split.samples.vocabulary, 0
-    tokenizer = vocabulary.new_tokenizer() if vocabulary.definition else None
-    for name, index in (split.index.sources or {"": split.index}).items():
+    tokenizer = shared_tokenizer(vocabulary) if vocabulary.definition else None
+    for name, index in islice((split.index.sources or {"": split.index}).items(), _MOST_TABLES):
         yield from _of_rows(
             source.read_tokens(group), tokenizer, vocabulary.eos_id, f" of source {name}" if name else ""
         )

@@ -50,10 +50,22 @@ class AnswerFinder:
             return self._as_marked(chat)
         text = self.template.render(chat)
         spans, last = self._inferred(chat, text), len(chat.messages) - 1
+        moved = self._moved_texts(chat, text, spans)
         if last in spans and self._frame.needs_stop:
             text += self._stop(chat, text)
             spans[last] = spans[last][0], len(text)
-        return text, [spans[turn] for turn in chat.answers]
+        return text, [*(spans[turn] for turn in chat.answers), *moved]
+
+    def _moved_texts(self, chat: Chat, text: str, spans: dict[int, Span]) -> list[Span]:
+        """What answers say beside their calls, if the template prints that after the results, as Gemma 4's does."""
+        said = {
+            turn: _text_of(chat.messages[turn]).strip() for turn in chat.answers if "tool_calls" in chat.messages[turn]
+        }
+        if not (moved := {turn for turn, own in said.items() if own not in text[slice(*spans[turn])]}):
+            return []
+        _, ends = self._anchored(chat, text, moved)
+        found = [(end - len(said[turn]), end) for turn, end in ends.items() if text.endswith(said[turn], 0, end)]
+        return [self._with_turn_end(text, start, end) for start, end in found]
 
     def _stop(self, chat: Chat, text: str) -> str:
         """The token that opens the message that would come next. In GLM's template, nothing else ends an answer."""
@@ -71,7 +83,7 @@ class AnswerFinder:
         if len(chat.answers) == sum(message["role"] == "assistant" for message in chat.messages):
             return text, marked
         inferred = self._inferred(chat, text)
-        wanted = [inferred[turn] for turn in chat.answers]
+        wanted = [*(inferred[turn] for turn in chat.answers), *self._moved_texts(chat, text, inferred)]
         return text, [own for own in marked if any(start < own[1] and own[0] < end for start, end in wanted)]
 
     def _with_turn_end(self, text: str, start: int, end: int) -> Span:
@@ -83,7 +95,9 @@ class AnswerFinder:
 
     def _inferred(self, chat: Chat, text: str) -> dict[int, Span]:
         """The span of each of the assistant's messages, by its offset."""
-        anchored, places = self._anchored(chat, text)
+        roles = [message["role"] for message in chat.messages]
+        before_answers = {turn for turn in range(len(roles) - 1) if roles[turn] != "assistant" == roles[turn + 1]}
+        anchored, places = self._anchored(chat, text, before_answers)
         spans, end, before = {}, 0, ""
         for turn, anchor, excerpt in _excerpts(anchored.messages, places):
             base, word = places.get(anchor, 0), _ANCHOR.format(anchor) if anchor in places else ""
@@ -126,10 +140,8 @@ class AnswerFinder:
                 end += 1
         return end
 
-    def _anchored(self, chat: Chat, text: str) -> tuple[Chat, dict[int, int]]:
-        """The chat with anchors, and the place in `text` of each. It has none if they would change the rest."""
-        roles = [message["role"] for message in chat.messages]
-        turns = {turn for turn in range(len(roles) - 1) if roles[turn] != "assistant" == roles[turn + 1]}
+    def _anchored(self, chat: Chat, text: str, turns: set[int]) -> tuple[Chat, dict[int, int]]:
+        """The chat with anchors in some turns, and their places in `text`. It has none if they change the rest."""
         for place in _PLACES:
             messages = [_with_anchor(own, n, place) if n in turns else own for n, own in enumerate(chat.messages)]
             try:

@@ -1,6 +1,8 @@
 """Turns chats into examples: the ids of what the chat template renders, with labels on the assistant's answers."""
 
+import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from headrace.text.example import Example
 from headrace.text.messages import Chat
 from headrace.text.vocabulary import Vocabulary
 
+_KEPT_ENCODERS = 4  # in a process
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _CHATS_AT_ONCE = 256  # an encoding with offsets takes about 100 bytes a token
 
 
@@ -48,6 +52,8 @@ class ChatEncoder:
         """The text, and the spans of it that are to be learned. Raises `BadRow`."""
         finder = self._finder_with_tools if chat.tools else self._finder
         text, spans = finder.find(finder.template.adapted(chat))
+        if _HALF_A_CHARACTER.search(text):
+            raise BadRow("its JSON has half of a surrogate pair, which is no character")
         learned = "".join(text[start:end] for start, end in spans)
         for call in (call for turn in chat.answers for call in chat.messages[turn].get("tool_calls", ())):
             if (name := call["function"]["name"]) not in learned:
@@ -57,9 +63,11 @@ class ChatEncoder:
                 )
         return text, spans
 
-    @property
-    def prints_tools(self) -> bool:
-        return self._finder_with_tools.template.reads_tools
+
+@lru_cache(_KEPT_ENCODERS)
+def shared_encoder(vocabulary: Vocabulary) -> ChatEncoder:
+    """One for all of a pipeline's sources, since each holds a tokenizer."""
+    return ChatEncoder(vocabulary)
 
 
 def _overlapping(offsets: list[Span], spans: list[Span]) -> np.ndarray:

@@ -23,7 +23,6 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self._source, self._named_tokens = _with_fixed_date(source), named_tokens
         self.marks_answers = bool(_MARKS_ANSWERS.search(source))
-        self.reads_tools = "tools" in source
         self.words = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", source))  # that it has in quotes
         self._prints: dict[tuple[str, bool], bool | None] = {}
 
@@ -51,7 +50,8 @@ class ChatTemplate:
 
     def _adapted(self, message: Message) -> Message:
         role, content = message["role"], message.get("content")
-        if role != "system" and self._prints_content(role, False) is False and not self._prints_content(role, True):
+        is_usual = role in ("system", "user", "assistant")
+        if not is_usual and self._prints_content(role, False) is False and not self._prints_content(role, True):
             raise BadRow(f"the chat template leaves out messages of the role {role}. Set text.chat_template")
         if "tool_calls" in message:
             message = self._with_calls_adapted(message)
@@ -65,8 +65,9 @@ class ChatTemplate:
             needs_parts = not self._prints_content(role, False) and self._prints_content(role, True)
             return [{"type": "text", "text": content}] if needs_parts else content
         if not is_text_in_parts(content):
-            is_result = role == "tool" and not self._prints_results
-            return self.content(role, json.dumps(content, ensure_ascii=False, default=str)) if is_result else content
+            # A list is then a tool's result, or has parts of other types that the template knows.
+            is_taken = self._prints_results if role == "tool" else isinstance(content, list)
+            return content if is_taken else self.content(role, json.dumps(content, ensure_ascii=False, default=str))
         return content if self._prints_content(role, True) else "".join(part["text"] for part in content)
 
     def _with_calls_adapted(self, message: Message) -> Message:

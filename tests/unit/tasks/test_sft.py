@@ -161,6 +161,7 @@ MISTAKES = {
     "part of type image_url": {"messages": as_json([IMAGE, chat("", "b")[1]])},
     "weight=0.5": {"messages": [[*chat("a"), chat("", "b")[1] | {"weight": 0.5}]]},
     "cannot be read as JSON": {"messages": [[*chat("a"), call("f", "{'a': 1}")]]},
+    "half of a surrogate pair": {"messages": [json.dumps(chat("a", "\ud83d"))]},
     "Store labels unshifted": {"input_ids": [[5, 6, 7]], "labels": [[6, 7, -100]]},
     "several forms": {"messages": [ASKED], "conversations": [SHAREGPT]},
     "no column messages or conversations": {"question": ["a"]},

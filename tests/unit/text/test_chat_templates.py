@@ -105,6 +105,12 @@ def test_answers_may_open_a_chat_and_follow_one_another():
     assert runs == ["a<|close|>", "b<|close|>", "d<|close|>"]
 
 
+def test_text_that_a_template_moves_behind_the_results_has_labels():
+    messages = [TWO_TURNS[0], CALLS[0] | {"content": "Looking."}, result("weather", "Looking. cold"), TWO_TURNS[1]]
+    _, (calling, said) = encoded((TRL_TEMPLATES / "gemma4_v5.jinja").read_text(), messages)
+    assert calling.startswith("<|tool_call>") and said == "Looking.Answer1<turn|>\n"
+
+
 def test_a_result_may_be_any_json_value():
     text, runs = encoded(TURNS, [*chat("?"), CALLS[0], result("weather", {"degrees": 3}), TWO_TURNS[1]])
     assert '{"degrees": 3}' in text and runs == ['weather{"city": "Oslo"}<|close|>', "Answer1<|close|>"]
