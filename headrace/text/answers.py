@@ -31,6 +31,7 @@ class _Frame(NamedTuple):
     """What a template puts around an answer."""
 
     opening: str = ""  # the generation prompt
+    closing: str = ""  # ends every answer
     trailer: str = ""  # follows the last message only, such as Phi-3's end token
     always_prompts: bool = False  # the trailer is a generation prompt that nobody asked for
     is_open: bool = False  # nothing closes an answer but the trailer, or the marker that comes next
@@ -65,7 +66,8 @@ class AnswerFinder:
             return []
         _, ends = self._anchored(chat, text, moved)
         found = [(end - len(said[turn]), end) for turn, end in ends.items() if text.endswith(said[turn], 0, end)]
-        return [self._with_turn_end(text, start, end) for start, end in found]
+        closing = self._frame.closing
+        return [(start, end + len(closing) if text.startswith(closing, end) else end) for start, end in found]
 
     def _stop(self, chat: Chat, text: str) -> str:
         """The token that opens the message that would come next. In GLM's template, nothing else ends an answer."""
@@ -90,8 +92,9 @@ class AnswerFinder:
         """Some templates close their mark before the token that ends the turn, which a model must learn too."""
         answer = text[start:end].rstrip()[-_LONGEST_MARKER:]
         is_closed = any(marker.end() == len(answer) for marker in self._marker.finditer(answer))
-        following = None if is_closed else self._next_marker.match(text, end)
-        return start, following.end() if following else end
+        if not is_closed and (following := self._next_marker.match(text, end)):
+            return start, following.end() if self._frame.is_open or following[1] in self._frame.closing else end
+        return start, end
 
     def _inferred(self, chat: Chat, text: str) -> dict[int, Span]:
         """The span of each of the assistant's messages, by its offset."""
@@ -184,10 +187,11 @@ class AnswerFinder:
             return _Frame()
         after_end = ending[marker.end() :].lstrip() if (marker := self._next_marker.match(ending)) else ""
         if plain == prompted == heading and after_end and heading.endswith(after_end):
-            return _Frame(opening=after_end, trailer=after_end, always_prompts=True)
+            return _Frame(after_end, ending.removesuffix(after_end), trailer=after_end, always_prompts=True)
         opening = prompted[self._shared(plain, prompted) : self._shared(prompted, heading)]
         closing = ending[: self._shared(ending, between)]
-        return _Frame(opening, ending[len(closing) :], is_open=not closing.strip(), needs_stop=not ending.strip())
+        trailer = ending[len(closing) :]
+        return _Frame(opening, closing, trailer, is_open=not closing.strip(), needs_stop=not ending.strip())
 
 
 def _excerpts(messages: list[Message], anchors: Collection[int]) -> Iterator[tuple[int, int, list[Message]]]:
