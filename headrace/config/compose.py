@@ -116,7 +116,7 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
         config = compose(name, [*choices, *overrides, *search_path])
         with open_dict(config):
             for key, value in of_sources:
-                OmegaConf.update(config, key, value, force_add=True)
+                OmegaConf.update(config, key, value)  # force_add would walk the whole config each time
             for key, value in afterwards.items():
                 OmegaConf.update(config, key, value, merge=False)
             for key, value in values.items():
