@@ -147,9 +147,9 @@ model:
   freeze: []
 
 train:
-  epochs: auto  # auto: 10, or as many as max_tokens takes
+  epochs: 10
   max_steps: null  # a step at which to pause; the schedule does not change
-  max_tokens: null  # such as 2e9: the length of the run, which the schedule spans
+  max_tokens: null  # such as 2e9: the length of the run and its schedule, in place of epochs
   validate_every: null  # steps; null: after each epoch
   checkpoint_every: 500
   precision: fp32

@@ -42,9 +42,7 @@ class Model(Section):
 
 
 class Train(Section):
-    may_be_auto = ("epochs",)
-
-    epochs: PositiveInt = 10  # if it is `auto`, `max_tokens` may take more
+    epochs: PositiveInt
     max_steps: PositiveInt | None
     max_tokens: PositiveInt | None
     validate_every: PositiveInt | None

@@ -29,10 +29,7 @@ def budget_steps(batcher: Batcher, config: Train) -> int | None:
 
 def total_steps(batcher: Batcher, config: Train) -> int:
     """The steps that the schedule spans. Epochs to come are taken to be as long as the batcher's."""
-    of_epochs = config.epochs * batcher.steps_per_epoch - batcher.step_shift
-    if (of_budget := budget_steps(batcher, config)) is None:
-        return of_epochs
-    return of_budget if config.is_auto("epochs") else min(of_budget, of_epochs)
+    return budget_steps(batcher, config) or config.epochs * batcher.steps_per_epoch - batcher.step_shift
 
 
 def stop_step(batcher: Batcher, config: Train) -> int:

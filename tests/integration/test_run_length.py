@@ -60,8 +60,7 @@ def test_a_budget_is_written_as_any_number(written):
     [
         (5 * STEP - 1, [], 4),
         (52 * STEP, [], 52),
-        (52 * STEP, ["train.epochs=1"], 5),
-        (3 * STEP, ["train.epochs=1"], 3),
+        (7 * STEP, ["train.epochs=1"], 7),
         (8 * STEP, ["train.accumulate=3"], 6),
     ],
 )
@@ -73,7 +72,7 @@ def test_the_schedule_spans_the_budget(typed, tmp_path, caplog, budget, more, st
     rates = {step: line["train/learning_rate"] for step, line in lines.items() if step % group == 0}
     assert rates == {step: 0.01 * schedules.cosine(step // group - 1, steps // group, 0.5) for step in rates}
     assert result["best"]["value"] == min(validated(lines).values())
-    assert ("train.epochs=1 ends the run after 80 tokens" in caplog.text) == (steps == 5)
+    assert ("train.epochs has no effect" in caplog.text) == (steps == 7)
     assert f"Run: {steps} steps, {steps * STEP} tokens" in "".join(describe(load_settings(typed)))
 
 

@@ -9,6 +9,7 @@ from headrace.config.targets import arguments, resolve
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
 from headrace.pipeline import run_length
+from headrace.pipeline.idle_settings import is_changed
 from headrace.pipeline.pipeline import Pipeline
 from pipelines.cluster.resources import check_this_machine
 
@@ -27,11 +28,8 @@ def check_length(settings: RunSettings, pipe: Pipeline) -> None:
     """Raises if `train.max_tokens` cannot act, and warns if a language model's run stops far short of what it plans."""
     config, batcher = settings.train, pipe.split.batcher
     total, tokens = run_length.total_steps(batcher, config), run_length.step_tokens(batcher)
-    if total < (run_length.budget_steps(batcher, config) or 0):
-        log.warning(
-            f"train.epochs={config.epochs} ends the run after {total * tokens:,} tokens, before "
-            f"train.max_tokens={config.max_tokens}. To spend them all, set train.epochs=auto."
-        )
+    if config.max_tokens and is_changed(settings, "train.epochs"):
+        log.warning("train.epochs has no effect with train.max_tokens, which sets the run's length.")
     warmup = settings.schedule.get("warmup")
     warmup_steps = round(warmup * total) if isinstance(warmup, float) else 0
     if tokens and not config.max_tokens and config.max_steps and config.max_steps < warmup_steps:

@@ -58,8 +58,6 @@ def _trial_name(values: dict[str, Any], settings: RunSettings, table: str) -> st
     recipe = {name: value for name, value in table_recipe(settings).items() if value or name not in _NAMED_IF_SET}
     recipe = as_json({name: value for name, value in recipe.items() if value != "auto"})
     decisive["train"] = {name: own for name, own in decisive["train"].items() if own or name not in _NAMED_IF_SET}
-    if settings.train.max_tokens and settings.train.is_auto("epochs"):
-        decisive["train"]["epochs"] = "auto"
     own = [settings.fields, *(getattr(settings, key) for key in FUNCTIONS)]
     code = code_digests(
         [settings.task.samples, recipe.get("snapshot.steps"), settings.batch_steps, own], "task.samples"
