@@ -17,7 +17,6 @@ from headrace.samples.tokenised import FLAW, IDS, excerpts
 from headrace.text.encoding import TextEncoder
 
 _PROBED_ROWS = 256
-_LARGEST_SHORT_ID = 2**16 - 1
 _NO_TEXT = "it has no text"
 
 
@@ -69,10 +68,9 @@ class Documents(PackedTokens):
         return self.encoder(column) if self.holds_text else column.cast(pa.large_list(column.type.value_type))
 
     def tokenise(self, rows: Rows) -> pa.Table:
-        """The ids of texts take 16 bits if the vocabulary allows. One that is outside it stays so."""
         lists = self._token_lists(rows)
-        if self.holds_text and self._id_limit <= _LARGEST_SHORT_ID:
-            ids = np.minimum(lists.values.to_numpy(), _LARGEST_SHORT_ID).astype(np.uint16)
+        if self.holds_text:
+            ids = self._compact(lists.values.to_numpy())
             lists = pa.LargeListArray.from_arrays(lists.offsets, ids, mask=lists.is_null())
         return pa.table({IDS: lists, FLAW: pa.nulls(len(lists), pa.large_string())})
 
@@ -103,11 +101,9 @@ class Documents(PackedTokens):
 
     def _pack_in_numpy(self, rows: Rows, runs: Runs, arrays: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Returns a mask of the runs whose row is null, and the runs that have an id outside the vocabulary."""
-        lists, numbers, places = zip(*rows.take(runs.places).pieces(IDS), strict=True)
-        each = [
-            excerpts(*own, runs.starts[at], runs.counts[at]) for *own, at in zip(lists, numbers, places, strict=True)
-        ]
-        used = pa.concat_arrays(each).take(np.argsort(np.concatenate(places)))
+        pieces = list(rows.take(runs.places).pieces(IDS))
+        each = [excerpts(lists, numbers, runs.starts[at], runs.counts[at]) for lists, numbers, at in pieces]
+        used = pa.concat_arrays(each).take(np.argsort(np.concatenate([at for _, _, at in pieces])))
         ids = np.full(runs.counts.sum(), self.eos_id or 0)
         ids[runs.expanded()[0] < np.repeat(list_lengths(used), runs.counts)] = _as_int64(used.flatten())
         return used.is_null().to_numpy(zero_copy_only=False), self._write(runs, ids, ids, arrays)

@@ -115,6 +115,11 @@ class PackedTokens(Tokens):
         seconds = _SECONDS_IN_NUMPY if self.keeps_rows_whole else _SECONDS_IN_KERNEL
         return Cost(self.max_length * seconds, 12 * self.max_length)
 
+    def _compact(self, ids: np.ndarray) -> np.ndarray:
+        """The ids in 16 bits if the vocabulary allows, or else in 32. One that is outside it stays so."""
+        kind = np.uint16 if self._id_limit < 2**16 else np.int32
+        return np.where((ids < 0) | (ids >= self._id_limit), -1, ids).astype(kind)
+
     def tokenised(self, rows: Rows) -> Rows:
         """A row store gives rows that are tokenised already, and any other reader gives them as they are stored."""
         return rows if rows.has(IDS) else Rows.of(self.tokenise(rows))

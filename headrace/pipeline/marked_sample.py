@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from headrace.batching.split import Split
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.samples.base import IGNORED
-from headrace.samples.tokenised import FLAW, IDS, LABELS
+from headrace.samples.tokenised import FLAW, IDS, LABELS, label_values
 from headrace.text.sharing import shared_tokenizer
 
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -40,7 +41,7 @@ def _of_rows(rows: pa.Table, tokenizer: Any, eos_id: int | None, of: str) -> Ite
     if ids is None:
         return
     if LABELS in rows.column_names:
-        labels = rows[LABELS][row].as_py()
+        labels = label_values(np.array(ids), np.array(rows[LABELS][row].as_py()), IGNORED).tolist()
     else:  # a document, which is closed as it is packed
         labels = ids = ids if eos_id in (None, ids[-1]) else [*ids, eos_id]
     has_label = [False, *(label != IGNORED for label in labels[1:])]  # nothing predicts a first token

@@ -5,9 +5,14 @@ import pyarrow as pa
 
 # No stored column has such a name.
 IDS = "\0ids"  # lists of integers
-LABELS = "\0labels"  # lists as long as those, if the labels are not the ids themselves
+LABELS = "\0labels"  # if not every id is its own label: lists of labels, or of flags for the ids that are
 FLAW = "\0flaw"  # why a row is bad, or null
 IS_EXCERPT = "\0excerpt"  # is there if a row store has sent only the part of each list that was asked for
+
+
+def label_values(ids: np.ndarray, labels: np.ndarray, ignored: int) -> np.ndarray:
+    """Given items of `IDS` and of `LABELS`, returns the labels as numbers."""
+    return np.where(labels, ids.astype(np.int64), ignored) if labels.dtype == bool else labels
 
 
 def excerpts(lists: pa.Array, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> pa.Array:
