@@ -17,7 +17,7 @@ from headrace.samples.rows import Rows
 _MAY_DIFFER = ("label_mean", "label_std")  # facts that only scale the model, for which the first source's will do
 _OF_THE_FIRST = (
     "columns", "roles", "fields", "padding", "counters", "narrow", "vocabulary", "declares_inputs", "is_bucketed",
-    "ragged", "functions", "packs_rows", "keeps_rows_whole", "collate", "recipe", "facts", "normalizations",
+    "ragged", "functions", "packs_rows", "keeps_rows_whole", "collate", "facts", "normalizations",
 )  # fmt: skip
 
 
@@ -47,6 +47,10 @@ class BySource(Samples):
                         f"data.sources.{name} gives {fact}={own}, but data.sources.{first_name} gives {value}. "
                         "Make them alike; for images, with a resize in `augment`."
                     )
+
+    def recipe(self) -> dict[str, Any]:
+        """The first source's, and the entries that only another has, such as the columns that it has found."""
+        return {key: value for task in reversed(self._tasks) for key, value in task.recipe().items()}
 
     def _by_source(self, rows: Rows) -> Iterator[tuple[Any, np.ndarray]]:
         """Yields each source's task, with the places of its rows."""

@@ -18,7 +18,7 @@ from headrace.fields.tokens import OUTSIDE, PackedTokens
 from headrace.lake import marks
 from headrace.samples.base import IGNORED, Batch, Runs, SplitTable
 from headrace.samples.rows import Rows, list_lengths
-from headrace.samples.tokenised import FLAW, IDS, LABELS, label_values
+from headrace.samples.tokenised import FLAW, HAS_LABEL, IDS
 from headrace.text.chat import ChatEncoder, shared_encoder
 from headrace.urls import redact_url
 
@@ -97,17 +97,15 @@ class Examples(PackedTokens):
         return shared_encoder(self.vocabulary)
 
     def tokenise(self, rows: Rows) -> pa.Table:
-        """Only a column of labels can hold others than the ids, so any other example needs just a flag for each."""
         columns = {role: rows.column(name) for role, name in self.read.items()}
         examples = ExampleReader(self, columns, names_system=bool(self.system)).examples()
         offsets = np.cumsum([0, *(len(example.ids) for example in examples)])
         ids = np.concatenate([np.empty(0, np.int64), *(example.ids for example in examples)])
         labels = np.concatenate([np.empty(0, np.int64), *(example.labels for example in examples)])
-        labels = labels.astype(np.int32) if "labels" in self.read else labels != IGNORED
         return pa.table(
             {
                 IDS: pa.LargeListArray.from_arrays(offsets, self._compact(ids)),
-                LABELS: pa.LargeListArray.from_arrays(offsets, labels),
+                HAS_LABEL: pa.LargeListArray.from_arrays(offsets, labels != IGNORED),
                 FLAW: pa.array([example.flaw for example in examples], pa.large_string()),
             }
         )
@@ -117,11 +115,11 @@ class Examples(PackedTokens):
 
     def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
         rows = self.tokenised(rows).take(runs.places)
-        ids, labels = rows.column(IDS), rows.column(LABELS)
+        ids, has_label = rows.column(IDS), rows.column(HAS_LABEL)
         if not np.array_equal(list_lengths(ids), runs.counts):
             raise HeadraceError("An example no longer has the length that was counted. Is the chat template random?")
-        ids, labels = (lists.flatten().to_numpy(zero_copy_only=False) for lists in (ids, labels))
-        outside = self._write(runs, ids, label_values(ids, labels, IGNORED), arrays)
+        ids, has_label = (lists.flatten().to_numpy(zero_copy_only=False) for lists in (ids, has_label))
+        outside = self._write(runs, ids, np.where(has_label, ids.astype(np.int32), IGNORED), arrays)
         return dict.fromkeys(outside.tolist(), OUTSIDE) | rows.reasons(FLAW)
 
     def recipe(self) -> dict[str, Any]:

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from headrace.batching.split import Split
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
-from headrace.samples.base import IGNORED
-from headrace.samples.tokenised import FLAW, IDS, LABELS, label_values
+from headrace.samples.tokenised import FLAW, HAS_LABEL, IDS
 from headrace.text.sharing import shared_tokenizer
 
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -40,11 +38,12 @@ def _of_rows(rows: pa.Table, tokenizer: Any, eos_id: int | None, of: str) -> Ite
     row, ids = next(((row, ids) for row, ids in cells if ids and None not in ids and min(ids) >= 0), (0, None))
     if ids is None:
         return
-    if LABELS in rows.column_names:
-        labels = label_values(np.array(ids), np.array(rows[LABELS][row].as_py()), IGNORED).tolist()
+    if HAS_LABEL in rows.column_names:
+        has_label = rows[HAS_LABEL][row].as_py()
     else:  # a document, which is closed as it is packed
-        labels = ids = ids if eos_id in (None, ids[-1]) else [*ids, eos_id]
-    has_label = [False, *(label != IGNORED for label in labels[1:])]  # nothing predicts a first token
+        ids = ids if eos_id in (None, ids[-1]) else [*ids, eos_id]
+        has_label = [True] * len(ids)
+    has_label[0] = False  # nothing predicts a first token
     yield f"A sample{of}: {len(ids):,} tokens, of which {_OPEN}{sum(has_label):,} have labels{_CLOSE}"
     yield from (f"  {line}" for line in _marked(ids, has_label, tokenizer).split("\n"))
 

@@ -5,14 +5,9 @@ import pyarrow as pa
 
 # No stored column has such a name.
 IDS = "\0ids"  # lists of integers
-LABELS = "\0labels"  # if not every id is its own label: lists of labels, or of flags for the ids that are
+HAS_LABEL = "\0has label"  # lists of flags as long as those, unless every id is its own label
 FLAW = "\0flaw"  # why a row is bad, or null
 IS_EXCERPT = "\0excerpt"  # is there if a row store has sent only the part of each list that was asked for
-
-
-def label_values(ids: np.ndarray, labels: np.ndarray, ignored: int) -> np.ndarray:
-    """Given items of `IDS` and of `LABELS`, returns the labels as numbers."""
-    return np.where(labels, ids.astype(np.int64), ignored) if labels.dtype == bool else labels
 
 
 def excerpts(lists: pa.Array, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> pa.Array:
@@ -28,7 +23,7 @@ def excerpts(lists: pa.Array, rows: np.ndarray, starts: np.ndarray, counts: np.n
 def excerpts_of_rows(table: pa.Table, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> pa.Table:
     """As `table.take(rows)` for tokenised rows, but with only those tokens."""
     columns = {
-        name: excerpts(column.chunk(0), rows, starts, counts) if name in (IDS, LABELS) else column.take(rows)
+        name: excerpts(column.chunk(0), rows, starts, counts) if name in (IDS, HAS_LABEL) else column.take(rows)
         for name, column in zip(table.column_names, table.columns, strict=True)
     }
     return pa.table(columns | {IS_EXCERPT: pa.nulls(len(rows))})

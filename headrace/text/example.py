@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from headrace.text.encoding import added_once
 from headrace.text.vocabulary import Vocabulary
 
 _NO_LABEL = -100  # as transformers' losses take it
@@ -42,7 +43,7 @@ def of_texts(pairs: Sequence[tuple[str, str]], tokenizer: Any, vocabulary: Vocab
     wholes = tokenizer.encode_batch_fast([prompt + response for prompt, response in pairs])
     examples = []
     for prompt, whole in zip(prompts, wholes, strict=True):
-        alone, ids = np.array(_added_once(prompt), np.int64), _added_once(whole)
+        alone, ids = np.array(added_once(prompt), np.int64), added_once(whole)
         if ids[-1:] != [vocabulary.eos_id]:
             ids.append(vocabulary.eos_id)
         most = min(len(alone), len(ids) - 1)
@@ -54,15 +55,8 @@ def of_texts(pairs: Sequence[tuple[str, str]], tokenizer: Any, vocabulary: Vocab
 def prompt_ids(text: str, tokenizer: Any) -> list[int]:
     """For a response that is stored as ids: the prompt with what the tokenizer puts before a text, but not after."""
     encoding = tokenizer.encode(text)
-    ids, is_added = _added_once(encoding), encoding.special_tokens_mask
+    ids, is_added = added_once(encoding), encoding.special_tokens_mask
     return ids[: len(ids) - is_added[::-1].index(0)] if 0 in is_added else ids
-
-
-def _added_once(encoding: Any) -> list[Any]:
-    """The ids, without the BOS or the end token that the tokenizer adds if the text has that already."""
-    ids, is_added = encoding.ids, encoding.special_tokens_mask
-    first = int(is_added[:2] == [1, 0] and ids[0] == ids[1])
-    return ids[first : len(ids) - (is_added[-2:] == [0, 1] and ids[-2] == ids[-1])]
 
 
 def of_ready(ids: list[int], labels: list[int] | None, masks: list[list[int]], attended: list[int] | None) -> Example:

@@ -103,6 +103,11 @@ def test_a_bad_row_becomes_padding_and_moves_no_other(bad):
     assert [row.row for row in find_bad_rows(pipe)] == [1]
 
 
+def test_a_text_that_has_the_special_tokens_does_not_get_them_again(tokenizer):
+    pipe = packed({"text": ["[CLS] w0 [SEP]", "w1 w1", ""]}, f"text.tokenizer={tokenizer}", "shuffle.enabled=false")
+    assert runs_of(pipe.batch(0))[:3] == [[CLS, 5, SEP], [CLS, 6, 6, SEP], [CLS, SEP]]
+
+
 def test_an_end_token_is_added_only_where_it_is_missing():
     assert runs_of(of_ids([[2, EOS], [], [3]], "shuffle.enabled=false").batch(0))[:3] == [[2, EOS], [EOS], [3, EOS]]
     assert runs_of(packed({"text": [[2, 3], [], [4]]}, "shuffle.enabled=false").batch(0))[:2] == [[2, 3], [4]]
