@@ -51,6 +51,14 @@ def test_with_lanes_each_node_reads_its_own_rows_and_none_crosses_nodes(running_
     assert result(Path("out"))["store"]["sent_bytes"] < 0.1 * table.stat().st_size
 
 
+def test_only_the_used_tokens_of_a_long_document_cross_nodes(running_nodes, tmp_path):
+    running_nodes.resize(cpu=2, trainers=0)
+    table = write(tmp_path / "lake/0.parquet", {"text": [np.arange(20_000, dtype=np.int32)] * 8}, 1)
+    typed = [f"data.path={table}", "task=clm", "text.max_length=256", "loader.batch_size=8", "loader.ticket_steps=1"]
+    on(running_nodes, "app.bench", *typed, "train.epochs=1", "run.dir=out")
+    assert 0 < result(Path("out"))["store"]["sent_bytes"] < 8 * 20_000 * 4
+
+
 def test_a_gpu_that_ray_counts_and_torch_cannot_use_is_named_at_once(running_nodes, monkeypatch):
     running_nodes.resize(cpu=1, trainers=0)
     with monkeypatch.context() as patch:
