@@ -20,11 +20,14 @@ class ChatColumn:
         self._content_types: set[type] = set()
 
     def look_at(self, name: str, values: list[Any]) -> None:
+        """Sets `needs_json` on tool calls, tools' schemas, or content of several types."""
         items = [item for value in values if isinstance(value, list) for item in value if isinstance(item, dict)]
-        messages = [item for item in items if "role" in item]
+        messages = [item for item in items if "role" in item or "from" in item]
         self._content_types |= {type(message.get("content")) for message in messages} - {type(None)}
         has_calls = any(message.get(key) for message in messages for key in _CALLS)
-        has_schemas = name == "tools" and any("function" in item or "parameters" in item for item in items)
+        has_schemas = name in ("tools", "functions") and any(
+            "function" in item or "parameters" in item for item in items
+        )
         self.needs_json |= has_calls or has_schemas or len(self._content_types) > 1
 
     def as_json(self, values: list[Any]) -> pa.Array:

@@ -15,7 +15,11 @@ _OF_CHATS = ("tools", "system", "chat_template_kwargs")
 _OF_IDS = ("labels", *MASKS, "attention_mask")
 # The roles that each form needs, and those that it reads if the table has them.
 _FORMS = {("messages",): _OF_CHATS, ("prompt", "response"): _OF_CHATS, ("input_ids",): _OF_IDS}
-_USUAL_NAMES = {"messages": ("messages", "conversations"), "response": ("response", "completion")}
+_USUAL_NAMES = {
+    "messages": ("messages", "conversations"),
+    "response": ("response", "completion"),
+    "tools": ("tools", "functions"),
+}
 _ANY = "text, token ids or messages"
 ROLES = ("messages", "prompt", "response", "input_ids", *_OF_CHATS, *_OF_IDS)
 

@@ -35,6 +35,8 @@ class _Texts(NamedTuple):
 
 
 class ExampleReader:
+    """Reads some rows. A bad row gives an example with a `flaw`, so that every row has one example."""
+
     def __init__(self, field: _OpenField, columns: Mapping[str, pa.Array], *, names_system: bool) -> None:
         """`columns` are by role. Unless the user `names_system`, that column counts only for ShareGPT's chats."""
         self._field, self._columns, self._names_system = field, columns, names_system

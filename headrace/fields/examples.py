@@ -20,6 +20,7 @@ from headrace.samples.base import IGNORED, Batch, Runs, SplitTable
 from headrace.samples.rows import Rows, list_lengths
 from headrace.samples.tokenised import FLAW, HAS_LABEL, IDS
 from headrace.text.chat import ChatEncoder, shared_encoder
+from headrace.text.chat_template import ChatTemplate
 from headrace.urls import redact_url
 
 log = logging.getLogger("headrace")
@@ -60,7 +61,7 @@ class Examples(PackedTokens):
         return replace(field, holds_text=bool(holds - {"ids"}))
 
     def _check_column(self, table: SplitTable, role: str) -> bool:
-        return False  # `example_columns` has
+        return False  # `open` checks the columns together, and finds out whether they hold text
 
     def _check_needs(self, holds: set[str | None]) -> None:
         """Raises if what the columns hold needs a tokenizer, an end token or a template that is missing."""
@@ -81,7 +82,8 @@ class Examples(PackedTokens):
         if self.is_validation:
             return
         for_tools = self.vocabulary.tool_template or self.vocabulary.chat_template or ""
-        if "messages" in holds and "tools" in self.read and "tools" not in for_tools:
+        template = ChatTemplate(for_tools, dict(self.vocabulary.named_tokens))
+        if "messages" in holds and "tools" in self.read and template.drops_tools:
             log.warning(
                 f"The chat template prints no tools, so the column {self.read['tools']} has no effect. Unless the "
                 "messages list them, set text.chat_template to one that does."

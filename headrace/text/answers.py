@@ -17,7 +17,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from headrace.errors import BadRow
-from headrace.text.chat_template import ChatTemplate, Span, is_text_in_parts
+from headrace.text.chat_template import ChatTemplate, Span, is_text_in_parts, text_of
 from headrace.text.messages import Chat, Message
 
 _ANCHOR, _ANCHORS = "Zq7anchor{}qZ", re.compile(r"Zq7anchor(\d+)qZ")
@@ -39,6 +39,8 @@ class _Frame(NamedTuple):
 
 
 class AnswerFinder:
+    """Finds answers under one template. A *marker* is a control token, such as `<|im_end|>` or `[INST]`."""
+
     def __init__(self, template: ChatTemplate, added_tokens: Collection[str]) -> None:
         self.template, self._added_tokens = template, added_tokens
         unusual = [own for own in added_tokens if own.strip() and not re.fullmatch(_MARKER, own)]
@@ -60,14 +62,19 @@ class AnswerFinder:
     def _moved_texts(self, chat: Chat, text: str, spans: dict[int, Span]) -> list[Span]:
         """What answers say beside their calls, if the template prints that after the results, as Gemma 4's does."""
         said = {
-            turn: _text_of(chat.messages[turn]).strip() for turn in chat.answers if "tool_calls" in chat.messages[turn]
+            turn: text_of(chat.messages[turn]).strip() for turn in chat.answers if "tool_calls" in chat.messages[turn]
         }
         if not (moved := {turn for turn, own in said.items() if own not in text[slice(*spans[turn])]}):
             return []
-        _, ends = self._anchored(chat, text, moved)
-        found = [(end - len(said[turn]), end) for turn, end in ends.items() if text.endswith(said[turn], 0, end)]
-        closing = self._frame.closing
-        return [(start, end + len(closing) if text.startswith(closing, end) else end) for start, end in found]
+        return list(self._by_own_text(chat, text, moved).values())
+
+    def _by_own_text(self, chat: Chat, text: str, turns: set[int]) -> dict[int, Span]:
+        """The spans of those of these answers whose text is printed as it is, found by an anchor at its end."""
+        spans, closing = {}, self._frame.closing
+        for turn, end in self._anchored(chat, text, turns)[1].items():
+            if text.endswith(said := text_of(chat.messages[turn]).strip(), 0, end):
+                spans[turn] = end - len(said), end + len(closing) if text.startswith(closing, end) else end
+        return spans
 
     def _stop(self, chat: Chat, text: str) -> str:
         """The token that opens the message that would come next. In GLM's template, nothing else ends an answer."""
@@ -80,6 +87,7 @@ class AnswerFinder:
         return marker[1] if marker and marker[1] in self._added_tokens else ""
 
     def _as_marked(self, chat: Chat) -> tuple[str, list[Span]]:
+        """Marks do not tell which message they belong to, so if some answers are not learned, inference tells that."""
         text, marked = self.template.render_marked(chat)
         marked = [self._with_turn_end(text, start, end) for start, end in marked if start < end]
         if len(chat.answers) == sum(message["role"] == "assistant" for message in chat.messages):
@@ -97,12 +105,20 @@ class AnswerFinder:
         return start, end
 
     def _inferred(self, chat: Chat, text: str) -> dict[int, Span]:
-        """The span of each of the assistant's messages, by its offset."""
+        """The span of each of the assistant's messages, by its offset.
+
+        From the anchor at `base` on, the text is expected to repeat `asked`, the excerpt up to its generation prompt.
+        The answer starts where that ends or differs. `end` and `before` are still those of the previous answer.
+        """
         roles = [message["role"] for message in chat.messages]
         before_answers = {turn for turn in range(len(roles) - 1) if roles[turn] != "assistant" == roles[turn + 1]}
         anchored, places = self._anchored(chat, text, before_answers)
+        greetings = self._greetings(chat, text)
         spans, end, before = {}, 0, ""
         for turn, anchor, excerpt in _excerpts(anchored.messages, places):
+            if turn in greetings:
+                _, end = spans[turn] = greetings[turn]
+                continue
             base, word = places.get(anchor, 0), _ANCHOR.format(anchor) if anchor in places else ""
             asked = self._after(word, chat._replace(messages=excerpt[:-1]), add_generation_prompt=True)
             start = base + self._shared(asked, text, base)
@@ -112,7 +128,7 @@ class AnswerFinder:
                 start = end + self._shared(asked[self._shared(asked, before) :], text, end)
             if excerpt[-2:-1] and excerpt[-2]["role"] == "tool" and text.startswith(self._frame.opening, start):
                 start += len(self._frame.opening)  # some give no generation prompt after a result, and yet a heading
-            if asked[-1:].isspace() and not _text_of(excerpt[-1])[:1].isspace():
+            if asked[-1:].isspace() and not text_of(excerpt[-1])[:1].isspace():
                 while text[start : start + 1].isspace():  # the template's own, as in an empty block of thoughts
                     start += 1
             if turn + 1 == len(chat.messages):
@@ -122,6 +138,34 @@ class AnswerFinder:
                 end = self._end(before, text, base, start, places.get(turn + 1, len(text)))
             spans[turn] = start, end
         return spans
+
+    def _greetings(self, chat: Chat, text: str) -> dict[int, Span]:
+        """The spans of the plain answers before the first question. Many templates render no excerpt without one."""
+        roles = [message["role"] for message in chat.messages]
+        opening = chat.messages[: roles.index("user")] if "user" in roles else []
+        turns = {turn for turn, own in enumerate(opening) if own["role"] == "assistant" and "tool_calls" not in own}
+        spans = self._by_own_text(chat, text, turns) if turns else {}
+        return {
+            turn: (self._after_heading(text, start), self._past_next_marker(text, end) if self._frame.is_open else end)
+            for turn, (start, end) in spans.items()
+        }
+
+    def _after_heading(self, text: str, start: int) -> int:
+        """Where the generation prompt ends that precedes an answer's text. The tags between the two are learned."""
+        opening = self._frame.opening.lstrip()
+        marker = self._marker.match(opening)
+        if not marker or (heading := text.rfind(marker[0], 0, start)) < 0:
+            return start
+        tags = text[heading + self._shared(opening, text, heading) : start]
+        return start - len(tags.lstrip() if opening[-1].isspace() else tags)
+
+    def _past_next_marker(self, text: str, end: int) -> int:
+        """The end of an answer that nothing closes but the marker after it."""
+        if marker := self._next_marker.match(text, end):
+            end = marker.end()
+            while self._frame.trailer and text[end : end + 1] == "\n":
+                end += 1
+        return end
 
     def _end(self, answered: str, text: str, base: int, start: int, limit: int) -> int:
         """Where an answer ends that other messages follow. `answered` is what follows `base` if none does."""
@@ -137,11 +181,7 @@ class AnswerFinder:
                     "text.chat_template with {% generation %}"
                 )
             end = start + region.find(ending) + len(ending)
-        if frame.is_open and answered.endswith(frame.trailer) and (marker := self._next_marker.match(text, end)):
-            end = marker.end()
-            while frame.trailer and text[end : end + 1] == "\n":
-                end += 1
-        return end
+        return self._past_next_marker(text, end) if frame.is_open and answered.endswith(frame.trailer) else end
 
     def _anchored(self, chat: Chat, text: str, turns: set[int]) -> tuple[Chat, dict[int, int]]:
         """The chat with anchors in some turns, and their places in `text`. It has none if they change the rest."""
@@ -159,6 +199,7 @@ class AnswerFinder:
         return chat, {}
 
     def _after(self, anchor: str, chat: Chat, **options: bool) -> str:
+        """What follows `anchor` in the rendered chat, or all of that if there is no anchor, without other anchors."""
         text = self.template.render(chat, **options) if chat.messages else ""
         return _ANCHORS.sub("", text.rpartition(anchor)[2] if anchor else text)
 
@@ -172,6 +213,7 @@ class AnswerFinder:
 
     @cached_property
     def _frame(self) -> _Frame:
+        """Compares what is printed between the texts of trial chats of one, two and three messages."""
         words, roles = [_ANCHOR.format(turn) for turn in range(3)], ("user", "assistant", "user")
         messages = [{"role": role, "content": self.template.content(role, words[n])} for n, role in enumerate(roles)]
 
@@ -217,11 +259,6 @@ def _longest_ending(text: str, other: str) -> str:
     """The longest end of `text` that is somewhere in `other`."""
     length = bisect_left(range(1, len(text) + 1), True, key=lambda length: text[-length:] not in other)
     return text[len(text) - length :]
-
-
-def _text_of(message: Message) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else content[0]["text"] if is_text_in_parts(content) else ""
 
 
 def _with_anchor(message: Message, turn: int, place: Callable[[str], int]) -> Message:

@@ -11,6 +11,7 @@ from headrace.text.answers import AnswerFinder
 from headrace.text.chat_template import ChatTemplate, Span
 from headrace.text.example import Example
 from headrace.text.messages import Chat
+from headrace.text.omissions import check_nothing_is_left_out
 from headrace.text.vocabulary import Vocabulary
 
 _KEPT_ENCODERS = 4  # in a process
@@ -19,6 +20,8 @@ _CHATS_AT_ONCE = 256  # an encoding with offsets takes about 100 bytes a token
 
 
 class ChatEncoder:
+    """Renders and tokenises chats. One that cannot be trained on gives an example with a `flaw`."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         tokenizer = vocabulary.new_tokenizer()
         tokenizer.post_processor = None  # which adds nothing here, but may trim the spaces from a token's offsets
@@ -51,16 +54,12 @@ class ChatEncoder:
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
         """The text, and the spans of it that are to be learned. Raises `BadRow`."""
         finder = self._finder_with_tools if chat.tools else self._finder
-        text, spans = finder.find(finder.template.adapted(chat))
+        chat = finder.template.adapted(chat)
+        text, spans = finder.find(chat)
         if _HALF_A_CHARACTER.search(text):
             raise BadRow("its JSON has half of a surrogate pair, which is no character")
         learned = "".join(text[start:end] for start, end in spans)
-        for call in (call for turn in chat.answers for call in chat.messages[turn].get("tool_calls", ())):
-            if (name := call["function"]["name"]) not in learned:
-                raise BadRow(
-                    f"the chat template leaves out its call of the tool {name}. Set text.chat_template to one that "
-                    "prints tool calls"
-                )
+        check_nothing_is_left_out(finder.template, chat, learned, text)
         return text, spans
 
 

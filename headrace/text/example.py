@@ -12,13 +12,15 @@ _NO_LABEL = -100  # as transformers' losses take it
 
 
 class Example(NamedTuple):
+    """Token ids, and for each its label: the id again, unshifted, or -100."""
+
     ids: np.ndarray
     labels: np.ndarray
     flaw: str | None = None  # why its row is bad
 
     @classmethod
     def bad(cls, flaw: str) -> Self:
-        """It has one token, so that a batch meets it."""
+        """Stands for a bad row. It has one token, so that it is packed, and reported by the batch that has it."""
         return cls(np.zeros(1, np.int64), np.full(1, _NO_LABEL), flaw)
 
     @classmethod

@@ -9,10 +9,14 @@ from headrace.text.cells import Record, objects, parsed
 
 Message = dict[str, Any]
 
+THOUGHTS = ("reasoning_content", "thinking", "reasoning")  # the names of the field for an answer's thoughts
+END_OF_THOUGHTS = "</think>"  # where they are in its content
+
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_NAMES = {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
 _NAMES_OF_TOOL = ("observation", "function", "function_response", "ipython")
-_WEIGHTS = ("weight", "loss_mask", "train", "training")
+_WEIGHTS = ("weight", "loss_mask", "loss", "train", "training", "masked")  # torchtune's `masked` is the inverse
+_PARTIAL_WEIGHTS = ("train_detail", "training_detail")  # axolotl's, for ranges of characters
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = re.compile("image|audio|video")
 
@@ -40,17 +44,18 @@ def read_chat(
     """
     if not stored:
         raise BadRow("it has no messages")
-    schemas = [_tool(tool) for tool in objects(tools, "its tools")]
+    variables = next(iter(objects(variables, "its chat_template_kwargs")), {})
+    schemas = [_tool(tool) for tool in objects(tools, "its tools") or objects(variables.get("tools"), "its tools")]
     messages = [_message(own, known, schemas) for own in stored]
     turns = [turn for turn, own in enumerate(messages) if own["role"] == "assistant" and turn >= context]
     if not turns:
         raise BadRow("it has no message whose role is assistant")
     if not (answers := [turn for turn in turns if _is_learned(stored[turn])]):
         raise BadRow("each of its answers has a weight of 0")
-    if system and messages[0]["role"] != "system":
+    if system and messages[0]["role"] not in ("system", "developer"):
         messages, answers = [{"role": "system", "content": system}, *messages], [turn + 1 for turn in answers]
     # Llama's template announces tools even if their list is empty.
-    return Chat(messages, answers, schemas or None, next(iter(objects(variables, "its chat_template_kwargs")), {}))
+    return Chat(messages, answers, schemas or None, variables)
 
 
 def is_sharegpt(message: Message) -> bool:
@@ -76,7 +81,7 @@ def _message(stored: Message, known: Container[str], tools: list[dict[str, Any]]
     # Templates ask whether a message has the field, so an empty list would make it a call.
     if calls := objects(message.pop("tool_calls", None), "its tool calls"):
         message["tool_calls"] = [_call(call, tools) for call in calls]
-    if message.keys() == {"role"}:
+    if message.keys() <= {"role", "name", "refusal"}:
         raise BadRow(f"a message of the role {message['role']} has no content")
     content = message.get("content")
     if isinstance(content, list) and (message["role"] != "tool" or all(map(_is_part, content))):
@@ -89,18 +94,33 @@ def _role(name: Any, known: Container[str]) -> str:
         raise BadRow("one of its messages has no role")
     if name in _OTHER_NAMES:
         return _OTHER_NAMES[name]
-    if name in _ROLES or (name in known and name != "function"):  # which they name as a field of a call
+    # Templates have the word "function" as a field of a call, so it says nothing about the roles that they know.
+    if name in _ROLES or (name in known and name != "function"):
         return name
     if name in _NAMES_OF_TOOL:
         return "tool"
     raise BadRow(f"it has the unknown role {name!r:.40}. Rename that in `prepare` to one of {', '.join(_ROLES)}")
 
 
-def _is_learned(message: Message) -> bool:
-    name = next((name for name in _WEIGHTS if message.get(name) is not None), None)
-    if name and message[name] not in (0, 1):
-        raise BadRow(f"a message has {name}={message[name]!r:.40}, but a token has a label or none. Use 0 or 1")
-    return not name or bool(message[name])
+def _is_learned(answer: Message) -> bool:
+    content = answer.get("content")
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    if any(answer.get(name) for name in _PARTIAL_WEIGHTS) or not all(map(_has_weight, parts)):
+        raise BadRow(
+            "it has weights for parts of an answer, but an answer is learned whole or not at all. Store input_ids and "
+            "labels instead"
+        )
+    return _has_weight(answer)
+
+
+def _has_weight(message_or_part: dict[str, Any]) -> bool:
+    """True unless a field says that it is not to be learned."""
+    name = next((name for name in _WEIGHTS if message_or_part.get(name) is not None), None)
+    if name is None:
+        return True
+    if (value := message_or_part[name]) not in (0, 1):
+        raise BadRow(f"a message has {name}={value!r:.40}, but a token has a label or none. Use 0 or 1")
+    return not value if name == "masked" else bool(value)
 
 
 def _is_part(value: Any) -> bool:
@@ -115,9 +135,9 @@ def _part(stored: Any, known: Container[str]) -> dict[str, Any]:
     if _MEDIA.search(kind):  # the template would put a placeholder for it, and the model would get nothing for that
         raise BadRow(f"it has a part of type {kind}, but task=sft makes only tokens. Use task=raw with your `collate`")
     if kind in _TEXT_PARTS:
-        if not isinstance(part.get("text"), str):
+        if not isinstance(text := part.get("text", part.get("content")), str):  # torchtune has the latter
             raise BadRow("a part of one of its messages has no text")
-        return {"type": "text", "text": part["text"]}
+        return {"type": "text", "text": text}
     if kind not in known:
         raise BadRow(f"it has a part of type {kind}, which the chat template does not know")
     return part

@@ -81,6 +81,12 @@ FORMS = {
     "arguments as text": {"messages": [with_text_arguments(ASKED)], "tools": [[WEATHER]]},
     "parts": {"messages": [list(map(in_parts, ASKED))], "tools": [[WEATHER]]},
     "ShareGPT": {"conversations": [SHAREGPT], "tools": [json.dumps([WEATHER["function"]])], "system": [""]},
+    "functions": {"messages": [ASKED], "functions": [[WEATHER["function"]]]},
+    "tools as a variable": {"messages": [ASKED], "chat_template_kwargs": [{"tools": [WEATHER]}]},
+    "torchtune's parts": {
+        "messages": [[own | {"content": [{"type": "text", "content": own["content"]}]} for own in ASKED]],
+        "tools": [[WEATHER]],
+    },
     "completion": {"prompt": [ASKED[:1]], "completion": [ASKED[1:]], "tools": [[WEATHER]]},
     "completion as text": {"prompt": [json.dumps(ASKED[:1])], "completion": as_json(ASKED[1:]), "tools": [[WEATHER]]},
 }
@@ -115,11 +121,11 @@ def test_pack_keeps_each_argument_as_it_was_written(trained):
     assert pq.read_table("packed").schema.field("n").type == pa.int64()
 
 
-@pytest.mark.parametrize("key", ["weight", "loss_mask"])
+@pytest.mark.parametrize("weight", [{"weight": 0}, {"loss_mask": 0}, {"loss": False}, {"masked": True}])
 @pytest.mark.parametrize("is_marked", [False, True])
-def test_only_answers_with_a_weight_in_the_completion_have_labels(trained, key, is_marked):
+def test_only_answers_with_a_weight_in_the_completion_have_labels(trained, weight, is_marked):
     turns = chat("1?", "a", "2?", "b", "3?", "c", "4?", "d")
-    turns[5] |= {key: 0}
+    turns[5] |= weight
     marked = (
         "{% for m in messages %}<|open|>{{ m.role }}\n{% if m.role == 'user' %}{{ m.content }}{% else %}"
         "{% generation %}{{ m.content }}{% endgeneration %}{% endif %}<|close|>{% endfor %}"
@@ -160,6 +166,9 @@ MISTAKES = {
     "unknown role 'bing'": {"conversations": [[*SHAREGPT, {"from": "bing", "value": "x"}]]},
     "part of type image_url": {"messages": as_json([IMAGE, chat("", "b")[1]])},
     "weight=0.5": {"messages": [[*chat("a"), chat("", "b")[1] | {"weight": 0.5}]]},
+    "weights for parts": {"messages": [[*chat("a"), chat("", "b")[1] | {"train_detail": [{"train": False}]}]]},
+    "whole or not at all": {"messages": as_json(chat("a", [{"type": "text", "text": "b", "train": False}]))},
+    "has no content": {"messages": [[*chat("a"), {"role": "assistant", "content": None, "refusal": "No."}]]},
     "cannot be read as JSON": {"messages": [[*chat("a"), call("f", "{'a': 1}")]]},
     "half of a surrogate pair": {"messages": [json.dumps(chat("a", "\ud83d"))]},
     "Store labels unshifted": {"input_ids": [[5, 6, 7]], "labels": [[6, 7, -100]]},
