@@ -51,7 +51,7 @@ class DiskCache:
             with suppress(OSError):
                 os.utime(path, (time.time(),) * 2)
             content = entry[:-_CHECKSUM_BYTES]
-            if entry[-_CHECKSUM_BYTES:] == _checksum(content):
+            if len(content) and entry[-_CHECKSUM_BYTES:] == _checksum(content):  # four zeros would pass as empty
                 return content
             path.unlink()
         return None
