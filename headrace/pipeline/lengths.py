@@ -17,6 +17,7 @@ from headrace.lake.disk_cache import DiskCache
 from headrace.lake.index import Index
 from headrace.lake.row_lengths import RowLengths
 from headrace.lake.storage import Storage
+from headrace.pipeline.prepare_inputs import PrepareInputs
 from headrace.pipeline.recipe import fingerprints, recorded
 from headrace.pipeline.tokens import row_tokens
 from headrace.samples.base import RowFailure, Samples
@@ -40,10 +41,12 @@ def with_lengths(settings: PipelineSettings, storage: Storage, index: Index, tas
     recipe = repr([_VERSION, json.dumps([settings.task.samples, code, own], default=str), columns])
     if index.is_prepared:
         recipe += json.dumps(index.prepare.recipe(index))
-    key = sha256(recipe.encode()).hexdigest()
+    inputs = PrepareInputs(cache_of_lengths(settings), sha256(recipe.encode()).hexdigest())
+    if index.is_prepared:
+        inputs = inputs.current()
     count = partial(_count_prepared, task, index) if index.is_prepared else partial(_count, task)
-    tokens = row_tokens(task, index, key, storage.cache) if task.tokenises else None
-    return replace(index, lengths=RowLengths(count, key, cache_of_lengths(settings), tokens))
+    tokens = row_tokens(task, index, inputs, storage.cache) if task.tokenises else None
+    return replace(index, lengths=RowLengths(count, inputs.key, inputs.cache, tokens))
 
 
 def cache_of_lengths(settings: PipelineSettings) -> DiskCache:

@@ -1,6 +1,7 @@
 """Packed rows are tokenised once, and a ticket takes only the tokens that it uses."""
 
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,49 @@ def test_prepared_rows_follow_a_file_that_the_function_reads(tmp_path, tokenizer
         assert {7, 8} & {id_ for batch in batches for id_ in batch["input_ids"].ravel().tolist()} == {kept}
     with pytest.raises(HeadraceError, match=r"Bad row 41 .* it is spam"):
         epoch(headrace.load(*typed, prepare=without_listed))
+
+
+def word_of_a_file():
+    return Path("word.txt").read_text()
+
+
+def word_of_a_variable():
+    return os.getenv("TEST_WORD")
+
+
+def word_of_a_module():
+    from lazily_imported import WORD
+
+    return WORD
+
+
+@pytest.mark.parametrize("word_of", [word_of_a_file, word_of_a_variable, word_of_a_module])
+def test_ids_follow_what_prepare_reads_for_a_single_late_row(word_of, tmp_path, tokenizer, monkeypatch, tokenised):
+    path = write(tmp_path / "t.parquet", {"text": ["w0 w1"] * 40 + ["rare"]}, 40)
+    typed = ["task=clm", f"data.path={path}", f"text.tokenizer={tokenizer}", *SMALL]
+    Path("lazily_imported.py").write_text("from its_words import WORD")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def prepare(row):
+        return {"text": word_of()} if row["text"] == "rare" else row
+
+    for word, kept, rows in [("w2", 7, 41), ("w3", 8, 41), ("w3", 8, 0), ("w2", 7, 0)]:
+        Path("word.txt").write_text(word)
+        Path("its_words.py").write_text(f"WORD = {word!r}")
+        monkeypatch.setenv("TEST_WORD", word)
+        tokenised.clear()
+        ids = epoch(headrace.load(*typed, prepare=prepare))["input_ids"]
+        for name in ("lazily_imported", "its_words"):
+            sys.modules.pop(name, None)
+        assert ({7, 8} & set(ids.ravel().tolist()), sum(tokenised)) == ({kept}, rows)
+
+
+@pytest.mark.parametrize("damage", [b"", bytes(4), bytes(4096)], ids=len)
+def test_entries_that_a_crash_has_emptied_are_made_again(texts, jobs_here, damage):
+    expected = epoch(headrace.load("task=clm", *texts, "cache.dir=kept"))
+    assert len([path.write_bytes(damage) for path in Path("kept").rglob("*.entry")]) >= 20
+    assert_same(epoch(headrace.load("task=clm", *texts, "cache.dir=kept")), expected)
 
 
 @pytest.mark.parametrize("typed", [[], ["data.sources.a.path=t.parquet", "data.sources.b.path=t.parquet"]])
