@@ -116,6 +116,35 @@ def test_an_example_is_scored_on_its_response_however_long(folder, tmp_path):
     assert "no response" in found["error"][2]
 
 
+def saved_model(path, kind, auto=transformers.AutoModelForCausalLM, **options):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(WORDS) + 5, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, initializer_range=0.5, **options)
+    (model := auto.from_config(config).eval()).save_pretrained(path)
+    return model, save_tokenizer(path)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("bloom", {}), ("mamba", {}), ("mpt", {"max_seq_len": WIDTH})])
+def test_a_model_that_cannot_keep_packed_documents_apart_still_scores_rows(tmp_path, kind, options):
+    model, path = saved_model(tmp_path / "model", kind, **options)
+    found = scored(tmp_path / "out", write(tmp_path / "t.parquet", {"text": TEXTS}), *published(path))
+    ids, width = transformers.AutoTokenizer.from_pretrained(path)(TEXTS)["input_ids"], options.get("max_seq_len", 99)
+    assert found["loss"] == pytest.approx([loss_alone(model, own, own, width) for own in ids], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto", "cause"),
+    [
+        ("bert", transformers.AutoModelForMaskedLM, "sees the tokens that it is to predict"),
+        ("llama", transformers.AutoModelForSequenceClassification, r"have no lm_head\.weight"),
+    ],
+)
+def test_a_model_whose_losses_would_mean_nothing_is_refused(tmp_path, kind, auto, cause):
+    _, path = saved_model(tmp_path / "model", kind, auto, intermediate_size=16)
+    with pytest.raises(HeadraceError, match=cause):
+        scored(tmp_path / "out", write(tmp_path / "t.parquet", {"text": TEXTS}), *published(path))
+
+
 def as_example(row):
     return {"prompt": row["question"], "response": row["answer"]}
 

@@ -30,6 +30,11 @@ def from_hub(kind: str, name: str, facts: Mapping[str, Any], *, pretrained: bool
     model, report = load_model(config=config, ignore_mismatched_sizes=True, output_loading_info=True)
     head = _head_layers(auto, config) if options.get("num_labels") else []
     _check_body_was_loaded(model, name, report, head)
+    if "window" in facts and (left := _not_loaded(report) & dict(model.named_parameters()).keys()):
+        raise HeadraceError(  # rows are to be scored, so no training will follow
+            f"The published weights of model={name} have no {min(left)}, so its losses would be random. Choose a "
+            "model that was saved with its language-modelling head."
+        )
     if head:
         match_published_head(model, head, _classes(load_config()), facts, load_model)
     return model.float()
@@ -51,9 +56,13 @@ def _head_layers(auto: Any, config: Any) -> list[str]:
     return sorted({name.rpartition(".")[0] for name in shapes if shapes[name][:1] != wider_shapes[name][:1]})
 
 
+def _not_loaded(report: Mapping[str, Any]) -> set[str]:
+    return {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+
 def _check_body_was_loaded(model: Any, name: str, report: Mapping[str, Any], head: list[str]) -> None:
     """Raises if weights of the body were left random, which transformers only mentions."""
-    not_loaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    not_loaded = _not_loaded(report)
     for key, tensor in model.named_parameters():
         is_of_body = key.startswith(f"{model.base_model_prefix}.") and key.rpartition(".")[0] not in head
         is_optional = any(part in key for part in _NOT_ALWAYS_PUBLISHED)

@@ -14,6 +14,7 @@ from train.state.tokenizers import check_published_tokenizer
 from train.workflows.loading import EACH_ROW_ONCE
 
 _LONGEST_AUTO_WINDOW = 4096  # tokens. The logits of a whole context of 128k would fill any GPU
+_NAMES_OF_CONTEXT = ("max_position_embeddings", "max_seq_len")
 
 
 def names_published_model(settings: RunSettings) -> bool:
@@ -36,7 +37,8 @@ def open_published(settings: RunSettings) -> tuple[RunSettings, dict[str, Any], 
         raise HeadraceError(f"Cannot open model={name}: {first_line(error)}") from None
     if tokenizer := text.tokenizer or (None if text.vocab_size else name):
         check_published_tokenizer(tokenizer, name)
-    context = getattr(config.get_text_config(), "max_position_embeddings", None) or _LONGEST_AUTO_WINDOW
+    contexts = (getattr(config.get_text_config(), own, None) or 0 for own in _NAMES_OF_CONTEXT)
+    context = next((own for own in contexts if own > 0), _LONGEST_AUTO_WINDOW)
     max_length = min(context, _LONGEST_AUTO_WINDOW) if text.is_auto("max_length") else text.max_length
     facts: dict[str, Any] = {"task": settings.task.name, "classes": [], "counters": [], "max_length": max_length}
     facts["vocab_size"] = text.vocab_size or len(load_tokenizer(tokenizer or name))
