@@ -10,6 +10,7 @@ from itertools import accumulate, starmap
 import numpy as np
 import pyarrow as pa
 
+from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.parquet import FOOTER_BUDGET_BYTES, ParquetFile
 from headrace.lake.row_lengths import LENGTHS
@@ -70,6 +71,7 @@ class Source:
         if (table := tokens.cached(identity := index.group_identity(group))) is None:
             tokenise = tokens.tokenise_in_store if in_store else tokens.tokenise
             table = tokenise(group, self._readers[source].read(group))
+            _check_as_counted(index, group, index.lengths.cached(identity), table[LENGTHS].to_numpy())
             tokens.keep(identity, table)
         return self._with_source(table, source, group)
 
@@ -109,6 +111,18 @@ class Source:
 def _with_column(table: pa.Table, name: str, values: np.ndarray) -> pa.Table:
     """Unlike `append_column`, this also takes a table without columns, whose number of rows Arrow does not know."""
     return pa.table([*table.columns, values], [*table.column_names, name])
+
+
+def _check_as_counted(index: Index, group: int, counted: np.ndarray | None, lengths: np.ndarray) -> None:
+    """Sequences are cut by the counted lengths, so under others tokens would be lost or repeated."""
+    if counted is not None and len(changed := np.flatnonzero(counted != lengths)):
+        place = int(changed[0])
+        file, row = index.locate(index.first_row_id(group) + place)
+        raise HeadraceError(
+            f"Row {row} of {file} has {lengths[place]:,} tokens now, but had {counted[place]:,} when they were "
+            "counted. If `prepare` gives other results than it did, give it a new `fingerprint`. Otherwise, delete "
+            "cache.dir."
+        )
 
 
 def _caches_tokens(index: Index) -> bool:

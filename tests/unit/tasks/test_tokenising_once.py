@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers
 
 import headrace
 from headrace.batching.builder import BatchBuilder
@@ -120,6 +122,28 @@ def test_ids_follow_what_prepare_reads_for_a_single_late_row(word_of, tmp_path, 
         for name in ("lazily_imported", "its_words"):
             sys.modules.pop(name, None)
         assert ({7, 8} & set(ids.ravel().tolist()), sum(tokenised)) == ({kept}, rows)
+
+
+def test_ids_that_are_made_again_must_be_as_long_as_they_were_counted(texts, jobs_here):
+    def prepare(row):
+        return {"text": "w1 w2" if row["text"] == last and Path("asked").exists() else "w1"}
+
+    last = sentences(70)["text"][-1]
+    pipe = headrace.load("task=clm", *texts, prepare=prepare)
+    epoch(pipe)
+    Path("asked").touch()  # as a database might change
+    pipe.storage.cache.prune(unused_since=float("inf"))
+    with pytest.raises(HeadraceError, match=r"Row \d+ of .* has 4 tokens now, but had 3"):
+        Source(pipe.split.index, pipe.storage).read_tokens(9)
+
+
+@pytest.mark.parametrize("task", ["clm", "sft"])
+def test_a_tokenizer_that_draws_its_merges_is_refused(task, texts):
+    model = tokenizers.models.BPE({"e": 0, "w": 1, "1": 2, "w1": 3}, [("w", "1")], dropout=0.1)
+    given = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(model), eos_token="e")
+    given.save_pretrained("random")
+    with pytest.raises(HeadraceError, match=r"BPE dropout of 0\.1"):
+        epoch(headrace.load(f"task={task}", *texts, "text.tokenizer=./random"))
 
 
 @pytest.mark.parametrize("damage", [b"", bytes(4), bytes(4096)], ids=len)
