@@ -29,6 +29,7 @@ class StoreOptions(NamedTuple):
     memory_bytes: int | Literal["auto"]
     read_ahead: int | Literal["auto"]
     key: str  # stands for the rows and their order; only ranks with the same key share a store
+    read: Callable[[GroupKey], pa.Table] | None = None  # reads a row group in another process, if that is needed
 
 
 class RowCache:
@@ -60,10 +61,10 @@ class RowCache:
     ) -> GroupCache[Kept]:
         """`keep` turns a row group, and the number of bytes for its rows' hints, into what the cache holds."""
         indexes, storage = [split.index for split in self._splits], self._options.storage
-        readers = [Source(index, storage) for index in indexes]
+        readers, read = [Source(index, storage) for index in indexes], self._options.read
 
         def load(key: GroupKey) -> tuple[Kept, int]:
-            split, table = self._splits[key[0]], readers[key[0]].read_compact(key[1])
+            split, table = self._splits[key[0]], read(key) if read else readers[key[0]].read_compact(key[1])
             if split.samples.declares_inputs:  # and so leaves the columns of `data.keep` alone
                 table = split.kept.packed(table)
             hint_bytes = split.samples.hint_bytes * table.num_rows

@@ -25,6 +25,7 @@ from headrace.local import machine
 from headrace.local.launcher import World
 from headrace.local.row_cache import PrivateStore, StoreOptions
 from headrace.local.row_store import HostGone, RowStore
+from headrace.local.tokenisers import Tokenisers
 from headrace.local.workers import ProcessWorkers, ThreadWorkers
 from headrace.order.tickets import StepRange, Ticket
 from headrace.samples import stage_clock
@@ -59,10 +60,13 @@ def _make_work(splits: Sequence[Split], store: RowStore | PrivateStore, world_si
     return build
 
 
-def _shut_down(owner_pid: int, store: RowStore | PrivateStore, pool: ThreadWorkers, counts: dict[str, int]) -> None:
+def _shut_down(
+    owner_pid: int, store: RowStore | PrivateStore, pools: Sequence[ThreadWorkers | Tokenisers], counts: dict[str, int]
+) -> None:
     def close() -> None:
         counts.update(store.counts())
-        pool.close()
+        for pool in pools:
+            pool.close()
         store.close()
 
     if os.getpid() == owner_pid:  # a forked child has a copy of the stream, but its workers are not the child's
@@ -97,6 +101,10 @@ class RankStream(Iterator[Batch]):
         self.workers = _count_workers(loader, world) if workers == "auto" else workers
         self.uses_threads = _suits_threads(splits, self.workers)
         clients = self.workers * world.ranks_sharing_cores()
+        pools: list[ThreadWorkers | Tokenisers] = []
+        if splits[0].index.is_prepared and splits[0].index.is_tokenised:
+            pools.append(tokenisers := Tokenisers(splits, store.storage, min(self.workers, store.storage.threads)))
+            store = store._replace(read=tokenisers.read)
         kind = PrivateStore if self.uses_threads and world.size == 1 else RowStore
         self._store: RowStore | PrivateStore = kind(store, splits, world, clients=clients)
         actors, room = self.workers * world.size, self._store.room_bytes
@@ -107,8 +115,9 @@ class RankStream(Iterator[Batch]):
             cv2.setNumThreads(0)  # each worker would otherwise split every resize among all the cores
         make_work = partial(_make_work, splits, self._store, world.size)
         self._pool = (ThreadWorkers if self.uses_threads else ProcessWorkers)(make_work, self.workers)
+        pools.insert(0, self._pool)
         self._final_counts: dict[str, int] = {}
-        self._shut_down = weakref.finalize(self, _shut_down, os.getpid(), self._store, self._pool, self._final_counts)
+        self._shut_down = weakref.finalize(self, _shut_down, os.getpid(), self._store, pools, self._final_counts)
         # `atexit` would be too late: Python first waits for every read and ticket that an executor has queued.
         threading._register_atexit(self._shut_down)  # type: ignore[attr-defined]
         self._store.ensure_hosted()  # after the fork, so that no worker inherits a reader's half-done work

@@ -180,6 +180,8 @@ def _check_packing(storage: Storage, table: Table, order: Order, *, training: bo
         problem = f"No row of {index.root} gives more than one token"
         first_row = Rows.of(next(Source(index, storage).read_some({0: slice(1)})))
         if reason := task.make(first_row, np.zeros(1, np.uint64)).bad.get(0):
-            raise HeadraceError(f"{problem}, and its first is a bad row: {reason}.")
+            raise HeadraceError(
+                f"The rows of {index.root} seem all to be bad or empty. The first is a bad row: {reason}."
+            )
         if task.facts().get("eos_id") is not None:  # which is then that one token
             raise HeadraceError(f"{problem}. Are its texts empty? Check data.columns.")

@@ -190,7 +190,7 @@ def test_prompts_and_responses_as_text_and_the_mistakes_in_naming_them(tokenizer
 
 def test_a_table_of_only_bad_or_empty_rows_says_so(tmp_path, tokenizer):
     path = write(tmp_path / "t.parquet", {"prompt": ["w1"] * 50, "response": pa.nulls(50, pa.string())})
-    with pytest.raises(HeadraceError, match="its first is a bad row: it has no response"):
+    with pytest.raises(HeadraceError, match="The first is a bad row: it has no response"):
         headrace.load(f"data.path={path}", "task=sft", f"text.tokenizer={tokenizer}")
     path = write(tmp_path / "u.parquet", {"text": pa.array([[]] * 50, pa.list_(pa.int32()))})
     with pytest.raises(HeadraceError, match="Are its texts empty"):

@@ -174,3 +174,11 @@ def test_another_node_sends_only_the_tokens_that_a_ticket_uses(typed, jobs_here)
         ((batch, _),) = builder.build(Ticket(0, step, 1, 0), 1)
         assert all(np.array_equal(batch[name], array) for name, array in pipe.batch(step).items())
     assert 0 < sum(sent) < 8 * 64 * pipe.num_samples
+
+
+def test_a_loader_forks_nothing_once_the_loop_has_begun(texts, monkeypatch):
+    """A child would inherit whatever lock the training step holds."""
+    batches = iter(headrace.load("task=clm", *texts, "cache.disk_bytes=0", prepare=lambda row: row).loader())
+    next(batches)
+    monkeypatch.delattr("os.fork")
+    assert len(list(batches)) > 3
