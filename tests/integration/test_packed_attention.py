@@ -10,7 +10,7 @@ from transformers import TrainingArguments, modeling_flash_attention_utils
 import headrace
 from headrace.loader.device import to_device
 from headrace.loader.huggingface import Trainer
-from headrace.loader.packed import BOUNDARIES, document_boundaries
+from headrace.loader.packed import BOUNDARIES, document_boundaries, looks_across_documents
 from tests.support.tables import write
 from tests.support.texts import documents
 from tests.support.trainers import llama
@@ -54,7 +54,7 @@ def in_trainer(model, pipe):
 
 
 def in_objective(model, pipe):
-    assert not causal._looks_across_documents(model)
+    assert not causal._probed(model, looks_across_documents)
     batch = to_device(pipe.batch(0), torch.device("cpu"))
     return causal._logits(model, batch["input_ids"], batch["position_ids"])
 
