@@ -1,7 +1,8 @@
 """Times packing documents into 2,048-token sequences through the loader, beside its peers.
 
 The text is Python's standard library, cut into documents of a web page's length. Each reader is timed in a new process,
-over whole epochs, from its first read to its last batch. Tokens are counted beforehand, and that is timed apart.
+over whole epochs, from its first read to its last batch. Tokens are counted beforehand, which keeps the text's ids,
+and that is timed apart.
 """
 
 import json
@@ -111,7 +112,8 @@ def batches_of(reader, folder, tokenizer):
         return DataLoader(streamed(folder), _BATCH_SIZE, **options)
     import headrace
 
-    return headrace.load(*headrace_settings(folder, name.rpartition(" ")[2], tokenizer)).loader()
+    name, *overrides = name.split(", ")
+    return headrace.load(*headrace_settings(folder, name.rpartition(" ")[2], tokenizer), *overrides).loader()
 
 
 def tokens_per_second(reader, folder, tokenizer):
@@ -152,6 +154,7 @@ def main():
     readers = [
         "counting ids",
         "the loader on ids",
+        "the loader on ids, shuffle.sequences=false",
         *(f"{peer} with workers={n}" for peer in peers for n in (0, _CORES)),
     ]
     rates = {reader: [] for reader in [*readers, "counting text", "the loader on text", "the tokenizer alone"]}
