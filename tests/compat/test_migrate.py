@@ -68,3 +68,9 @@ def test_a_run_resumes_under_its_saved_config_and_then_saves_its_task_by_name():
 def test_a_users_config_that_names_a_moved_target_is_told_the_new_one():
     with pytest.raises(HeadraceError, match=r"task\.samples\._target_=\S+ has moved\. Write headrace\.tasks\.text"):
         load_settings(["task.samples._target_=pipelines.tasks.text.Text"])
+
+
+def test_a_search_finds_its_trials_under_the_names_that_the_release_gave():
+    from train.workflows.tune import _trial_name
+
+    assert _trial_name({"optimizer.lr": 0.1}, load_settings(["data.path=/lake"]), "table") == "trial-0c71df0d"

@@ -36,7 +36,7 @@ from train.workflows.objective import build_objective
 
 log = logging.getLogger("headrace")
 
-_NAMED_IF_SET = ("data.val_key", "data.classes", "fields", *FUNCTIONS, "max_tokens", "validate_every")
+_NAMED_IF_SET = ("data.val_key", "data.classes", "fields", *FUNCTIONS, "max_tokens", "validate_every", "chat_template")
 _MOST_VALIDATIONS = 2**40  # a trial ends by its own settings, never by a limit of Tune's
 
 Compose = Callable[[dict[str, Any]], RunSettings]  # makes a trial's settings from its searched values
@@ -57,7 +57,8 @@ def _trial_name(values: dict[str, Any], settings: RunSettings, table: str) -> st
     # These are written as they were when the oldest searches named their trials, which must still be found.
     recipe = {name: value for name, value in table_recipe(settings).items() if value or name not in _NAMED_IF_SET}
     recipe = as_json({name: value for name, value in recipe.items() if value != "auto"})
-    decisive["train"] = {name: own for name, own in decisive["train"].items() if own or name not in _NAMED_IF_SET}
+    for section in ("train", "text"):
+        decisive[section] = {name: own for name, own in decisive[section].items() if own or name not in _NAMED_IF_SET}
     own = [settings.fields, *(getattr(settings, key) for key in FUNCTIONS)]
     code = code_digests(
         [settings.task.samples, recipe.get("snapshot.steps"), settings.batch_steps, own], "task.samples"
