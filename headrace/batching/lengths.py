@@ -37,9 +37,10 @@ class FetchedLengths:
     def __init__(self, fetch: Fetch, number: int, split: Split) -> None:
         self._fetch, self._number, self._index, self.visit = fetch, number, split.index, 0
         self._group_rows, self._prepared = split.order.table.rows, lru_cache(_KEPT_GROUPS)(self._count)
+        self._workers_prepare = split.workers_prepare
 
     def __call__(self, groups: np.ndarray) -> np.ndarray:
-        if self._index.is_prepared and not self._index.is_tokenised:
+        if self._workers_prepare:
             # Workers want the same groups at once. Each takes them in its own order, and finds the others' on disk.
             in_own_order = np.random.default_rng(os.getpid()).permutation(groups).tolist()
             by_group = {group: self._prepared(group) for group in in_own_order}

@@ -39,9 +39,7 @@ class PackedSequences(SampleMaker):
         """Copies pieces, each of which is for one of `positions`, and returns the reason why each bad one is bad."""
         read = self._tokenised_rows if self._split.index.is_tokenised else self._stored_rows
         rows, runs = read(epoch, positions, pieces)
-        bad = self._split.samples.pack(rows, runs, flat)
-        if reasons := rows.bad():
-            bad |= {run: reasons[place] for run, place in enumerate(runs.places.tolist()) if place in reasons}
+        bad = self._split.samples.pack(rows, runs, flat) | runs.reasons(rows.bad())
         self._pad(flat, runs.take(np.array(list(bad), np.int64)))
         return bad
 

@@ -57,14 +57,14 @@ class Split:
         return tuple(field.name for field in self.kept.fields)
 
     @property
-    def _prepares(self) -> bool:
+    def workers_prepare(self) -> bool:
         """Whether its workers run `prepare`. Tokenised rows have been through it."""
         return self.index.is_prepared and not self.index.is_tokenised
 
     @property
     def is_thread_safe(self) -> bool:
         """Whether threads of one process may build its batches at once."""
-        return not self.has_user_collate and not self._prepares and self.batch_steps.is_thread_safe
+        return not self.has_user_collate and not self.workers_prepare and self.batch_steps.is_thread_safe
 
     @property
     def has_user_collate(self) -> bool:
@@ -106,7 +106,7 @@ class Split:
         task, kept = self.samples.cost, self.kept.cost
         stored_bytes = int(self.order.group_bytes.sum()) // self.order.num_rows if self.keep else 0
         seconds = task.seconds + kept.seconds + _BATCH_STEP_SECONDS * len(self.batch_steps) / self.batcher.batch_size
-        if self.sample_map or self._prepares:
+        if self.sample_map or self.workers_prepare:
             seconds = self.measured.seconds or seconds + _MAP_SECONDS
         return Cost(seconds, max(self.measured.bytes, task.bytes + max(kept.bytes, stored_bytes)) + 16)
 

@@ -94,10 +94,7 @@ class Documents(PackedTokens):
         else:
             is_null, outside = self._pack_in_numpy(rows, runs, arrays)
         bad = dict.fromkeys(outside.tolist(), OUTSIDE) | dict.fromkeys(np.flatnonzero(is_null).tolist(), _NO_TEXT)
-        flaws = rows.reasons(FLAW)
-        return bad | {
-            run: flaws[place] for run, place in enumerate(runs.places.tolist() if flaws else ()) if place in flaws
-        }
+        return bad | runs.reasons(rows.reasons(FLAW))
 
     def _pack_in_numpy(self, rows: Rows, runs: Runs, arrays: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Returns a mask of the runs whose row is null, and the runs that have an id outside the vocabulary."""

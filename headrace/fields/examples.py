@@ -41,7 +41,7 @@ class Examples(PackedTokens):
     read: Mapping[str, str] = found()  # the column of each role that it reads
     json_parts: Mapping[str, Mapping[marks.Path, str]] = found()  # the `marks` of each role's column
 
-    keeps_rows_whole = is_thread_safe = tokenises = True
+    keeps_rows_whole = is_thread_safe = tokenises = finds_columns = True
     gil_share = 0.5
 
     def columns_if_present(self) -> tuple[str, ...]:
@@ -103,17 +103,17 @@ class Examples(PackedTokens):
         examples = ExampleReader(self, columns, names_system=bool(self.system)).examples()
         offsets = np.cumsum([0, *(len(example.ids) for example in examples)])
         ids = np.concatenate([np.empty(0, np.int64), *(example.ids for example in examples)])
-        labels = np.concatenate([np.empty(0, np.int64), *(example.labels for example in examples)])
+        has_label = np.concatenate([np.empty(0, bool), *(example.has_label for example in examples)])
         return pa.table(
             {
                 IDS: pa.LargeListArray.from_arrays(offsets, self._compact(ids)),
-                HAS_LABEL: pa.LargeListArray.from_arrays(offsets, labels != IGNORED),
+                HAS_LABEL: pa.LargeListArray.from_arrays(offsets, has_label),
                 FLAW: pa.array([example.flaw for example in examples], pa.large_string()),
             }
         )
 
     def lengths(self, rows: Rows) -> np.ndarray:
-        return list_lengths(self.tokenised(rows).column(IDS))
+        return list_lengths(self.tokenised(rows).view(IDS))
 
     def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
         rows = self.tokenised(rows).take(runs.places)

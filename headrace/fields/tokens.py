@@ -104,6 +104,11 @@ class PackedTokens(Tokens):
                 raise HeadraceError(f"text.{name}={value} is outside the vocabulary of {field._id_limit:,} tokens.")
         if field.holds_text and field.eos_id is None:
             raise HeadraceError("text.tokenizer has no end token to close a text with. Give its id as text.eos_id.")
+        if field.packs_rows and 0 < (dropout := field.vocabulary.bpe_dropout) < 1:
+            raise HeadraceError(
+                f"text.tokenizer has a BPE dropout of {dropout}, so a text's length changes each time that it is "
+                "tokenised, and packing would lose tokens. Set its `dropout` to null in tokenizer.json."
+            )
         return replace(field, pad_id=(field.eos_id or 0) if field.pad_id is None else field.pad_id)
 
     @derived
@@ -126,10 +131,16 @@ class PackedTokens(Tokens):
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         """Makes no arrays, but finds the bad rows."""
-        rows = self.tokenised(rows) if self.tokenises else rows
+        _, _, bad = self._pack_whole(self.tokenised(rows) if self.tokenises else rows)
+        return Made({}, bad)
+
+    def _pack_whole(self, rows: Rows) -> tuple[Batch, np.ndarray, dict[int, str]]:
+        """Packs the rows end to end. Returns the flat arrays, where each row ends, and why each bad one is bad."""
         lengths = self.lengths(rows).astype(np.int64)
-        runs = Runs(np.arange(len(rows)), np.zeros_like(lengths), lengths, np.cumsum(lengths) - lengths)
-        return Made({}, self.pack(rows, runs, {name: np.empty(lengths.sum(), np.int32) for name in self.padding}))
+        ends = np.cumsum(lengths)
+        flat = {name: np.empty(lengths.sum(), np.int32) for name in PackedTokens.narrow}
+        bad = self.pack(rows, Runs(np.arange(len(rows)), np.zeros_like(lengths), lengths, ends - lengths), flat)
+        return flat, ends, bad
 
     def _write(self, runs: Runs, ids: np.ndarray, labels: np.ndarray, arrays: Batch) -> np.ndarray:
         """Writes the runs, given their tokens end to end. Returns the runs that have an id outside the vocabulary."""

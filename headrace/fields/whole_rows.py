@@ -9,7 +9,7 @@ from headrace.fields.documents import Documents
 from headrace.fields.examples import Examples
 from headrace.fields.tokens import PackedTokens
 from headrace.order.draws import Keys
-from headrace.samples.base import IGNORED, Cost, Made, Runs
+from headrace.samples.base import IGNORED, Cost, Made
 from headrace.samples.kept_columns import objects
 from headrace.samples.rows import Rows
 
@@ -28,11 +28,7 @@ class _WholeRows(PackedTokens):
         return Cost(self.max_length * _SECONDS_TO_TOKENISE, 8 * self.max_length)
 
     def make(self, rows: Rows, keys: Keys) -> Made:
-        rows = self.tokenised(rows)
-        lengths = self.lengths(rows).astype(np.int64)
-        ends = np.cumsum(lengths)
-        flat = {name: np.empty(ends[-1], np.int32) for name in ("input_ids", "labels", "position_ids")}
-        bad = self.pack(rows, Runs(np.arange(len(rows)), np.zeros_like(lengths), lengths, ends - lengths), flat)
+        flat, ends, bad = self._pack_whole(self.tokenised(rows))
         arrays = {name: objects(np.split(flat[name], ends[:-1])) for name in self.padding}
         empty = [place for place, labels in enumerate(arrays["labels"]) if (labels == IGNORED).all()]
         return Made(arrays, dict.fromkeys(empty, "it has no token to score") | bad)

@@ -1,7 +1,6 @@
 """Counts the tokens in a table's rows, for the orders that pack or bucket them, and keeps those that are packed."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -14,7 +13,6 @@ import pyarrow as pa
 from filelock import FileLock
 
 from headrace.config.pipeline_settings import PipelineSettings
-from headrace.errors import HeadraceError
 from headrace.lake.disk_cache import DiskCache
 from headrace.lake.index import Index
 from headrace.lake.row_lengths import RowLengths
@@ -28,12 +26,10 @@ from headrace.tables.task_columns import columns_read
 
 _VERSION = 2  # of how rows are tokenised and counted; part of their key in the cache
 _SLICE_ROWS = 1024
-_DROPOUT = re.compile(r'"model":\{"type":"\w+"(?:,"dropout":([\d.e-]+))?')  # in a tokenizer's definition
 
 
 def with_lengths(settings: PipelineSettings, storage: Storage, index: Index, task: Samples) -> Index:
     """The index from which a reader gives each row's length too, and if the task `tokenises`, its ids."""
-    _refuse_random_tokenizer(task)
     own = task.recipe()
     if task.tokenises:
         own.pop("text.max_length", None)
@@ -51,18 +47,6 @@ def with_lengths(settings: PipelineSettings, storage: Storage, index: Index, tas
     count = partial(_count_prepared, task, index) if index.is_prepared else partial(_count, task)
     tokens = row_tokens(task, index, inputs, storage.cache) if task.tokenises else None
     return replace(index, lengths=RowLengths(count, inputs.key, inputs.cache, tokens))
-
-
-def _refuse_random_tokenizer(task: Samples) -> None:
-    for field in task.fields.values():
-        found = field.packs_rows and _DROPOUT.search(
-            getattr(getattr(field, "vocabulary", None), "definition", "") or ""
-        )
-        if found and 0 < float(found[1] or 0) < 1:
-            raise HeadraceError(
-                f"text.tokenizer has a BPE dropout of {found[1]}, so a text's length changes each time that it is "
-                "tokenised, and packing would lose tokens. Set its `dropout` to null in tokenizer.json."
-            )
 
 
 def cache_of_lengths(settings: PipelineSettings) -> DiskCache:

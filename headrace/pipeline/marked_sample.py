@@ -29,7 +29,7 @@ def lines(split: Split, storage: Storage) -> Iterator[str]:
 
 
 def _of_rows(rows: pa.Table, tokenizer: Any, eos_id: int | None, of: str) -> Iterator[str]:
-    flaws = rows[FLAW].to_pylist() if FLAW in rows.column_names else [None] * rows.num_rows
+    flaws = rows[FLAW].to_pylist()
     yield ""
     if bad := [flaw for flaw in flaws if flaw]:
         yield f"{len(bad):,} of the first {len(flaws):,} rows{of} are bad, the first since {bad[0]}."

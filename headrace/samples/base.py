@@ -69,6 +69,12 @@ class Runs(NamedTuple):
     def take(self, chosen: np.ndarray) -> "Runs":
         return Runs(*(values[chosen] for values in self))
 
+    def reasons(self, by_place: Mapping[int, str]) -> dict[int, str]:
+        """Given why each of some rows is bad, returns that for each of their runs."""
+        if not by_place:
+            return {}
+        return {run: by_place[place] for run, place in enumerate(self.places.tolist()) if place in by_place}
+
     def expanded(self) -> tuple[np.ndarray, np.ndarray]:
         """For each token of the runs: its offset in its run, and its target."""
         offsets = np.arange(self.counts.sum()) - np.repeat(np.cumsum(self.counts) - self.counts, self.counts)

@@ -15,6 +15,7 @@ from headrace.lake import tensors
 from headrace.lake.schema import is_list, tensor_shape, type_name
 from headrace.samples.base import Batch, Cost
 from headrace.samples.rows import Rows, list_lengths
+from headrace.samples.tokenised import excerpts
 from headrace.samples.written import as_written
 
 _SPARK_VECTOR_FIELDS = {"type", "size", "indices", "values"}
@@ -60,10 +61,8 @@ def _cut(lists: pa.Array, length: int) -> pa.Array:
     if lengths.max(initial=0) <= abs(length):
         return lists
     counts = np.minimum(lengths, abs(length))
-    starts = np.cumsum(lengths) - (counts if length < 0 else lengths)
-    offsets = np.concatenate([[0], np.cumsum(counts)])
-    items = lists.flatten().take(np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1]))
-    return type(lists).from_arrays(offsets, items, type=lists.type, mask=lists.is_null())
+    starts = lengths - counts if length < 0 else np.zeros_like(counts)
+    return excerpts(lists, np.arange(len(lists)), starts, counts)
 
 
 def _is_typed(field: pa.Field) -> bool:

@@ -7,7 +7,7 @@ import pyarrow as pa
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import resolve
 from headrace.errors import HeadraceError
-from headrace.fields import Examples, added
+from headrace.fields import added
 from headrace.lake.filters import Filter
 from headrace.lake.index import Index
 from headrace.lake.labels import Label
@@ -40,7 +40,7 @@ def columns_read(settings: PipelineSettings) -> dict[str, str]:
 
 def roles_found(settings: PipelineSettings) -> set[str]:
     """The roles whose columns a field finds in the table unless they are named. The field's recipe has those."""
-    fields = [field for field in task_class(settings).fields.values() if isinstance(field, Examples)]
+    fields = [field for field in task_class(settings).fields.values() if field.finds_columns]
     return {role for field in fields for role in field.roles(optional=True).values()}
 
 

@@ -5,35 +5,35 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from headrace.samples.base import IGNORED
 from headrace.text.encoding import added_once
 from headrace.text.vocabulary import Vocabulary
 
-_NO_LABEL = -100  # as transformers' losses take it
-
 
 class Example(NamedTuple):
-    """Token ids, and for each its label: the id again, unshifted, or -100."""
+    """Token ids, and for each whether it has a label, which is then the id itself."""
 
     ids: np.ndarray
-    labels: np.ndarray
+    has_label: np.ndarray
     flaw: str | None = None  # why its row is bad
 
     @classmethod
     def bad(cls, flaw: str) -> Self:
         """Stands for a bad row. It has one token, so that it is packed, and reported by the batch that has it."""
-        return cls(np.zeros(1, np.int64), np.full(1, _NO_LABEL), flaw)
+        return cls(np.zeros(1, np.int64), np.zeros(1, bool), flaw)
 
     @classmethod
     def labelled(cls, ids: Sequence[int] | np.ndarray, has_label: np.ndarray) -> Self:
         if not has_label.any():
             return cls.bad("none of its tokens has a label")
-        return cls(array := np.asarray(ids, np.int64), np.where(has_label, array, _NO_LABEL))
+        return cls(np.asarray(ids, np.int64), has_label)
 
 
 def of_ids(prompt: list[int], response: list[int], eos_id: int | None) -> Example:
     if eos_id is not None and response[-1:] != [eos_id]:
         response = [*response, eos_id]
-    return Example(np.array(prompt + response, np.int64), np.array([_NO_LABEL] * len(prompt) + response, np.int64))
+    ids = np.array(prompt + response, np.int64)
+    return Example(ids, np.arange(len(ids)) >= len(prompt))
 
 
 def of_texts(pairs: Sequence[tuple[str, str]], tokenizer: Any, vocabulary: Vocabulary) -> list[Example]:
@@ -66,7 +66,7 @@ def of_ready(ids: list[int], labels: list[int] | None, masks: list[list[int]], a
     if any(len(own) != len(ids) for own in (labels, attended, *masks) if own is not None):
         return Example.bad(f"it has {len(ids):,} input_ids, but another number of labels or of a mask's flags")
     array = np.array(ids, np.int64)
-    has_label = np.all(masks, axis=0) if labels is None else np.array(labels) != _NO_LABEL
+    has_label = np.all(masks, axis=0) if labels is None else np.array(labels) != IGNORED
     if labels is not None and (array != labels)[has_label].any():
         return Example.bad("a label of it is neither its token's id nor -100. Store labels unshifted")
     is_token = slice(None) if attended is None else np.array(attended, bool)

@@ -1,6 +1,7 @@
 """Loads a tokenizer, and keeps what tokenising and masking need of it."""
 
 import copy
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -11,6 +12,7 @@ from headrace.config.extras import optional
 from headrace.errors import HeadraceError, first_line
 
 _ROLES = (("eos", "sep"), ("bos", "cls", "unk"))  # the special tokens that close a text, and the others
+_DROPOUT = re.compile(r'"model":\{"type":"\w+"(?:,"dropout":([\d.e-]+))?')  # in a tokenizer's definition
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class Vocabulary:
     def digest(self) -> str | None:
         """Stands for the tokenizer in a recipe, where it counts by its content and not by its name."""
         return self.definition and f"sha256:{sha256(self.definition.encode()).hexdigest()[:12]}"
+
+    @cached_property
+    def bpe_dropout(self) -> float:
+        """The chance that the tokenizer skips a merge."""
+        found = _DROPOUT.search(self.definition or "")
+        return float(found[1] or 0) if found else 0.0
 
     def new_tokenizer(self) -> Any:
         """A `tokenizers.Tokenizer` that neither pads nor truncates."""

@@ -37,7 +37,7 @@ def encoded(template, messages, tools=None):
     encoder = ChatEncoder(Vocabulary().with_tokenizer(tokenizer))
     (example,) = encoder.encode([read_chat(messages, known=encoder.known_words, tools=tools)])
     assert example.flaw is None
-    return tokenizer.decode(example.ids), labelled_runs(tokenizer, example.ids, example.labels != -100)
+    return tokenizer.decode(example.ids), labelled_runs(tokenizer, example.ids, example.has_label)
 
 
 def without_thoughts(runs):
@@ -59,7 +59,7 @@ def test_ids_are_those_of_transformers_and_labels_those_of_trl(name, monkeypatch
         if example.flaw:
             assert tools and not supports_tool_calling(tokenizer), (title, example.flaw)
             continue
-        runs = labelled_runs(tokenizer, example.ids, example.labels != -100)
+        runs = labelled_runs(tokenizer, example.ids, example.has_label)
         wanted = [
             own["content"] or own["tool_calls"][0]["function"]["name"]
             for own in map(messages.__getitem__, stored.answers)

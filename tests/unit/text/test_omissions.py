@@ -27,9 +27,9 @@ def example(name, messages, **options):
 
 
 def trained(name, messages, **options):
-    ids, labels, flaw = example(name, messages, **options)
+    ids, has_label, flaw = example(name, messages, **options)
     assert flaw is None
-    return stock(name)[0].decode(ids), labelled_runs(stock(name)[0], ids, labels != -100)
+    return stock(name)[0].decode(ids), labelled_runs(stock(name)[0], ids, has_label)
 
 
 def rendered(name, messages, **options):
