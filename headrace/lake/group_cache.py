@@ -56,6 +56,7 @@ class GroupCache(Generic[Value]):
         self._requests: deque[tuple[Hashable, int]] = deque(maxlen=2)  # the latest (client, visit) pairs
         self._active_visits = (0, -1)  # of the slowest and the fastest active client; the latter -1 until one asks
         self._arrivals: deque[tuple[int, float]] = deque(maxlen=8)  # the latest new visits, each with its time
+        self._visited: set[GroupKey] = set()  # the groups that a window has needed since they were last evicted
         self._is_throttled = self._has_warned = False
         self._counts: Counter[str] = Counter()
         self.keeps_all = False  # whether no group is expected to be evicted
@@ -105,8 +106,8 @@ class GroupCache(Generic[Value]):
         """Return the cache's counters.
 
         `loaded_bytes`, `held_bytes` and `peak_bytes` are the bytes loaded so far, cached at present and cached at the
-        most. `needed_bytes` (of the windows visited) and `missed_bytes` (of the loads) go by the footers' sizes.
-        `waited_ms` sums the clients' waits, and `reading` is the number of groups being loaded.
+        most. `needed_bytes` are those of the windows visited, by the footers' sizes, and `missed_bytes` the part that
+        no earlier window had left here. `waited_ms` sums the clients' waits, and `reading` counts the loads under way.
         """
         with self._lock:
             reading = len(self._groups) - len(self._next_visit)
@@ -132,7 +133,8 @@ class GroupCache(Generic[Value]):
         self._active_visits = (slowest, fastest)
         furthest = self._arrivals[-1][0] if self._arrivals else -1
         if fastest > furthest:
-            self._counts["needed_bytes"] += sum(map(self._window_bytes, range(max(slowest, furthest + 1), fastest + 1)))
+            for new_visit in range(max(slowest, furthest + 1), fastest + 1):
+                self._count_need(new_visit)
             self._arrivals.append((fastest, time.monotonic()))
         for key, next_visit in list(self._next_visit.items()):
             if went_back or next_visit < slowest:
@@ -140,6 +142,13 @@ class GroupCache(Generic[Value]):
         if first_time:
             self.keeps_all = self._share_fits()
         self._start_read_ahead(first_time=first_time)
+
+    def _count_need(self, visit: int) -> None:
+        """A group that was read ahead counts as missed only now, so that no more is missed than was needed."""
+        keys = set(filter(self._owns, self._access_order.groups(visit)))
+        self._counts["needed_bytes"] += sum(map(self._footer_bytes, keys))
+        self._counts["missed_bytes"] += sum(map(self._footer_bytes, keys - self._visited))
+        self._visited |= keys
 
     def _start_read_ahead(self, *, first_time: bool) -> None:
         """Start loading the owned groups of the present and the next visits, until they would exceed the limit."""
@@ -200,6 +209,7 @@ class GroupCache(Generic[Value]):
     def _evict(self, key: GroupKey) -> None:
         self._unschedule(key)
         del self._groups[key]
+        self._visited.discard(key)
         self._counts["held_bytes"] -= self._sizes[key]
 
     def _load_and_keep(self, key: GroupKey) -> Value:
@@ -214,7 +224,7 @@ class GroupCache(Generic[Value]):
         with self._lock:
             self._sizes[key] = size
             self._schedule(key, self._active_visits[0])
-            self._counts.update(loaded_bytes=size, held_bytes=size, missed_bytes=self._footer_bytes(key))
+            self._counts.update(loaded_bytes=size, held_bytes=size)
             while self._counts["held_bytes"] > self._limit_bytes or len(self._next_visit) > self._most_groups:
                 self.keeps_all = False
                 self._evict(next(iter(self._by_next_visit[max(self._by_next_visit)])))

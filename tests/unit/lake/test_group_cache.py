@@ -83,3 +83,13 @@ def test_a_failed_read_is_raised_and_then_tried_again():
     with pytest.raises(OSError, match="down"):
         cache.get([(0, 0)], visit=0)
     assert cache.get([(0, 0)], visit=0) == ["rows"]
+
+
+def test_what_is_read_ahead_is_not_missed_before_it_is_needed():
+    access_order = AccessOrder([make_batcher([10] * 20, window_rows=50)])
+    cache = GroupCache(access_order, lambda key: (key, 1000), limit_bytes=40_000, threads=1, read_ahead="auto")
+    cache.get([key for visit in range(4) for key in access_order.groups(visit)], visit=0)
+    assert cache.counts().items() >= {"loaded_bytes": 20_000, "needed_bytes": 5_000, "missed_bytes": 5_000}.items()
+    for visit in range(1, 8):
+        cache.get(access_order.groups(visit), visit=visit)
+    assert cache.counts().items() >= {"needed_bytes": 40_000, "missed_bytes": 20_000}.items()
