@@ -5,12 +5,13 @@ import os
 import re
 import time
 import uuid
-import zlib
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
+import pyarrow as pa
 from filelock import FileLock
+from zlib_ng import zlib_ng
 
 log = logging.getLogger("headrace")
 
@@ -41,13 +42,17 @@ class DiskCache:
     def _path(self, key: str) -> Path:
         return self.folder / f"{sha256(key.encode(errors='surrogatepass')).hexdigest()}.entry"
 
+    def has(self, key: str) -> bool:
+        return bool(self._limit_bytes) and os.access(self._path(key), os.F_OK)
+
     def get(self, key: str) -> memoryview | None:
         """Return an entry and mark it as used, or return None on a miss. A damaged entry is deleted."""
         if not self._limit_bytes:
             return None
         path = self._path(key)
         with suppress(OSError):
-            entry = memoryview(path.read_bytes())
+            with pa.OSFile(os.fsencode(path)) as file:  # unlike Python, Arrow reuses the memory of large reads
+                entry = memoryview(file.read_buffer()).cast("B")
             with suppress(OSError):
                 os.utime(path, (time.time(),) * 2)
             content = entry[:-_CHECKSUM_BYTES]
@@ -143,4 +148,4 @@ class DiskCache:
 
 
 def _checksum(content: bytes | memoryview) -> bytes:
-    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)
+    return zlib_ng.crc32(content).to_bytes(_CHECKSUM_BYTES)

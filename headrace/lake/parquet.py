@@ -1,6 +1,5 @@
 """Reads the footer and the column chunks of one version of one parquet file."""
 
-import io
 import json
 import os
 import threading
@@ -17,6 +16,7 @@ import pyarrow.parquet as pq
 from headrace.errors import HeadraceError, cure_for, first_line
 from headrace.lake.column_mapping import ColumnMapping, renamed_batch, renamed_schema
 from headrace.lake.listing import DATA_NAME, DataFile
+from headrace.lake.remote_file import RemoteFile
 from headrace.lake.schema import find_field, has_dictionary, leaf_paths, plain_type, select
 from headrace.lake.storage import Stat, Storage
 from headrace.lake.writing import CHECKSUM_BYTES
@@ -36,34 +36,7 @@ class NotParquet(Exception):
     """The file is not parquet, and neither its name nor its first bytes say that it should be."""
 
 
-class _RemoteFile(io.RawIOBase):
-    """A remote file as Arrow sees it. Each read is one byte range, from the disk cache or from storage."""
-
-    def __init__(self, file: "ParquetFile") -> None:
-        self._file, self._position = file, 0
-        self.fetched: dict[str, bytes] = {}  # the ranges that came from storage, by cache key
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def read_buffer(self, count: int) -> pa.Buffer:
-        file, start = self._file, self._position
-        self._position = end = min(start + count, file.size)
-        key = f"{file.identity} {start}-{end}"
-        content = file.storage.cache.get(key)
-        if content is None and end > start:
-            content = self.fetched[key] = file.storage.read(file.url, start, end)  # type: ignore[assignment]
-        return pa.py_buffer(content or b"")
-
-    def read(self, size: int = -1) -> bytes:
-        return self.read_buffer(size).to_pybytes()
-
-
-class _NoContent(_RemoteFile):
+class _NoContent(RemoteFile):
     """A file of the right size, of which nothing can be read. See `ParquetFile.check`."""
 
     def read_buffer(self, count: int) -> NoReturn:
@@ -123,7 +96,7 @@ class ParquetFile:
         A failed read is reported as a changed file if the file has changed, and otherwise as an unreadable one.
         """
         try:
-            with _RemoteFile(self) if self.remote else pa.OSFile(os.fsencode(self.url)) as file:
+            with self._as(RemoteFile) if self.remote else pa.OSFile(os.fsencode(self.url)) as file:
                 yield file
         except MemoryError:
             raise
@@ -134,11 +107,13 @@ class ParquetFile:
             if "range" in str(error).lower():  # the object has shrunk
                 self._check_unchanged()
             raise
-        if not self.remote or file.fetched:
+        if not self.remote or file.may_have_changed:
             self._check_unchanged()
-        if self.remote and self.version:
-            for key, content in file.fetched.items():
-                self.storage.cache.put(key, content)
+        if self.remote:
+            file.keep_fetched()
+
+    def _as(self, kind: type[RemoteFile]) -> RemoteFile:
+        return kind(self.storage, self.url, Stat(self.size, self.version), self.identity)
 
     def _unreadable(self, error: Exception) -> HeadraceError:
         reason, way_out = first_line(error).rstrip("."), cure_for(error)
@@ -206,7 +181,7 @@ class ParquetFile:
             return
         groups = np.flatnonzero(self.group_rows).tolist()
         try:  # the reader keeps its error, so a name for it here would make a cycle through C++
-            list(self._reader(_NoContent(self), pre_buffer=True).iter_batches(1, groups, leaves, use_threads=False))
+            list(self._reader(self._as(_NoContent), pre_buffer=True).iter_batches(1, groups, leaves, use_threads=False))
         except (OSError, ValueError, pa.ArrowException) as error:
             if _READ_BEGUN not in str(error):
                 raise self._unreadable(error) from None
@@ -255,6 +230,8 @@ class ParquetFile:
         if stored:
             self.check(field.name for field in stored)
             with self._open_file() as file:
+                if self.remote:
+                    file.expect(map(_byte_range, self.chunks(group, [field.name for field in stored])))
                 if keep_dictionaries:
                     columns |= self._read_dictionaries(file, group, stored)
                 if rest := [field for field in stored if field.name not in columns]:
@@ -292,6 +269,11 @@ class ParquetFile:
                 if has_dictionary(values.type) and plain_type(values.type) == field.type:
                     columns[field.name] = values
         return columns
+
+
+def _byte_range(chunk: pq.ColumnChunkMetaData) -> range:
+    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+    return range(start, start + chunk.total_compressed_size)
 
 
 def _is_all_in_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:

@@ -152,6 +152,10 @@ class Storage:
 
         return self.call(url, cat)
 
+    def read_range(self, url: str, start: int, end: int) -> tuple[memoryview, Stat | None]:
+        """Return a part of a file, and the size and version that the file had, if the storage's answer tells them."""
+        return memoryview(self.read(url, start, end)), None
+
     def write(self, url: str, content: bytes | memoryview) -> None:
         """Write a file atomically: readers see the old content or all of the new."""
 
