@@ -26,6 +26,7 @@ from headrace.lake import clients, file_stats, hub
 from headrace.lake.clients import OBJECT_STORES, is_denial, is_mistake
 from headrace.lake.disk_cache import DiskCache
 from headrace.lake.file_stats import Stat, stat_from_info
+from headrace.lake.s3 import ranges
 from headrace.urls import redact_url, scheme
 
 log = logging.getLogger("headrace")
@@ -154,6 +155,8 @@ class Storage:
 
     def read_range(self, url: str, start: int, end: int) -> tuple[memoryview, Stat | None]:
         """Return a part of a file, and the size and version that the file had, if the storage's answer tells them."""
+        if scheme(url) == "s3":
+            return self.call(url, partial(ranges.read, start=start, end=end))
         return memoryview(self.read(url, start, end)), None
 
     def write(self, url: str, content: bytes | memoryview) -> None:

@@ -28,10 +28,11 @@ from headrace.background import in_background, unless_closed
 from headrace.batching.split import Split
 from headrace.batching.store_client import StoreClient
 from headrace.errors import HeadraceError
+from headrace.handles import memory_file, not_inherited
 from headrace.lake.group_cache import GroupCache
 from headrace.lake.index import from_bytes, to_bytes
 from headrace.local import launcher
-from headrace.local.channel import Channel, memory_file, not_inherited
+from headrace.local.channel import Channel
 from headrace.local.row_cache import RowCache, StoreOptions
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.samples.rows import Fetch, Needed, Part, with_hints

@@ -25,7 +25,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.batching.values import pickled
-from headrace.local.channel import memory_file
+from headrace.handles import memory_file
 
 _SMALLEST_BYTES = 2**17  # of an array that gets a block of its own
 _LARGEST_PICKLED_BYTES = 2**14  # smaller arrays cost less in the message itself

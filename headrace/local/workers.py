@@ -25,7 +25,8 @@ from headrace.background import Pool, in_background
 from headrace.batching.crash_isolation import check_retries
 from headrace.batching.engine import Work
 from headrace.errors import HeadraceError
-from headrace.local.channel import Channel, not_inherited
+from headrace.handles import not_inherited
+from headrace.local.channel import Channel
 from headrace.local.row_store import HostGone
 from headrace.local.shared_arrays import Borrower, Lender, Packed
 from headrace.samples import buffers, stage_clock

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from headrace import handles
 from headrace.errors import HeadraceError
-from headrace.local import channel, launcher, machine
+from headrace.local import launcher, machine
 from tests.support.tables import photos
 
 ONE_TASK = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1"
@@ -133,5 +134,5 @@ def test_a_private_ray_is_told_of_limits_that_it_would_miss(monkeypatch):
 
 def test_a_memory_file_needs_no_memfd_create_in_os(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    with channel.memory_file("test") as file:
+    with handles.memory_file("test") as file:
         assert (file.write(b"abc"), os.get_inheritable(file.fileno())) == (3, False)
