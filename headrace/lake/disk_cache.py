@@ -3,9 +3,11 @@
 import logging
 import os
 import re
+import threading
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -18,6 +20,18 @@ log = logging.getLogger("headrace")
 _CACHE_FILE = re.compile(r"([0-9a-f]{64})\.(entry|(\w+\.)?draft)")
 _CHECKSUM_BYTES = 4
 _RECOUNT_SECONDS = 60
+_LOCK_SECONDS = 30
+
+_queue = threading.Lock()  # see `DiskCache._locked`
+
+
+def _renew_queue() -> None:
+    """A forked child lacks the thread that may have held it."""
+    global _queue
+    _queue = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_queue)
 
 
 class DiskCache:
@@ -66,26 +80,45 @@ class DiskCache:
         size = len(content) + _CHECKSUM_BYTES
         if size > self._limit_bytes:
             return
-        path, checksum = self._path(key), _checksum(content)
+        path = self._path(key)
         draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             try:
-                with FileLock(self.folder / "lock").acquire(timeout=30, poll_interval=0.001):
-                    if path.exists() or not self._reserve(size):
-                        return
-                    draft.touch(0o600)  # the folder may have been there, with any mode
-                    os.truncate(draft, size)  # so that a recount sees its whole size while it is being written
+                if not self._claim(path, draft, size):
+                    return
                 with draft.open("r+b") as file:
-                    file.writelines([content, checksum])
+                    file.writelines([content, _checksum(content)])
                 os.utime(draft, (time.time(),) * 2)  # the file system's own clock lags by a tick
                 draft.replace(path)
-            finally:
+            except BaseException:
                 draft.unlink(missing_ok=True)
+                raise
         except OSError as error:
             if not self._warned:
                 log.warning(f"Cannot write to cache.dir={self._parent} ({error}); going on without it.")
             self._warned = True
+
+    def _claim(self, path: Path, draft: Path, size: int) -> bool:
+        """Create an entry's draft at its full size, so that a recount sees that. Return whether it was created."""
+        with self._locked():
+            if path.exists() or not self._reserve(size):
+                return False
+            with open(draft, "wb", buffering=0, opener=_open_private) as file:
+                file.truncate(size)
+        return True
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Hold the folder's lock. A file lock can only be polled, so this process's threads queue for it asleep."""
+        if not (queue := _queue).acquire(timeout=_LOCK_SECONDS):
+            raise TimeoutError(f"{self.folder / 'lock'} stays locked")
+        try:
+            if not (folder := self.folder).is_dir():
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(folder / "lock").acquire(timeout=_LOCK_SECONDS, poll_interval=0.001):
+                yield
+        finally:
+            queue.release()
 
     def entries(self) -> list[tuple[Path, os.stat_result]]:
         """Each entry and draft. Its time of change is that of its last use."""
@@ -102,7 +135,7 @@ class DiskCache:
         """Delete the entries that have not been used since then, and return their bytes. A job may be running."""
         if not self.folder.is_dir():
             return 0
-        with FileLock(self.folder / "lock").acquire(timeout=30):
+        with self._locked():
             old = [(path, stat) for path, stat in self.entries() if stat.st_mtime < unused_since]
             for path, _ in old:
                 path.unlink(missing_ok=True)
@@ -114,17 +147,15 @@ class DiskCache:
 
         The tally grows before the write, so a killed writer leaves it too high until the next recount.
         """
-        tally = self.folder / "used-bytes"
-        try:
-            used = int(tally.read_text())
-        except (FileNotFoundError, ValueError):
-            used = self._make_room(size)
-        if used + size > self._limit_bytes and time.time() > self._full_at + _RECOUNT_SECONDS:
-            used = self._make_room(size)
-        fits = used + size <= self._limit_bytes
-        tally.touch()
-        with tally.open("r+") as file:  # ext4 would flush a file that was truncated, which takes milliseconds
-            file.write(f"{used + size if fits else used:<20}")
+        with open(self.folder / "used-bytes", "r+b", buffering=0, opener=_open_private) as tally:
+            try:
+                used = int(tally.read(64))
+            except ValueError:
+                used = self._make_room(size)
+            if used + size > self._limit_bytes and time.time() > self._full_at + _RECOUNT_SECONDS:
+                used = self._make_room(size)
+            fits = used + size <= self._limit_bytes
+            os.pwrite(tally.fileno(), f"{used + size if fits else used:<20}".encode(), 0)
         return fits
 
     def _make_room(self, size: int) -> int:
@@ -145,6 +176,14 @@ class DiskCache:
         if used + size > self._limit_bytes:
             self._full_at = time.time()
         return used
+
+
+def _open_private(path: str, _: int) -> int:
+    """Open a file to read and write, and create it if it is missing. The folder may have been there, with any mode.
+
+    It is never truncated, since ext4 would then flush it on closing, which takes milliseconds.
+    """
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def _checksum(content: bytes | memoryview) -> bytes:

@@ -1,6 +1,7 @@
 import os
+import signal
 import uuid
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
 from headrace.lake.disk_cache import DiskCache
@@ -75,3 +76,35 @@ def test_entries_are_private_even_in_a_folder_that_is_not(tmp_path):
     cache.folder.mkdir(0o777)
     fill(cache, "a", 1)
     assert [stat.st_mode & 0o077 for _, stat in cache.entries()] == [0]
+
+
+def test_threads_wait_for_each_other_without_polling_the_file_lock(tmp_path, monkeypatch):
+    cache, polls = DiskCache(tmp_path, 50_000), []
+    monkeypatch.setattr("time.sleep", polls.append)
+    with ThreadPoolExecutor(8) as pool:
+        kept = list(pool.map(fill, [cache] * 8, "abcdefgh", [20] * 8))
+    assert sum(map(len, kept)) == 50 and used(cache) == 50_000
+    assert not polls
+
+
+def test_a_child_that_is_forked_during_a_write_can_write_once_that_has_ended(tmp_path):
+    cache, (wait, go) = DiskCache(tmp_path, 10_000), os.pipe()
+    with cache._locked():
+        if not (child := os.fork()):
+            try:
+                os.read(wait, 1)
+                cache.put("key", b"content")
+            finally:
+                os._exit(0)
+    os.write(go, b"!")
+    os.waitpid(child, 0)
+    assert cache.get("key") == b"content"
+
+
+def test_a_writer_that_is_killed_with_the_lock_holds_up_nobody(tmp_path):
+    cache = DiskCache(tmp_path, 10_000)
+    if not (child := os.fork()):
+        with cache._locked():
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
+    assert fill(cache, "a", 20) == list(range(10))
