@@ -5,6 +5,7 @@ from headrace.config.pipeline_settings import Loader
 from headrace.samples.base import Cost
 
 _ON_RAY = Cost(seconds=0.5, bytes=48 * 2**20)  # enough to hide Ray's overhead
+_READ_GROUPS = 512  # a ticket waits for each of its row groups, so it spans about so many, or else one window
 _HEADER_BYTES = 2**11
 _UNKNOWN_BYTES = 2**23  # allowed for a block whose task cannot tell the size of its samples
 
@@ -28,6 +29,7 @@ def steps(split: Split, loader: Loader, *, world_size: int, actors: int, room: i
         target.seconds / (split.cost.seconds * rows),
         target.bytes / (split.cost.bytes * rows),
         split.batcher.steps_per_epoch * world_size / actors,
+        max(1 / order.num_windows, _READ_GROUPS / len(order.group_bytes)) * split.batcher.steps_per_epoch,
     ]
     if (table_bytes := order.group_bytes.sum()) > room:
         spare_rows = order.num_samples * (room - order.largest_window_bytes) / table_bytes

@@ -8,7 +8,7 @@ import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, wait
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Generic, Literal, TypeVar
 
 from headrace import forks
@@ -21,6 +21,7 @@ log = logging.getLogger("headrace")
 Value = TypeVar("Value")
 _AHEAD_SECONDS = 5
 _MOST_AHEAD_SHARE = 0.2  # of the limit, since what is read ahead pushes out what the next epoch would have found
+_MOST_AHEAD_GROUPS = 2**14  # however tiny, since each takes a future
 _COUNTS = ("loaded_bytes", "held_bytes", "peak_bytes", "needed_bytes", "missed_bytes", "waited_ms")
 
 
@@ -161,7 +162,7 @@ class GroupCache(Generic[Value]):
             windows = self._access_order.visits_per_epoch if first_time and self.keeps_all else self._windows_at_pace()
         room, visits = self._limit_bytes, range(slowest, fastest + 1 + windows)
         owned = (key for visit in visits for key in self._access_order.groups(visit) if self._owns(key))
-        for key in islice(dict.fromkeys(owned), self._most_groups):
+        for key in islice(dict.fromkeys(islice(owned, _MOST_AHEAD_GROUPS)), self._most_groups):
             room -= self._sizes.get(key) or self._footer_bytes(key)
             if room < 0:
                 return
@@ -179,10 +180,9 @@ class GroupCache(Generic[Value]):
 
     def _share_fits(self) -> bool:
         """Return whether all owned groups fit in half the limit, since footers understate values that repeat."""
-        owned_bytes = 0
-        for split, order in enumerate(self._access_order.orders):
-            owned_bytes += sum(size for n, size in enumerate(order.group_bytes.tolist()) if self._owns((split, n)))
-        return 2 * owned_bytes <= self._limit_bytes
+        tables = enumerate(order.group_bytes.tolist() for order in self._access_order.orders)
+        owned = (size for split, sizes in tables for n, size in enumerate(sizes) if self._owns((split, n)))
+        return all(2 * total <= self._limit_bytes for total in accumulate(owned))
 
     def _window_bytes(self, visit: int) -> int:
         return sum(map(self._footer_bytes, filter(self._owns, self._access_order.groups(visit))))
