@@ -21,6 +21,7 @@ class Footers:
     def __init__(self, label: str | None) -> None:
         self._label, self._lock = label, threading.Lock()
         self.schemas: dict[ParquetFile, pa.Schema] = {}  # one object for all files that agree
+        self.num_groups: dict[ParquetFile, int] = {}
         self._distinct: dict[bytes, pa.Schema] = {}
         self._has_rows: dict[ParquetFile, bool] = {}
         self._class_names: dict[tuple[str, ...], str] = {}  # with a file that has them
@@ -38,6 +39,7 @@ class Footers:
         key, names = file.schema.remove_metadata().serialize().to_pybytes(), _class_names(file.schema, self._label)
         with self._lock:
             self.schemas[file], self._has_rows[file] = self._distinct.setdefault(key, file.schema), has_rows
+            self.num_groups[file] = len(file.group_rows)
             if names is not None and has_rows:
                 self._class_names[names] = file.url
             self._held_bytes += file.footer_bytes
@@ -92,8 +94,7 @@ class Footers:
         }
         for file, schema in self.schemas.items():
             for name in integers[id(schema)]:
-                groups = range(file.open().metadata.num_row_groups)
-                statistics = [file.statistics(group, name) for group in groups]
+                statistics = list(file.open().statistics(name))
                 if any(stats and stats.has_min_max and max(-stats.min, stats.max) > 2**53 for stats in statistics):
                     other = next(f for f, own in self.schemas.items() if _has_type(own, name, pa.types.is_floating))
                     raise HeadraceError(

@@ -1,11 +1,12 @@
 """The frozen description of a table that a run reads: its files, row groups and kept rows."""
 
-import io
 import json
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,18 +30,6 @@ GROUPS = pa.schema(
         "mask": pa.large_binary(),  # a bit for each stored row; null when all are kept
     }
 )
-
-
-def to_bytes(table: pa.Table) -> bytes:
-    """Serialise a table as an Arrow IPC stream, which `from_bytes` reads back."""
-    sink = io.BytesIO()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
-
-
-def from_bytes(content: bytes | memoryview) -> pa.Table:
-    return pa.ipc.open_stream(content).read_all()
 
 
 def without_secrets(files: Iterable[DataFile]) -> list[DataFile]:
@@ -104,6 +93,15 @@ class Index:
     def tables(self) -> list["Index"]:
         """The index of each source, or just this one."""
         return list(self.sources.values()) or [self]
+
+    @cached_property
+    def _first_groups(self) -> list[int]:
+        return [0, *accumulate(table.groups.num_rows for table in self.tables)]
+
+    def place_of(self, group: int) -> tuple[int, int]:
+        """Return the offset of a row group's table in `tables`, and the group's number in that table."""
+        table = bisect_right(self._first_groups, group) - 1
+        return table, group - self._first_groups[table]
 
     @property
     def weights(self) -> np.ndarray | None:
@@ -197,6 +195,10 @@ class Index:
 
     def fingerprint(self) -> str:
         """Hash the files' versions and the rows and columns taken from them. The table's root is left out."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         if self.sources:
             return sha256(
                 repr([(name, index.fingerprint()) for name, index in self.sources.items()]).encode()

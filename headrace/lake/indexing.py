@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, starmap
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
 from headrace.lake import file_order
@@ -17,13 +17,14 @@ from headrace.lake.index import GROUPS, Index, Weighting
 from headrace.lake.labels import Label, matcher, read_labels, with_class_names
 from headrace.lake.listing import NOT_IN_VERSION, NOT_PARQUET, DataFile, Listing, Listings
 from headrace.lake.parquet import NotParquet, ParquetFile
-from headrace.lake.scan import FileScan
+from headrace.lake.scan import FileScan, bundles, scan_bundle
+from headrace.lake.scanned import Scanned, joined
 from headrace.lake.schema import expand_patterns, find_field
 from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
 from headrace.lake.threads import in_parallel
 from headrace.lake.weights import with_weights
-from headrace.order.mixing import GroupCounts
+from headrace.order.group_counts import GroupCounts
 
 _NO_ROWS = np.empty(0, np.int64)
 
@@ -68,26 +69,25 @@ def index_table(storage: Storage, selection: Selection, listings: Listings | Non
     partitions = {key: values.take(list(files)) for key, values in listing.partitions.items() if key in schema.names}
     defaults = _defaults_in_use(listing, {file.url: footers.schemas[file] for file in files.values()}, schema)
 
-    def scan(place: int, file: ParquetFile) -> pa.Table:
+    def scan_of(place: int, file: ParquetFile) -> FileScan:
         constants = {key: values[place] for key, values in partitions.items()}
         constants |= {name: values[place] for name, values in defaults.items() if values[place].is_valid}
         left_out = [listing.log.deleted_rows.get(file.url, _NO_ROWS), selection.without.get(file.path, _NO_ROWS)]
-        with closing(file):
-            name = listing.origin(file.path)[1]
-            return FileScan(file, selection, schema, name, constants, np.sort(np.concatenate(left_out))).result()
+        name = listing.origin(file.path)[1]
+        return FileScan(file, selection, schema, name, constants, np.sort(np.concatenate(left_out)))
 
-    scans = in_parallel(threads, lambda pair: scan(*pair), enumerate(files.values()))
-    stored = pa.concat_tables(scans).append_column("file", [np.repeat(np.arange(len(scans)), list(map(len, scans)))])
-    groups = stored if stored["rows"].to_numpy().all() else stored.filter(pc.greater(stored["rows"], 0))
-    found_rows = int(stored["stored_rows"].to_numpy().sum())
-    if not groups.num_rows:
-        raise HeadraceError(_no_rows_message(selection, found_rows))
+    def pieces(bundle: list[FileScan]) -> int:
+        return sum(max(1, footers.num_groups[scan.file]) for scan in bundle)
+
+    scan = joined(in_parallel(threads, scan_bundle, bundles(starmap(scan_of, enumerate(files.values()))), pieces))
+    if not scan.groups.num_rows:
+        raise HeadraceError(_no_rows_message(selection, scan.found_rows))
 
     indexed = [listing.files[number] for number in files]
-    labels, label_counts = _count_labels(groups, selection)
+    labels, label_counts = _labels(scan, selection), scan.label_counts
+    groups = scan.groups.append_column("file", [np.repeat(np.arange(len(files)), scan.groups_by_file)])
     groups = groups.append_column("stratum", [_strata(groups, indexed, len(labels), label_counts)])
-    with_nulls = set(pc.list_flatten(groups["with_nulls"]).unique().to_pylist())
-    with_nulls.discard(selection.weight)  # `with_weights` refuses any among the kept rows
+    with_nulls = scan.with_nulls - {selection.weight}  # `with_weights` refuses any among the kept rows
     schema = pa.schema([field.with_nullable(field.name in with_nulls) for field in schema])
     balanced = selection.label if selection.balance else None
     weighting = Weighting(selection.weight, balanced, selection.classes, selection.minus_one_is_null)
@@ -100,7 +100,7 @@ def index_table(storage: Storage, selection: Selection, listings: Listings | Non
         schema=with_class_names(schema, selection.label, class_names) if class_names and selection.label else schema,
         share=None if selection.share_key or selection.share == (0, 1) else selection.share,
         weighting=weighting if weighting.column or weighting.label else None,
-        found_rows=found_rows,
+        found_rows=scan.found_rows,
         pruned_files=len(listing.files) - len(unpruned),
         other_files=sorted(file.path for number, file in enumerate(listing.files) if number not in files),
         table_version=listing.log.number,
@@ -114,7 +114,11 @@ def with_labels(
 ) -> IndexedTable:
     """Return the table with labels that no stored column holds, given how often each occurs in each row group."""
     offsets = {label: offset for offset, label in enumerate(dict.fromkeys(label for own in counts for label in own))}
-    by_group = [(np.fromiter(map(offsets.get, own), np.int64), np.fromiter(own.values(), np.int64)) for own in counts]
+    by_group = GroupCounts.of(
+        list(map(len, counts)),
+        np.fromiter(map(offsets.get, chain.from_iterable(counts)), np.int64),
+        np.fromiter((rows for own in counts for rows in own.values()), np.int64),
+    )
     groups, place = table.index.groups, GROUPS.get_field_index("stratum")
     groups = groups.set_column(place, GROUPS.field(place), [_strata(groups, table.index.files, len(offsets), by_group)])
     labels = list(map(matcher(classes), offsets) if classes else offsets)
@@ -162,8 +166,7 @@ def _refuse_stored_keys(storage: Storage, listing: Listing, selection: Selection
 def _strata(groups: pa.Table, files: list[DataFile], num_labels: int, label_counts: GroupCounts) -> np.ndarray:
     """Return a number for each row group, which is equal where the folder and the commonest label are."""
     folders = np.unique([file.path.rpartition("/")[0] for file in files], return_inverse=True)[1]
-    commonest = [offsets[counts.argmax()] if len(counts) else 0 for offsets, counts in label_counts]
-    return folders[groups["file"].to_numpy()] * (num_labels + 1) + (commonest or 0)
+    return folders[groups["file"].to_numpy()] * (num_labels + 1) + (label_counts.commonest() if label_counts else 0)
 
 
 def _prune(listing: Listing, selection: Selection) -> list[int]:
@@ -202,17 +205,12 @@ def _no_rows_message(selection: Selection, found_rows: int) -> str:
     return f"{settings} leaves none of the {found_rows:,} rows of {selection.quoted_path}. Loosen it."
 
 
-def _count_labels(groups: pa.Table, selection: Selection) -> tuple[list[Label | None], GroupCounts]:
-    """Return the distinct labels and, for each row group, its labels' offsets in that list and their counts."""
+def _labels(scan: Scanned, selection: Selection) -> list[Label | None]:
+    """Return the label that each distinct value of the label column stands for."""
     if not selection.label:
-        return [], []
-    values = pc.list_flatten(groups["labels"])
-    distinct = values.unique()
+        return []
     try:
-        labels = read_labels(distinct, selection.classes, minus_one_is_null=selection.minus_one_is_null)
+        return read_labels(scan.labels, selection.classes, minus_one_is_null=selection.minus_one_is_null)
     except (ValueError, TypeError, OverflowError) as error:
         setting = f"{selection.required[selection.label]}={selection.label}"
         raise HeadraceError(f"{setting} does not hold classes ({error}). Name a column of integers or text.") from None
-    edges = np.cumsum(pc.list_value_length(groups["labels"]).to_numpy())[:-1]
-    offsets = np.split(pc.index_in(values, distinct).to_numpy(), edges)
-    return labels, list(zip(offsets, np.split(pc.list_flatten(groups["counts"]).to_numpy(), edges), strict=True))

@@ -3,11 +3,10 @@
 import json
 import os
 import threading
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +14,10 @@ import pyarrow.parquet as pq
 
 from headrace.errors import HeadraceError, cure_for, first_line
 from headrace.lake.column_mapping import ColumnMapping, renamed_batch, renamed_schema
+from headrace.lake.file_stats import stat_on_disk
 from headrace.lake.listing import DATA_NAME, DataFile
 from headrace.lake.remote_file import RemoteFile
-from headrace.lake.schema import find_field, has_dictionary, leaf_paths, plain_type, select
+from headrace.lake.schema import find_field, has_dictionary, leaves_by_name, needs_no_conversion, plain_type, select
 from headrace.lake.storage import Stat, Storage
 from headrace.lake.writing import CHECKSUM_BYTES
 from headrace.urls import redact_url, scheme, url_under
@@ -29,18 +29,11 @@ _TAIL_BYTES = 1024  # enough for the smallest footers; a larger guess would fetc
 _SLICE_BYTES = 256 * 2**20
 _SLICE_ROWS_WITH_BLOBS = 1024  # a footer understates blobs that repeat
 _PAGE_HEADER_BYTES = 2**14  # with statistics
-_READ_BEGUN = "the plan of the read is sound"
+_READ_BEGUN = "closed BufferReader"  # see `ParquetFile.check`
 
 
 class NotParquet(Exception):
     """The file is not parquet, and neither its name nor its first bytes say that it should be."""
-
-
-class _NoContent(RemoteFile):
-    """A file of the right size, of which nothing can be read. See `ParquetFile.check`."""
-
-    def read_buffer(self, count: int) -> NoReturn:
-        raise OSError(_READ_BEGUN)
 
 
 class ParquetFile:
@@ -62,13 +55,14 @@ class ParquetFile:
         self.footer_bytes = 0  # as stored; 0 unless the file is open
 
     def open(self) -> Self:
-        """Read the footer, once, into `metadata` and `schema`. Raises NotParquet for a file of some other kind."""
+        """Read the footer, once, into `metadata`, `schema` and `group_rows`. Raises NotParquet for another format."""
         with self._lock:
             if not self.footer_bytes:
                 with self._open_file() as file:
                     self.metadata = self._read_footer(file)
                     self.schema: pa.Schema = renamed_schema(self._reader(file).schema_arrow, self.column_mapping)
-                self._leaves, self._checked_leaves = _leaves_by_name(self.schema), set[int]()
+                self._leaves, self._checked_leaves = leaves_by_name(self.schema), set[int]()
+                self.group_rows = [self.metadata.row_group(n).num_rows for n in range(self.metadata.num_row_groups)]
                 self.footer_bytes = self.metadata.serialized_size
         return self
 
@@ -76,10 +70,13 @@ class ParquetFile:
         """Let go of the footer, which for a wide table takes megabytes. `open` reads it again."""
         with self._lock:
             if self.footer_bytes:
-                del self.metadata, self.schema, self._leaves
+                del self.metadata, self.schema, self.group_rows, self._leaves
+                vars(self).pop("_checksum_bytes", None)
                 self.footer_bytes = 0
 
     def _check_unchanged(self) -> None:
+        if not self.remote and stat_on_disk(self.url) == (self.size, self.version):
+            return
         try:
             change = None if self.storage.is_unchanged(self.url, Stat(self.size, self.version)) else "rewritten"
         except FileNotFoundError:
@@ -96,7 +93,7 @@ class ParquetFile:
         A failed read is reported as a changed file if the file has changed, and otherwise as an unreadable one.
         """
         try:
-            with self._as(RemoteFile) if self.remote else pa.OSFile(os.fsencode(self.url)) as file:
+            with self._remote_file() if self.remote else pa.OSFile(os.fsencode(self.url)) as file:
                 yield file
         except MemoryError:
             raise
@@ -112,8 +109,8 @@ class ParquetFile:
         if self.remote:
             file.keep_fetched()
 
-    def _as(self, kind: type[RemoteFile]) -> RemoteFile:
-        return kind(self.storage, self.url, Stat(self.size, self.version), self.identity)
+    def _remote_file(self) -> RemoteFile:
+        return RemoteFile(self.storage, self.url, Stat(self.size, self.version), self.identity)
 
     def _unreadable(self, error: Exception) -> HeadraceError:
         reason, way_out = first_line(error).rstrip("."), cure_for(error)
@@ -135,7 +132,10 @@ class ParquetFile:
         length = int.from_bytes(tail[-8:-4], "little") + 8  # the footer, its 4-byte length and the magic number
         if tail.endswith(_MAGIC) and length <= size:
             file.seek(size - length)
-            return pq.read_metadata(pa.BufferReader(file.read(max(0, length - len(tail))) + tail))
+            reader = pq.ParquetReader()  # `pq.read_metadata` costs Python for each of the file's columns
+            reader.open(pa.BufferReader(file.read(max(0, length - len(tail))) + tail), arrow_extensions_enabled=True)
+            _ = reader.column_paths  # raises for a name that is not UTF-8
+            return reader.metadata
         file.seek(0)
         if (head := file.read(4)) == b"PARE":
             raise OSError("it is encrypted")
@@ -161,11 +161,6 @@ class ParquetFile:
         )
         return reader
 
-    @property
-    def group_rows(self) -> list[int]:
-        """The number of rows in each row group."""
-        return [self.metadata.row_group(group).num_rows for group in range(self.metadata.num_row_groups)]
-
     def leaves(self, *names: str) -> list[int]:
         """Return the ascending numbers of the column chunks that store these columns, if the file has them."""
         return sorted({leaf for name in names for leaf in self._leaves.get(name, ())})
@@ -174,44 +169,51 @@ class ParquetFile:
         """Raise if the footer's entry for a chunk of these columns is damaged or encrypted.
 
         pyarrow 27 would abort the process on a look at such an entry. But it raises while it plans a read of them all,
-        so this plans one, and lets it fail at the first byte.
+        so this plans one, from a source of the right size that has been closed, and lets it fail at the first byte.
         """
         leaves = [leaf for leaf in self.leaves(*names) if leaf not in self._checked_leaves]
         if not leaves:
             return
-        groups = np.flatnonzero(self.group_rows).tolist()
-        try:  # the reader keeps its error, so a name for it here would make a cycle through C++
-            list(self._reader(self._as(_NoContent), pre_buffer=True).iter_batches(1, groups, leaves, use_threads=False))
+        groups = [group for group, rows in enumerate(self.group_rows) if rows]
+        try:
+            with pa.BufferReader(pa.foreign_buffer(0, self.size)) as nothing:
+                reader = self._reader(nothing, pre_buffer=True)
+            list(reader.iter_batches(1, groups, leaves, use_threads=False))
         except (OSError, ValueError, pa.ArrowException) as error:
             if _READ_BEGUN not in str(error):
                 raise self._unreadable(error) from None
         self._checked_leaves.update(leaves)
 
-    def chunks(self, group: int, names: Sequence[str]) -> list[pq.ColumnChunkMetaData]:
-        """Return the metadata of the chunks that store these columns in a row group with rows, in the file's order."""
+    def chunks(self, groups: Iterable[int], names: Sequence[str]) -> Iterator[list[pq.ColumnChunkMetaData]]:
+        """Yield the metadata of these columns' chunks, in the file's order, for each of some row groups with rows."""
         self.check(names)
-        row_group, chunks = self.metadata.row_group(group), []
         stored = pq.ParquetSchema(self.metadata)  # `metadata.schema` makes a cycle, which would outlive `close`
-        for leaf in self.leaves(*names):
-            chunks.append(row_group.column(leaf))
-            if chunks[-1].physical_type != stored.column(leaf).physical_type:  # `statistics` would abort
+        leaves = self.leaves(*names)
+        types = [stored.column(leaf).physical_type for leaf in leaves]
+        for group in groups:
+            chunks = list(map(self.metadata.row_group(group).column, leaves))
+            if [chunk.physical_type for chunk in chunks] != types:  # `statistics` would abort
                 raise self._unreadable(OSError("its footer gives a column two types, so it is damaged"))
-        return chunks
+            yield chunks
 
-    def statistics(self, group: int, name: str) -> pq.Statistics | None:
-        """Return the statistics of a column that one chunk stores, if the row group has any."""
-        return self.chunks(group, [name])[0].statistics if self.metadata.row_group(group).num_rows else None
+    def statistics(self, name: str) -> Iterator[pq.Statistics | None]:
+        """Yield each row group's statistics, if it has any, of a column that one chunk stores."""
+        each = self.chunks([group for group, rows in enumerate(self.group_rows) if rows], [name])
+        return (next(each)[0].statistics if rows else None for rows in self.group_rows)
 
-    def stored_bytes(self, group: int, names: Sequence[str]) -> int:
-        """Return the uncompressed size of these columns in a row group, less any checksums that Headrace wrote."""
-        checksums = 0 if self._checksum_bytes is None else int(self._checksum_bytes[group, self.leaves(*names)].sum())
-        return sum(chunk.total_uncompressed_size for chunk in self.chunks(group, names)) - checksums
+    def stored_bytes(self, groups: list[int], names: Sequence[str]) -> list[int]:
+        """Return the uncompressed size of these columns in each row group, less any checksums that Headrace wrote."""
+        sizes = [sum(chunk.total_uncompressed_size for chunk in own) for own in self.chunks(groups, names)]
+        if not groups or self._checksum_bytes is None:
+            return sizes
+        return (sizes - self._checksum_bytes[groups][:, self.leaves(*names)].sum(axis=1)).tolist()
 
     @cached_property
     def _checksum_bytes(self) -> np.ndarray | None:
-        text = (self.metadata.metadata or {}).get(CHECKSUM_BYTES.encode())
+        if not (text := (self.metadata.metadata or {}).get(CHECKSUM_BYTES.encode())):
+            return None
         try:
-            sizes = np.array(json.loads(text or "[]"), np.int64)
+            sizes = np.array(json.loads(text), np.int64)
         except (ValueError, OverflowError) as error:
             raise self._unreadable(error) from None
         return sizes if sizes.shape == (self.metadata.num_row_groups, self.metadata.num_columns) else None
@@ -224,33 +226,52 @@ class ParquetFile:
         A constant, such as a partition key, wins over a stored column. A column that the file lacks is all null. With
         `keep_dictionaries`, text and bytes that are stored as a dictionary stay one: see `schema.expanded`.
         """
-        num_rows = self.metadata.row_group(group).num_rows
+        return self.read_groups([group], schema, constants, keep_dictionaries=keep_dictionaries)
+
+    def read_groups(
+        self,
+        groups: Sequence[int],
+        schema: pa.Schema,
+        constants: Mapping[str, pa.Scalar],
+        *,
+        keep_dictionaries: bool = False,
+    ) -> pa.Table:
+        """As `read`, for several row groups end to end. `keep_dictionaries` acts only on a single one."""
+        num_rows = sum(self.group_rows[group] for group in groups)
         stored = [f for f in schema if f.name not in constants and find_field(self.schema, f.name)]
         columns = {name: pa.repeat(constants[name], num_rows) for name in schema.names if name in constants}
-        if stored:
-            self.check(field.name for field in stored)
+        if names := [field.name for field in stored]:
+            self.check(names)
             with self._open_file() as file:
                 if self.remote:
-                    file.expect(map(_byte_range, self.chunks(group, [field.name for field in stored])))
-                if keep_dictionaries:
-                    columns |= self._read_dictionaries(file, group, stored)
+                    file.expect(_byte_range(chunk) for own in self.chunks(groups, names) for chunk in own)
+                if keep_dictionaries and len(groups) == 1:
+                    columns |= self._read_dictionaries(file, groups[0], stored)
                 if rest := [field for field in stored if field.name not in columns]:
-                    columns |= self._read_in_slices(file, group, rest)
-                if any(len(values) != num_rows for values in columns.values()):
-                    raise OSError(f"row group {group} does not hold the {num_rows} rows that its footer declares")
+                    columns |= self._read_in_slices(file, groups, rest)
         arrays = [columns[f.name] if f.name in columns else pa.nulls(num_rows, f.type) for f in schema]
         return pa.table(arrays, names=schema.names)
 
-    def _read_in_slices(self, file: Any, group: int, fields: list[pa.Field]) -> dict[str, pa.ChunkedArray]:
-        names = [field.name for field in fields]
-        size = sum(chunk.total_uncompressed_size for chunk in self.chunks(group, names))
-        rows = max(1, self.metadata.row_group(group).num_rows * _SLICE_BYTES // max(size, _SLICE_BYTES))
-        if any("binary" in str(field.type) for field in fields):
-            rows = min(rows, _SLICE_ROWS_WITH_BLOBS)
-        reader = self._reader(file)
-        batches = reader.iter_batches(rows, [group], self.leaves(*names), use_threads=False)
-        renamed = (renamed_batch(batch, self.column_mapping) for batch in batches)
-        slices = [[select(batch, field) for field in fields] for batch in renamed]
+    def _check_rows(self, group: int, rows: int) -> None:
+        if rows != (declared := self.group_rows[group]):
+            raise OSError(f"row group {group} does not hold the {declared} rows that its footer declares")
+
+    def _read_in_slices(self, file: Any, groups: Sequence[int], fields: list[pa.Field]) -> dict[str, pa.ChunkedArray]:
+        """Arrow could read across row groups, but then one with a wrong number of rows would shift the next."""
+        names, has_blobs = [field.name for field in fields], any("binary" in str(field.type) for field in fields)
+        reader, leaves, slices = self._reader(file), self.leaves(*names), list[list[pa.Array]]()
+        is_settled = None  # whether Arrow gives the columns just as they are wanted
+        for group, chunks in zip(groups, self.chunks(groups, names), strict=True):
+            size, rows_read = sum(chunk.total_uncompressed_size for chunk in chunks), 0
+            rows = max(1, self.group_rows[group] * _SLICE_BYTES // max(size, _SLICE_BYTES))
+            rows = min(rows, _SLICE_ROWS_WITH_BLOBS) if has_blobs else rows
+            for batch in reader.iter_batches(rows, [group], leaves, use_threads=False):
+                named = renamed_batch(batch, self.column_mapping)
+                if is_settled is None:
+                    is_settled = all(needs_no_conversion(named.schema, field) for field in fields)
+                slices.append([named.column(f.name) if is_settled else select(named, f) for f in fields])
+                rows_read += batch.num_rows
+            self._check_rows(group, rows_read)
         return {f.name: pa.chunked_array([s[i] for s in slices], f.type) for i, f in enumerate(fields)}
 
     def _read_dictionaries(self, file: Any, group: int, fields: list[pa.Field]) -> dict[str, pa.ChunkedArray]:
@@ -259,7 +280,9 @@ class ParquetFile:
         for field in fields:
             if pa.types.is_primitive(field.type):
                 continue
-            chunks = [chunk for chunk in self.chunks(group, [field.name]) if chunk.physical_type == "BYTE_ARRAY"]
+            chunks = [
+                chunk for chunk in next(self.chunks([group], [field.name])) if chunk.physical_type == "BYTE_ARRAY"
+            ]
             path, stored = find_field(self.schema, field.name) or ([], field)
             is_plain = len(path) == 1 and plain_type(stored.type) == field.type and "extension" not in str(stored.type)
             if chunks and is_plain and _is_all_in_dictionary(max(chunks, key=lambda c: c.total_compressed_size)):
@@ -267,6 +290,7 @@ class ParquetFile:
                 reader = self._reader(file, dictionaries=paths)
                 values = reader.read_row_group(group, self.leaves(field.name), use_threads=False)[0]
                 if has_dictionary(values.type) and plain_type(values.type) == field.type:
+                    self._check_rows(group, len(values))
                     columns[field.name] = values
         return columns
 
@@ -282,16 +306,3 @@ def _is_all_in_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
         return False
     data_bytes = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
     return data_bytes <= 4 * chunk.num_values + _PAGE_HEADER_BYTES
-
-
-def _leaves_by_name(schema: pa.Schema) -> dict[str, list[int]]:
-    """Map each column, and each field within one, to the numbers of its column chunks."""
-    by_path, by_name = defaultdict(list), dict[str, list[int]]()
-    for number, path in enumerate(leaf for field in schema for leaf in leaf_paths((field.name,), field.type)):
-        for depth in range(len(path)):
-            by_path[path[: depth + 1]].append(number)
-    for path, numbers in by_path.items():
-        name = ".".join(path)  # which a column with a dot in its name may share with a struct's field
-        if name not in by_name or ((match := find_field(schema, name)) and tuple(match[0]) == path):
-            by_name[name] = numbers
-    return by_name

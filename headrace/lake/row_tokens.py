@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from headrace.lake.disk_cache import DiskCache
+from headrace.lake.streams import from_bytes, to_bytes
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,8 @@ class RowTokens:
 
     def cached(self, identity: str | None) -> pa.Table | None:
         content = self.cache.get(f"{identity} tokens {self.recipe}") if self.cache and identity else None
-        return None if content is None else pa.ipc.open_stream(content).read_all()
+        return None if content is None else from_bytes(content)
 
     def keep(self, identity: str | None, tokens: pa.Table) -> None:
         if self.cache and identity:
-            with pa.ipc.new_stream(sink := pa.BufferOutputStream(), tokens.schema) as writer:
-                writer.write_table(tokens)
-            self.cache.put(f"{identity} tokens {self.recipe}", memoryview(sink.getvalue()))
+            self.cache.put(f"{identity} tokens {self.recipe}", to_bytes(tokens))

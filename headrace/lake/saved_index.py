@@ -15,9 +15,10 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import Damaged, HeadraceError, first_line
-from headrace.lake.index import GROUPS, Index, Weighting, from_bytes, to_bytes, without_secrets
+from headrace.lake.index import GROUPS, Index, Weighting, without_secrets
 from headrace.lake.listing import DataFile
 from headrace.lake.scan import in_share
+from headrace.lake.streams import from_bytes, to_bytes
 from headrace.urls import redact_url
 
 VERSION = 3
@@ -51,7 +52,7 @@ def load_indexes(content: bytes, name: str = "The saved index") -> list[Index]:
 def save_indexes(indexes: Sequence[Index], sources: Sequence[str] = ()) -> bytes:
     """Serialise the indexes of single tables, which `sources` names if they are those of one joined index."""
     assert indexes and not any(index.sources for index in indexes)
-    files, other_files, groups = (dict[Any, int]() for _ in range(3))
+    files, other_files, groups = dict[Any, int](), dict[Any, int](), list[pa.Table]()
     headers, constants, parts = [], [], {}
     for place, index in enumerate(indexes):
         header, columns = {name: getattr(index, name) for name in _PLAIN_FIELDS}, dict[str, pa.Array]()
@@ -61,19 +62,22 @@ def save_indexes(indexes: Sequence[Index], sources: Sequence[str] = ()) -> bytes
         known_files, cells = len(files), (map(repr, values.to_pylist()) for values in columns.values())
         own_files = _add(files, zip(index.files, repeat(tuple(columns)), *cells))  # its values belong to a file
         constants.append(pa.table({"": pa.nulls(len(own_files))} | columns).filter(own_files >= known_files))
-        pooled = {name: index.column(name) for name in GROUPS.names}
-        pooled |= {"file": own_files[pooled["file"]], "stratum": np.diff(pooled["stratum"], prepend=0)}
-        own_groups = _add(groups, zip(*(column.tolist() for column in pooled.values()), repeat(index.share)))
-        offsets = {"files": own_files, "other_files": _add(other_files, index.other_files), "groups": own_groups}
-        header |= {name: np.diff(own, prepend=0).tolist() for name, own in offsets.items()}
+        pooled = {name: index.groups[name] for name in GROUPS.names}
+        pooled |= {"file": own_files[index.column("file")], "stratum": np.diff(index.column("stratum"), prepend=0)}
+        pooled["share"] = pa.repeat(pa.scalar(index.share, _POOLED_GROUPS.field("share").type), len(index.groups))
+        groups.append(pa.table(pooled, schema=_POOLED_GROUPS))
+        offsets = {"files": own_files, "other_files": _add(other_files, index.other_files)}
+        header |= {name: _steps(own) for name, own in offsets.items()} | {"groups": None}  # which is filled in below
         if index.stored_schema is not None:
             header["stored_schema"] = index.stored_schema.serialize().hex().decode()
         headers.append(header | {"root": redact_url(index.root), "schema": index.schema.serialize().hex().decode()})
         if index.row_weights is not None and not index.weighting:  # loaded from format 1, which did not record how
             parts[f"weights {place}"] = index.row_weights.astype("<f4").tobytes()
 
+    group_table, group_offsets = _pooled(groups, [index.share for index in indexes])
+    for header, own in zip(headers, group_offsets, strict=True):
+        header["groups"] = _steps(own)
     saved_files = without_secrets(file for file, *_ in files)
-    group_table = pa.table(list(zip(*groups, strict=True)), schema=_POOLED_GROUPS)
     parts["lists"] = json.dumps({"indexes": headers, "files": saved_files, "other_files": list(other_files)}).encode()
     parts["constants"] = to_bytes(pa.concat_tables(constants, promote_options="default").combine_chunks())
     parts["groups"] = to_bytes(_with_share_first(group_table, saved_files))
@@ -87,6 +91,23 @@ def save_indexes(indexes: Sequence[Index], sources: Sequence[str] = ()) -> bytes
 def _add(pool: dict[Any, int], values: Iterable[Hashable]) -> np.ndarray:
     """Add the values that a pool lacks to its end, and return the offsets of all of them."""
     return np.array([pool.setdefault(value, len(pool)) for value in values], np.int64)
+
+
+def _steps(offsets: np.ndarray) -> list[int]:
+    return np.diff(offsets, prepend=0).tolist()
+
+
+def _pooled(each: list[pa.Table], shares: list[Hashable]) -> tuple[pa.Table, list[np.ndarray]]:
+    """Return the distinct row groups of several indexes, and the offsets of each one's. As `_add`, but for millions."""
+    groups, lengths = pa.concat_tables(each).combine_chunks(), list(map(len, each))
+    if len(each) == 1:
+        return groups, [np.arange(len(groups))]
+    numbers = [groups[field.name].to_numpy() for field in GROUPS if field.name != "mask"]
+    masks = groups["mask"].chunk(0).dictionary_encode("encode").indices.to_numpy()
+    rows = np.column_stack([*numbers, masks, np.repeat(_add({}, shares), lengths)])
+    keys = pa.Array.from_buffers(pa.binary(rows[0].nbytes), len(rows), [None, pa.py_buffer(rows)])
+    offsets = keys.dictionary_encode().indices.to_numpy()  # numbered in the order in which they are met
+    return groups.take(np.unique(offsets, return_index=True)[1]), np.split(offsets, np.cumsum(lengths)[:-1])
 
 
 def _with_share_first(groups: pa.Table, files: list[DataFile], *, undo: bool = False) -> pa.Table:

@@ -1,12 +1,13 @@
-"""Learns from one file what its footer cannot say: which rows pass, and which labels they have."""
+"""Learns from a table's files what their footers cannot say: which rows pass, and which labels they have."""
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
+from itertools import accumulate, compress, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +15,18 @@ import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError
 from headrace.lake.filters import HIGH, LOW
-from headrace.lake.index import from_bytes, to_bytes
 from headrace.lake.marks import MARKS
 from headrace.lake.parquet import ParquetFile
+from headrace.lake.scanned import SCANNED_GROUPS, Scanned, as_entry, from_entry, joined
 from headrace.lake.selection import Selection
 from headrace.order.draws import derive, uniform
+from headrace.order.group_counts import NO_COUNTS, GroupCounts, narrowed
 
-_VERSION = 4  # of the format of cached scans; part of their key
+_VERSION = 5  # of the format of cached scans; part of their key
+_SMALL_FILE_BYTES = 2**20
+_MEAN_BUNDLE_FILES = 32
+_RUN_ROWS, _RUN_BYTES = 2**13, 2**24  # neighbouring row groups are scanned together, up to so much of what is read
+_NO_COLUMNS = pa.table({})
 
 
 def in_share(share: Sequence[float], *identity: str | np.ndarray) -> np.ndarray:
@@ -30,6 +36,16 @@ def in_share(share: Sequence[float], *identity: str | np.ndarray) -> np.ndarray:
     """
     hashes = uniform(derive("split", *identity), 1)[:, 0]
     return (share[0] <= hashes) & (hashes < share[1])
+
+
+class _Group(NamedTuple):
+    """What the footer says of a row group."""
+
+    number: int
+    first_row: int
+    rows: int
+    bytes: int  # of the needed columns
+    has_nulls: tuple[bool | None, ...]  # for each of those; see `FileScan._has_nulls`
 
 
 @dataclass(frozen=True)
@@ -43,109 +59,183 @@ class FileScan:
     constants: Mapping[str, pa.Scalar]  # see `Index.constants`
     left_out: np.ndarray  # the ascending numbers of rows that are not kept in any case
 
-    def result(self) -> pa.Table:
-        """Return a table with a row for each row group: its kept rows, their size, nulls and labels.
+    def result(self) -> Scanned:
+        """Return the kept rows of each row group, their size, nulls and labels. It leaves the file closed."""
+        with closing(self.file.open()) as file:
+            scan = joined([self._scan_run(run, to_read) for run, to_read in self._runs(self._possible_groups())])
+            return scan._replace(groups_by_file=[scan.groups.num_rows], found_rows=sum(file.group_rows))
 
-        It is kept in the disk cache under the file's version and all that was asked.
-        """
-        file, asked = self.file, self.selection
-        fields = [(field.name, str(field.type), field.metadata) for field in self.schema]
-        key = repr(("scan", _VERSION, file.identity, file.column_mapping, self.name, dict(self.constants), fields))
-        key += repr((asked.filter and asked.filter.canonical, asked.share, asked.share_key, asked.needed, asked.label))
-        key += sha256(self.left_out.tobytes()).hexdigest()
-        if (cached := file.storage.cache.get(key)) is not None:
-            return from_bytes(cached)
-        result = self._scan()
-        if file.version:
-            file.storage.cache.put(key, to_bytes(result))
-        return result
-
-    def _scan(self) -> pa.Table:
-        file, condition, label = self.file.open(), self.selection.filter, self.selection.label
-        stored_rows = file.group_rows
-        possible, first_rows = np.array(stored_rows) > 0, np.cumsum([0, *stored_rows]).tolist()
+    def _possible_groups(self) -> list[_Group]:
+        """Return the row groups in which a row may pass, as far as the footer tells."""
+        file, condition, needed = self.file, self.selection.filter, self.selection.needed
+        rows, first_rows = file.group_rows, [0, *accumulate(file.group_rows)]
+        numbers = [number for number, count in enumerate(rows) if count > 0]
         file.check(self.schema.names)
-        if condition and stored_rows:
-            possible &= condition.may_pass(self._bounds(condition.columns))
-        if (last := self.left_out.max(initial=-1)) >= first_rows[-1]:
+        if condition and rows:
+            may_pass = condition.may_pass(self._bounds(condition.columns))
+            numbers = [number for number in numbers if may_pass[number]]
+        if (last := self.left_out[-1] if len(self.left_out) else -1) >= first_rows[-1]:
             raise HeadraceError(f"The table's log deletes row {last} of {file.url}, which has no such row.")
-        summaries = [
-            {"number": group, "first_row": first_rows[group], "stored_rows": rows, "rows": 0}
-            | (self._scan_group(group, first_rows[group], rows) if possible[group] else {})
-            for group, rows in enumerate(stored_rows)
+        has_nulls = [self._has_nulls(numbers, self.schema.field(name)) for name in needed]
+        sizes = file.stored_bytes(numbers, [name for name in needed if name not in self.constants])
+        return [
+            _Group(number, first_rows[number], rows[number], size, tuple(flags))
+            for number, size, *flags in zip(numbers, sizes, *has_nulls, strict=True)
         ]
-        schema = dict.fromkeys(["number", "first_row", "stored_rows", "rows", "bytes"], pa.int64()) | {
-            "mask": pa.large_binary(),
-            "with_nulls": pa.list_(pa.string()),
-            "labels": pa.large_list(_leaf_values(self.schema.empty_table()[label]).type if label else pa.null()),
-            "counts": pa.large_list(pa.int64()),
-        }
-        return pa.Table.from_pylist(summaries, pa.schema(schema))
 
-    def _scan_group(self, group: int, first_row: int, stored_rows: int) -> dict[str, Any]:
-        """Summarise one row group, reading only the columns for which the footer is not enough."""
+    def _runs(self, groups: list[_Group]) -> Iterator[tuple[list[_Group], list[str]]]:
+        """Yield runs of neighbouring row groups, each with the columns for which the footer is not enough."""
         asked = self.selection
-        has_nulls = {name: self._has_nulls(group, self.schema.field(name)) for name in asked.needed}
-        to_read = {name for name, answer in has_nulls.items() if answer is None} | {asked.label, asked.share_key}
-        to_read.update(asked.filter.columns if asked.filter else ())
-        table = self.file.read(group, pa.schema([f for f in self.schema if f.name in to_read]), self.constants)
+        always = {asked.label, asked.share_key, *(asked.filter.columns if asked.filter else ())}
+        to_read, needed = {}, asked.needed  # by `has_nulls`
+        for flags in {group.has_nulls for group in groups}:
+            unknown = {name for name, flag in zip(needed, flags, strict=True) if flag is None}
+            to_read[flags] = [name for name in self.schema.names if name in always or name in unknown]
+        sizes = [0] * len(groups)
+        if len(groups) > 1:
+            names = {name for own in to_read.values() for name in own if name not in self.constants}
+            sizes = self.file.stored_bytes([group.number for group in groups], list(names))
+        run, run_bytes = list[_Group](), 0
+        for group, size in zip(groups, sizes, strict=True):
+            if run and (
+                group.number != run[-1].number + 1
+                or to_read[group.has_nulls] != to_read[run[0].has_nulls]
+                or group.first_row + group.rows - run[0].first_row > _RUN_ROWS
+                or run_bytes + size > _RUN_BYTES
+            ):
+                yield run, to_read[run[0].has_nulls]
+                run, run_bytes = [], 0
+            run.append(group)
+            run_bytes += size
+        if run:
+            yield run, to_read[run[0].has_nulls]
 
-        keep = np.ones(stored_rows, bool)
-        start, end = self.left_out.searchsorted([first_row, first_row + stored_rows])
+    def _scan_run(self, run: list[_Group], to_read: list[str]) -> Scanned:
+        numbers, first_rows, stored_rows, sizes, has_nulls = zip(*run, strict=True)
+        table = _NO_COLUMNS
+        if to_read:
+            table = self.file.read_groups(numbers, pa.schema(map(self.schema.field, to_read)), self.constants)
+        rows: Sequence[int] = stored_rows
+        masks: list[bytes | None] = [None] * len(run)
+        if (keep := self._kept(table, first_rows[0], sum(stored_rows))) is not None:
+            parts = [keep[first:end] for first, end in pairwise(accumulate(stored_rows, initial=0))]
+            rows = [int(np.count_nonzero(part)) for part in parts]
+            masks = [np.packbits(own).tobytes() if n < len(own) else None for own, n in zip(parts, rows, strict=True)]
+            sizes = tuple(size * kept // stored for size, kept, stored in zip(sizes, rows, stored_rows, strict=True))
+            table = table.filter(keep) if to_read else table
+        if not any(rows):
+            return Scanned()
+
+        columns = zip((numbers, first_rows, rows, sizes, masks), SCANNED_GROUPS.types, strict=True)
+        groups = pa.table([pa.array(compress(own, rows), kind) for own, kind in columns], schema=SCANNED_GROUPS)
+        flags = zip(self.selection.needed, zip(*compress(has_nulls, rows), strict=True), strict=True)
+        with_nulls = frozenset(name for name, own in flags if (table[name].null_count if name in to_read else any(own)))
+        label = self.selection.label
+        labels, counts = _count_labels(table[label], list(filter(None, rows))) if label else (None, NO_COUNTS)
+        return Scanned(groups, with_nulls, labels, counts)
+
+    def _kept(self, table: pa.Table, first_row: int, count: int) -> np.ndarray | None:
+        """Return a mask of the kept among some consecutive rows, or None if all are kept."""
+        asked = self.selection
+        if not (asked.filter or asked.share_key or asked.share != (0, 1) or len(self.left_out)):
+            return None
+        keep = np.ones(count, bool)
+        start, end = self.left_out.searchsorted([first_row, first_row + count])
         keep[self.left_out[start:end] - first_row] = False
         if asked.filter:
-            keep &= asked.filter.may_pass(table if table.num_columns else pa.table({"": pa.nulls(stored_rows)}))
+            keep &= asked.filter.may_pass(table if table.num_columns else pa.table({"": pa.nulls(count)}))
         if asked.share_key:
             keep &= in_share(asked.share, _checksums(table[asked.share_key], keep, asked.share_key, self.file.url))
         elif asked.share != (0, 1):
-            keep &= in_share(asked.share, self.name, np.arange(first_row, first_row + stored_rows))
-        rows = int(keep.sum())
-        if rows < stored_rows and table.num_columns:
-            table = table.filter(keep)
+            keep &= in_share(asked.share, self.name, np.arange(first_row, first_row + count))
+        return None if keep.all() else keep
 
-        stored_bytes = self.file.stored_bytes(group, [name for name in asked.needed if name not in self.constants])
-        with_nulls = [name for name in has_nulls if (table[name].null_count if name in to_read else has_nulls[name])]
-        summary = {"rows": rows, "bytes": stored_bytes * rows // stored_rows, "with_nulls": with_nulls}
-        if rows < stored_rows:
-            summary["mask"] = np.packbits(keep).tobytes()
-        if asked.label:
-            summary["labels"], summary["counts"] = pc.value_counts(_leaf_values(table[asked.label])).flatten()
-        return summary
-
-    def _has_nulls(self, group: int, field: pa.Field) -> bool | None:
-        """Return whether a column may hold nulls in a row group, or None if only reading it can tell.
+    def _has_nulls(self, groups: list[int], field: pa.Field) -> Sequence[bool | None]:
+        """Return whether a column may hold nulls in each row group, or None if only reading it can tell.
 
         The answer matters only for the types whose NumPy form has no null. Any other stored column gets True.
         """
         if field.name in self.constants:
-            return not self.constants[field.name].is_valid
-        chunks = self.file.chunks(group, [field.name])
+            return [not self.constants[field.name].is_valid] * len(groups)
         is_integer_or_bool = pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)
         declared = (field.metadata or {}).keys() - {MARKS}  # such as a tensor's shape
         has_fixed_shape = pa.types.is_fixed_size_list(field.type) or declared
-        if not chunks or not (is_integer_or_bool or has_fixed_shape):
-            return True
-        statistics = chunks[0].statistics
-        return statistics.null_count > 0 if statistics and statistics.has_null_count else None
+        if not ((is_integer_or_bool or has_fixed_shape) and self.file.leaves(field.name)):
+            return [True] * len(groups)
+        each = (chunks[0].statistics for chunks in self.file.chunks(groups, [field.name]))
+        return [own.null_count > 0 if own and own.has_null_count else None for own in each]
 
     def _bounds(self, names: list[str]) -> pa.Table:
         """Return what the path and the statistics say of each row group, in the form that `Filter.may_pass` takes."""
-        groups = range(self.file.metadata.num_row_groups)
-        columns = {"": pa.nulls(len(groups))}
+        count = len(self.file.group_rows)
+        columns = {"": pa.nulls(count)}
         for name in names:
             kind = self.schema.field(name).type
             if name in self.constants:
-                columns[name] = pa.repeat(self.constants[name], len(groups))
+                columns[name] = pa.repeat(self.constants[name], count)
             elif self.file.leaves(name) and (pa.types.is_primitive(kind) or pa.types.is_large_string(kind)):
                 with suppress(pa.ArrowException, ValueError, OverflowError):  # such as text cut inside a character
-                    pairs = [_min_max(self.file.statistics(group, name)) for group in groups]
+                    pairs = list(map(_min_max, self.file.statistics(name)))
                     columns[LOW + name], columns[HIGH + name] = (pa.array(b, kind) for b in zip(*pairs, strict=True))
         return pa.table(columns)
 
 
-def _leaf_values(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return the values of a column, taken out of any lists."""
-    return pc.list_flatten(column, recursive=True) if pa.types.is_nested(column.type) else column
+def bundles(scans: Iterable[FileScan]) -> Iterator[list[FileScan]]:
+    """Yield the scans that share an entry of the disk cache, since to write one costs as much as to scan a small file.
+
+    Only small files on disk share. A hash of the name says where a bundle ends, so a new file changes just its own.
+    """
+    bundle: list[FileScan] = []
+    for scan in scans:
+        bundle.append(scan)
+        is_small = not scan.file.remote and scan.file.size <= _SMALL_FILE_BYTES
+        if not is_small and len(bundle) > 1:
+            yield bundle[:-1]
+            bundle = [scan]
+        if not is_small or not int.from_bytes(sha256(scan.name.encode()).digest()) % _MEAN_BUNDLE_FILES:
+            yield bundle
+            bundle = []
+    if bundle:
+        yield bundle
+
+
+def scan_bundle(bundle: list[FileScan]) -> Scanned:
+    """Scan files for one selection. The disk cache keeps the result under their versions and all that was asked."""
+    first, asked = bundle[0], bundle[0].selection
+    fields = [(field.name, str(field.type), field.metadata) for field in first.schema]
+    files = [(own.file.identity, own.name, dict(own.constants), sha256(own.left_out).hexdigest()) for own in bundle]
+    key = repr(("scan", _VERSION, files, first.file.column_mapping, fields))
+    key += repr((asked.filter and asked.filter.canonical, asked.share, asked.share_key, asked.needed, asked.label))
+    if (cached := first.file.storage.cache.get(key)) is not None:
+        for scan in bundle:
+            scan.file.close()
+        return from_entry(cached)
+    result = joined([scan.result() for scan in bundle])
+    if all(scan.file.version for scan in bundle):
+        first.file.storage.cache.put(key, as_entry(result))
+    return result
+
+
+def _count_labels(column: pa.ChunkedArray, rows: list[int]) -> tuple[pa.Array, GroupCounts]:
+    """Return a column's distinct values, taken out of any lists, and their counts in row groups of so many rows."""
+    values = pc.list_flatten(column, recursive=True) if pa.types.is_nested(column.type) else column
+    if len(rows) == 1:
+        distinct, counts = pc.value_counts(values).flatten()
+        starts = np.array([0, len(distinct)])
+        return distinct, GroupCounts(starts, np.arange(len(distinct)), counts.to_numpy())
+    edges = np.cumsum([0, *rows])
+    while column.type != values.type:
+        edges = np.append(0, np.cumsum(pc.list_value_length(column).fill_null(0).to_numpy()))[edges]
+        column = pc.list_flatten(column)
+    distinct = values.unique()
+    # One number stands for a row group and a label. Arrow counts them in the order in which it meets them.
+    firsts = np.arange(len(rows)) * len(distinct)
+    pairs, counts = pc.value_counts(
+        np.repeat(firsts, np.diff(edges)) + pc.index_in(values, distinct).to_numpy()
+    ).flatten()
+    groups, classes = np.divmod(pairs.to_numpy(), max(1, len(distinct)))
+    lengths = np.bincount(groups, minlength=len(rows))
+    return distinct, GroupCounts.of(lengths, narrowed(classes), narrowed(counts.to_numpy()))
 
 
 def _checksums(column: pa.ChunkedArray, keep: np.ndarray, name: str, url: str) -> np.ndarray:

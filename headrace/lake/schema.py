@@ -1,6 +1,7 @@
 """Settles one type for each column across the files of a table."""
 
 import fnmatch
+from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ _PICKLED = ("ray.data.arrow_pickled_object", "arrow.py_extension_type")
 
 CLASS_NAMES = b"headrace.classes"  # the key of a field's metadata that may list the classes of its masks, as JSON
 EVERY_COLUMN = "\0every column"  # a pattern that, unlike `*`, also matches the columns that have dots in their names
+
+_last_leaves: tuple[pa.Schema, Mapping[str, list[int]]] = pa.schema([]), {}  # see `leaves_by_name`
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -101,6 +104,24 @@ def leaf_paths(path: tuple[str, ...], kind: pa.DataType) -> list[tuple[str, ...]
     return [leaf for child in named for leaf in leaf_paths(*child)] or [path]
 
 
+def leaves_by_name(schema: pa.Schema) -> Mapping[str, list[int]]:
+    """Map each column, and each field within one, to the numbers of its column chunks."""
+    global _last_leaves
+    last_schema, last = _last_leaves
+    if schema.equals(last_schema):  # as for most files of a table
+        return last
+    by_path, by_name = defaultdict(list), dict[str, list[int]]()
+    for number, path in enumerate(leaf for field in schema for leaf in leaf_paths((field.name,), field.type)):
+        for depth in range(len(path)):
+            by_path[path[: depth + 1]].append(number)
+    for path, numbers in by_path.items():
+        name = ".".join(path)  # which a column with a dot in its name may share with a struct's field
+        if name not in by_name or ((match := find_field(schema, name)) and tuple(match[0]) == path):
+            by_name[name] = numbers
+    _last_leaves = schema, by_name
+    return by_name
+
+
 def _nested_values(values: pa.Array, path: list[str]) -> pa.Array:
     """Follow a path of struct fields into an array, keeping any lists on the way."""
     if not path:
@@ -119,6 +140,12 @@ def select(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
     (top, *inner), stored = match
     values, layout = _nested_values(batch[top], inner), field.metadata and tensors.layout_of(stored)
     return tensors.converted(values, layout, field) if layout else cast(values, field.type)
+
+
+def needs_no_conversion(stored: pa.Schema, field: pa.Field) -> bool:
+    """Return whether `select` would give a column of plain numbers just as it is stored."""
+    offset = stored.get_field_index(field.name)
+    return offset >= 0 and pa.types.is_primitive(field.type) and stored.field(offset).type == field.type
 
 
 def tensor_shape(field: pa.Field) -> tuple[int, ...] | None:

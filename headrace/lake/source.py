@@ -1,11 +1,10 @@
 """The part of a pipeline that lists a table's row groups and reads one."""
 
 import threading
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, starmap
+from functools import cached_property, partial
+from itertools import starmap
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +15,12 @@ from headrace.lake.parquet import FOOTER_BUDGET_BYTES, ParquetFile
 from headrace.lake.row_lengths import LENGTHS
 from headrace.lake.schema import expanded, has_dictionary
 from headrace.lake.storage import Storage
+from headrace.lake.threads import Turns
 from headrace.urls import scheme
 
 SOURCE = "\0source"
 _CACHED_FOOTERS = 512
+_QUICK_GROUP_BYTES = 2**16
 _SAMPLED_ROWS = 32
 _LEAST_SAVED_BYTES = 2**18
 _LEAST_SAVING = 4  # times
@@ -49,10 +50,6 @@ class Source:
             for table in self.index.tables
         ]
 
-    @cached_property
-    def _first_groups(self) -> list[int]:
-        return [0, *accumulate(table.groups.num_rows for table in self.index.tables)]
-
     def read_compact(self, group: int) -> pa.Table:
         """As `read`, for a cache. Text and bytes that repeat a lot stay dictionaries, for `gather` to expand.
 
@@ -64,7 +61,7 @@ class Source:
 
     def read_tokens(self, group: int, *, in_store: bool = False) -> pa.Table:
         """A row group's tokenised rows. Unless they are cached, it tokenises them and offers them to the cache."""
-        source, group = self._place_of(group)
+        source, group = self.index.place_of(group)
         index = self.index.tables[source]
         assert index.lengths and index.lengths.tokens
         tokens = index.lengths.tokens
@@ -90,17 +87,12 @@ class Source:
         return self.index.first_row_id(group) + rows, table.slice(0, len(rows)) if are_first else table.take(rows)
 
     def read_stored(self, group: int, *, compact: bool = False) -> pa.Table:
-        source, group = self._place_of(group)
+        source, group = self.index.place_of(group)
         reader = self._readers[source]
         index, table = reader.index, reader.read_compact(group) if compact else reader.read(group)
         if index.lengths:
             table = _with_column(table, LENGTHS, index.lengths.of(index.group_identity(group), table))
         return self._with_source(table, source, group)
-
-    def _place_of(self, group: int) -> tuple[int, int]:
-        """The offset of a row group's table, and the group's number in that."""
-        source = bisect_right(self._first_groups, group) - 1
-        return source, group - self._first_groups[source]
 
     def _with_source(self, table: pa.Table, source: int, group: int) -> pa.Table:
         if not self.index.sources:
@@ -135,7 +127,8 @@ class _TableReader:
     def __init__(self, index: Index, storage: Storage) -> None:
         self.index, self._storage = index, storage
         self._files: dict[int, ParquetFile] = {}  # by file, the most recently used last
-        self._lock = threading.Lock()
+        self._footer_bytes: dict[int, int] = {}  # of those that are open
+        self._lock, self._turns = threading.Lock(), Turns()
         self._values_repeat = True  # whether they did in the last row group that was read compactly
 
     def _open(self, file: int) -> ParquetFile:
@@ -146,9 +139,12 @@ class _TableReader:
             files[file] = parquet
         parquet.open()
         with self._lock:
-            held_bytes = 0 if known else sum(each.footer_bytes for each in files.values())
+            if file in files:
+                self._footer_bytes[file] = parquet.footer_bytes
+            held_bytes = 0 if known else sum(self._footer_bytes.values())
             while len(files) > _CACHED_FOOTERS or (len(files) > 2 and held_bytes > FOOTER_BUDGET_BYTES):
-                held_bytes -= files.pop(next(iter(files))).footer_bytes
+                del files[oldest := next(iter(files))]
+                held_bytes -= self._footer_bytes.pop(oldest, 0)
         return parquet
 
     def read(self, group: int, *, keep_dictionaries: bool = False) -> pa.Table:
@@ -159,6 +155,10 @@ class _TableReader:
         return table if kept is None or not table.num_columns else table.take(kept)
 
     def read_compact(self, group: int) -> pa.Table:
+        is_quick = scheme(self.index.root) == "file" and self.index.column("bytes")[group] < _QUICK_GROUP_BYTES
+        return self._turns.run(partial(self._read_compact, group)) if is_quick else self._read_compact(group)
+
+    def _read_compact(self, group: int) -> pa.Table:
         table = self.read(group, keep_dictionaries=self._values_repeat)
         if not any(has_dictionary(field.type) for field in table.schema):
             self._values_repeat = _is_large_saving(table.nbytes, int(self.index.column("bytes")[group]))

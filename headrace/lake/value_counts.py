@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.lake.index import Index, from_bytes, to_bytes
+from headrace.lake.index import Index
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
+from headrace.lake.streams import from_bytes, to_bytes
 from headrace.lake.threads import in_parallel
 
 MOST_VALUES = 64

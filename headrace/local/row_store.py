@@ -30,7 +30,7 @@ from headrace.batching.store_client import StoreClient
 from headrace.errors import HeadraceError
 from headrace.handles import memory_file, not_inherited
 from headrace.lake.group_cache import GroupCache
-from headrace.lake.index import from_bytes, to_bytes
+from headrace.lake.streams import from_bytes, to_bytes
 from headrace.local import launcher
 from headrace.local.channel import Channel
 from headrace.local.row_cache import RowCache, StoreOptions

@@ -6,9 +6,9 @@ import pyarrow as pa
 
 from headrace import forks
 from headrace.batching.split import Split
-from headrace.lake.index import from_bytes, to_bytes
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
+from headrace.lake.streams import from_bytes, to_bytes
 from headrace.local.workers import ProcessWorkers
 from headrace.order.access_order import GroupKey
 

@@ -1,19 +1,17 @@
 """Estimates how well an order mixes a table's labels, from the label counts of its row groups."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from headrace.order.arrangement import Arrangement
+from headrace.order.group_counts import GroupCounts
 from headrace.order.shuffled import Windowed
 
 GOOD = 0.9  # the least `Mixing.share` that counts as mixing well
 _COMMON = 0.5  # a class is common if a full shuffle puts it in this share of the batches
 _SAMPLED_WINDOWS = 64
-
-GroupCounts = Sequence[tuple[np.ndarray, np.ndarray]]  # for each row group: class numbers and their counts
 
 
 class Mixing(NamedTuple):
@@ -27,21 +25,8 @@ class Mixing(NamedTuple):
     least_share: float  # the same, for the one common class that is missing most often
 
 
-def class_counts(counts: GroupCounts) -> np.ndarray:
-    """The number of rows of each class in these row groups, indexed by class number."""
-    classes, rows = (np.concatenate(column) for column in zip(*counts, strict=True))
-    return np.bincount(classes, rows)
-
-
-def balanced(counts: GroupCounts) -> GroupCounts:
-    """The counts, scaled so that every class has the same total."""
-    totals = class_counts(counts)
-    return [(classes, rows / totals[classes]) for classes, rows in counts]
-
-
-def _chance_of_absence(counts: GroupCounts, groups: np.ndarray, classes: int, draws: int) -> np.ndarray:
-    """For each class, the chance that so many draws, with replacement, from these row groups miss it."""
-    rows = class_counts([counts[group] for group in groups])
+def _chance_of_absence(rows: np.ndarray, classes: int, draws: int) -> np.ndarray:
+    """For each class, the chance that so many draws, with replacement, miss it, given the `rows` of each class."""
     return (1 - np.pad(rows, (0, classes - len(rows))) / (rows.sum() or 1)) ** draws
 
 
@@ -58,15 +43,15 @@ def _sampled_windows(order: Windowed, batch_size: int, *, by_position: bool) -> 
 
 def measure(table: Arrangement, counts: GroupCounts) -> Mixing:
     """Estimates the mixing in the first epoch of a shuffled table."""
-    everything, part = np.arange(len(counts)), table.batch_size // table.lanes
-    classes = len(class_counts(counts))
+    totals, part = counts.totals(), table.batch_size // table.lanes
+    classes = len(totals)
     absent, in_a_part = np.ones((_SAMPLED_WINDOWS, classes)), 0.0
     for lane in table.rows():
         sampled = _sampled_windows(lane, part, by_position=table.weights is not None)
-        chances = np.array([_chance_of_absence(counts, groups, classes, part) for groups in sampled])
+        chances = np.array([_chance_of_absence(counts.take(groups).totals(), classes, part) for groups in sampled])
         absent, in_a_part = absent * chances, in_a_part + (1 - chances).sum(axis=1).mean() / table.lanes
     distinct = (1 - absent).sum(axis=1)
-    best, best_part = (1 - _chance_of_absence(counts, everything, classes, n) for n in (table.batch_size, part))
+    best, best_part = (1 - _chance_of_absence(totals, classes, n) for n in (table.batch_size, part))
     shares = (1 - absent.mean(axis=0))[best >= _COMMON] / best[best >= _COMMON]
     return Mixing(
         full_shuffle=float(best.sum()),

@@ -1,11 +1,9 @@
 """Gives the orders that pack a split the lengths of its rows: from the cache, or else counted on an engine."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import accumulate
+from functools import partial
 
 import numpy as np
 
@@ -26,16 +24,12 @@ _QUIET_SECONDS = 1
 class _Tables:
     """A split's tables, whose row groups are numbered through all of them. The engine's workers get a copy."""
 
-    sources: Sequence[Source]
-
-    @cached_property
-    def _first_groups(self) -> list[int]:
-        return [0, *accumulate(source.index.groups.num_rows for source in self.sources)]
+    index: Index
+    sources: Sequence[Source]  # one for each of its tables, whose rows come without the column that tells which
 
     def place_of(self, group: int) -> tuple[Source, int]:
-        """A row group's table, and the group's number in that."""
-        offset = bisect_right(self._first_groups, group) - 1
-        return self.sources[offset], group - self._first_groups[offset]
+        table, own = self.index.place_of(group)
+        return self.sources[table], own
 
     def count(self, group: int, isolate_crashes: bool) -> tuple[int, np.ndarray]:
         source, own = self.place_of(group)
@@ -50,7 +44,7 @@ class LengthCounter:
     """The `CountLengths` of a split, whose `index` may join several tables. An engine is made only if one is needed."""
 
     def __init__(self, engine: Callable[[], Engine], index: Index, storage: Storage) -> None:
-        self._engine, self._tables = engine, _Tables([Source(table, storage) for table in index.tables])
+        self._engine, self._tables = engine, _Tables(index, [Source(table, storage) for table in index.tables])
         self._in_turn = partial(in_turn, self._entry(0)[0].cache, index.fingerprint())
 
     def __call__(self, groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

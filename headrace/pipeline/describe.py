@@ -21,6 +21,7 @@ from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order import mixing
 from headrace.order.batcher import Batcher
+from headrace.order.group_counts import NO_COUNTS
 from headrace.pipeline import accounts, idle_settings, marked_sample, run_length, transform_costs, window_size
 from headrace.pipeline.indexing import as_prepared
 from headrace.pipeline.orders import estimated_arrangement
@@ -214,20 +215,20 @@ def _classes(tables: list[IndexedTable], classes: list[Label]) -> Iterator[str]:
     for number in listed:
         yield "  …" if number < 0 else f"  {classes[number]}: {' / '.join(f'{count[number]:,}' for count in counts)}"
     for table in tables:
-        is_null = np.array([label is None for label in table.labels])
-        if nulls := sum(int(count[is_null[labels]].sum()) for labels, count in table.label_counts):
+        is_null = np.array([label is None for label in table.labels], bool)
+        if nulls := int(table.label_counts.totals()[is_null].sum()):
             yield f"  {nulls:,} rows have no label: see data.max_bad_rows."
 
 
 def _rows_by_class(table: IndexedTable, classes: list[Label]) -> np.ndarray:
     numbers = class_lists.ClassNumbers(class_lists.as_stored(classes, table.index.schema.field(table.label_column)))
     shifted = 1 + np.fromiter(map(numbers.of, table.labels), np.int64)  # rows without a label count at 0
-    return np.bincount(shifted, mixing.class_counts(table.label_counts), 1 + len(classes))[1:].astype(np.int64)
+    return np.bincount(shifted, table.label_counts.totals(), 1 + len(classes))[1:].astype(np.int64)
 
 
 def _shuffle(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> Iterator[str]:
     rows = estimated_arrangement(settings, table.index)
-    counts = window_size.label_counts(settings, storage, table) if rows.shuffled.enabled else []
+    counts = window_size.label_counts(settings, storage, table) if rows.shuffled.enabled else NO_COUNTS
     shuffle, advice = window_size.choose(settings, rows, counts)
     rows = estimated_arrangement(settings.model_copy(update={"shuffle": shuffle}), table.index)
     own, lanes = (orders := rows.rows())[0], rows.lanes

@@ -14,6 +14,7 @@ from headrace.lake.storage import Storage
 from headrace.lake.value_counts import MOST_VALUES, count_values
 from headrace.order import mixing, windows
 from headrace.order.arrangement import Arrangement
+from headrace.order.group_counts import NO_COUNTS, GroupCounts
 from headrace.pipeline.orders import estimated_arrangement
 from headrace.tables.task_columns import columns_read, task_class
 
@@ -25,7 +26,7 @@ _LIMITS = ("window_bytes", "window_rows")  # the settings that size a window
 _RANGES = 8  # into which a label with many values is cut
 
 
-def label_counts(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> mixing.GroupCounts:
+def label_counts(settings: PipelineSettings, storage: Storage, table: IndexedTable) -> GroupCounts:
     """How often each label is drawn from each row group. It is empty if the table has no label to mix.
 
     A label that is no class, such as a number to predict, counts by the range that it falls in.
@@ -33,22 +34,21 @@ def label_counts(settings: PipelineSettings, storage: Storage, table: IndexedTab
     if table.label_column:
         numbers = {label: number for number, label in enumerate(dict.fromkeys(table.labels)) if label is not None}
         number_of = np.array([-1 if label is None else numbers[label] for label in table.labels], np.int64)
-        by_group = [(number_of[labels], counts) for labels, counts in table.label_counts]
-        counts = [(own[own >= 0], rows[own >= 0]) for own, rows in by_group]
-        return (mixing.balanced(counts) if settings.sampling.balance else counts) if numbers else []
+        counts = table.label_counts.renumbered(number_of)
+        return (counts.balanced() if settings.sampling.balance else counts) if numbers else NO_COUNTS
     schema, name = table.index.as_stored.schema, _label_column(settings)
     if name not in schema.names or name not in table.index.schema.names or not _is_sortable(schema.field(name).type):
-        return []
+        return NO_COUNTS
     counted = count_values(storage, table.index.as_stored, schema.field(name))
     if not counted.num_rows:
-        return []
+        return NO_COUNTS
     numbers = pc.rank(counted["value"], tiebreaker="dense").to_numpy().astype(np.int64)
     rows = counted["rows"].to_numpy()
     if numbers.max() > MOST_VALUES:
         totals = np.bincount(numbers, rows)
         numbers = (_RANGES * (np.cumsum(totals) - totals) / totals.sum()).astype(np.int64)[numbers]
-    edges = np.searchsorted(counted["group"].to_numpy(), np.arange(1, table.index.groups.num_rows))
-    return list(zip(np.split(numbers, edges), np.split(rows, edges), strict=True))
+    lengths = np.bincount(counted["group"].to_numpy(), minlength=table.index.groups.num_rows)
+    return GroupCounts.of(lengths, numbers, rows)
 
 
 def _label_column(settings: PipelineSettings) -> str:
@@ -63,7 +63,7 @@ def _is_sortable(kind: pa.DataType) -> bool:
     return kind == pa.large_string() or any(is_type(kind) for is_type in numeric)
 
 
-def choose(settings: PipelineSettings, table: Arrangement, counts: mixing.GroupCounts) -> tuple[Shuffle, str | None]:
+def choose(settings: PipelineSettings, table: Arrangement, counts: GroupCounts) -> tuple[Shuffle, str | None]:
     """Enlarges the window until the labels mix, if 4 GiB will do. A limit that the user has set is obeyed.
 
     Returns the settings to use, with advice if the labels mix poorly under them.

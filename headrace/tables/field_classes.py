@@ -13,12 +13,13 @@ from headrace.errors import HeadraceError, reworded
 from headrace.fields import Field, FieldSamples
 from headrace.fields.base import CLASSES
 from headrace.lake.footers import Footers
-from headrace.lake.index import Index, from_bytes, to_bytes
+from headrace.lake.index import Index
 from headrace.lake.labels import Label, class_names, read_labels, with_class_names
 from headrace.lake.parquet import ParquetFile
 from headrace.lake.schema import CLASS_NAMES
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
+from headrace.lake.streams import from_bytes, to_bytes
 from headrace.lake.threads import in_parallel
 from headrace.samples import classes as class_lists
 from headrace.samples.classes import LabelColumn

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -22,13 +23,19 @@ _TEST = r"(?:public|private)?test(?:ing)?|hold_?out|held_?out"
 _VALIDATION = r"val(?:id(?:ation)?)?|dev|eval(?:uation)?"
 _SPLIT_COLUMN = re.compile(r"(.+_)?split|(sub)?set|usage", re.IGNORECASE)
 _NOTHING_BUT_HELD_OUT = re.compile(r"(test|val|valid|validation)([-_][0-9].*|\.parquet)?", re.IGNORECASE)
+_MAY_BE_HELD_OUT = re.compile(f"{_TEST}|{_VALIDATION}", re.IGNORECASE)  # a quick test that most names fail
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+
+
+@cache
+def _as_word(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?:^|[/_.\s-])(?:{pattern})(?:set|data)?[0-9]*(?:$|[/_.\s-])", re.IGNORECASE)
 
 
 def _has_word(pattern: str, text: str) -> bool:
     """Whether the text has such a word, as `test-00000.parquet`, `val2017` and `xTest` do, and `latest` does not."""
-    word = rf"(?:^|[/_.\s-])(?:{pattern})(?:set|data)?[0-9]*(?:$|[/_.\s-])"
-    return any(re.search(word, spelling, re.IGNORECASE) for spelling in (text, _CAMEL_HUMP.sub("_", text)))
+    word = _as_word(pattern)
+    return bool(word.search(text) or word.search(_CAMEL_HUMP.sub("_", text)))
 
 
 def _is_held_out(text: str) -> bool:
@@ -72,6 +79,8 @@ def _refuse_by_file_name(training: IndexedTable, paths: list[str], data: Data) -
     So is each folder in it, since `training_data/` may hold both `train.parquet` and `test.parquet`. A name that says
     nothing but `test` or `validation` also counts beside files that name no split.
     """
+    if not any(map(_MAY_BE_HELD_OUT.search, paths)):
+        return
     examples: dict[tuple[object, ...], dict[bool, str]] = defaultdict(dict)
     for path in paths:
         listed, own_path = training.listing.origin(path)

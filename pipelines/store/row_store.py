@@ -13,9 +13,10 @@ import ray
 
 from headrace.batching.store_client import StoreClient
 from headrace.lake.group_cache import GroupCache
-from headrace.lake.index import Index, from_bytes, to_bytes
+from headrace.lake.index import Index
 from headrace.lake.source import Source, count_threads
 from headrace.lake.storage import Storage
+from headrace.lake.streams import from_bytes, to_bytes
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.samples.rows import Needed, Part
 from pipelines.cluster import metrics

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from headrace.errors import HeadraceError
 from headrace.order import mixing
 from headrace.order.draws import derive, uniform
+from headrace.order.group_counts import GroupCounts
 from headrace.order.tickets import StepRange
 from tests.support.orders import arrangement, epoch_of, groups_of, make_batcher, rows_of
 
@@ -130,7 +131,7 @@ def test_the_mixing_estimate_matches_the_batches():
     table, batcher = (
         make([200] * 10, np.arange(10), window_rows=400, batch_size=50) for make in (arrangement, make_batcher)
     )
-    counts = [(np.array([label]), np.array([200])) for label in range(10)]
+    counts = GroupCounts.of([1] * 10, np.arange(10), np.full(10, 200))
     real = np.mean([len({row // 200 for row in rows_of(batcher, step)}) for step in range(batcher.steps_per_epoch)])
     assert mixing.measure(table, counts).mean == pytest.approx(real, abs=0.05)
     assert mixing.window_that_mixes(table, counts).shuffled.num_windows == 1
