@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 PYTEST := $(BIN)/python -m pytest
 # How long one of the long tests may take before it counts as hung.
 LONG := -o faulthandler_timeout=3600
-# The long tests use MinIO as their S3 server if `.ci/install` has put it here, and moto otherwise.
+# The long tests and the benchmarks use MinIO for S3 if `.ci/install` has put it here, and moto otherwise.
 WITH_MINIO := HEADRACE_TEST_MINIO=$${HEADRACE_TEST_MINIO:-$(wildcard $(CURDIR)/.venv/programs/bin/minio)}
 
 .PHONY: install train test test-slow test-release test-faults test-gpu fuzz lint bench
@@ -63,7 +63,8 @@ lint: $(INSTALLED)
 # make bench PHOTOS=/data/coco. Some peers would call home, so they run with no network.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.environments
-	scripts/offline $(BIN)/python -m benchmarks.speed --photos '$(PHOTOS)' $(ARGS)
+	$(WITH_MINIO) scripts/offline $(BIN)/python -m benchmarks.speed --photos '$(PHOTOS)' $(ARGS)
+	$(WITH_MINIO) scripts/offline $(BIN)/python -m benchmarks.reading --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.recipes --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.functions --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.columns

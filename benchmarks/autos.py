@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import median
 
 from benchmarks.commands import parser_with_inputs
-from benchmarks.loaders import MAIN_WORKLOADS
+from benchmarks.loaders import ON_DISK
 from benchmarks.loaders.headrace import pipeline
 from benchmarks.speed import measure
 from benchmarks.tables import prepare
@@ -25,7 +25,7 @@ def fixed_settings(case):
 
 def main():
     parser = parser_with_inputs(__doc__)
-    parser.add_argument("--workloads", nargs="+", default=MAIN_WORKLOADS, choices=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", default=ON_DISK, choices=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=8)
     args = parser.parse_args()

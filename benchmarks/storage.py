@@ -12,6 +12,7 @@ import psutil
 import pyarrow.parquet as pq
 
 from benchmarks.commands import bench, family_bytes, parser_with_inputs
+from benchmarks.s3 import upload
 from benchmarks.tables import photos_in, prepare, write_table
 from benchmarks.workloads import WORKLOADS, default_case
 from tests.support.s3 import serve
@@ -28,12 +29,6 @@ def needed_bytes(table):
     files = [pq.read_metadata(path) for path in table.rglob("*.parquet")]
     chunks = [f.row_group(g).column(c) for f in files for g in range(f.num_row_groups) for c in range(f.num_columns)]
     return sum(chunk.total_compressed_size for chunk in chunks if chunk.path_in_schema in ("image", "label"))
-
-
-def upload(s3, table):
-    if not s3.fs.exists(f"lake/{table.name}"):
-        s3.fs.put(str(table), f"lake/{table.name}", recursive=True)
-    return f"s3://lake/{table.name}"
 
 
 def traffic(s3, table):

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import simplejpeg
-from PIL import Image
+from PIL import ExifTags, Image
 
 from benchmarks.commands import run
+from benchmarks.workloads import FORMATS
 from tests.support.texts import save_tokenizer
 
 
@@ -32,6 +33,20 @@ def thumbnails(paths, count=2_000):
         image.resize((32, 32), box=(left, top, left + side, top + side)).save(buffer, "JPEG", quality=90)
         result.append(buffer.getvalue())
     return result
+
+
+def saved_as(name, path):
+    """A photo in one of the `FORMATS`. A turned one lies on its side, as a phone held upright saves it."""
+    image, buffer, exif = Image.open(path).convert("RGB"), io.BytesIO(), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    options = {
+        "turned": {"format": "JPEG", "quality": 90, "exif": exif},
+        "progressive": {"format": "JPEG", "quality": 90, "progressive": True},
+        "png": {"format": "PNG"},
+        "webp": {"format": "WEBP", "quality": 90},
+    }
+    (image.transpose(Image.Transpose.ROTATE_90) if name == "turned" else image).save(buffer, **options[name])
+    return buffer.getvalue()
 
 
 def annotated(folder, paths, kind):
@@ -68,6 +83,8 @@ def _columns(workload, photos, folder):
         images = [simplejpeg.encode_jpeg(pixels, quality=75, colorsubsampling="420") for pixels in noise]
         return {"image": images, "label": rng.integers(0, 20, workload.rows)}
     paths = photos_in(photos)
+    if workload.name in FORMATS:
+        return {"image": [saved_as(workload.name, path) for path in paths]}
     columns = {"image": thumbnails(paths) if workload.name == "thumbnails" else [path.read_bytes() for path in paths]}
     if workload.kind == "boxes":
         notes = annotated(photos, paths, "instances")

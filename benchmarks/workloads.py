@@ -23,16 +23,23 @@ class Workload:
     epochs: int = 20  # more than any loader gets through
     normalised: bool = False
     two_classes: tuple = ()
+    is_far: bool = False  # whether it is read from S3, with a delay for each request
 
 
 _IDS = ("text.vocab_size=30000", "text.pad_id=0", "text.mask_id=1")
 _TOKENIZER = "text.tokenizer=${data.path}/_tokenizer"
+FORMATS = ("turned", "progressive", "png", "webp")
+# A tenth of the lake's table. A window holds about 1,000 photos, as a peer's shuffle buffer does.
+LAKE_CACHE_BYTES = 370_000_000
+_SMALL_CACHE = (f"cache.memory_bytes={LAKE_CACHE_BYTES}", "cache.disk_bytes=0", "shuffle.window_bytes=160MB")
 WORKLOADS = {
     workload.name: workload
     for workload in [
+        Workload("lake", "crop", 224, 24_000, 40, ("augment=imagenet", *_SMALL_CACHE), is_far=True),
         Workload("photos", "crop", 224, 8_000, 40, ("augment=imagenet",), epochs=40),
         Workload("thumbnails", "cutout", 32, 100_000, 2_500, ("augment=cifar", "image_size=32"), 256, epochs=100),
         Workload("tokens", "tokens", 128, 500_000, 20_000, ("task=text", *_IDS), 256, epochs=400),
+        *(Workload(name, "crop", 224, 2_000, 40, ("augment=imagenet",), epochs=200) for name in FORMATS),
         Workload("random", "cutout", 256, 45_000, 400, ("experiment=random",), normalised=True, two_classes=(0, 13)),
         Workload("cifar10", "cutout", 32, 0, 0, ("experiment=cifar10",), 64, 100, True, ("dog", "truck")),
         Workload("coco", "boxes", 64, 4_000, 40, ("experiment=coco",), normalised=True),
@@ -78,12 +85,7 @@ class Case:
         return [*settings, *self.overrides]
 
     def __str__(self):
-        notes = {
-            "S3": "://" in self.table,
-            "two classes": bool(self.classes),
-            "model": self.model,
-            f"{self.ranks} ranks": self.ranks > 1,
-        }
+        notes = {"two classes": bool(self.classes), "model": self.model, f"{self.ranks} ranks": self.ranks > 1}
         return ", ".join([self.name, f"batch {self.batch_size}", *(note for note, applies in notes.items() if applies)])
 
     def as_json(self):

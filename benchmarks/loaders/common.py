@@ -2,7 +2,6 @@
 
 import os
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -19,8 +18,16 @@ def buffer_rows(case):
     return 10_000 if case.workload.kind == "tokens" else 1_000
 
 
+def files_in(folder, suffix):
+    """The paths or URLs of the files under a folder on disk or S3."""
+    import fsspec
+
+    filesystem, path = fsspec.url_to_fs(folder)
+    return [folder + file.removeprefix(path) for file in filesystem.find(path) if file.endswith(suffix)]
+
+
 def files(case):
-    return sorted(map(str, Path(case.table).rglob("*.parquet")))
+    return files_in(case.table, ".parquet")
 
 
 def matrix(column):

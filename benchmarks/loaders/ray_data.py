@@ -1,5 +1,6 @@
 """Plain Ray Data: `read_parquet` with shuffled files, `map_batches` as tasks (actors are slower), a local shuffle."""
 
+import os
 from functools import partial
 
 import fsspec
@@ -40,9 +41,13 @@ def _padded(values, fill, shape):
     return padded
 
 
+def _arrows_s3():
+    return pa.fs.S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], region="us-east-1")
+
+
 def dataset(case):
     filesystem, path = fsspec.url_to_fs(case.table)
-    remote = {"filesystem": pa.fs.PyFileSystem(pa.fs.FSSpecHandler(filesystem))} if "://" in case.table else {}
+    remote = {"filesystem": _arrows_s3()} if "://" in case.table else {}
     rows = ray.data.read_parquet(path, shuffle="files", file_extensions=["parquet"], **remote).select_columns(
         case.columns
     )

@@ -4,9 +4,8 @@ import io
 import tarfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
-from benchmarks.loaders.common import files, records
+from benchmarks.loaders.common import files, files_in, records
 
 
 def _write(case, number, file):
@@ -24,4 +23,4 @@ def convert(case):
 
 
 def shards(case):
-    return sorted(map(str, Path(case.copy).glob("*.tar")))
+    return files_in(case.copy, ".tar")

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable
+from itertools import pairwise
 
 import pyarrow as pa
 
@@ -18,13 +19,12 @@ class RemoteFile(io.RawIOBase):
         self._storage, self._url, self._listed, self._identity = storage, url, listed, identity
         self._position = 0
         self._ends: dict[int, int] = {}  # of the expected ranges, by their starts
-        self._last = 0, memoryview(b"")  # the start and the content of the latest request
         self._fetched: dict[str, memoryview] = {}  # the ranges that came from storage, by cache key
         self.may_have_changed = False
 
     def expect(self, ranges: Iterable[range]) -> None:
         """Name the ranges that will be read, so that one request can fetch those that lie end to end."""
-        self._ends = {each.start: each.stop for each in ranges if each}
+        self._ends = {each.start: each.stop for each in ranges if each.start < each.stop <= self._listed.size}
 
     def readable(self) -> bool:
         return True
@@ -40,7 +40,7 @@ class RemoteFile(io.RawIOBase):
             return pa.py_buffer(b"")
         key = self._key(start, end)
         if (content := self._fetched.get(key) or self._storage.cache.get(key)) is None:
-            content = self._fetched[key] = self._fetch(start, end)
+            content = self._fetch(start, end)
         return pa.py_buffer(content)
 
     def read(self, size: int = -1) -> bytes:
@@ -55,13 +55,15 @@ class RemoteFile(io.RawIOBase):
     def _key(self, start: int, end: int) -> str:
         return f"{self._identity} {start}-{end}"
 
+    def _is_at_hand(self, start: int, end: int) -> bool:
+        return (key := self._key(start, end)) in self._fetched or self._storage.cache.has(key)
+
     def _fetch(self, start: int, end: int) -> memoryview:
-        first, content = self._last
-        if start < first or end > first + len(content):
-            last = end
-            while last in self._ends and not self._storage.cache.has(self._key(last, self._ends[last])):
-                last = self._ends[last]
-            content, stat = self._storage.read_range(self._url, start, min(last, self._listed.size))
-            self._last = (first := start), content
-            self.may_have_changed |= stat != self._listed
-        return content[start - first : end - first]
+        """Return a range from storage. The same request fetches the expected ones that follow it."""
+        edges = [start, end]
+        while (further := self._ends.get(edges[-1])) and not self._is_at_hand(edges[-1], further):
+            edges.append(further)
+        content, stat = self._storage.read_range(self._url, start, edges[-1])
+        self.may_have_changed |= stat != self._listed
+        self._fetched |= {self._key(a, b): content[a - start : b - start] for a, b in pairwise(edges)}
+        return content[: end - start]

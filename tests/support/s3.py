@@ -21,6 +21,7 @@ KEY, SECRET = "headrace-test", "not-a-real-secret-7f3a9c"
 MINIO = os.environ.get("HEADRACE_TEST_MINIO")
 _ERRORS = {"throttle": (503, "SlowDown"), "deny": (403, "AccessDenied"), "expire": (400, "ExpiredToken")}
 _ERRORS["precondition"] = (412, "PreconditionFailed")  # as MinIO words it, without AWS's <Condition>
+_ERRORS["other region"] = (400, "AuthorizationHeaderMalformed")
 _EMPTY_PAGE = b"<ListBucketResult><KeyCount>0</KeyCount><IsTruncated>true</IsTruncated></ListBucketResult>"
 
 
@@ -75,7 +76,7 @@ class _Handler(QuietHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
-        self.close_connection = fault == "cut"
+        self.close_connection = fault in ("cut", "hang up")
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 

@@ -75,6 +75,6 @@ def test_the_report_compares_with_the_fastest_peer_and_lists_failures(tmp_path):
 @pytest.mark.release
 def test_loaders_are_measured_in_processes_of_their_own(tmp_path):
     case = replace(default_case("thumbnails", white_table(tmp_path, "thumbnails", 32), 0.1), batch_size=16)
-    results = list(speed.compare(case, ["tuned", "stock"], 1, tmp_path, {}))
+    results = list(speed.compare(case, ["tuned", "stock"], 1, tmp_path, None))
     assert [result.get("failure") for result in results] == [None, None]
     assert all(result["samples_per_second"] > 0 for result in results)
