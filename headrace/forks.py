@@ -8,6 +8,7 @@ compiled library, stays held there for ever. Those locks cannot all be listed, s
 import functools
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -19,6 +20,7 @@ _PAUSE_SECONDS = 10.0  # work that takes longer is waiting for storage, and hold
 
 _gate = threading.Lock()  # held by the thread that forks
 _working: set[int] = set()  # the threads that are in the middle of a piece of work
+_parents_handlers: list[object] = []
 
 
 def working() -> AbstractContextManager[None]:
@@ -60,16 +62,18 @@ def paused() -> Iterator[None]:
 
 
 def fork() -> int:
-    """As `os.fork`, but the child never collects its parent's garbage. Call it within `paused`.
+    """As `os.fork`, but the child never frees its parent's garbage or signal handlers. Call it within `paused`.
 
-    Finalisers would act on what the two share: that of a Ray handle writes to the parent's connections, and so breaks
-    them. A collection would also touch, and so copy, every page of the parent's objects.
+    Finalisers would act on what the two share. That of a Ray handle, such as the one in Ray Train's handler of Ctrl-C,
+    writes to the parent's connection, and the parent's next request is then never answered. A collection would also
+    touch, and so copy, every page of the parent's objects.
     """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         if not (child := os.fork()):
             gc.freeze()
+            _parents_handlers.extend(map(signal.getsignal, signal.valid_signals()))
         return child
     finally:
         if was_enabled:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -73,4 +74,21 @@ def test_a_child_leaves_its_parents_garbage_alone(tmp_path):
     del handle
     exit_code_in_child(gc.collect)
     gc.collect()
+    assert [path.name for path in tmp_path.glob("[0-9]*")] == [str(os.getpid())]
+
+
+def test_a_worker_leaves_alone_what_its_parents_signal_handlers_hold(tmp_path):
+    class Handler:
+        def __call__(self, *_):
+            pass
+
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    before = signal.signal(signal.SIGINT, Handler())
+    try:
+        with closing(ProcessWorkers(lambda: lambda piece, _: piece, 1)) as workers:
+            assert workers.submit(1, "A piece").result() == 1
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert [path.name for path in tmp_path.glob("[0-9]*")] == [str(os.getpid())]
