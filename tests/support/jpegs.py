@@ -1,5 +1,6 @@
 """Makes seeded JPEGs of every kind that the kernel takes, damages them, and draws views of them."""
 
+import re
 from unittest import mock
 
 import cv2
@@ -32,14 +33,19 @@ def random_jpeg(rng, longest=200):
     options["optimize"] = bool(rng.integers(2)) and options["quality"] < 96  # Pillow's buffer is too small otherwise
     if rng.random() < 0.3:
         options["restart_marker_blocks"] = int(rng.integers(1, 12))
+    options["progressive"] = rng.random() < 0.35
+    if rng.random() < 0.35:
+        options["exif"] = exif(int(rng.integers(1, 9)))
     with mock.patch("PIL.ImageFile.MAXBLOCK", 2**22):  # to optimise its tables, Pillow needs room for the whole file
         return encode(image[..., 0].copy() if rng.random() < 0.15 else image, **options)
 
 
 def damaged(rng, data):
-    """Flips, overwrites, inserts or removes a few bytes, in the header or in the scan."""
-    scan = data.index(b"\xff\xda") + 4
-    place = int(rng.integers(2, scan + 10) if rng.random() < 0.4 else rng.integers(scan, len(data) - 2))
+    """Flips, overwrites, inserts or removes a few bytes, in a header or in a scan."""
+    scans = [found.start() + 4 for found in re.finditer(b"\xff\xda", data)]
+    place = int(rng.integers(2, scans[0] + 10) if rng.random() < 0.4 else rng.integers(scans[0], len(data) - 2))
+    if len(scans) > 1 and rng.random() < 0.3:  # a later scan's header, or the table before it
+        place = int(rng.choice(scans[1:]) + rng.integers(-20, 7))
     place = min(place, len(data) - 3)
     patches = [
         bytes([data[place] ^ 1 << rng.integers(8)]),
@@ -103,9 +109,10 @@ KINDS = {
     "a profile in two parts": (encode(pixels(0), icc_profile=bytes(70_000)), True),
     "a comment": (encode(pixels(0), comment="hello"), True),
     "Adobe's YCbCr": (with_segment(PLAIN, 0xEE, b"Adobe\0d\0\0\0\0\1"), True),
-    "turned": (encode(pixels(0), exif=exif(6)), False),
+    "turned": (encode(pixels(0), exif=exif(6)), True),
+    "two images": (PLAIN + encode(pixels(1)), True),
     "half a profile": (with_segment(PLAIN, 0xE2, b"ICC_PROFILE\0\1\2data"), False),
-    "progressive": (encode(pixels(0), progressive=True), False),
+    "progressive": (encode(pixels(0), progressive=True), True),
     "RGB": (encode(pixels(0), keep_rgb=True), False),
     "CMYK": (encode(Image.fromarray(pixels(0)).convert("CMYK")), False),
     "4:4:0": (subsampled(pixels(0), "440"), False),

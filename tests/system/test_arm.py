@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from headrace.kernel import build
 from tests.support.jpegs import damaged, random_jpeg, random_view, released_view
@@ -23,7 +23,7 @@ def test_arm_gives_the_released_pixels(tmp_path):
     rng, cases = np.random.default_rng(0), []
     for number in range(3000):
         data = random_jpeg(rng)
-        view = random_view(rng, *Image.open(io.BytesIO(data)).size[::-1])
+        view = random_view(rng, *ImageOps.exif_transpose(Image.open(io.BytesIO(data))).size[::-1])
         cases.append((data if number % 3 else damaged(rng, data), *view))
 
     requests = b"".join(np.int32([*view, *size, len(data)]).tobytes() + data for data, view, _, size in cases)

@@ -6,7 +6,11 @@ enum { SIXTEEN_ZEROS = 0xF0 };
 // A symbol's low four bits are the size of the value that follows its code. That value is negative if it starts with 0.
 static uint32_t symbol_entry(const Huffman *table, uint32_t code, int length, bool is_negative) {
     int symbol = table->source[16 + table->symbol_offset[length] + (int)code], size = symbol & 15;
-    bool ends_block = table->is_ac && !size && symbol != SIXTEEN_ZEROS;
+    bool ends_block = table->kind != DC && !size && symbol != SIXTEEN_ZEROS;
+    if (ends_block && table->kind == PROGRESSIVE_AC) {  // it ends 2^n blocks, plus as many as the next n bits say
+        int n = symbol >> 4;
+        return ((1u << n) - (code << n)) << 16 | END_OF_BLOCK << 8 | (length + n);
+    }
     uint32_t advance = ends_block ? END_OF_BLOCK : (symbol >> 4) + 1;
     uint32_t bias = -(code << size) - (is_negative ? (1u << size) - 1 : 0);
     return bias << 16 | advance << 8 | (length + size);
@@ -16,16 +20,19 @@ static void fill(uint32_t *entries, int count, uint32_t entry) {
     for (int i = 0; i < count; i++) entries[i] = entry;
 }
 
-bool build_huffman(Huffman *table, const uint8_t *source, bool is_ac) {
+bool build_huffman(Huffman *table, const uint8_t *source, TableKind kind) {
     int size = 16 + count_symbols(source);
-    if (size == table->source_size && !memcmp(source, table->source, size)) return true;
+    if (kind == table->kind && size == table->source_size && !memcmp(source, table->source, size)) return true;
     table->source_size = 0;
     table->has_skips = false;
-    table->is_ac = is_ac;
+    table->kind = kind;
+    table->most_value_bits = 0;
     memcpy(table->source, source, size);
     memset(table->symbols, 0, sizeof table->symbols);
-    for (int i = 16; i < size && !is_ac; i++)
-        if (source[i] > 15) return false;
+    for (int i = 16; i < size; i++) {
+        if (kind == DC && source[i] > 15) return false;
+        table->most_value_bits = larger(table->most_value_bits, source[i] & 15);
+    }
 
     int code = 0, index = 0;
     for (int length = 1; length <= 16; length++, code *= 2) {

@@ -33,6 +33,8 @@ INLINE uint8_t to_byte(int16_t value) {  // in 16 bits throughout, so that a loo
 }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
+INLINE int count_bits(uint64_t mask) { return __builtin_popcountll(mask); }
+
 INLINE void prefetch(const uint8_t *start, int64_t bytes) {
     for (uintptr_t line = (uintptr_t)start & -64; line < (uintptr_t)start + bytes; line += 64)
         __builtin_prefetch((const void *)line);

@@ -3,15 +3,15 @@
 
 enum { LONGEST_RESIZED_SIDE = 1 << 20 };
 
-// Writes each image's height and width, or two zeros if its header is declined.
+// Writes each image's upright height and width, or two zeros if its header is declined.
 EXPORT void read_sizes(int64_t count, const uint8_t *const *files, const int64_t *lengths, int64_t (*sizes)[2]) {
     for (int64_t i = 0; i < count; i++) {
         for (int line = 0; line < 10 && i + 4 < count; line++)  // a header is about ten cache lines
             if (64 * line < lengths[i + 4]) __builtin_prefetch(files[i + 4] + 64 * line);
         Header header;
         bool is_taken = read_header(files[i], lengths[i], &header);
-        sizes[i][0] = is_taken ? header.height : 0;
-        sizes[i][1] = is_taken ? header.width : 0;
+        sizes[i][0] = is_taken ? upright_height(&header) : 0;
+        sizes[i][1] = is_taken ? upright_width(&header) : 0;
     }
 }
 
@@ -24,38 +24,40 @@ static bool fits(const View *view, const Header *header, int64_t height, int64_t
     // simplejpeg is asked for a size, not a scale, and on an image this narrow a smaller scale may give that size.
     if (shrink != 1 && ((shrink != 2 && shrink != 4 && shrink != 8) || header->width < 8)) return false;
     if (view->filter < BILINEAR || view->filter > ANTIALIASED_BICUBIC) return false;
-    return lies_within(view->source.top, view->source.height, divide_up(header->height, shrink)) &&
-           lies_within(view->source.left, view->source.width, divide_up(header->width, shrink)) &&
+    return lies_within(view->source.top, view->source.height, divide_up(upright_height(header), shrink)) &&
+           lies_within(view->source.left, view->source.width, divide_up(upright_width(header), shrink)) &&
            lies_within(view->window_top, height, view->resized_height) &&
            lies_within(view->window_left, width, view->resized_width) &&
            larger(view->resized_height, view->resized_width) <= LONGEST_RESIZED_SIDE;
 }
 
 static void release(Decoder *decoder) {
-    Plane *plane = decoder->planes.plane;
-    Buffer buffers[] = {decoder->scan.bytes, decoder->scan.starts, plane[0].samples, plane[1].samples,
-                        plane[2].samples,    decoder->colour_rows, decoder->taps,    decoder->resize_rows};
+    Buffer buffers[] = {decoder->scan.bytes,  decoder->scan.starts, decoder->turned.pixels,
+                        decoder->colour_rows, decoder->taps,        decoder->resize_rows};
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) free(buffers[i].bytes);
+    for (int i = 0; i < 3; i++) free(decoder->coefficients[i].bytes), free(decoder->planes.plane[i].samples.bytes);
     release_resample_memory(&decoder->resample_memory);
     free(decoder);
 }
 
-// A region of the decoded planes, as the source of an antialiased resize.
+// A region of the decoded image, as the source of an antialiased resize.
 typedef struct {
-    const Planes *planes;
+    const Decoder *decoder;
     Region region;
     void *scratch;
 } Decoded;
 
 static void read_decoded_row(const void *source, int row, int left, int width, uint8_t *out) {
     const Decoded *decoded = source;
-    convert_row(decoded->planes, decoded->region.top + row, decoded->region.left + left, width, decoded->scratch, out);
+    Region region = decoded->region;
+    const uint8_t *pixels =
+        upright_row(decoded->decoder, region.top + row, region.left + left, width, decoded->scratch, out);
+    if (pixels != out) memcpy(out, pixels, 4 * (size_t)width);
 }
 
 static bool write_view(Decoder *decoder, const View *view, int height, int width, uint8_t *out) {
     if (view->filter == BILINEAR) return resize_planes(decoder, view, height, width, out);
-    Decoded decoded = {&decoder->planes, view->source,
-                       reserve(&decoder->colour_rows, colour_scratch_bytes(view->source.width))};
+    Decoded decoded = {decoder, view->source, reserve(&decoder->colour_rows, colour_scratch_bytes(view->source.width))};
     Axis axes[2] = {{view->source.height, view->resized_height, view->window_top, height},
                     {view->source.width, view->resized_width, view->window_left, width}};
     return decoded.scratch && resample_rows(read_decoded_row, &decoded, axes, view->filter == ANTIALIASED_BICUBIC,
@@ -79,7 +81,10 @@ static bool decode_for(Decoder *decoder, const Header *header, int64_t count, co
         Region needed = view->filter == BILINEAR ? needed_for_bilinear(view, height, width) : view->source;
         region = n ? around(region, needed) : needed;
     }
-    return decode_planes(decoder, header, region, views->shrink, entry_points);
+    Region stored = as_stored(region, header, views->shrink);
+    bool is_decoded = header->is_progressive ? decode_progressive(decoder, *header, stored, views->shrink)
+                                             : decode_baseline(decoder, header, stored, views->shrink, entry_points);
+    return is_decoded && turn_upright(decoder, header, region, views->shrink);
 }
 
 // Each image has one view for each target, and `views` has them image by image. This writes those of image i to place

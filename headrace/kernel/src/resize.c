@@ -172,12 +172,10 @@ bool resize_planes(Decoder *decoder, const View *view, int height, int width, ui
     uint8_t *scratch = reserve(&decoder->colour_rows, scratch_bytes + 4 * (size_t)needed.width);
     Tap *rows = reserve(&decoder->taps, ((size_t)height + width) * sizeof(Tap));
     if (!groups || !scratch || !rows) return false;
-    uint8_t *pixels = scratch + scratch_bytes;
+    uint8_t *room = scratch + scratch_bytes;
     if (view->resized_height == view->source.height && view->resized_width == view->source.width && !view->flip) {
-        for (int y = 0; y < needed.height; y++, out += 3 * (size_t)needed.width) {
-            convert_row(&decoder->planes, needed.top + y, needed.left, needed.width, scratch, pixels);
-            pack_row(pixels, needed.width, out);
-        }
+        for (int y = 0; y < needed.height; y++, out += 3 * (size_t)needed.width)
+            pack_row(upright_row(decoder, needed.top + y, needed.left, needed.width, scratch, room), needed.width, out);
         return true;
     }
 
@@ -198,7 +196,7 @@ bool resize_planes(Decoder *decoder, const View *view, int height, int width, ui
         const Tap *tap = &rows[y];
         for (int row = tap->first; row <= tap->second; row++) {
             if (held[row % 2] == row) continue;
-            convert_row(&decoder->planes, row, needed.left, needed.width, scratch, pixels);
+            const uint8_t *pixels = upright_row(decoder, row, needed.left, needed.width, scratch, room);
             resize_row(pixels, groups, group_count, resized[row % 2]);
             held[row % 2] = row;
         }

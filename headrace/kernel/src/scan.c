@@ -1,4 +1,4 @@
-// Walks a scan: jumps or skips to the MCUs that a region touches, and decodes only those into the planes.
+// Walks a baseline JPEG's scan: jumps or skips to the MCUs that a region touches, and decodes only those.
 #include <stdatomic.h>
 
 #include "bits.h"
@@ -107,8 +107,7 @@ static __attribute__((noinline)) bool decode_to(Walk *walk, int target) {
     return advance(walk, target, block);
 }
 
-// Sets the planes' sizes as libjpeg does, and returns the MCUs that the region needs.
-static Region lay_out(Planes *planes, const Header *header, Region region, int shrink) {
+Region lay_out(Planes *planes, const Header *header, Region region, int shrink) {
     int size = 8 / shrink;
     // At a reduced scale, 4:2:0 colour is not upsampled but decoded with an IDCT of twice the size.
     int colour_size = header->blocks_down == 2 && shrink > 1 ? 2 * size : size;
@@ -141,8 +140,8 @@ static Region lay_out(Planes *planes, const Header *header, Region region, int s
 static bool add_component(Walk *walk, Decoder *decoder, const Header *header, int number) {
     Component tables = header->component[number];
     Huffman *dc = &decoder->huffman[0][tables.dc], *ac = &decoder->huffman[1][tables.ac];
-    if (!build_huffman(dc, header->huffman[0][tables.dc], false)) return false;
-    if (!build_huffman(ac, header->huffman[1][tables.ac], true)) return false;
+    if (!build_huffman(dc, header->huffman[0][tables.dc], DC)) return false;
+    if (!build_huffman(ac, header->huffman[1][tables.ac], AC)) return false;
     if (walk->has_skips) build_skips(ac);
     Quantisation *quantisation = &decoder->quantisation[tables.quantisation];
     build_quantisation(quantisation, header->quantisation[tables.quantisation]);
@@ -159,13 +158,14 @@ static bool add_component(Walk *walk, Decoder *decoder, const Header *header, in
     return true;
 }
 
-bool decode_planes(Decoder *decoder, const Header *header, Region region, int shrink, EntryPoint *entry_points) {
+bool decode_baseline(Decoder *decoder, const Header *header, Region region, int shrink, EntryPoint *entry_points) {
     int mcus_across = divide_up(header->width, 8 * header->blocks_across);
     int mcu_count = mcus_across * divide_up(header->height, 8 * header->blocks_down);
     int interval = header->restart_interval;
     // A block takes at least two bits, so this bounds the planes' memory by the file's size.
-    if (mcu_count / 4 > header->scan_end - header->scan) return false;
-    if (!unstuff(header, interval ? divide_up(mcu_count, interval) : 1, &decoder->scan)) return false;
+    if (mcu_count / 4 > header->end - header->scan.bytes) return false;
+    const uint8_t *marker = unstuff(header, interval ? divide_up(mcu_count, interval) : 1, &decoder->scan);
+    if (!marker || marker[1] != END_OF_IMAGE) return false;  // more images may follow that, as in an MPO file
 
     Region mcus = lay_out(&decoder->planes, header, region, shrink);
     int skipped_mcus = (mcus.top + mcus.height) * mcus_across - mcus.height * mcus.width;

@@ -36,7 +36,7 @@ def check_view(rng, data, entry_points=None):
     if not 0 < height * width <= 10**7:
         return False
     stored = StoredImage(memoryview(data), max_pixels=10**7, fast=True)
-    assert (stored.height, stored.width, bool(stored.plain_jpeg)) == (height, width, True)
+    assert (stored.height, stored.width) == (height, width)
     view, box, size = random_view(rng, height, width)
     if not jpeg.resizes_as_opencv():
         view, size = [*view[:5], *view[2:4], 0, 0, *view[9:]], tuple(view[2:4])
