@@ -59,6 +59,7 @@ class StoredImages(Sequence[StoredImage]):
                 self.bad[place] = str(error)
         self.places = np.delete(np.arange(len(cells)), list(self.bad))
         self.sizes = sizes[self.places]
+        self._all_files = files
         self.files = files.only(is_taken)[self.places] if files and is_taken.any() else None
 
     def __len__(self) -> int:
@@ -73,7 +74,16 @@ class StoredImages(Sequence[StoredImage]):
         pixels = None
         if self.files and self.files.lengths[number]:
             pixels = jpeg.decode_region(self.files[number : number + 1], shrunk(box, shrink), shrink)
-        return self[number].crop(box, shrink=shrink, out=out) if pixels is None else pixels
+        if pixels is not None:
+            return pixels
+        image = self[number]
+        if not self._all_files:
+            return image.crop(box, shrink=shrink, out=out)
+        soundness = self._all_files.soundness(self.places.item(number))
+        image.is_sound = soundness.value
+        pixels = image.crop(box, shrink=shrink, out=out)
+        soundness.value = image.is_sound
+        return pixels
 
 
 class Views:

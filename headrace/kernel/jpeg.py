@@ -1,5 +1,6 @@
 """Calls the kernel's JPEG functions. `src/jpeg.h` describes their stages, and what they decline."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -40,6 +41,14 @@ class Files:
     def only(self, mask: np.ndarray) -> "Files":
         """The same images, of which the kernel is to take only those in the mask."""
         return Files(self.addresses, self.lengths * mask, self.entry_points, self.owner)
+
+    def soundness(self, number: int) -> ctypes.c_bool:
+        """A lasting note of whether an image has been decoded without fault, if it has entry points to keep that in.
+
+        It takes the place of the first one, which the kernel never uses.
+        """
+        address = self.entry_points.item(number)
+        return ctypes.c_bool.from_address(address) if address else ctypes.c_bool()
 
 
 def read_sizes(files: Files) -> np.ndarray:

@@ -1,8 +1,10 @@
-"""Arithmetic on uint8 RGB pixels, in place: in the kernel, or to the same levels in NumPy."""
+"""Arithmetic on uint8 pixels, mostly in place: in the kernel, or to the same levels in NumPy or Pillow."""
 
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
+from PIL import Image
 
 from headrace.kernel import library
 
@@ -10,6 +12,7 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)  # the kinds of change in recol
 
 _FACTOR_BITS, _TURN_BITS = 10, 15
 _FRACTION_BITS, _WEIGHT_BITS = 7, 16  # of a blur
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
 
 
 def _suits_kernel(image: np.ndarray) -> bool:
@@ -88,6 +91,19 @@ def _blur_down(levels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     for step, weight in enumerate(weights.tolist()):
         sums += (padded[radius - step :][:height] + padded[radius + step :][:height]) * weight >> _WEIGHT_BITS
     return sums
+
+
+def unfilter(rows: np.ndarray, width: int, channels: int) -> np.ndarray:
+    """Returns the first `width` pixels of a PNG's inflated rows, as H×W×`channels`. Each filter must be known."""
+    count, stride = rows.shape
+    assert rows.dtype == np.uint8 and 1 <= channels <= 4 and 0 < width * channels < stride
+    if not library.find():  # Pillow undoes filters only as it inflates, so it gets the rows in a stream's wrapping
+        mode, stream = _MODES[channels], zlib.compress(rows[:, : 1 + width * channels].tobytes(), level=0)
+        return np.atleast_3d(np.asarray(Image.frombytes(mode, (width, count), stream, "zip", mode)))
+    out = np.empty((1 + count, width + 3, channels), np.uint8)
+    out[0] = 0
+    library.call("unfilter", rows, count, stride, width, channels, out, out.strides[0])
+    return out[1:, :width]
 
 
 def normalize(images: np.ndarray, scales: np.ndarray, shifts: np.ndarray, out: np.ndarray) -> None:

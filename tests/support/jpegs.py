@@ -14,7 +14,7 @@ from headrace.kernel import jpeg, resampling
 from tests.support.tables import encode, pixels
 
 
-def _content(rng, height, width):
+def random_content(rng, height, width):
     """Noise, smooth colours, flat colour or hard black and white: long blocks, short ones and extreme values."""
     noise = rng.integers(0, 256, (height, width, 3), np.uint8)
     kind = rng.integers(5)
@@ -28,7 +28,7 @@ def _content(rng, height, width):
 
 def random_jpeg(rng, longest=200):
     height, width = rng.integers(1, rng.choice([20, longest]), 2)
-    image = _content(rng, height, width)
+    image = random_content(rng, height, width)
     options = {"quality": int(rng.choice([1, 10, 50, 75, 90, 96, 100])), "subsampling": int(rng.integers(3))}
     options["optimize"] = bool(rng.integers(2)) and options["quality"] < 96  # Pillow's buffer is too small otherwise
     if rng.random() < 0.3:

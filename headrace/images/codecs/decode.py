@@ -13,7 +13,7 @@ import numpy as np
 from PIL import UnidentifiedImageError
 
 from headrace.errors import BadRow
-from headrace.images.codecs import arrays, jpeg, pillow, png
+from headrace.images.codecs import arrays, jpeg, pillow, png, png_crops, webp
 from headrace.images.codecs.depth import BitDepth
 
 Cell = memoryview | np.ndarray | BadRow  # encoded bytes, an array of pixels, or why the row has neither
@@ -44,6 +44,16 @@ def shrunk(box: Any, shrink: Any) -> tuple[Any, ...]:
     return first_row, first_column, (top + height) // shrink - first_row, (left + width) // shrink - first_column
 
 
+def as_stored(box: Box, orientation: int, height: int, width: int) -> Box:
+    """Where a box in an upright image of this size lies in the stored one."""
+    top, left, rows, columns = box
+    if orientation in (3, 4, 7, 8):
+        top = height - top - rows
+    if orientation in (2, 3, 6, 7):
+        left = width - left - columns
+    return (left, top, columns, rows) if orientation > 4 else (top, left, rows, columns)
+
+
 def cut(pixels: np.ndarray, box: Box) -> np.ndarray:
     top, left, height, width = box
     return pixels[top : top + height, left : left + width]
@@ -69,14 +79,15 @@ def may_have_16_bits(cell: Cell) -> bool:
 class StoredImage:
     """A cell's image, whose upright `height` and `width` are known from its header. Decoding waits for `crop`.
 
-    Both construction and `crop` raise BadRow for an unusable image. Without `fast`, Pillow decodes every JPEG and PNG.
+    Both construction and `crop` raise BadRow for an unusable image. Without `fast`, Pillow decodes every file.
     """
 
     is_turned = False  # whether its EXIF orientation swaps the stored height and width
+    is_sound = False  # whether a crop has found no damage in all of a PNG or WebP, so that others may stop early
     plain_jpeg: memoryview | None = None  # its bytes, if they are a whole, upright JPEG that any decoder reads
     _pixels: np.ndarray | None = None  # of an image that needs no decoder
     _jpeg_header: jpeg.Header | None = None
-    _is_plain_png = False
+    _croppable: png_crops.Png | webp.Still | None = None
     _orientation = 1
 
     def __init__(self, cell: Cell, *, max_pixels: int, fast: bool, depth: BitDepth | None = None) -> None:
@@ -88,8 +99,8 @@ class StoredImage:
         elif fast and (header := jpeg.read_header(cell)):
             self._jpeg_header, self._orientation = header, pillow.orientation(header.exif) if header.exif else 1
             size, self.plain_jpeg = (header.height, header.width), cell if self._orientation == 1 else None
-        elif fast and (plain_size := png.plain_size(cell)):
-            self._is_plain_png, size = True, plain_size
+        elif fast and (plain := png_crops.plain(cell) or webp.plain(cell)):
+            self._croppable, size = plain, (plain.height, plain.width)
         elif (ppm := _PPM.match(cell)) and len(cell) - ppm.end() == 3 * int(ppm[1]) * int(ppm[2]):
             raw = np.frombuffer(cell, np.uint8, offset=ppm.end()).reshape(int(ppm[2]), int(ppm[1]), 3)
             self._pixels = arrays.as_rgb(raw, max_pixels, self._depth)
@@ -101,6 +112,8 @@ class StoredImage:
             with bad_if_it_fails(cell, _UNDECODABLE):
                 image = pillow.open_image(cell, max_pixels)
                 size, self._orientation = (image.height, image.width), pillow.orientation_of(image, cell)
+            if fast:
+                self._croppable = png_crops.opened(cell, image) or webp.opened(cell, image)
         if self._pixels is not None:
             self.height, self.width = self._pixels.shape[:2]
             return
@@ -120,8 +133,13 @@ class StoredImage:
             out = out if is_upright and tuple(box[2:]) == (self.height, self.width) else None
             with suppress(ValueError):  # then Pillow decides, from the whole file, whatever the crop
                 return cut(UPRIGHT[self._orientation](jpeg.decode(self._data, header, rows, shrink, out)), small)
-        pixels = png.decode(self._data) if self._is_plain_png else self._pixels
-        if pixels is None:
+        if self._croppable:
+            with bad_if_it_fails(self._data, _UNDECODABLE):
+                stored = as_stored(box, self._orientation, self.height, self.width)
+                if (part := self._croppable.crop(stored, is_sound=self.is_sound)) is not None:
+                    self.is_sound = True
+                    return UPRIGHT[self._orientation](part)
+        if (pixels := self._pixels) is None:
             with bad_if_it_fails(self._data, _UNDECODABLE):
                 pixels = pillow.decode(self._data, self.height * self.width, self._depth)
             pixels = UPRIGHT[self._orientation](pixels)

@@ -102,6 +102,11 @@ def as_rgb(image: Image.Image, max_pixels: int, depth: BitDepth) -> np.ndarray:
             depth = BitDepth(12)
         pixels = pixels.astype(np.uint16) if is_narrow or image.mode.startswith("I;16") else pixels
         return arrays.as_rgb(pixels, max_pixels, depth)
+    return without_transparency(image)
+
+
+def without_transparency(image: Image.Image) -> np.ndarray:
+    """Converts an image of up to 8 bits to RGB, laid over white."""
     return arrays.over_white(image.convert("RGBA")) if image.has_transparency_data else np.asarray(image.convert("RGB"))
 
 

@@ -129,6 +129,7 @@ typedef struct {
 } Planes;
 
 // Where the decoder stood at evenly spaced MCUs on earlier visits to an image; 0 where it has not been yet.
+// The first would be the start of the scan, so it is left to Python: see `Files.soundness`.
 enum { ENTRY_POINTS = 256 };
 typedef _Atomic uint64_t EntryPoint;
 

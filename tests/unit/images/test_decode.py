@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from headrace.errors import BadRow
-from headrace.images.codecs import png
+from headrace.images.codecs import png_crops
 from headrace.images.codecs.decode import StoredImage
 from tests.support.tables import REAL_FILES, difference, encode, needs_real_files, pixels
 
@@ -92,7 +92,8 @@ def test_a_damaged_png_gets_the_same_verdict_on_both_paths():
             return None
 
     whole = encode(pixels(0, 6, 5), "PNG")
-    assert png.plain_size(memoryview(whole)) == decode(whole, True).shape[:2]
+    plain = png_crops.plain(memoryview(whole))
+    assert (plain.height, plain.width) == decode(whole, True).shape[:2]
     for place in range(len(whole)):
         data = whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]
         assert outcome(data, True) == outcome(data, False), place
