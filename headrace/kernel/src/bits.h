@@ -46,8 +46,12 @@ INLINE uint32_t peek_symbol(Bits *bits, const Huffman *table) {
     return RARELY(!entry) ? long_symbol(table, bits->window) : entry;
 }
 
+INLINE int16_t value_of(const Bits *bits, uint32_t entry) {
+    return (int16_t)((bits->window >> (-entry & 63)) + (entry >> 16));
+}
+
 INLINE int16_t take_value(Bits *bits, uint32_t entry) {
-    int16_t value = (int16_t)((bits->window >> (-entry & 63)) + (entry >> 16));
+    int16_t value = value_of(bits, entry);
     consume(bits, entry);
     return value;
 }
@@ -69,6 +73,28 @@ INLINE bool read_ac(Bits *bits, const Huffman *table, size_t index, int16_t *blo
         if (block) block[BLOCK_ORDER[index]] = value;
     } while (index < 63);
     return true;
+}
+
+// Reads all of them. A lookup must wait for the one before, so each takes two symbols where it can.
+INLINE bool read_ac_in_pairs(Bits *bits, const Huffman *table, int16_t *block) {
+    for (size_t index = 0;;) {
+        size_t start = bits->window >> (64 - LOOKUP_BITS);
+        uint32_t first = table->symbols[start], both = table->pairs[start];
+        refill(bits);
+        if (RARELY(!first) && !(both = first = long_symbol(table, bits->window))) return false;
+        size_t after_first = index + (first >> 8 & 255);
+        block[BLOCK_ORDER[after_first]] = value_of(bits, first);
+        index += both >> 8 & 255;
+        if (index >= 63) {
+            if (RARELY((after_first >= 63) & (both != first))) {  // the block is full, and the second is the next one's
+                consume(bits, first);
+            } else {
+                block[BLOCK_ORDER[index]] = take_value(bits, both);
+            }
+            return true;
+        }
+        block[BLOCK_ORDER[index]] = take_value(bits, both);
+    }
 }
 
 // Passes over a block's AC coefficients, several symbols at a time.

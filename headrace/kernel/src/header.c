@@ -73,7 +73,7 @@ static bool read_huffman(Segment segment, Header *header) {
     return at == segment.length;
 }
 
-// Whether a scan holds what it may: in a baseline JPEG everything, and else DC or some AC coefficients of one component.
+// Whether a scan holds what it may: in a baseline JPEG everything, and else DC, or some AC of one component.
 static bool read_selection(const uint8_t *fields, const Header *header, Scan *scan) {
     int previous_bit = fields[2] >> 4;
     scan->first = fields[0], scan->last = fields[1], scan->bit = fields[2] & 15, scan->refines = previous_bit;

@@ -1,4 +1,4 @@
-// Builds the lookup tables that decode a symbol, or skip several, with one load. jpeg.h describes their entries.
+// Builds the lookup tables that decode a symbol or two, or skip several, with one load. jpeg.h describes their entries.
 #include "jpeg.h"
 
 enum { SIXTEEN_ZEROS = 0xF0 };
@@ -24,7 +24,7 @@ bool build_huffman(Huffman *table, const uint8_t *source, TableKind kind) {
     int size = 16 + count_symbols(source);
     if (kind == table->kind && size == table->source_size && !memcmp(source, table->source, size)) return true;
     table->source_size = 0;
-    table->has_skips = false;
+    table->has_pairs = table->has_skips = false;
     table->kind = kind;
     table->most_value_bits = 0;
     memcpy(table->source, source, size);
@@ -58,6 +58,27 @@ uint32_t long_symbol(const Huffman *table, uint64_t bits) {
         if (code < table->code_limit[length]) return symbol_entry(table, code, length, !(bits >> (63 - length) & 1));
     }
     return 0;
+}
+
+void build_pairs(Huffman *table) {
+    if (table->has_pairs) return;
+    memcpy(table->pairs, table->symbols, sizeof table->pairs);
+    for (uint32_t start = 0; start < 1 << LOOKUP_BITS;) {
+        uint32_t first = table->symbols[start];
+        int length = first & 63, left = LOOKUP_BITS - length;
+        if (!first || left < 2 || (first >> 8 & 255) == END_OF_BLOCK) {
+            start++;
+            continue;
+        }
+        // Codes are in order of length, so those that leave room for the bit after them come first.
+        uint32_t *pairs = table->pairs + start, first_bits = start >> left;
+        for (int rest = 0; rest < 2 * table->code_limit[left - 1]; rest++) {
+            uint32_t second = table->symbols[rest << length];
+            pairs[rest] = second + (first & 0xFFFF) - (first_bits << (second & 63) << 16);
+        }
+        start += 1 << left;
+    }
+    table->has_pairs = true;
 }
 
 // Fills the skip entries for every string of `known` bits: each is its first symbol, plus the entry for the bits that

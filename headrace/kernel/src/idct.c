@@ -145,6 +145,15 @@ INLINE __m256i pack_rows(const __m256i columns[4]) {
     return _mm256_xor_si256(_mm256_shuffle_epi8(bytes, transpose), _mm256_set1_epi8(-128));
 }
 
+// Stores rows 0, 1, 4 and 5.
+INLINE void store_four_rows(__m256i rows, uint8_t *out, ptrdiff_t stride) {
+    __m128i halves[2] = {_mm256_castsi256_si128(rows), _mm256_extracti128_si256(rows, 1)};
+    for (int i = 0; i < 2; i++, out += 4 * stride) {
+        _mm_storel_epi64((__m128i *)out, halves[i]);
+        _mm_storel_epi64((__m128i *)(out + stride), _mm_unpackhi_epi64(halves[i], halves[i]));
+    }
+}
+
 INLINE bool transform(int16_t *block, const Quantisation *table, const Basis *basis, uint8_t *out, ptrdiff_t stride) {
     __m256i zero = _mm256_setzero_si256(), excess = zero, widest = zero;
     __m256i values[4], samples[8] = {0}, pairs[4];
@@ -171,16 +180,15 @@ INLINE bool transform(int16_t *block, const Quantisation *table, const Basis *ba
     values[3] = _mm256_permute2x128_si256(top_second, bottom_second, 0x31);
     pass(values, basis, basis->second_shift, samples);
 
-    uint8_t rows[2][32];
     __m256i left = pack_rows(samples);
     if (basis->size < 8) {
-        STORE(rows[0], left);
-        for (int y = 0; y < basis->size; y++) memcpy(out + y * stride, rows[0] + 4 * y, basis->size);
+        uint8_t rows[32];
+        STORE(rows, left);
+        for (int y = 0; y < basis->size; y++) memcpy(out + y * stride, rows + 4 * y, basis->size);
     } else {
         __m256i right = pack_rows(samples + 4);
-        STORE(rows[0], _mm256_unpacklo_epi32(left, right));  // rows 0, 1, 4 and 5
-        STORE(rows[1], _mm256_unpackhi_epi32(left, right));  // rows 2, 3, 6 and 7
-        for (int y = 0; y < 8; y++) memcpy(out + y * stride, rows[y / 2 % 2] + 16 * (y / 4) + 8 * (y % 2), 8);
+        store_four_rows(_mm256_unpacklo_epi32(left, right), out, stride);
+        store_four_rows(_mm256_unpackhi_epi32(left, right), out + 2 * stride, stride);
     }
     return _mm256_testz_si256(excess, excess);
 }

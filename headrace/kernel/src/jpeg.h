@@ -74,12 +74,15 @@ typedef enum { DC, AC, PROGRESSIVE_AC } TableKind;
 // A symbol's entry holds, from its low end: in 8 bits, the length of its code and value; in 8 bits, how far it advances
 // through the block; and in 16 bits, a bias that gives the coefficient when it is added to that code and value.
 // In a progressive scan, the end of a block has a value too: the number of blocks that it ends.
+// A pair's entry is that of the second symbol, as if the first were part of its code. If the bits do not determine a
+// second, it is the first one's entry again.
 // A skip entry covers as many symbols as its bits determine: 6 bits of total length, then the total advance.
 // An entry of 0 means that the first code is too long for the table.
 typedef struct {
     uint32_t symbols[1 << LOOKUP_BITS];
+    uint32_t pairs[1 << LOOKUP_BITS];
     uint16_t skips[1 << SKIP_BITS];
-    bool has_skips;
+    bool has_pairs, has_skips;
     TableKind kind;
     int most_value_bits;                    // of any coefficient that it codes
     int code_limit[17], symbol_offset[17];  // for each length: its last code + 1, and what turns a code into an index
@@ -88,6 +91,7 @@ typedef struct {
 } Huffman;
 
 bool build_huffman(Huffman *table, const uint8_t *source, TableKind kind);
+void build_pairs(Huffman *table);
 void build_skips(Huffman *table);
 uint32_t long_symbol(const Huffman *table, uint64_t bits);
 

@@ -1,4 +1,4 @@
-// Decodes a region of a progressive JPEG, whose scans each add some frequencies, or one more bit of them, to all blocks.
+// Decodes a region of a progressive JPEG. Each of its scans adds some frequencies to all blocks, or one more bit.
 //
 // Every scan is read only down to the region's last row. A refining scan has a bit for each coefficient that is not
 // zero so far, so it cannot be followed without knowing which those are. The blocks above and beside the region keep
@@ -260,8 +260,8 @@ static const uint8_t *read_one_scan(Decoder *decoder, const Header *header, Coef
 static bool make_room(Coefficients *own, Buffer *memory, const Header *header, int component, Region mcus) {
     own->down = component ? 1 : header->blocks_down;
     own->across = component ? 1 : header->blocks_across;
-    own->kept = (Region){mcus.top * own->down, mcus.left * own->across, mcus.height * own->down,
-                         mcus.width * own->across};
+    own->kept =
+        (Region){mcus.top * own->down, mcus.left * own->across, mcus.height * own->down, mcus.width * own->across};
     own->all_rows = divide_up(header->height * own->down, 8 * header->blocks_down);
     own->rows = smaller(own->all_rows, own->kept.top + own->kept.height);
     own->columns = divide_up(header->width * own->across, 8 * header->blocks_across);
@@ -278,7 +278,7 @@ static bool fill_plane(Plane *plane, const Coefficients *own, const Quantisation
     ptrdiff_t stride = plane->held.width, size = plane->block_size;
     uint8_t *samples = reserve(&plane->samples, (size_t)plane->held.height * stride);
     if (!samples) return false;
-    int16_t(*block)[64] = own->blocks;
+    int16_t (*block)[64] = own->blocks;
     for (int y = 0; y < own->kept.height; y++)
         for (int x = 0; x < own->kept.width; x++)
             if (!inverse_dct(*block++, quantisation, size, samples + (y * stride + x) * size, stride)) return false;

@@ -4,7 +4,7 @@
 #include "bits.h"
 
 enum { MOST_BLOCKS = 6 };
-enum { MCUS_WORTH_SKIP_TABLES = 48 };  // to skip fewer, building the tables takes longer than they save
+enum { MCUS_WORTH_TABLES = 48 };  // to decode or skip fewer, building pairs or skips takes longer than they save
 enum { PREDICTOR_BITS = 12, POSITION_SHIFT = 3 * PREDICTOR_BITS };  // an entry point is a position and three predictors
 
 // What is the same for one block of every MCU.
@@ -21,7 +21,7 @@ typedef struct {
     const uint32_t *starts;
     int slots;
     Slot slot[MOST_BLOCKS];
-    bool has_skips;
+    bool has_pairs, has_skips;
     // Every `spacing` MCUs comes a landmark: the start of a restart interval, or else the place of an entry point.
     int spacing;
     bool has_restarts;
@@ -33,8 +33,8 @@ typedef struct {
     int16_t predictors[3];
 } Walk;
 
-static void remember(const Walk *walk, EntryPoint *entry_point) {
-    uint64_t word = position_of(&walk->bits, walk->bytes);
+static void remember(const Walk *walk, uint32_t position, EntryPoint *entry_point) {
+    uint64_t word = position;
     for (int i = 0; i < 3; i++) {
         uint32_t biased = walk->predictors[i] + (1 << (PREDICTOR_BITS - 1));
         if (biased >> PREDICTOR_BITS) return;
@@ -64,47 +64,62 @@ static bool jump(Walk *walk, int landmark) {
     return true;
 }
 
-static void pass_landmark(Walk *walk) {
+// `bits` stands in for the walk's own, so that it can stay in registers.
+INLINE void begin_mcu(Walk *walk, Bits *bits) {
+    if (walk->mcu != walk->next_landmark) return;
     int landmark = walk->mcu / walk->spacing;
     walk->next_landmark += walk->spacing;
     if (walk->has_restarts) {
         jump(walk, landmark);
+        *bits = walk->bits;
     } else if (walk->entry_points) {
-        remember(walk, walk->entry_points + landmark);
+        remember(walk, position_of(bits, walk->bytes), walk->entry_points + landmark);
     }
-}
-
-// Reads up to MCU `target`, and decodes what it reads if there is a `block` to do that in.
-INLINE bool advance(Walk *walk, int target, int16_t *block) {
-    for (; walk->mcu < target; walk->mcu++) {
-        if (walk->mcu == walk->next_landmark) pass_landmark(walk);
-        Bits bits = walk->bits;
-        for (Slot *slot = walk->slot; slot < walk->slot + walk->slots; slot++) {
-            if (!read_dc(&bits, slot->dc, &walk->predictors[slot->component])) return false;
-            if (!block) {
-                if (!(walk->has_skips ? skip_ac(&bits, slot->ac) : read_ac(&bits, slot->ac, 0, NULL))) return false;
-                continue;
-            }
-            block[0] = walk->predictors[slot->component];
-            if (!read_ac(&bits, slot->ac, 0, block)) return false;
-            if (!inverse_dct(block, slot->quantisation, slot->size, slot->out, slot->stride)) return false;
-            slot->out += slot->mcu_step;
-        }
-        if (position_of(&bits, walk->bytes) > walk->end) return false;
-        walk->bits = bits;
-    }
-    return true;
 }
 
 static __attribute__((noinline)) bool skip_to(Walk *walk, int target) {
     int landmark = target / walk->spacing;
     while (landmark * walk->spacing > walk->mcu && !jump(walk, landmark)) landmark--;
-    return advance(walk, target, NULL);
+    Bits bits = walk->bits;
+    for (; walk->mcu < target; walk->mcu++) {
+        begin_mcu(walk, &bits);
+        for (Slot *slot = walk->slot; slot < walk->slot + walk->slots; slot++) {
+            if (!read_dc(&bits, slot->dc, &walk->predictors[slot->component])) return false;
+            if (!(walk->has_skips ? skip_ac(&bits, slot->ac) : read_ac(&bits, slot->ac, 0, NULL))) return false;
+        }
+        if (position_of(&bits, walk->bytes) > walk->end) return false;
+    }
+    walk->bits = bits;
+    return true;
 }
 
+INLINE bool finish_block(Slot *slot, int16_t *block) {
+    slot->out += slot->mcu_step;
+    return inverse_dct(block, slot->quantisation, slot->size, slot->out - slot->mcu_step, slot->stride);
+}
+
+// Each block is transformed only after the next has been read. A processor stalls if it loads as a vector what it has
+// just stored value by value.
 static __attribute__((noinline)) bool decode_to(Walk *walk, int target) {
-    _Alignas(32) int16_t block[64] = {0};
-    return advance(walk, target, block);
+    _Alignas(32) int16_t blocks[2][64] = {0};
+    int16_t *block = blocks[0], *waiting = blocks[1];
+    Slot *waiting_slot = NULL;
+    Bits bits = walk->bits;
+    for (; walk->mcu < target; walk->mcu++) {
+        begin_mcu(walk, &bits);
+        for (Slot *slot = walk->slot; slot < walk->slot + walk->slots; slot++) {
+            if (!read_dc(&bits, slot->dc, &walk->predictors[slot->component])) return false;
+            block[0] = walk->predictors[slot->component];
+            if (!(walk->has_pairs ? read_ac_in_pairs(&bits, slot->ac, block) : read_ac(&bits, slot->ac, 0, block)))
+                return false;
+            if (waiting_slot && !finish_block(waiting_slot, waiting)) return false;
+            int16_t *zeroed = waiting;
+            waiting = block, waiting_slot = slot, block = zeroed;
+        }
+        if (position_of(&bits, walk->bytes) > walk->end) return false;
+    }
+    walk->bits = bits;
+    return finish_block(waiting_slot, waiting);
 }
 
 Region lay_out(Planes *planes, const Header *header, Region region, int shrink) {
@@ -142,6 +157,7 @@ static bool add_component(Walk *walk, Decoder *decoder, const Header *header, in
     Huffman *dc = &decoder->huffman[0][tables.dc], *ac = &decoder->huffman[1][tables.ac];
     if (!build_huffman(dc, header->huffman[0][tables.dc], DC)) return false;
     if (!build_huffman(ac, header->huffman[1][tables.ac], AC)) return false;
+    if (walk->has_pairs) build_pairs(ac);
     if (walk->has_skips) build_skips(ac);
     Quantisation *quantisation = &decoder->quantisation[tables.quantisation];
     build_quantisation(quantisation, header->quantisation[tables.quantisation]);
@@ -171,7 +187,8 @@ bool decode_baseline(Decoder *decoder, const Header *header, Region region, int 
     int skipped_mcus = (mcus.top + mcus.height) * mcus_across - mcus.height * mcus.width;
     Walk walk = {.bytes = decoder->scan.bytes.bytes,
                  .starts = decoder->scan.starts.bytes,
-                 .has_skips = skipped_mcus >= MCUS_WORTH_SKIP_TABLES,
+                 .has_pairs = mcus.height * mcus.width >= MCUS_WORTH_TABLES,
+                 .has_skips = skipped_mcus >= MCUS_WORTH_TABLES,
                  .spacing = interval ? interval : divide_up(mcu_count, ENTRY_POINTS),
                  .has_restarts = interval,
                  .entry_points = entry_points};
