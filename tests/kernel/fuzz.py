@@ -32,9 +32,9 @@ def main():
     parser.add_argument("--seconds", type=int, default=1200)
     seconds, folder, rng = parser.parse_args().seconds, ROOT / "build" / "fuzz", np.random.default_rng(0)
     (folder / "corpus").mkdir(parents=True, exist_ok=True)
-    for number, seed in enumerate(
-        [*(random_jpeg(rng, 120) for _ in range(300)), *(data for data, _ in KINDS.values())]
-    ):
+    seeds = [*(random_jpeg(rng, 120) for _ in range(600)), *(data for data, _ in KINDS.values())]
+    seeds += [rng.integers(0, 5, 300, np.uint8).tobytes() for _ in range(10)]  # rows of a PNG
+    for number, seed in enumerate(seeds):
         if len(seed) <= _LONGEST_INPUT:
             (folder / "corpus" / f"seed-{number}").write_bytes(seed)
     runs = {variant: start(variant, folder, seconds) for variant in build.VARIANTS}

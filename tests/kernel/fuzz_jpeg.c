@@ -1,4 +1,5 @@
-// A libFuzzer target: renders views of any bytes, and checks that entry points change no pixel.
+// A libFuzzer target: renders views of any bytes, and checks that entry points and the crop change no pixel. Bytes
+// that do not start as a JPEG are taken for a PNG's rows.
 #include "exports.h"
 
 enum { VISITS = 3, MOST_TARGETS = 2, LONGEST_OUTPUT_SIDE = 40, MOST_PIXELS = 1 << 22 };
@@ -54,7 +55,50 @@ static void resample_and_adjust(uint64_t *state, const uint8_t *data, size_t len
     free(out);
 }
 
+// As the PNG standard words it.
+static int predicted(int filter, int left, int above, int corner) {
+    int to_left = abs(above - corner), to_above = abs(left - corner), to_corner = abs(left + above - 2 * corner);
+    int nearest = to_left <= to_above && to_left <= to_corner ? left : to_above <= to_corner ? above : corner;
+    return filter > 4 ? 0 : (int[]){0, left, above, (left + above) / 2, nearest}[filter];
+}
+
+// The first three bytes choose the shape. The rows end with the input, so that reading past them is caught.
+static void check_unfilter(const uint8_t *data, size_t length) {
+    int channels = 1 + data[0] % 4, stored_width = 1 + data[1] % 50, width = 1 + data[2] % stored_width;
+    int stride = 1 + stored_width * channels, count = (length - 3) / stride, out_stride = width * channels + 3;
+    const uint8_t *rows = data + length - count * stride;
+    uint8_t *out = calloc(1 + count, out_stride);
+    unfilter(rows, count, stride, width, channels, out, out_stride);
+    for (int y = 0; y < count; y++, rows += stride) {
+        const uint8_t *above = out + y * out_stride, *row = above + out_stride;
+        for (int x = 0; x < width * channels; x++) {
+            int left = x < channels ? 0 : row[x - channels], corner = x < channels ? 0 : above[x - channels];
+            if (row[x] != (uint8_t)(rows[1 + x] + predicted(rows[0], left, above[x], corner))) abort();
+        }
+    }
+    free(out);
+}
+
+// A view's source region must have the same pixels alone as in the whole image, for which nothing is skipped.
+static void check_crop(const uint8_t *data, int64_t length, const int64_t size[2], const View *view) {
+    Region crop = view->source, all = {0, 0, divide_up(size[0], view->shrink), divide_up(size[1], view->shrink)};
+    uint8_t *pixels[2];
+    bool done[2];
+    for (int i = 0; i < 2; i++) {
+        Region region = i ? crop : all;
+        pixels[i] = malloc(3 * region.height * region.width);
+        render(1, &data, &length, &(EntryPoint *){NULL}, &(View){region, view->shrink, region.height, region.width}, 1,
+               &(Target){region.height, region.width, pixels[i]}, &(int64_t){0}, &done[i]);
+    }
+    for (int y = 0; done[0] && y < crop.height; y++) {
+        const uint8_t *expected = pixels[0] + 3 * ((crop.top + y) * all.width + crop.left);
+        if (!done[1] || memcmp(pixels[1] + 3 * y * crop.width, expected, 3 * crop.width)) abort();
+    }
+    free(pixels[0]), free(pixels[1]);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length) {
+    if (length > 3 && data[0] != 0xFF) check_unfilter(data, length);
     const uint8_t *files[VISITS] = {data, data, data};
     int64_t lengths[VISITS] = {length, length, length}, places[VISITS] = {0, 1, 2}, size[1][2];
     read_sizes(1, files, lengths, size);
@@ -76,6 +120,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length) {
         for (int n = 0; n < targets; n++)
             views[i * targets + n] = draw_view(&state, size[0], shrink, plain[n].height, plain[n].width);
     }
+
+    if (!draw(&state, 0, 3)) check_crop(data, length, size[0], views);
 
     EntryPoint *points = calloc(ENTRY_POINTS, sizeof *points), *none[VISITS] = {0},
                *shared[VISITS] = {points, points, points};
