@@ -1,6 +1,7 @@
 """Makes seeded JPEGs of every kind that the kernel takes, damages them, and draws views of them."""
 
 import re
+import struct
 from unittest import mock
 
 import cv2
@@ -101,7 +102,9 @@ def exif(orientation):
     return tags
 
 
-PLAIN = encode(pixels(0))
+PLAIN, PROGRESSIVE = encode(pixels(0)), encode(pixels(0), progressive=True)
+# Two entries: a text that lies outside the data, at which Pillow stops, and orientation 6.
+_HIDDEN_TURN = b"Exif\0\0MM\0*" + struct.pack(">IH HHII HHIHH I", 8, 2, 0x010F, 2, 50, 900, 0x0112, 3, 1, 6, 0, 0)
 # A file of each kind, and whether the kernel takes it.
 KINDS = {
     "plain": (PLAIN, True),
@@ -112,7 +115,10 @@ KINDS = {
     "turned": (encode(pixels(0), exif=exif(6)), True),
     "two images": (PLAIN + encode(pixels(1)), True),
     "half a profile": (with_segment(PLAIN, 0xE2, b"ICC_PROFILE\0\1\2data"), False),
-    "progressive": (encode(pixels(0), progressive=True), True),
+    "progressive": (PROGRESSIVE, True),
+    "without its last scan": (PROGRESSIVE[: PROGRESSIVE.rindex(b"\xff\xc4")] + b"\xff\xd9", False),
+    "turned by broken EXIF": (with_segment(PLAIN, 0xE1, _HIDDEN_TURN), False),
+    "turned by the first of two EXIFs": (with_segment(encode(pixels(0), exif=exif(3)), 0xE1, exif(8).tobytes()), True),
     "RGB": (encode(pixels(0), keep_rgb=True), False),
     "CMYK": (encode(Image.fromarray(pixels(0)).convert("CMYK")), False),
     "4:4:0": (subsampled(pixels(0), "440"), False),

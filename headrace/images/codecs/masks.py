@@ -29,6 +29,7 @@ def read_mask(cell: Cell, max_pixels: int, *, may_be_lossy: bool = False) -> np.
             )
         step = _STRETCHED.get(str(image.tile[0].args), 1) if image.tile else 1
         upright = UPRIGHT[pillow.orientation_of(image, cell)]
+        pillow.load(image)
         return upright(_checked(np.asarray(image) // step if step > 1 else np.asarray(image)))
 
 

@@ -1,35 +1,22 @@
 """Decodes any image through Pillow, which has the last word on whether it is sound."""
 
 import io
-import os
-import threading
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import cv2
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, TiffTags
 
 from headrace.errors import BadRow
-from headrace.images.codecs import arrays, png
+from headrace.images.codecs import arrays, png, quiet
 from headrace.images.codecs.depth import BitDepth, WatchedDepth
 
 # The formats that Pillow may open. It knows more, among them EPS, which it would hand to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 _ORIENTATION_TAG, _BITS_TAG = 0x0112, 0x0102
 _WORKING_BYTES = 8  # for each pixel, which a decoder may need besides its result
-
-_lock = threading.Lock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """One thread at a time: two that overlapped in `catch_warnings` could leave every warning off for good."""
-    with _lock, warnings.catch_warnings(action="ignore"):
-        yield
 
 
 def may_be_image(head: bytes) -> bool:
@@ -42,7 +29,7 @@ def may_be_image(head: bytes) -> bool:
 def orientation(exif: bytes) -> int:
     """Reads the EXIF orientation, 1 to 8. Broken EXIF counts as upright, since the pixels are still sound."""
     try:
-        with _without_warnings():
+        with quiet.without_warnings():
             tags = Image.Exif()
             tags.load(exif)
             value = tags.get(_ORIENTATION_TAG, 1)
@@ -64,9 +51,11 @@ def orientation_in(info: Mapping[Any, Any]) -> int:
 
 def open_image(data: memoryview, max_pixels: int) -> ImageFile.ImageFile:
     content = png.checked(data) if data[: len(png.SIGNATURE)] == png.SIGNATURE else data
-    with _without_warnings():
+    with quiet.without_warnings():
         # Opening a GIF already fills its frame. Pillow refuses one of more than twice this limit first.
         Image.MAX_IMAGE_PIXELS = -(-max_pixels // 2) if data[:3] == b"GIF" else None
+        if data[:2] in (b"II", b"MM"):
+            quiet.silence_libtiff()
         try:
             return Image.open(io.BytesIO(content), formats=_FORMATS)
         except Image.DecompressionBombError:
@@ -110,6 +99,34 @@ def without_transparency(image: Image.Image) -> np.ndarray:
     return arrays.over_white(image.convert("RGBA")) if image.has_transparency_data else np.asarray(image.convert("RGB"))
 
 
+def load(image: Image.Image) -> None:
+    """Decodes an image. Pillow reads a TIFF's tags again after its pixels, and would warn of odd ones."""
+    if image.format == "TIFF" and not getattr(image, "is_animated", False):
+        with quiet.without_warnings():
+            tags = image.getexif()
+            for group in tags.keys() & TiffTags.TAGS_V2_GROUPS:
+                tags.get_ifd(group)
+    image.load()
+
+
+def _wide_png(data: memoryview, loaded: Image.Image, max_pixels: int) -> np.ndarray | None:
+    """All 16 bits of each colour. Told that the bytes are in the other order, Pillow keeps the low ones."""
+    again = open_image(data, max_pixels)
+    (tile,) = again.tile
+    is_grey = tile.args == "LA;16B"  # which has no twin in the other order, but fits four channels as it is
+    if not png.is_well_formed(data, again.height * (1 + again.width * (4 if is_grey else 2 * len(again.mode)))):
+        return None
+    again.tile = [tile._replace(args="RGBA" if is_grey else f"{again.mode};16L")]
+    low = np.asarray(again)[..., [1, 1, 1] if is_grey else [0, 1, 2]]
+    return np.asarray(loaded)[..., :3].astype(np.uint16) << 8 | low
+
+
+def _wide_tiff(data: memoryview) -> np.ndarray | None:
+    quiet.silence_opencv()
+    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
+    return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+
+
 def decode(data: memoryview, max_pixels: int, depth: BitDepth) -> np.ndarray:
     """Decodes to 8-bit RGB, without applying the EXIF orientation."""
     image = open_image(data, max_pixels)
@@ -117,15 +134,13 @@ def decode(data: memoryview, max_pixels: int, depth: BitDepth) -> np.ndarray:
     is_wide_colour &= image.format in ("PNG", "TIFF")
     is_scaled = any(tile.codec_name.startswith("ppm") for tile in image.tile)  # by Pillow, from its declared maximum
     try:
-        image.load()
+        load(image)
     except OSError:  # libjpeg and others report a lack of memory as damage, so this raises MemoryError if it is that
         np.empty(_WORKING_BYTES * image.height * image.width, np.uint8)
         raise
     pixels = as_rgb(image, max_pixels, BitDepth() if is_scaled else depth)
     if is_wide_colour and (depth.bits < 16 or isinstance(depth, WatchedDepth)):  # Pillow has kept only the high bytes
-        wide = cv2.imdecode(
-            np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
-        )
+        wide = _wide_png(data, image, max_pixels) if image.format == "PNG" else _wide_tiff(data)
         if wide is None or wide.shape != pixels.shape:
             raise ValueError("its low bytes cannot be read")
         reduced = depth.reduced(wide)

@@ -1,16 +1,18 @@
-"""Walks a PNG's chunks: checks them, and finds its EXIF."""
+"""Walks a PNG's chunks: checks them, inflates its rows, and finds its EXIF."""
 
 import io
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 from PIL import PngImagePlugin
 
 from headrace.errors import BadRow
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_HEADER_BYTES, _COMPRESSION_AT = 25, 18  # of the whole IHDR chunk, and within it
 _OF_PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
 _UNUSED = (b"iCCP", b"zTXt", b"iTXt")  # profiles and text, which Pillow would unpack, and refuse if they are large
 _RAW_EXIF = b"Raw profile type exif\0"  # the keyword of the text in which ImageMagick writes EXIF, as hexadecimal
@@ -28,6 +30,33 @@ def chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
 
 def is_intact(chunk: memoryview) -> bool:
     return isal_zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+
+
+def inflated(stream: bytes, size: int, *, is_all: bool) -> memoryview | None:
+    """The first `size` bytes of a zlib stream, or None. If that `is_all` it should have, its checksum is compared."""
+    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+    try:
+        rows = inflater.decompress(stream, size + 1)
+    except igzip_lib.IsalError:
+        return None
+    is_cut_short = len(rows) < size or (is_all and len(rows) == size and not inflater.eof)
+    return None if is_cut_short else memoryview(rows)[:size]
+
+
+def is_well_formed(data: memoryview, row_bytes: int) -> bool:
+    """Whether a PNG keeps those rules of its standard that Pillow does not insist on, and has `row_bytes` of rows."""
+    (_, header), *others, _ = chunks(data)
+    kinds = [kind for kind, _ in others]
+    if len(header) != _HEADER_BYTES or header[_COMPRESSION_AT] or b"IEND" not in kinds or b"IDAT" not in kinds:
+        return False
+    if not all(kind.isalpha() and (kind[:1].islower() or kind in (b"PLTE", b"IDAT", b"IEND")) for kind in kinds):
+        return False
+    run = takewhile(lambda own: own[0] == b"IDAT", others[kinds.index(b"IDAT") :])
+    deflated = b"".join(chunk[8:-4] for _, chunk in run)[2:]  # without zlib's header, so that it ends at the last row
+    try:
+        return len(igzip_lib.IgzipDecompressor().decompress(deflated, row_bytes)) == row_bytes
+    except igzip_lib.IsalError:
+        return False
 
 
 def exif_chunks(data: memoryview) -> list[memoryview]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from isal import igzip_lib
 from PIL import Image
 
 from headrace.images.codecs import pillow, png
@@ -44,7 +43,9 @@ class Png:
             return None
         top, left, height, width = box
         stride = 1 + self.width * len(self.mode)  # a row starts with the number of its filter
-        if not (rows := _inflated(stream, stride * (top + height if is_sound else self.height), is_all=not is_sound)):
+        if not (
+            rows := png.inflated(stream, stride * (top + height if is_sound else self.height), is_all=not is_sound)
+        ):
             return None
         table = np.frombuffer(rows, np.uint8).reshape(-1, stride)
         filters = table[:, 0].tobytes()
@@ -82,17 +83,6 @@ class Png:
             part.putpalette(self.image.palette.palette)
         part.info = self.image.info
         return pillow.without_transparency(part)
-
-
-def _inflated(stream: bytes, size: int, *, is_all: bool) -> memoryview | None:
-    """The first `size` bytes of a zlib stream, or None. If that `is_all` it should have, its checksum is compared."""
-    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
-    try:
-        rows = inflater.decompress(stream, size + 1)
-    except igzip_lib.IsalError:
-        return None
-    is_cut_short = len(rows) < size or (is_all and len(rows) == size and not inflater.eof)
-    return None if is_cut_short else memoryview(rows)[:size]
 
 
 def _read(data: memoryview, image: Image.Image | None) -> Png | None:

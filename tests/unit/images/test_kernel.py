@@ -15,8 +15,9 @@ from headrace.images import adjustments
 from headrace.images.codecs.decode import StoredImage
 from headrace.kernel import build, jpeg, library, pixels, resampling
 from headrace.loader.images import Normalizer
-from tests.support.jpegs import KINDS, PLAIN, damaged, random_jpeg, random_view, released_view
-from tests.support.tables import REAL_FILES, assert_same, epoch, needs_real_files, photos, write
+from tests.support.jpegs import KINDS, PLAIN, damaged, exif, random_jpeg, random_view, released_view
+from tests.support.pngs import random_png, random_webp
+from tests.support.tables import REAL_FILES, assert_same, encode, epoch, needs_real_files, photos, write
 
 CASES = int(os.environ.get("HEADRACE_TEST_CASES", "1500"))
 
@@ -76,7 +77,10 @@ def test_real_photos_are_taken_and_have_the_released_pixels(variant):
     taken = [check_view(rng, path.read_bytes()) for path in sorted(REAL_FILES.glob("coco/*/*.jpg")) * 2]
     assert np.mean(taken) > 0.95
     for path in sorted(REAL_FILES.glob("images/**/*.jp*g")) * 5:
-        check_view(rng, path.read_bytes())
+        assert check_view(rng, path.read_bytes()) or not path.name.startswith("Landscape")  # which EXIF turns
+    for number, path in enumerate(sorted(REAL_FILES.glob("coco/*/*.jpg"))[::3]):
+        options = {"quality": 90, "subsampling": number % 3, "exif": exif(1 + number % 8)}
+        assert check_view(rng, encode(Image.open(path), progressive=True, **options))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -162,6 +166,7 @@ def assert_same_without_the_kernel(tmp_path, monkeypatch, *overrides, **settings
     rng = np.random.default_rng(4)
     files = [random_jpeg(rng) for _ in range(60)]
     files += [damaged(rng, data) for data in files[:20]] + [data for data, _ in KINDS.values()] + [None]
+    files += [make(rng) for make in (random_png, random_webp) * 4]
     write(tmp_path / "0.parquet", {"image": files, "label": [0] * len(files)}, 16)
 
     small = "image_size=16", "loader.batch_size=8", "data.max_bad_rows=40"
