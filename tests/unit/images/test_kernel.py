@@ -166,7 +166,7 @@ def assert_same_without_the_kernel(tmp_path, monkeypatch, *overrides, **settings
     rng = np.random.default_rng(4)
     files = [random_jpeg(rng) for _ in range(60)]
     files += [damaged(rng, data) for data in files[:20]] + [data for data, _ in KINDS.values()] + [None]
-    files += [make(rng) for make in (random_png, random_webp) * 4]
+    files += [make(np.random.default_rng(seed)) for make in (random_png, random_webp) for seed in range(4)]
     write(tmp_path / "0.parquet", {"image": files, "label": [0] * len(files)}, 16)
 
     small = "image_size=16", "loader.batch_size=8", "data.max_bad_rows=40"
