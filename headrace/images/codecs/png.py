@@ -37,7 +37,7 @@ def inflated(stream: bytes, size: int, *, is_all: bool) -> memoryview | None:
     inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
     try:
         rows = inflater.decompress(stream, size + 1)
-    except igzip_lib.IsalError:
+    except igzip_lib.IsalError:  # type: ignore[misc]  # its stub declares an instance
         return None
     is_cut_short = len(rows) < size or (is_all and len(rows) == size and not inflater.eof)
     return None if is_cut_short else memoryview(rows)[:size]
@@ -55,7 +55,7 @@ def is_well_formed(data: memoryview, row_bytes: int) -> bool:
     deflated = b"".join(chunk[8:-4] for _, chunk in run)[2:]  # without zlib's header, so that it ends at the last row
     try:
         return len(igzip_lib.IgzipDecompressor().decompress(deflated, row_bytes)) == row_bytes
-    except igzip_lib.IsalError:
+    except igzip_lib.IsalError:  # type: ignore[misc]  # its stub declares an instance
         return False
 
 

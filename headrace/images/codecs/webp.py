@@ -118,7 +118,7 @@ def plain(data: memoryview) -> Still | None:
     if data[_FIRST_CHUNK : _FIRST_CHUNK + 4] not in (b"VP8 ", b"VP8L") or len(_chunk_starts(data)) != 2:
         return None
     found = _features(data)
-    return found and Still(data[_FIRST_CHUNK:], found.height, found.width, bool(found.has_alpha))
+    return Still(data[_FIRST_CHUNK:], found.height, found.width, bool(found.has_alpha)) if found else None
 
 
 def opened(data: memoryview, image: Image.Image) -> Still | None:
