@@ -28,10 +28,9 @@ def family_seconds():
     return sum(sum(member.cpu_times()[:4]) for member in family())
 
 
-def thread_seconds():
-    """By thread, for every process of the family."""
+def thread_seconds(processes):
     seconds = Counter()
-    for path in (path for member in family() for path in Path(f"/proc/{member.pid}/task").glob("*/schedstat")):
+    for path in (path for member in processes for path in Path(f"/proc/{member.pid}/task").glob("*/schedstat")):
         with suppress(OSError):
             seconds[path] = int(path.read_text().split()[0]) / 1e9
     return seconds
@@ -56,10 +55,10 @@ def busiest_thread(table):
     from headrace.lake.source import Source
 
     pipe = pipeline(table)
-    source, before = Source(index := pipe.splits[0].index, pipe.storage), thread_seconds()
+    source, before = Source(index := pipe.splits[0].index, pipe.storage), thread_seconds(family())
     with ThreadPoolExecutor(pipe.storage.threads) as threads:
         size = sum(threads.map(lambda group: source.read_compact(group).nbytes, range(len(index.groups))))
-        return max((thread_seconds() - before).values()) / size * 2**30
+        return max((thread_seconds(family()) - before).values()) / size * 2**30
 
 
 def arrows_client(table):

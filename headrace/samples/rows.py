@@ -188,10 +188,9 @@ class Rows:
     def hint_addresses(self, size: int) -> np.ndarray:
         """The address of the `size` bytes that the row store keeps for each row, or zeros. See `Samples.hint_bytes`."""
         addresses = np.zeros(len(self), np.uintp)
-        schema = self._parts[0][0].schema
-        if HINTS in schema.names and schema.field(HINTS).type == pa.binary(size):
-            for column, rows, places in self.pieces(HINTS):
-                addresses[places] = column.buffers()[1].address + size * rows
+        for (table, rows), start in zip(self._parts, self._part_bounds.tolist(), strict=False):
+            if table.schema.get_field_index(HINTS) >= 0 and (column := table[HINTS].chunk(0)).type.byte_width == size:
+                addresses[self._places[start : start + len(rows)]] = column.buffers()[1].address + size * rows
         return addresses
 
     def map(self, name: str, function: Callable[[pa.Array, np.ndarray], list[Any]]) -> list[Any]:

@@ -5,12 +5,14 @@ import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import ray
 
+from headrace.batching.split import Split
 from headrace.batching.store_client import StoreClient
 from headrace.lake.group_cache import GroupCache
 from headrace.lake.index import Index
@@ -21,6 +23,7 @@ from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.samples.rows import Needed, Part
 from pipelines.cluster import metrics
 from pipelines.cluster.monitor import forward_logs
+from pipelines.store.hints import Address, HintFile, Hints
 
 # Each of Ray's objects costs milliseconds, so in a table of many row groups, the tiny ones travel as bytes.
 _MANY_GROUPS, _TINY_BYTES = 2000, 2**15
@@ -47,7 +50,7 @@ class RowStore:
         threads = count_threads(indexes, storage, cores=os.cpu_count() or 1)
         self._cache: GroupCache[Any] = GroupCache(access_order, self._load, threads=threads, **cache_options)
         self._has_many_groups = sum(len(index.groups) for index in indexes) > _MANY_GROUPS
-        self._sent_bytes, self._lock = 0, threading.Lock()
+        self._sent_bytes, self._lock, self._hint_file = 0, threading.Lock(), HintFile()
         metrics.export_cache(self._cache.counts)
 
     def _load(self, key: GroupKey) -> tuple[Any, int]:
@@ -80,19 +83,42 @@ class RowStore:
         return parts
 
     @ray.method(concurrency_group="status")
+    def hint_address(self, layout: str, size: int) -> Address:
+        return self._hint_file.address(layout, size)
+
+    @ray.method(concurrency_group="status")
     def counts(self) -> dict[str, int]:
         """Returns the cache's counters and the bytes sent to other nodes. It answers even while all reads wait."""
         return self._cache.counts() | {"sent_bytes": self._sent_bytes}
 
 
 class ClusterClient(StoreClient):
-    """Gets each row group from the store that owns it: mapped if that is on this node, and otherwise as copied rows."""
+    """Gets each row group from the store that owns it: mapped if that is on this node, and otherwise as copied rows.
 
-    def __init__(self, access_order: AccessOrder, stores: Mapping[str, Any], owners: Sequence[np.ndarray]) -> None:
-        super().__init__(access_order)
+    Clients with the same `splits_name` must have the same splits, since they share their rows' hints.
+    """
+
+    def __init__(
+        self,
+        splits: Sequence[Split],
+        stores: Mapping[str, Any],
+        owners: Sequence[np.ndarray],
+        *,
+        splits_name: str,
+        store_bytes: int,
+    ) -> None:
+        super().__init__(AccessOrder([split.batcher for split in splits]))
         self._stores, self._owners = list(stores.values()), owners
         self._is_local = [node == ray.get_runtime_context().get_node_id() for node in stores]
         self._name, self._used_stores = uuid.uuid4().hex, set[int]()
+        self._new_hints = partial(Hints, splits, name=splits_name, store_bytes=store_bytes)
+
+    @cached_property
+    def _hints(self) -> Hints:
+        """Made at the first request to this node's store, since a store that is gone must not fail an actor's start."""
+        store = self._stores[own := self._is_local.index(True)]
+        is_local = [split_owners == own for split_owners in self._owners]
+        return self._new_hints(is_local, locate=lambda *layout: ray.get(store.hint_address.remote(*layout)))
 
     def _request(self, missing: dict[GroupKey, np.ndarray], only: Needed, has_moved: bool) -> dict[GroupKey, Part]:
         by_store: dict[int, dict[GroupKey, np.ndarray]] = defaultdict(dict)
@@ -112,7 +138,8 @@ class ClusterClient(StoreClient):
         for (number, wanted), call in zip(by_store.items(), calls, strict=True):
             if self._is_local[number]:
                 references, self._keeps_all = ray.get(call)
-                self._mapped.update(zip(wanted, _tables(references), strict=True))
+                for key, table in zip(wanted, _tables(references), strict=True):
+                    self._mapped[key] = self._hints.added(key, table)
             else:
                 for (key, rows), table in zip(wanted.items(), ray.get(call), strict=True):
                     copies[key] = table, np.arange(len(rows))

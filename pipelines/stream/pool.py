@@ -14,7 +14,6 @@ from headrace.batching.collation import is_array
 from headrace.batching.padding import grown
 from headrace.batching.values import tensor_as_array
 from headrace.errors import HeadraceError
-from headrace.order.access_order import AccessOrder
 from headrace.order.tickets import Ticket
 from headrace.samples import stage_clock
 from headrace.samples.base import Batch, widened
@@ -36,8 +35,10 @@ class _Actor:
         forward_logs(monitor)
         limit_library_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
         self._splits, self._monitor, self._world_size = ray.get(spec.splits), monitor, spec.world_size
-        access_order = AccessOrder([split.batcher for split in self._splits])
-        self._builder = BatchBuilder(self._splits, ClusterClient(access_order, stores.by_node, stores.owners))
+        client = ClusterClient(
+            self._splits, stores.by_node, stores.owners, splits_name=spec.splits.hex(), store_bytes=stores.limit_bytes
+        )
+        self._builder = BatchBuilder(self._splits, client)
         self._retries = Retries(monitor, in_flight=spec.prefetch_tickets)
         gc.freeze()  # or the collector walks all of Ray and pandas several times a ticket
         monitor.note_pool.remote(ready=True)

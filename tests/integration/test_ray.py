@@ -2,25 +2,28 @@
 
 import gc
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import botocore.session
+import numpy as np
 import psutil
 import pytest
 import ray
 
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
+from headrace.kernel import library
 from headrace.lake.storage import AccessDenied
 from pipelines.stream.spec import StreamSpec
 from tests.support.clusters import ACTOR, STORE, STREAM, titled
-from tests.support.loaders import RECIPE, assert_stream_is_the_reference, drain
+from tests.support.loaders import RECIPE, assert_are_steps, assert_stream_is_the_reference, drain
 from tests.support.processes import alive, wait_until
 from tests.support.s3 import KEY, MINIO, SECRET
-from tests.support.tables import ROOT, assert_same, joined, photo_table, photos
+from tests.support.tables import ROOT, assert_same, encode, joined, photo_table, photos, write
 from train.state.run_dir import RunDir
 from train.workflows.fit import train
 
@@ -181,3 +184,20 @@ def test_a_whole_run_needs_no_right_outside_its_prefix(table, s3, upload):
         run("elsewhere", 1)
     steps = run(f"{prefix}-runs/first", 1)["steps"]
     assert run(f"{prefix}-runs/first", 2)["resumed_from_step"] == steps > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not library.find(), reason="the kernel is not built")
+def test_actors_share_the_entry_points_of_jpegs_which_change_no_batch(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (16, 240, 320, 3), np.uint8)
+    table = write(tmp_path / "t.parquet", {"image": list(map(encode, noise)), "label": [0, 1] * 8}, 5)
+    pipe = photos(table, "train.epochs=4", "loader.actors=2", "loader.ticket_steps=1")
+    feed = pipe.feed()
+    assert_are_steps(list(feed.batches()), pipe, range(8))
+    files = (
+        path
+        for each in titled(STORE, psutil.Process().children(True))
+        for path in Path(f"/proc/{each.pid}/fd").glob("*")
+    )
+    hints = [path.read_bytes() for path in files if "headrace-hints" in os.path.realpath(path)]
+    assert hints and np.frombuffer(hints[0], np.uint8).reshape(16, -1).any(axis=1).all()
