@@ -117,7 +117,7 @@ cache:
 
 storage:
   options: {}
-  threads: 16
+  threads: auto  # requests at once
   retries: 8
   timeout_seconds: 30
   assume_no_log: false  # true: folders above the table that may not be listed hold no Delta or Iceberg log

@@ -79,7 +79,7 @@ def remedy(stage_times: StageTimes, settings: PipelineSettings) -> str:
     if stage == "storage" and stage_times.reread_bytes_per_node:
         return f"cache.memory_bytes={human_bytes(1.1 * stage_times.reread_bytes_per_node)}, to read the table only once"
     if stage == "storage":
-        return f"storage.threads={2 * settings.storage.threads}"
+        return f"storage.threads={2 * settings.storage.threads_to_feed(stage_times.actors)}"
     if stage in ("store", "transfer"):
         return f"loader.ticket_steps={2 * stage_times.ticket_steps}"
     if stage == "decode" and not snapshot.enabled:

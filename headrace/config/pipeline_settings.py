@@ -253,10 +253,14 @@ class Cache(Section):
 
 class Storage(Section):
     options: dict[str, Any] = Field(repr=False)
-    threads: PositiveInt
+    threads: PositiveInt | Auto
     retries: NonNegativeInt
     timeout_seconds: PositiveFloat
     assume_no_log: bool
+
+    def threads_to_feed(self, cores: int = 1) -> int:
+        """A connection to a cloud's storage brings about as many photos as one or two cores can decode."""
+        return max(16, cores // 2) if self.threads == "auto" else self.threads
 
 
 class Snapshot(Section):

@@ -54,7 +54,7 @@ def s3_options(config: pipeline_settings.Storage) -> dict[str, Any]:
         "retries": {"total_max_attempts": 1},  # `Storage.call` retries, and logs each retry
         "connect_timeout": min(5.0, config.timeout_seconds),
         "read_timeout": config.timeout_seconds,
-        "max_pool_connections": 2 * config.threads,
+        "max_pool_connections": 2 * config.threads_to_feed(os.cpu_count() or 1),
         **options.get("config_kwargs", {}),
     }
     return options

@@ -172,7 +172,8 @@ class _TableReader:
 def count_threads(indexes: Iterable[Index], storage: Storage, *, cores: int) -> int:
     """Return how many row groups to read at once. Reads from a disk wait for the CPU, and each takes memory."""
     is_on_disk = all(scheme(table.root) == "file" for index in indexes for table in index.tables)
-    return min(storage.threads, cores + 1) if is_on_disk else storage.threads
+    threads = storage.threads_to_feed(cores)
+    return min(threads, cores + 1) if is_on_disk else threads
 
 
 def _is_large_saving(plain_bytes: int, compact_bytes: int) -> bool:

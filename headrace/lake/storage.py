@@ -47,7 +47,8 @@ class Storage:
     """Reads and writes by URL. Cheap to pickle; each process builds its own clients."""
 
     def __init__(self, config: pipeline_settings.Storage, cache: pipeline_settings.Cache) -> None:
-        self.threads, self.assumes_no_log = config.threads, config.assume_no_log
+        self.threads, self.threads_to_feed = config.threads_to_feed(), config.threads_to_feed
+        self.assumes_no_log = config.assume_no_log
         self.cache = DiskCache(Path(cache.dir), cache.disk_bytes)
         self.options, self._retries = config.options, config.retries
         self._s3_options = clients.s3_options(config)

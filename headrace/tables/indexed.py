@@ -90,7 +90,7 @@ def _for_each_source(
     Fewer sources are taken in turn, since each may be large, and has threads of its own for its files.
     """
     paths = [own.path if isinstance(own.path, str) else own.path[0] for own in settings.data.sources.values()]
-    if sum(scheme(path) != "file" for path in paths) <= (threads := settings.storage.threads):
+    if sum(scheme(path) != "file" for path in paths) <= (threads := settings.storage.threads_to_feed()):
         return list(map(function, items))
     return in_parallel(threads, function, items)
 

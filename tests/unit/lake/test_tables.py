@@ -4,6 +4,7 @@ import datetime
 import os
 import pickle
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -11,6 +12,7 @@ from deltalake import DeltaTable, write_deltalake
 
 from headrace.errors import HeadraceError
 from headrace.lake.saved_index import load_index, save_index
+from headrace.lake.source import count_threads
 from tests.support.tables import column, epoch, raw, write
 
 
@@ -191,3 +193,10 @@ def test_tables_whose_log_cannot_be_honoured_are_refused_by_name(delta, tmp_path
     iceberg = write(tmp_path_factory.mktemp("iceberg") / "metadata" / "v1.metadata.json", {"id": [1]}).parents[1]
     with pytest.raises(HeadraceError, match="Iceberg"):
         raw(iceberg, "[id]")
+
+
+@pytest.mark.parametrize(("typed", "cores", "threads"), [("auto", 2, 16), ("auto", 200, 100), (4, 200, 4)])
+def test_a_larger_node_reads_more_remote_row_groups_at_once(tmp_path, typed, cores, threads):
+    fsspec.filesystem("memory").pipe("/threads/t.parquet", write(tmp_path / "t.parquet", {"id": [1]}).read_bytes())
+    pipe = raw("memory://threads", "[id]", f"storage.threads={typed}")
+    assert count_threads([pipe.split.index], pipe.storage, cores=cores) == threads
