@@ -8,12 +8,14 @@ import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from itertools import accumulate, islice
 from typing import Generic, Literal, TypeVar
 
 from headrace import forks
 from headrace.background import Pool
 from headrace.errors import human_bytes
+from headrace.lake.threads import Turns
 from headrace.order.access_order import AccessOrder, GroupKey
 
 log = logging.getLogger("headrace")
@@ -22,6 +24,7 @@ Value = TypeVar("Value")
 _AHEAD_SECONDS = 5
 _MOST_AHEAD_SHARE = 0.2  # of the limit, since what is read ahead pushes out what the next epoch would have found
 _MOST_AHEAD_GROUPS = 2**14  # however tiny, since each takes a future
+_TINY_GROUP_BYTES = 2**16  # threads take turns at loading these, as long as that is quick
 _COUNTS = ("loaded_bytes", "held_bytes", "peak_bytes", "needed_bytes", "missed_bytes", "waited_ms")
 
 
@@ -48,7 +51,7 @@ class GroupCache(Generic[Value]):
         self._access_order, self._load = access_order, load
         self._owns: Callable[[GroupKey], bool] = lambda key: True
         self._limit_bytes, self._most_groups, self._read_ahead = limit_bytes, most_groups, read_ahead
-        self._pool = Pool(threads, "read")
+        self._pool, self._turns = Pool(threads, "read"), Turns()
         self._lock = threading.Lock()
         self._groups: dict[GroupKey, Future[Value]] = {}  # cached or being loaded
         self._sizes: dict[GroupKey, int] = {}
@@ -89,7 +92,7 @@ class GroupCache(Generic[Value]):
         began = time.perf_counter()
         if wait(futures, 0).not_done:
             with forks.waiting():
-                for future in futures:
+                for future in reversed(futures):  # so that it wakes about once
                     future.exception()  # unlike `wait`, this also ends when `close` cancels the load
             with self._lock:
                 self._counts["waited_ms"] += round(1000 * (time.perf_counter() - began))
@@ -191,7 +194,9 @@ class GroupCache(Generic[Value]):
         return int(self._access_order.orders[key[0]].group_bytes[key[1]])
 
     def _start_load(self, key: GroupKey) -> Future[Value]:
-        self._groups[key] = future = self._pool.submit(self._load_and_keep, key)
+        load = partial(self._load_and_keep, key)
+        is_tiny = self._footer_bytes(key) < _TINY_GROUP_BYTES
+        self._groups[key] = future = self._pool.submit(self._turns.run, load) if is_tiny else self._pool.submit(load)
         return future
 
     def _schedule(self, key: GroupKey, now: int) -> None:

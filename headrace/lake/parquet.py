@@ -131,9 +131,11 @@ class ParquetFile:
         tail = file.read(_TAIL_BYTES)
         length = int.from_bytes(tail[-8:-4], "little") + 8  # the footer, its 4-byte length and the magic number
         if tail.endswith(_MAGIC) and length <= size:
-            file.seek(size - length)
+            if length > len(tail):
+                file.seek(size - length)
+                tail = file.read(length - len(tail)) + tail
             reader = pq.ParquetReader()  # `pq.read_metadata` costs Python for each of the file's columns
-            reader.open(pa.BufferReader(file.read(max(0, length - len(tail))) + tail), arrow_extensions_enabled=True)
+            reader.open(pa.BufferReader(tail), arrow_extensions_enabled=True)
             _ = reader.column_paths  # raises for a name that is not UTF-8
             return reader.metadata
         file.seek(0)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import starmap
 
 import numpy as np
@@ -15,12 +15,10 @@ from headrace.lake.parquet import FOOTER_BUDGET_BYTES, ParquetFile
 from headrace.lake.row_lengths import LENGTHS
 from headrace.lake.schema import expanded, has_dictionary
 from headrace.lake.storage import Storage
-from headrace.lake.threads import Turns
 from headrace.urls import scheme
 
 SOURCE = "\0source"
 _CACHED_FOOTERS = 512
-_QUICK_GROUP_BYTES = 2**16
 _SAMPLED_ROWS = 32
 _LEAST_SAVED_BYTES = 2**18
 _LEAST_SAVING = 4  # times
@@ -126,9 +124,10 @@ class _TableReader:
 
     def __init__(self, index: Index, storage: Storage) -> None:
         self.index, self._storage = index, storage
+        self._columns = {name: index.column(name) for name in ("file", "number", "bytes")}
         self._files: dict[int, ParquetFile] = {}  # by file, the most recently used last
         self._footer_bytes: dict[int, int] = {}  # of those that are open
-        self._lock, self._turns = threading.Lock(), Turns()
+        self._lock = threading.Lock()
         self._values_repeat = True  # whether they did in the last row group that was read compactly
 
     def _open(self, file: int) -> ParquetFile:
@@ -149,19 +148,15 @@ class _TableReader:
 
     def read(self, group: int, *, keep_dictionaries: bool = False) -> pa.Table:
         index = self.index
-        file, number = (int(index.column(name)[group]) for name in ("file", "number"))
+        file, number = (int(self._columns[name][group]) for name in ("file", "number"))
         table = self._open(file).read(number, index.schema, index.constants(file), keep_dictionaries=keep_dictionaries)
         table, kept = table.combine_chunks(), index.kept(group)
         return table if kept is None or not table.num_columns else table.take(kept)
 
     def read_compact(self, group: int) -> pa.Table:
-        is_quick = scheme(self.index.root) == "file" and self.index.column("bytes")[group] < _QUICK_GROUP_BYTES
-        return self._turns.run(partial(self._read_compact, group)) if is_quick else self._read_compact(group)
-
-    def _read_compact(self, group: int) -> pa.Table:
         table = self.read(group, keep_dictionaries=self._values_repeat)
-        if not any(has_dictionary(field.type) for field in table.schema):
-            self._values_repeat = _is_large_saving(table.nbytes, int(self.index.column("bytes")[group]))
+        if not any(map(has_dictionary, table.schema.types)):
+            self._values_repeat = _is_large_saving(table.nbytes, int(self._columns["bytes"][group]))
             return table
         sample = table.take(list(range(0, table.num_rows, -(-table.num_rows // _SAMPLED_ROWS))))
         plain_bytes = expanded(sample).nbytes * table.num_rows // sample.num_rows
