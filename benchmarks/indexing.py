@@ -2,9 +2,10 @@
 
 python -m benchmarks.indexing
 
-"Index" is `headrace.load`, and "first batch" is the time from there to the loader's first batch. Each is taken in a new
-process that has done its imports: without a disk cache, with an empty one, and with the cache that this left. CPU
-seconds include the process's workers. The files are on the local disk, and in the page cache.
+"Index" is `headrace.load`. "First batch" is the time from there to the loader's first batch, and "first epoch" to the
+last batch of a table of small files. Each is taken in a new process that has done its imports: without a disk cache,
+with an empty one, and with the cache that this left. CPU seconds include the process's workers. The files are on the
+local disk, and in the page cache.
 """
 
 import os
@@ -12,6 +13,7 @@ import resource
 import shutil
 import sys
 import time
+from collections import deque
 from contextlib import closing
 from pathlib import Path
 from statistics import median
@@ -48,6 +50,8 @@ _FIGURES = {
     "index_wall": "index, s",
     "batch_cpu": "first batch, CPU s",
     "batch_wall": "first batch, s",
+    "epoch_cpu": "first epoch, CPU s",
+    "epoch_wall": "first epoch, s",
     "grown_mib": "growth of peak memory, MiB",
 }
 
@@ -86,8 +90,12 @@ def start(folder, name, cache):
     pipe = headrace.load(*overrides)
     indexed = clocks()
     with closing(pipe.loader()) as loader:
-        next(iter(loader))
-        return dict(zip(_FIGURES, [*indexed - began, *clocks() - indexed, peak_mib() - peak], strict=True))
+        next(batches := iter(loader))
+        first_batch, epoch = clocks() - indexed, [np.nan] * 2
+        if _TABLES[name].groups == 1:
+            deque(batches, 0)
+            epoch = clocks() - indexed
+        return dict(zip(_FIGURES, [*indexed - began, *first_batch, *epoch, peak_mib() - peak], strict=True))
 
 
 def main():
@@ -107,7 +115,7 @@ def main():
                 shutil.rmtree(folder / "cache", ignore_errors=True)
             own.append(ask(__spec__.name, "time", str(folder), name, cache))
         for cache, own in results.items():
-            figures = (f"{median(result[figure] for result in own):.2f}" for figure in _FIGURES)
+            figures = (f"{median(result[figure] for result in own):.2f}".replace("nan", "–") for figure in _FIGURES)
             print(f"| {name} | {cache} | {' | '.join(figures)} |", flush=True)
 
 

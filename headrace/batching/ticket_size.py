@@ -1,7 +1,11 @@
 """Chooses how many steps a ticket has."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 from headrace.batching.split import Split
 from headrace.config.pipeline_settings import Loader
+from headrace.order.tickets import Ticket
 from headrace.samples.base import Cost
 
 _ON_RAY = Cost(seconds=0.5, bytes=48 * 2**20)  # enough to hide Ray's overhead
@@ -35,3 +39,18 @@ def steps(split: Split, loader: Loader, *, world_size: int, actors: int, room: i
         spare_rows = order.num_samples * (room - order.largest_window_bytes) / table_bytes
         limits.append(spare_rows / (actors * loader.prefetch_tickets * rows))
     return max(1, round(min(limits)))
+
+
+def with_early_start(tickets: Iterator[Ticket], split: Split, *, world_size: int) -> Iterator[Ticket]:
+    """The same steps. If a window has very many row groups, the first ticket is cut into ever longer ones.
+
+    Whole, it would wait for all of those row groups, where its first batch needs only a few.
+    """
+    groups, rows = len(split.order.group_bytes) / split.order.num_windows, split.batcher.rank_batch_size(world_size)
+    for first in islice(tickets, 1):
+        steps = 1
+        while groups > _READ_GROUPS and steps < first.steps and steps * rows < groups:
+            yield first._replace(steps=steps)
+            first, steps = first._replace(step=first.step + steps, steps=first.steps - steps), 4 * steps
+        yield first
+    yield from tickets

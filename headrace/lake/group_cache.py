@@ -23,7 +23,7 @@ log = logging.getLogger("headrace")
 Value = TypeVar("Value")
 _AHEAD_SECONDS = 5
 _MOST_AHEAD_SHARE = 0.2  # of the limit, since what is read ahead pushes out what the next epoch would have found
-_MOST_AHEAD_GROUPS = 2**14  # however tiny, since each takes a future
+_MOST_AHEAD_GROUPS = 2**12  # however tiny, since each takes a future
 _TINY_GROUP_BYTES = 2**16  # threads take turns at loading these, as long as that is quick
 _COUNTS = ("loaded_bytes", "held_bytes", "peak_bytes", "needed_bytes", "missed_bytes", "waited_ms")
 

@@ -123,7 +123,8 @@ class RankStream(Iterator[Batch]):
         self._store.ensure_hosted()  # after the fork, so that no worker inherits a reader's half-done work
 
         own = range(world.rank, world.rank + 1)
-        self._tickets = step_range.tickets(ticket_steps=self.ticket_steps, world_size=world.size, ranks=own)
+        tickets = step_range.tickets(ticket_steps=self.ticket_steps, world_size=world.size, ranks=own)
+        self._tickets = ticket_size.with_early_start(iter(tickets), splits[0], world_size=world.size)
         self._under_way: deque[tuple[Ticket, Future[Any]]] = deque()
         self._built: deque[BuiltBatch] = deque()
         self._seconds: Counter[str] = Counter()

@@ -11,12 +11,13 @@ import pyarrow as pa
 import pytest
 
 from headrace.batching import ticket_size
+from headrace.batching.builder import BatchBuilder
 from headrace.lake import scan, threads
 from headrace.lake.filters import Filter
 from headrace.lake.indexing import index_table
 from headrace.lake.selection import Selection
 from headrace.order.group_counts import GroupCounts
-from tests.support.tables import raw, write
+from tests.support.tables import joined, raw, write
 
 
 @pytest.fixture
@@ -116,3 +117,14 @@ def test_a_ticket_spans_few_of_very_many_tiny_row_groups(tmp_path):
     write(tmp_path / "t.parquet", pa.table({"id": range(8000)}), 2)
     pipe = raw(tmp_path / "t.parquet", "[id]", "shuffle.window_rows=16", "loader.batch_size=16")
     assert ticket_size.steps(pipe.split, pipe.settings.loader, world_size=1, actors=1, room=2**30) * 8 == 512
+
+
+def test_the_first_batch_of_a_window_of_very_many_row_groups_is_built_by_itself(tmp_path, monkeypatch):
+    write(tmp_path / "t.parquet", pa.table({"id": range(1200)}), 2)
+    pipe, built, build = raw(tmp_path / "t.parquet", "[id]", "loader.batch_size=16"), [], BatchBuilder.build
+    monkeypatch.setattr("headrace.local.stream._suits_threads", lambda *_: True)
+    monkeypatch.setattr(
+        BatchBuilder, "build", lambda *args, **more: built.append(args[1].steps) or build(*args, **more)
+    )
+    assert joined(pipe.loader(workers=1))["id"].tolist() == list(range(1200))
+    assert built[:4] == [1, 4, 16, 54]
