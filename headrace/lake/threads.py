@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 _QUICK_SECONDS = 0.001  # for a piece of work, such as a file or a row group, that is small and in the page cache
 _SPARE_PIECES = 20  # so many pieces' time is allowed for a hiccup
 _TOGETHER_SECONDS = 0.25, 30.0  # at first, and at most
-_QUEUED_ITEMS = 1024
+_QUEUED_ITEMS, _JOINED_ITEMS = 1024, 8192
 
 
 class Turns:
@@ -91,3 +91,11 @@ def in_parallel(
         return results + [future.result() for future in queued]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def joined_in_parallel(
+    threads: int, function: Callable[[int], Result], count: int, join: Callable[[list[Result]], Result]
+) -> Result:
+    """Map a function over `range(count)`, and join the results. It joins as it goes, so that few are held at once."""
+    parts = (range(first, min(first + _JOINED_ITEMS, count)) for first in range(0, count, _JOINED_ITEMS))
+    return join([join(in_parallel(threads, function, part)) for part in parts])

@@ -10,7 +10,7 @@ from headrace.lake.index import Index
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.lake.streams import from_bytes, to_bytes
-from headrace.lake.threads import in_parallel
+from headrace.lake.threads import joined_in_parallel
 
 MOST_VALUES = 64
 _VERSION = 1  # of what is cached; part of its key
@@ -37,8 +37,10 @@ def count_values(storage: Storage, index: Index, field: pa.Field) -> pa.Table:
             rows = np.full(MOST_VALUES, rows.sum() / MOST_VALUES)
         return pa.table({"group": np.full(len(values), group), "value": values, "rows": rows})
 
-    groups = range(index.groups.num_rows)
-    result = pa.concat_tables(in_parallel(storage.threads, count, groups)).combine_chunks()
+    def join(tables: list[pa.Table]) -> pa.Table:
+        return pa.concat_tables(tables).combine_chunks()
+
+    result = joined_in_parallel(storage.threads, count, index.groups.num_rows, join)
     if all(file.version for file in index.files):
         storage.cache.put(key, to_bytes(result))
     return result

@@ -20,7 +20,7 @@ from headrace.lake.schema import CLASS_NAMES
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.lake.streams import from_bytes, to_bytes
-from headrace.lake.threads import in_parallel
+from headrace.lake.threads import in_parallel, joined_in_parallel
 from headrace.samples import classes as class_lists
 from headrace.samples.classes import LabelColumn
 from headrace.tables.indexed import Tables, each_source
@@ -113,7 +113,9 @@ def _distinct(storage: Storage, index: Index) -> pa.Table:
     def add_footer(file: int) -> bool:
         return footers.add(ParquetFile(storage, index.root, index.files[file], index.column_mapping))
 
-    values = pa.chunked_array(in_parallel(storage.threads, of_group, range(index.groups.num_rows))).unique()
+    values = joined_in_parallel(
+        storage.threads, of_group, len(index.groups), lambda own: pa.chunked_array(own).unique()
+    )
     list(in_parallel(lambda: footers.most_threads(storage.threads), add_footer, np.unique(index.column("file"))))
     field = pa.field(column, values.type)
     if (names := footers.class_names()) is not None:

@@ -109,6 +109,8 @@ def test_threads_keep_the_order_of_more_items_than_are_queued_and_raise_the_firs
     monkeypatch.setattr(threads, "_QUICK_SECONDS", 0)
     monkeypatch.setattr(threads, "_QUEUED_ITEMS", 5)
     assert threads.in_parallel(3, str, range(100)) == list(map(str, range(100)))
+    monkeypatch.setattr(threads, "_JOINED_ITEMS", 7)
+    assert threads.joined_in_parallel(3, str, 30, ",".join) == ",".join(map(str, range(30)))
     with pytest.raises(ValueError, match="first"):
         threads.in_parallel(3, int, ["1"] * 20 + ["first", "second"])
 
