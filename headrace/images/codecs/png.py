@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
 from isal import igzip_lib, isal_zlib
 from PIL import PngImagePlugin
 
@@ -16,6 +17,16 @@ _HEADER_BYTES, _COMPRESSION_AT = 25, 18  # of the whole IHDR chunk, and within i
 _OF_PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
 _UNUSED = (b"iCCP", b"zTXt", b"iTXt")  # profiles and text, which Pillow would unpack, and refuse if they are large
 _RAW_EXIF = b"Raw profile type exif\0"  # the keyword of the text in which ImageMagick writes EXIF, as hexadecimal
+_ZEROS = np.zeros(256, np.uint8)
+
+
+def _clear_vector_registers() -> None:
+    """Call this after a checksum of isal 1.9, which leaves the upper halves of the AVX registers in use.
+
+    Until they are cleared, older vector code in the thread, such as OpenCV's resize, takes up to four times as long.
+    NumPy's own AVX loops clear them as they end.
+    """
+    np.add(_ZEROS, _ZEROS)
 
 
 def chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
@@ -29,7 +40,9 @@ def chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def is_intact(chunk: memoryview) -> bool:
-    return isal_zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+    checksum = isal_zlib.crc32(chunk[4:-4])
+    _clear_vector_registers()
+    return checksum == int.from_bytes(chunk[-4:])
 
 
 def inflated(stream: bytes, size: int, *, is_all: bool) -> memoryview | None:
@@ -39,6 +52,8 @@ def inflated(stream: bytes, size: int, *, is_all: bool) -> memoryview | None:
         rows = inflater.decompress(stream, size + 1)
     except igzip_lib.IsalError:  # type: ignore[misc]  # its stub declares an instance
         return None
+    finally:
+        _clear_vector_registers()
     is_cut_short = len(rows) < size or (is_all and len(rows) == size and not inflater.eof)
     return None if is_cut_short else memoryview(rows)[:size]
 
