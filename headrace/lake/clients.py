@@ -13,6 +13,7 @@ from headrace.urls import redact_url, scheme
 
 # These list a whole tree in one call, have no folders to create, and show a new file only once it is whole.
 OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "abfss", "az", "memory")
+ONE_ATTEMPT = {"total_max_attempts": 1}  # for botocore, since `Storage.call` retries, and logs each retry
 _CREDENTIAL_OPTIONS = {"key", "secret", "token", "username", "password", "anon", "profile", "session"}
 
 # A forked child must never finalise its parent's clients. The two share the event loop's epoll set, so closing a
@@ -51,7 +52,7 @@ def s3_options(config: pipeline_settings.Storage) -> dict[str, Any]:
         options["key"], options["secret"] = env["AWS_ACCESS_KEY_ID"], env.get("AWS_SECRET_ACCESS_KEY")
         options["token"] = env.get("AWS_SESSION_TOKEN")
     options["config_kwargs"] = {
-        "retries": {"total_max_attempts": 1},  # `Storage.call` retries, and logs each retry
+        "retries": ONE_ATTEMPT | {"mode": "standard"},  # or botocore adds one, and fsspec then makes a new client
         "connect_timeout": min(5.0, config.timeout_seconds),
         "read_timeout": config.timeout_seconds,
         "max_pool_connections": 2 * config.threads_to_feed(os.cpu_count() or 1),

@@ -6,7 +6,9 @@ from itertools import pairwise
 
 import pyarrow as pa
 
+from headrace.errors import HeadraceError
 from headrace.lake.storage import Stat, Storage
+from headrace.urls import redact_url
 
 
 class RemoteFile(io.RawIOBase):
@@ -64,6 +66,11 @@ class RemoteFile(io.RawIOBase):
         while (further := self._ends.get(edges[-1])) and not self._is_at_hand(edges[-1], further):
             edges.append(further)
         content, stat = self._storage.read_range(self._url, start, edges[-1])
+        if len(content) > edges[-1] - start:
+            raise HeadraceError(
+                f"The server of {redact_url(self._url)} sends a whole file when it is asked for a range. Parquet is "
+                "read by ranges, so use another server, or copy the table to a disk."
+            )
         self.may_have_changed |= stat != self._listed
         self._fetched |= {self._key(a, b): content[a - start : b - start] for a, b in pairwise(edges)}
         return content[: end - start]

@@ -12,12 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from botocore import auth
 from werkzeug.serving import make_ssl_devcert
 
 from headrace import forks
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
-from headrace.lake.s3 import fetchers, ranges, transfer
+from headrace.lake.s3 import blocks, fetchers, ranges, transfer
 from headrace.lake.storage import Storage
 from tests.support.s3 import KEY, SECRET, Proxy
 from tests.support.tables import epoch, raw, write
@@ -106,6 +107,17 @@ def test_memory_is_used_again_but_never_while_a_range_is_in_it(s3, url):
     assert part == CONTENT[:10]
 
 
+def test_many_ranges_that_are_held_at_once_take_few_open_files(s3, url, monkeypatch):
+    monkeypatch.setattr(blocks, "_MOST_BLOCKS", 4)
+    monkeypatch.setattr(fetchers, "_shared", fetchers._Shared())
+    storage, size = storage_of(s3), fetchers.LARGE_BYTES
+    storage.read_range(url, 0, size)
+    before = psutil.Process().num_fds()
+    held = [storage.read_range(url, start, start + size)[0] for start in range(30)]
+    assert psutil.Process().num_fds() <= before + 4
+    assert held == [CONTENT[start : start + size] for start in range(30)]
+
+
 @SIZES
 def test_failures_are_retried_visibly_and_an_idle_connection_that_was_closed_is_none(s3, url, size, caplog):
     storage = storage_of(s3, "storage.timeout_seconds=0.5")
@@ -143,6 +155,30 @@ def test_options_and_renewed_credentials_reach_the_request(s3, url, monkeypatch)
         ranges.read(*storage.filesystem(url), start=0, end=10)
     assert seen[0]["x-amz-request-payer"] == "requester"
     assert f"Credential={KEY}/" in seen[0]["Authorization"] and "Credential=renewed/" in seen[1]["Authorization"]
+
+
+def test_a_new_client_does_not_use_the_signature_of_the_one_before(s3, url, monkeypatch):
+    storage, signers, sign = storage_of(s3), [], ranges.signing.sign
+    monkeypatch.setattr(ranges, "_SIGNATURE_SECONDS", 1000)
+    monkeypatch.setattr(ranges.signing, "sign", lambda fs, path: signers.append(fs) or sign(fs, path))
+    for _ in range(2):
+        assert storage.read_range(url, 0, 10)[0] == storage.read_range(url, 0, 10)[0] == CONTENT[:10]
+        type(s3.fs).clear_instance_cache()
+    assert len(signers) == 2 and signers[0] is not signers[1]
+
+
+def test_botocores_own_retries_act(s3, url):
+    storage = storage_of(s3, "storage.retries=0", "+storage.options.config_kwargs.retries.total_max_attempts=3")
+    s3.fail_reads("throttle", "throttle")
+    assert storage.read_range(url, 0, 10)[0] == CONTENT[:10]
+
+
+def test_a_server_that_ignores_ranges_is_named(tmp_path, s3, upload, monkeypatch):
+    write(tmp_path / "t.parquet", {"id": range(1000)})
+    monkeypatch.setattr("botocore.auth.SIGNED_HEADERS_BLACKLIST", [*auth.SIGNED_HEADERS_BLACKLIST, "range"])
+    s3.fault = lambda request: "ignore range"
+    with pytest.raises(HeadraceError, match="sends a whole file when it is asked for a range"):
+        raw(upload(tmp_path), "[id]", *s3.overrides)
 
 
 def test_a_proxy_is_not_bypassed(s3, url):

@@ -60,7 +60,8 @@ class _Handler(QuietHandler):
             status, content, headers = 200, _EMPTY_PAGE, [("Content-Length", str(len(_EMPTY_PAGE)))]
         else:
             upstream = http.client.HTTPConnection("127.0.0.1", proxy.upstream_port)
-            upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+            unsent = ("Expect", "Range") if fault == "ignore range" else ("Expect",)
+            upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k not in unsent})
             response = upstream.getresponse()
             status, content = response.status, response.read()
             length = response.getheader("Content-Length", str(len(content)))

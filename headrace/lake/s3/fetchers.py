@@ -4,7 +4,6 @@ Python takes the GIL for every piece that a socket delivers, which under TLS is 
 would therefore pass through one GIL, and hold up a training loop in the same process.
 """
 
-import mmap
 import os
 import pickle
 import socket
@@ -12,17 +11,13 @@ import subprocess
 import sys
 import threading
 import time
-import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import FileIO
-
-import numpy as np
 
 from headrace.background import in_background
-from headrace.handles import memory_file, not_inherited
+from headrace.handles import not_inherited
 from headrace.lake.s3 import transfer
+from headrace.lake.s3.blocks import Blocks
 from headrace.lake.s3.transfer import Answer, Connections, Request
 
 LARGE_BYTES = 2**18
@@ -51,20 +46,17 @@ class _Fetchers:
     def __init__(self) -> None:
         self.connections = Connections()
         self._idle: list[socket.socket] = []  # each leads to a fetcher
-        self._free: defaultdict[int, list[tuple[FileIO, mmap.mmap]]] = defaultdict(list)  # blocks, by size
+        self._blocks = Blocks()
         self._forker: socket.socket | None = None  # leads to the process that forks the fetchers
         self._lock = threading.Lock()
 
     def fetch_elsewhere(self, request: Request, start: int, size: int) -> tuple[Answer, memoryview]:
-        """The content's block is used again once nothing refers to it."""
-        capacity = 1 << (size - 1).bit_length()  # a page that is never touched takes no memory
-        free = self._free[capacity]
+        block = self._blocks.take(size)
         with self._lock:
-            file, memory = block = free.pop() if free else _new_block(capacity)
             fetcher = self._idle.pop() if self._idle else self._new_fetcher()
         try:
             message = pickle.dumps((tuple(request), start, size))
-            socket.send_fds(fetcher, [message], [file.fileno()], socket.MSG_NOSIGNAL)
+            socket.send_fds(fetcher, [message], [block.file.fileno()], socket.MSG_NOSIGNAL)
             if not (message := fetcher.recv(transfer.MESSAGE_BYTES)):
                 raise ConnectionError("the process that was fetching it has died")
         except BaseException:
@@ -72,11 +64,10 @@ class _Fetchers:
             self._drop_idle()  # they may all have died, and each would use up a retry
             raise
         self._idle.append(fetcher)
-        content = np.frombuffer(memory, np.uint8, size)
-        weakref.finalize(content, free.append, block)
+        content = self._blocks.content(block, size)
         if isinstance(reply := pickle.loads(message), str):
             raise ConnectionError(reply)
-        return Answer(*reply), content.data
+        return Answer(*reply), content
 
     def _new_fetcher(self) -> socket.socket:
         self._forker = self._forker or _start_forker()
@@ -98,20 +89,13 @@ class _Fetchers:
     def let_go(self) -> None:
         """Close the idle connections and unmap the free blocks. It takes no lock, so a forked child may call it."""
         self.connections.close()
-        for free in self._free.values():
-            free.clear()
+        self._blocks.let_go()
 
     def close(self) -> None:
         self.let_go()
         self._drop_idle()
         if self._forker:
             self._forker.close()
-
-
-def _new_block(size: int) -> tuple[FileIO, mmap.mmap]:
-    file = not_inherited(memory_file("range"))
-    file.truncate(size)
-    return file, mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
 
 
 def _start_forker() -> socket.socket:

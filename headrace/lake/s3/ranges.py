@@ -2,8 +2,9 @@
 
 import time
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
+from headrace.lake.clients import ONE_ATTEMPT
 from headrace.lake.file_stats import Stat
 from headrace.lake.s3 import fetchers, signing
 from headrace.lake.s3.transfer import Answer, Request
@@ -12,31 +13,52 @@ _SIGNATURE_SECONDS = 5.0  # botocore renews credentials at least ten seconds bef
 _MOST_SIGNATURES = 1024
 _OTHER_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 
-_signatures: dict[tuple[Any, str], tuple[Request | None, float]] = {}  # each with the time at which it is stale
+
+class _Signature(NamedTuple):
+    request: Request | None
+    signer: Any  # the client. It is told by identity, since a new one with new credentials equals the old
+    stale_at: float
+
+
+_signatures: dict[tuple[Any, str], _Signature] = {}
 
 
 def read(fs: Any, path: str, *, start: int, end: int) -> tuple[memoryview, Stat | None]:
     """Return the bytes, and the object's size and ETag if the answer gave them. Raises as s3fs would.
 
-    s3fs itself reads where it must do more than send the request, such as use a proxy or find a bucket's region.
+    s3fs itself reads where it must do more than send the request: use a proxy, find a bucket's region, or retry as the
+    user has told botocore to.
     """
     if request := _signed(fs, path):
-        answer, content = fetchers.fetch(request, start, end)
-        if answer.has_range:
-            size, tag = answer.headers["content-range"].rpartition("/")[2], answer.headers.get("etag")
-            return content, Stat(int(size), tag.strip('"')) if tag and size.isdecimal() else None
-        _signatures.pop((fs, path), None)
-        _raise_any_error(answer)
+        result = None
+        try:
+            if result := _fetched(request, start, end):
+                return result
+        except OSError:
+            if fs.config_kwargs.get("retries", {}).items() >= ONE_ATTEMPT.items():
+                raise
+        finally:
+            if not result:
+                _signatures.pop((fs, path), None)
     return memoryview(fs.cat_file(path, start=start, end=end)), None
 
 
 def _signed(fs: Any, path: str) -> Request | None:
-    request, stale_at = _signatures.get((fs, path), (None, 0.0))
-    if (now := time.time()) > stale_at:
+    signature, now = _signatures.get((fs, path)), time.time()
+    if not signature or signature.signer is not fs or now > signature.stale_at:
         if len(_signatures) > _MOST_SIGNATURES:
             _signatures.clear()
-        request, _ = _signatures[fs, path] = signing.sign(fs, path), now + _SIGNATURE_SECONDS
-    return request
+        signature = _signatures[fs, path] = _Signature(signing.sign(fs, path), fs, now + _SIGNATURE_SECONDS)
+    return signature.request
+
+
+def _fetched(request: Request, start: int, end: int) -> tuple[memoryview, Stat | None] | None:
+    answer, content = fetchers.fetch(request, start, end)
+    if not answer.has_range:
+        _raise_any_error(answer)
+        return None
+    size, tag = answer.headers["content-range"].rpartition("/")[2], answer.headers.get("etag")
+    return content, Stat(int(size), tag.strip('"')) if tag and size.isdecimal() else None
 
 
 def _raise_any_error(answer: Answer) -> None:
