@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
+from tests.support import configs
 from tests.support import s3 as s3_support
 from tests.support.tables import ROOT, encode, photo_table, pixels, write
 from tests.support.texts import save_tokenizer
@@ -37,6 +38,14 @@ def own_environment(tmp_path_factory):
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("PYTHONPATH", str(ROOT))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def configs_merged_once():
+    """`tests/unit/test_config.py` undoes this, and holds the two ways equal."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("headrace.config.compose.compose", configs.compose)
         yield
 
 

@@ -1,10 +1,31 @@
+import hydra
 import pytest
 
 from headrace import load
 from headrace.config.compose import load_settings
 from headrace.config.targets import instantiate
 from headrace.errors import HeadraceError
+from tests.support import configs
 from tests.support.tables import ROOT, photos, write
+
+
+@pytest.fixture(autouse=True)
+def whole_way_through_hydra(monkeypatch):
+    monkeypatch.setattr("headrace.config.compose.compose", hydra.compose)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ["image_size=8"],
+        ["seed=3", "experiment=cifar10", "train.epochs=2", "optimizer=sgd", "optimizer.lr=0.5", "augment=none"],
+        ["data.path=t", "task=raw", "data.keep=[a,b]", "shuffle={lanes: 2}", "fields.a._target_=headrace.fields.Label"],
+    ],
+)
+def test_the_other_tests_shortcut_gives_the_same_settings(typed, monkeypatch):
+    expected = load_settings(typed)
+    monkeypatch.setattr("headrace.config.compose.compose", configs.compose)
+    assert load_settings(typed) == load_settings(typed) == expected
 
 
 @pytest.mark.parametrize(
