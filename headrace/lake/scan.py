@@ -203,7 +203,9 @@ def scan_bundle(bundle: list[FileScan]) -> Scanned:
     """Scan files for one selection. The disk cache keeps the result under their versions and all that was asked."""
     first, asked = bundle[0], bundle[0].selection
     fields = [(field.name, str(field.type), field.metadata) for field in first.schema]
-    files = [(own.file.identity, own.name, dict(own.constants), sha256(own.left_out).hexdigest()) for own in bundle]
+    files = [
+        (own.file.identity, own.name, dict(own.constants), sha256(own.left_out.data).hexdigest()) for own in bundle
+    ]
     key = repr(("scan", _VERSION, files, first.file.column_mapping, fields))
     key += repr((asked.filter and asked.filter.canonical, asked.share, asked.share_key, asked.needed, asked.label))
     if (cached := first.file.storage.cache.get(key)) is not None:
