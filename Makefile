@@ -65,11 +65,13 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.environments
 	$(WITH_MINIO) scripts/offline $(BIN)/python -m benchmarks.speed --photos '$(PHOTOS)' $(ARGS)
 	$(WITH_MINIO) scripts/offline $(BIN)/python -m benchmarks.reading --photos '$(PHOTOS)'
+	$(WITH_MINIO) scripts/offline $(BIN)/python -m benchmarks.serial_parts --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.recipes --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.functions --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.columns
 	$(BIN)/hf download --quiet distilbert/distilgpt2 --include '*.json' --include '*.txt'
 	scripts/offline $(BIN)/python -m benchmarks.packing
 	scripts/offline $(BIN)/python -m benchmarks.sources
+	scripts/offline $(BIN)/python -m benchmarks.indexing
 	scripts/offline $(BIN)/python -m benchmarks.startup --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.augment --photos '$(PHOTOS)'
