@@ -5,7 +5,6 @@ import ssl
 import subprocess
 import sys
 import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +19,7 @@ from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
 from headrace.lake.s3 import blocks, fetchers, ranges, transfer
 from headrace.lake.storage import Storage
+from tests.support.processes import alive, wait_until
 from tests.support.s3 import KEY, SECRET, Proxy
 from tests.support.tables import epoch, raw, write
 
@@ -35,14 +35,11 @@ def storage_of(s3, *overrides):
 
 def fetching_processes(parent=None):
     family = psutil.Process(parent).children(recursive=True)
-    return [each for each in family if each.status() != psutil.STATUS_ZOMBIE and transfer.__file__ in each.cmdline()]
+    return [each for each in alive(family) if transfer.__file__ in each.cmdline()]
 
 
 def assert_they_end(processes):
-    deadline = time.monotonic() + 30
-    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    wait_until(lambda: not alive(processes), seconds=30)
 
 
 @pytest.fixture
