@@ -7,7 +7,7 @@ from headrace.errors import HeadraceError
 from headrace.loader.host import Batches, Host, ScriptHost, caller, data_parallel_world, sampled_last_step
 
 _PROPERTIES = ("dataset", "sampler", "batch_size", "drop_last")
-_METHODS = ("set_epoch", "state_dict", "load_state_dict", "verdict", "close")
+_METHODS = ("set_epoch", "seek", "state_dict", "load_state_dict", "verdict", "close")
 
 
 @dataclass(kw_only=True)

@@ -164,6 +164,15 @@ class Loader(DataLoaderStandIn):
             self._step, self._loop = step, None
         self._stays_at_end = self._step == end
 
+    def seek(self, step: int) -> None:
+        """Moves to any step without reading those between, as a state that was saved there would. All ranks call it."""
+        if (step := checked_integer("step", step)) < 0:
+            raise HeadraceError(f"There is no step {step}; steps count from 0.")
+        self.pipe = self.pipe.at_step(step)
+        self.close()
+        self._step = self._restored_step = step
+        self._loop, self._is_just_loaded, self._stays_at_end = None, True, False
+
     def _skip(self, count: int) -> None:
         """Has the next loop leave out the first `count` batches of its epoch, or more if a loaded state is further."""
         if self._stays_at_end:

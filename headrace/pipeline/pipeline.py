@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from headrace.batching.bad_rows import BadRowLog
 from headrace.batching.builder import BatchBuilder, builder_on_demand
 from headrace.batching.cursor import Cursor
@@ -23,11 +25,13 @@ from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.memo import recent
 from headrace.order.tickets import StepRange, Ticket
+from headrace.pipeline import lookup
 from headrace.pipeline.indexing import index_tables
 from headrace.pipeline.recipe import fingerprints, recorded, table_recipe
 from headrace.pipeline.refresh import next_phase
 from headrace.pipeline.resume import Refusal, accepted
 from headrace.pipeline.splits import build_splits
+from headrace.pipeline.step_rows import StepRows
 from headrace.pipeline.timeline import Phase, Timeline
 from headrace.samples.base import Batch, widened
 from headrace.tables.field_classes import with_field_classes
@@ -119,6 +123,17 @@ class Pipeline:
     def locate(self, row_id: int) -> tuple[str, int]:
         """The file that stores the row with this `row_id` from a batch, and the row's number in that file."""
         return self.split.index.locate(row_id)
+
+    def rows(self, step: int) -> np.ndarray:
+        """The id of every row in a step's global batch, in its order. Packed sequences give all their rows, once each.
+
+        Like a batch's `row_id`, they are for `at_step(step).locate`.
+        """
+        return lookup.rows(self, step)
+
+    def steps_of(self, row_id: int, epoch: int = 0) -> list[int]:
+        """The steps of an epoch that draw a row, or any of its tokens. It looks only at the row's own windows."""
+        return lookup.steps_of(self, row_id, epoch)
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         """Builds one rank's batch of any step, in this process and without Ray.
@@ -276,6 +291,10 @@ class Pipeline:
     def _phase_from(self, step: int) -> "Pipeline":
         timeline, code = self.timeline, fingerprints(self.timeline.recipe)
         return resume_pipeline(self.settings, timeline, timeline.phase_at(step), epochs=self.epochs, code=code)
+
+    @recent(1)
+    def _step_rows(self, pid: int) -> StepRows:
+        return StepRows(self.split, self.storage)
 
     @recent(1)
     def _builder(self, pid: int) -> BatchBuilder:
