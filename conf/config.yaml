@@ -152,6 +152,7 @@ train:
   max_tokens: null  # such as 2e9: the length of the run and its schedule, in place of epochs
   validate_every: null  # steps; null: after each epoch
   checkpoint_every: 500
+  keep_checkpoints: 2  # the newest; or all
   precision: fp32
   accumulate: 1
   clip_grad_norm: null
@@ -169,6 +170,8 @@ logging:
 
 run:
   dir: null  # null: a new folder under runs/
+  from_checkpoint: null  # another run's checkpoints/step-N.pt: a new run.dir goes on from there
+  accept_changes: false  # true: a resume takes a new batch size, filter, mixture and so on from its checkpoint on
   accept_changed_code: false
 
 tune:

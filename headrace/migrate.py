@@ -89,7 +89,7 @@ def state(saved: Stored) -> Stored:
 
 def checkpoint(saved: Stored) -> Stored:
     """A checkpoint that does not say what its scheduler was built for is taken to fit the present settings."""
-    return {"group_weight": 0.0, "scheduler_settings": None, "total_updates": None} | saved
+    return {"group_weight": 0.0, "scheduler_settings": None, "total_updates": None, "built_for": None} | saved
 
 
 def model(saved: Stored) -> Stored:

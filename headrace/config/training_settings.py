@@ -47,6 +47,7 @@ class Train(Section):
     max_tokens: PositiveInt | None
     validate_every: PositiveInt | None
     checkpoint_every: PositiveInt
+    keep_checkpoints: PositiveInt | Literal["all"]
     precision: Literal["fp32", "bf16", "fp16"]
     accumulate: PositiveInt
     clip_grad_norm: PositiveFloat | None
@@ -85,6 +86,8 @@ class Scale(Section):
 
 class Run(Section):
     dir: Location | None
+    from_checkpoint: Location | None
+    accept_changes: bool
     accept_changed_code: bool
 
 

@@ -14,7 +14,7 @@ from tests.support.texts import sentences
 from train import schedules
 from train.events import Validated
 from train.objectives.causal import CausalLanguageModel
-from train.rank.metrics_file import read_metrics
+from train.state.metrics_file import read_metrics
 from train.state.run_dir import RunDir
 from train.workflows.fit import on_engine, train
 

@@ -9,6 +9,7 @@ from torch import nn
 from headrace.config.extras import require
 from headrace.errors import HeadraceError
 from train.models.hub import from_hub
+from train.models.sizes import as_built
 
 SMALL_TRANSFORMER = "transformer"
 _HEADS = 4
@@ -95,7 +96,7 @@ def text_model(
     """Builds a model of a `kind` as transformers names them: SequenceClassification, MaskedLM or CausalLM."""
     classifies = kind == "SequenceClassification"
     if name == SMALL_TRANSFORMER:
-        encoder = Encoder(facts["vocab_size"], facts["max_length"], **args)
+        encoder = Encoder(facts["vocab_size"], as_built(facts)["max_length"], **args)
         if classifies:
             return MeanClassifier(encoder, num_classes)
         return TokenPredictor(encoder) if kind == "MaskedLM" else NextTokenPredictor(encoder)

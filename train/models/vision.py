@@ -1,6 +1,7 @@
 """Image models: a small CNN, any of timm's, or any of Hugging Face's."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from headrace.config.training_settings import Model
 from headrace.errors import HeadraceError, suggest
 from train.models.heads import match_published_head
 from train.models.hub import from_hub
+from train.models.sizes import as_built
 
 SMALL_CNN = "cnn"
 
@@ -83,7 +85,7 @@ def image_model(config: Model, facts: Mapping[str, Any], num_classes: int) -> nn
     """Builds a model of normalised N×3×H×W floats, with so many outputs. With 0 it gives features."""
     name = timm_name(config.name)
     if name == SMALL_CNN:
-        return small_cnn(num_classes, image_size=min(image_sides(facts)), **config.args)
+        return small_cnn(num_classes, image_size=min(image_sides(as_built(facts))), **config.args)
     head_facts = facts if num_classes == len(facts["classes"]) else {**facts, "classes": []}
     if name is None:
         kind, options = "AutoModelForImageClassification", {"num_labels": num_classes} | config.args
@@ -111,12 +113,15 @@ def _timm_classes(published: dict[str, Any], classes: list[Any]) -> list[Any]:
 
 
 def timm_model(name: str, config: Model, facts: Mapping[str, Any], **args: Any) -> Any:
-    """Builds it for the task's image size."""
+    """Builds it for the run's first image size. A transformer resamples its positions for any later one, if it can."""
     import timm
 
-    size = image_sides(facts)
+    size = image_sides(as_built(facts))
     args["pretrained"] = config.pretrained
     defaults = timm.models.get_pretrained_cfg(name) if ":" not in name else None
     if defaults and defaults.fixed_input_size and list(defaults.input_size[1:]) != size:
         args["img_size"] = size[0] if size[0] == size[1] else tuple(size)
+    if defaults and defaults.fixed_input_size and size != image_sides(facts):
+        with suppress(TypeError):  # the architecture has no such argument
+            return timm.create_model(name, **args | {"dynamic_img_size": True} | config.args)
     return timm.create_model(name, **args | config.args)

@@ -19,6 +19,7 @@ from headrace.config.training_settings import Model
 from headrace.errors import HeadraceError, first_line
 from headrace.loader.device import Tensors
 from headrace.urls import HIDDEN, redact_settings
+from train.models.sizes import as_built
 from train.objectives import confusion
 
 
@@ -75,7 +76,7 @@ class Objective(ABC):
             if not self.config.target:
                 return self.build_model()
             factory = resolve({"_target_": self.config.target}, "model._target_")
-            offered = {"num_classes": self.num_outputs, **self.facts}
+            offered = {"num_classes": self.num_outputs, **as_built(self.facts)}
             accepted = {name: offered[name] for name in inspect.signature(factory).parameters if name in offered}
             return factory(**accepted | self.config.args)
         except (TypeError, ValueError, OSError, RuntimeError) as error:

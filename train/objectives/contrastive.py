@@ -17,6 +17,7 @@ from headrace.config.training_settings import Model
 from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
 from train.models.hub import logits_of
+from train.models.sizes import as_built
 from train.models.vision import image_model
 from train.objectives.base import as_column
 from train.objectives.image_text import OnImagesAndTexts
@@ -149,7 +150,7 @@ class ViewMatcher(Matcher):
         return image_model(self.config, self.facts, 0)
 
     def create_model(self) -> nn.Module:
-        return Projected(super().create_model(), self.facts["image_size"])
+        return Projected(super().create_model(), as_built(self.facts)["image_size"])
 
     def inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
         return tuple(self.normalised(batch[name]) for name in self.facts["views"])

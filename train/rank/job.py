@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from headrace.config.training_settings import RunSettings
 from headrace.order.tickets import StepRange
+from headrace.pipeline.step_sizes import StepSizes
 from train.events import OnEvent
 from train.state.run_dir import RunDir
 
@@ -35,7 +36,7 @@ class Job:
     step_range: StepRange
     run: RunDir
     total_steps: int = sys.maxsize  # of the whole run, which the schedule spans
-    step_tokens: int = 0  # if every step has the same number
+    sizes: StepSizes = field(default_factory=StepSizes)  # of all its steps
     other_work: OtherWork | None = None
 
     @property

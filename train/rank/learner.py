@@ -15,10 +15,13 @@ from headrace.errors import HeadraceError, suggest
 from headrace.loader.device import Tensors
 from headrace.migrate import Stored
 from headrace.order.draws import derive
+from headrace.pipeline.step_sizes import StepSizes
 from headrace.samples.global_random import seed_globals
 from train.events import Validated, metric_sign
+from train.models.sizes import built_sizes
 from train.objectives.base import Objective
 from train.rank.carry_over import starting_model
+from train.rank.growth import grown_weights
 from train.rank.updates import Updater
 from train.rank.weights import freeze, frozen_norms
 
@@ -115,17 +118,22 @@ class Learner:
             "validated": self.validated and self.validated._asdict(),
             "best": self.best,
             "counts": dict(zip(self.objective.counters, self._counts.tolist(), strict=True)),
+            "built_for": built_sizes(self.objective.facts),
             **self.updater.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.step, self.best = state["step"], state["best"]
+        if state["built_for"] != built_sizes(self.objective.facts):
+            fresh = self.model.state_dict()
+            weights = {name: grown_weights(state[name], fresh) for name in ("model", "average") if name in state}
+            state = self.updater.grown(state) | weights
         self.model.load_state_dict(state["model"])
         if self._config.ema_decay:
             self.final_model.load_state_dict(state.get("average", state["model"]))
         self.updater.restore(state)
         self.validated = state["validated"] and Validated(**state["validated"])
-        self._counts = self._counts.new_tensor([state["counts"][name] for name in self.objective.counters])
+        self._counts = self._counts.new_tensor([state["counts"].get(name, 0) for name in self.objective.counters])
 
     def train_step(self, batch: Tensors) -> torch.Tensor:
         """Trains on this rank's part of a step, and returns the global batch's mean loss. Every rank must call it."""
@@ -203,7 +211,12 @@ class Learner:
 
 
 def build_learner(
-    settings: RunSettings, objective: Objective, device: torch.device, total_steps: int, start: Stored | None = None
+    settings: RunSettings,
+    objective: Objective,
+    device: torch.device,
+    total_steps: int,
+    start: Stored | None = None,
+    sizes: StepSizes | None = None,
 ) -> Learner:
     """Builds the model on `device`. `start` is the content of a `model.pt` to take the first weights from."""
     _seed_generators(settings.seed, "weights")
@@ -213,5 +226,7 @@ def build_learner(
     if not any(parameter.ndim > 4 for parameter in model.parameters()):
         model.to(memory_format=torch.channels_last)
     config = settings.train
-    updater = Updater(model, config, optimizer=settings.optimizer, schedule=settings.schedule, total_steps=total_steps)
+    updater = Updater(
+        model, config, optimizer=settings.optimizer, schedule=settings.schedule, total_steps=total_steps, sizes=sizes
+    )
     return Learner(objective, updater, config, seed=settings.seed, batch_size=settings.loader.batch_size)

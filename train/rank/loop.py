@@ -8,13 +8,13 @@ from itertools import islice
 
 import torch
 
-from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors, converted, to_device
 from headrace.order.tickets import TRAINING
 from headrace.samples.base import Batch
 from train.events import OnEvent, Progress, Stopped, StopRequested
 from train.rank.job import Job
 from train.rank.learner import Learner, build_learner
+from train.rank.losses import PendingLosses, StepLoss, check_finite
 from train.rank.memory import explaining_memory
 from train.rank.recorder import Recorder
 from train.rank.weights import check_nothing_is_left_random
@@ -45,10 +45,12 @@ def run_rank(
             return
         learner, recorder = _load_learner(job, device), None
         if learner.rank == 0 and job.step_range.stop_step:  # a job that only evaluates writes nothing
-            recorder = Recorder(job.settings.logging, job.run, learner, cleanup, run_yaml=job.settings.as_yaml())
+            recorder = Recorder(job, learner, cleanup)
+        pending = PendingLosses()
         try:
-            _fit(job, learner, device_batches, recorder, on_event if learner.rank == 0 else lambda event: None)
+            _fit(job, learner, device_batches, pending, recorder, on_event if learner.rank == 0 else lambda event: None)
         except StopRequested:
+            _read_losses(pending, recorder)
             if recorder and learner.step:
                 recorder.save()
             on_event(Stopped(learner.step))
@@ -62,13 +64,29 @@ def _load_learner(job: Job, device: torch.device) -> Learner:
     start = read_model_file(run.storage, init_from) if init_from else None
     if not checkpoint and job.step_range.stop_step:  # a run begins, where `evaluate` has no steps
         check_nothing_is_left_random(job.objective, start)
-    learner = build_learner(settings, job.objective, device, job.total_steps, start)
+    learner = build_learner(settings, job.objective, device, job.total_steps, start, job.sizes)
     if checkpoint:
         learner.restore(checkpoint)
     return learner
 
 
-def _fit(job: Job, learner: Learner, batches: Iterator[Tensors], recorder: Recorder | None, on_event: OnEvent) -> None:
+def _read_losses(pending: PendingLosses, recorder: Recorder | None) -> list[StepLoss]:
+    """Records the losses that have yet to be, and then raises if one is not finite."""
+    losses = pending.take()
+    if recorder:
+        recorder.losses(losses)
+    check_finite(losses)
+    return losses
+
+
+def _fit(
+    job: Job,
+    learner: Learner,
+    batches: Iterator[Tensors],
+    pending: PendingLosses,
+    recorder: Recorder | None,
+    on_event: OnEvent,
+) -> None:
     """Runs the phases of the step range, unless `train.patience` ends it sooner."""
     step_range, config = job.step_range, job.settings.train
     seconds = wait_seconds = reported_at = 0.0
@@ -89,6 +107,7 @@ def _fit(job: Job, learner: Learner, batches: Iterator[Tensors], recorder: Recor
             batch = next(batches)
             fetched = time.perf_counter()
             loss = learner.train_step(batch)
+            pending.add(learner.step, loss, learner.updater.rate)
             ended = time.perf_counter()
             if step > step_range.start_step:  # the first step is mostly start-up
                 seconds, wait_seconds = seconds + ended - began, wait_seconds + fetched - began
@@ -96,15 +115,11 @@ def _fit(job: Job, learner: Learner, batches: Iterator[Tensors], recorder: Recor
             ends_phase = step == steps[-1]
             checkpoint_due = ends_phase or learner.step % config.checkpoint_every == 0
             if checkpoint_due or ended > reported_at + _PROGRESS_SECONDS:
-                if not loss.isfinite():
-                    raise HeadraceError(
-                        f"The loss is {loss.item()} at step {step}. Lower optimizer.lr, or set train.clip_grad_norm; "
-                        "the last checkpoint is from before."
-                    )
+                latest = _read_losses(pending, recorder)[-1]
                 samples = (step - step_range.start_step) * job.settings.loader.batch_size
-                progress = Progress(learner.step, loss.item(), samples, seconds, wait_seconds)
+                progress = Progress(learner.step, latest.loss, samples, seconds, wait_seconds)
                 if recorder:
-                    recorder.progress(progress, tokens=learner.step * job.step_tokens)
+                    recorder.progress(progress)
                 on_event(progress)
                 reported_at = time.perf_counter()
                 seconds += reported_at - ended  # reading the loss waits for a GPU to catch up

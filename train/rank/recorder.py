@@ -14,16 +14,16 @@ import torch
 import yaml
 
 from headrace.config.extras import optional
-from headrace.config.training_settings import Logging
 from headrace.errors import first_line
 from headrace.images.contact_sheet import contact_sheet
 from headrace.loader.device import Tensors
 from headrace.urls import scheme
 from train.events import Progress, Validated
+from train.rank.job import Job
 from train.rank.learner import Learner, weights_on_cpu
-from train.rank.metrics_file import NAME, MetricsFile, speeds
+from train.rank.losses import StepLoss
 from train.state.checkpoints import Checkpoints, save_tensors
-from train.state.run_dir import RunDir
+from train.state.metrics_file import NAME, MetricsFile, speeds
 
 log = logging.getLogger("headrace")
 
@@ -37,9 +37,10 @@ class Recorder:
     Logs are written on this node. For a remote `run.dir`, they are copied there at each checkpoint.
     """
 
-    def __init__(self, config: Logging, run: RunDir, learner: Learner, cleanup: ExitStack, *, run_yaml: str) -> None:
-        """`run_yaml` has the run's settings, for Weights & Biases to show."""
-        self._run, self._learner = run, learner
+    def __init__(self, job: Job, learner: Learner, cleanup: ExitStack) -> None:
+        config, run = job.settings.logging, job.run
+        self._run, self._learner, self._sizes = run, learner, job.sizes
+        self._kept_checkpoints = job.settings.train.keep_checkpoints
         self._is_remote = scheme(run.url) != "file"
         self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._is_remote else run.url)
         self._needs_graph = learner.step == 0
@@ -59,31 +60,42 @@ class Recorder:
             wandb = optional("wandb", "logging.wandb=true")
             # wandb's own metadata would record the command line, secrets included.
             quiet = wandb.Settings(silent=True, x_disable_meta=True, console="off")
-            shown = yaml.safe_load(run_yaml)
+            shown = yaml.safe_load(job.settings.as_yaml())
             self._wandb = wandb.init(**{**options, "settings": quiet, "config": shown, **config.wandb_args})
             cleanup.callback(self._wandb.finish)
 
-    def progress(self, event: Progress, *, tokens: int) -> None:
-        """Logs the loss, the learning rate and any `tokens` so far. Speeds are measured since the previous event."""
-        scalars = {"train/loss": event.loss, "train/learning_rate": self._learner.updater.rate}
-        if tokens:
-            scalars["train/tokens"] = tokens
-        self._metrics_file.add_progress(event, scalars)
-        self._plot(event.step, scalars | speeds(self._previous_progress, event))
+    def losses(self, losses: list[StepLoss]) -> None:
+        """Logs each step's loss and learning rate, and any tokens so far."""
+        for step, loss, rate in losses:
+            scalars = {"train/loss": loss, "train/learning_rate": rate}
+            if tokens := self._sizes.tokens(step):
+                scalars["train/tokens"] = tokens
+            self._metrics_file.add_step(step, scalars)
+            self._plot(step, scalars)
+
+    def progress(self, event: Progress) -> None:
+        """Logs the speeds since the previous event. It follows the `losses` up to its step."""
+        self._metrics_file.add_progress(event)
+        self._plot(event.step, speeds(self._previous_progress, event))
         self._previous_progress = event
 
     def save(self, validated: Validated | None = None, *, is_best: bool = False) -> None:
         """Saves a checkpoint, and logs the validation that it follows, if any. If that `is_best`, it saves best.pt."""
         run, learner = self._run, self._learner
         if is_best:
-            best = {"model": weights_on_cpu(learner.final_model), **learner.objective.description()}
+            best = {
+                "model": weights_on_cpu(learner.final_model),
+                "step": learner.step,
+                **learner.objective.description(),
+            }
             save_tensors(run.storage, f"{run.url}/best.pt", best)
-        Checkpoints(run.storage, run.url).save(learner.state())
+        self._flush()  # first, so that a kill cannot leave a checkpoint whose steps have no lines
+        Checkpoints(run.storage, run.url).save(learner.state(), keep=self._kept_checkpoints)
         if validated:
             scalars = {f"validation/{name}": value for name, value in validated.metrics.items()}
             self._metrics_file.add(validated.step, scalars)
             self._plot(validated.step, scalars)
-        self._flush()
+            self._flush()
 
     def _plot(self, step: int, scalars: dict[str, float]) -> None:
         if self._writer:

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import json
-import math
 import warnings
 from typing import Any
 
@@ -15,6 +14,8 @@ from headrace.config.targets import instantiate, resolve
 from headrace.config.training_settings import Train
 from headrace.errors import HeadraceError
 from headrace.pipeline.recipe import as_json
+from headrace.pipeline.step_sizes import StepSizes
+from train.rank.growth import grown_like
 
 _AVERAGE_RAMP_UPDATES = 10
 
@@ -37,15 +38,24 @@ class Updater:
     """Owns the optimizer, and updates the weights once in every `train.accumulate` steps.
 
     The schedule counts updates, not steps. It is either a Torch scheduler class, or a function like those of
-    `train.schedules`.
+    `train.schedules`. If the size of a step changes, it goes on counting updates of the run's first size, and so
+    follows the samples or tokens.
     """
 
     def __init__(
-        self, model: nn.Module, config: Train, *, optimizer: Target, schedule: Target, total_steps: int
+        self,
+        model: nn.Module,
+        config: Train,
+        *,
+        optimizer: Target,
+        schedule: Target,
+        total_steps: int,
+        sizes: StepSizes | None = None,
     ) -> None:
         """`model` must be on its device already. `total_steps` is the length of the run, which the schedule spans."""
-        self._config, self._total_steps = config, total_steps
-        self._total_updates = math.ceil(total_steps / config.accumulate)
+        self._config, self._total_steps, self._sizes = config, total_steps, sizes or StepSizes()
+        self._update_size = self._sizes.at(0) * config.accumulate
+        self._total_updates = -(-self._sizes.total(total_steps) // self._update_size)
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         device = next(model.parameters()).device
         self._optimizer = instantiate(optimizer, "optimizer", self._groups(model))
@@ -85,16 +95,28 @@ class Updater:
         """The learning rate of the first parameter group."""
         return self._optimizer.param_groups[0]["lr"]
 
+    def _scheduled(self, update: int) -> int:
+        """The place of an update in the schedule. It is the update's own number, unless the size of a step changed."""
+        return self._sizes.total(update * self._config.accumulate) // self._update_size
+
     def learn(self, loss: torch.Tensor, step: int, weight: torch.Tensor | None = None) -> None:
         """Backpropagates a step's loss, and updates the weights if the step is the last of its accumulation group.
 
         Gradients are averaged over the ranks at every step, so that rank 0's checkpoint is complete between updates
-        too. If each step has a `weight`, which should be near 1, the group's gradient is their weighted mean.
+        too. If each step has a `weight`, which should be near 1, the group's gradient is their weighted mean. Steps of
+        different sizes count by their size.
         """
         accumulate = self._config.accumulate
         update, step_in_group = divmod(step, accumulate)
         group_steps = min(accumulate, self._total_steps - update * accumulate)  # the run's last group may be short
         weight = weight if accumulate > 1 else None
+        # The sizes of the group's steps so far, as multiples of its first.
+        first = step - step_in_group
+        *earlier, size = (self._sizes.at(own) / self._sizes.at(first) for own in range(first, step + 1))
+        if {*earlier, size} != {1}:
+            if weight is None:  # then the earlier steps may have left no weight
+                weight, self._group_weight = loss.new_ones(()), loss.new_tensor(sum(earlier) / group_steps)
+            weight = weight * size
         if weight is not None:
             loss = loss * weight
             self._group_weight = weight / group_steps + (self._group_weight if step_in_group else 0)
@@ -107,7 +129,7 @@ class Updater:
 
     def _update_weights(self, update: int) -> None:
         if self._rate_factor:
-            factor = self._rate_factor(update, self._total_updates)
+            factor = self._rate_factor(self._scheduled(update), self._total_updates)
             for group, rate in zip(self._optimizer.param_groups, self._base_rates, strict=True):
                 group["lr"] = rate * factor
         if self._config.clip_grad_norm:
@@ -118,7 +140,8 @@ class Updater:
         self._optimizer.zero_grad()
         if decay := self._config.ema_decay:  # it is lower early on, so that the starting weights soon stop counting
             _average_into(self.final_model, self.model, min(decay, (1 + update) / (_AVERAGE_RAMP_UPDATES + update)))
-        self._advance_scheduler()
+        for _ in range(self._scheduled(update), min(self._scheduled(update + 1), self._total_updates)):
+            self._advance_scheduler()
 
     def _advance_scheduler(self) -> None:
         if self._scheduler:
@@ -139,6 +162,16 @@ class Updater:
             "total_updates": self._total_updates,
         }
 
+    def grown(self, state: dict[str, Any]) -> dict[str, Any]:
+        """What `state` returned, made to fit a model that now has more positions."""
+        parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+        statistics = {
+            number: {name: grown_like(parameters[number], value) for name, value in own.items()}
+            for number, own in state["optimizer"]["state"].items()
+        }
+        gradients = {name: grown_like(self._parameters[name], own) for name, own in state["gradients"].items()}
+        return state | {"optimizer": state["optimizer"] | {"state": statistics}, "gradients": gradients}
+
     def restore(self, state: dict[str, Any]) -> None:
         """Loads what `state` returned, from a checkpoint that also has its `step`.
 
@@ -154,7 +187,7 @@ class Updater:
         else:
             self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["optimizer"]["state"]})
             with warnings.catch_warnings(action="ignore"):  # Torch warns that the optimizer has not stepped
-                for _ in range(state["step"] // self._config.accumulate if self._scheduler else 0):
+                for _ in range(self._scheduled(state["step"] // self._config.accumulate) if self._scheduler else 0):
                     self._advance_scheduler()
         for name, gradient in state["gradients"].items():
             self._parameters[name].grad = torch.empty_like(self._parameters[name]).copy_(gradient)

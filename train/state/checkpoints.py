@@ -8,7 +8,7 @@ import logging
 import re
 import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from headrace import migrate
 from headrace.errors import Damaged, HeadraceError, first_line
@@ -22,7 +22,6 @@ VERSION = 1
 _FOLDER_ATTRIBUTE = 0x10  # of a zip's member; Torch would skip such a one, and leave its tensor unset
 _STATE = {"step", "model", "optimizer", "validated", "best", "counts", "gradients", "scaler", "scheduler"}
 _CHECKPOINT_NAME = re.compile(r"step-\d+\.pt")
-_KEPT_CHECKPOINTS = 2  # older checkpoints are removed
 
 
 def save_tensors(storage: Storage, url: str, content: dict[str, Any]) -> None:
@@ -87,7 +86,9 @@ def check_best(run: RunDir, state: dict[str, Any]) -> None:
         return
     way_out = "Only a better validation will write it again."
     try:
-        load_tensors(run.storage, f"{run.url}/best.pt", way_out=way_out)
+        best = load_tensors(run.storage, f"{run.url}/best.pt", way_out=way_out)
+        if best.get("step", 0) > state["step"]:
+            log.warning(f"{run}/best.pt is from step {best['step']}, which is later than the checkpoint. {way_out}")
     except FileNotFoundError:
         log.warning(f"{run}/best.pt is missing. {way_out}")
     except Damaged as error:
@@ -100,8 +101,12 @@ class Checkpoints:
     def __init__(self, storage: Storage, run_dir: str) -> None:
         self._storage, self._folder = storage, f"{run_dir}/checkpoints"
 
-    def _url(self, step: int) -> str:
+    def url(self, step: int) -> str:
         return f"{self._folder}/step-{step:09d}.pt"
+
+    def steps(self) -> list[int]:
+        """Those that have a checkpoint, in order."""
+        return sorted(int(name[5:-3]) for name in filter(_CHECKPOINT_NAME.fullmatch, self._storage.walk(self._folder)))
 
     def latest(self) -> dict[str, Any] | None:
         """Loads the newest sound checkpoint, and sets aside any damaged ones after it. Raises if all are damaged."""
@@ -124,22 +129,23 @@ class Checkpoints:
 
     def _load(self, url: str, *, way_out: str) -> dict[str, Any]:
         state = load_tensors(self._storage, url, way_out=way_out)
-        if not state.keys() >= _STATE or url != self._url(state["step"]):
+        if not state.keys() >= _STATE or url != self.url(state["step"]):
             raise Damaged(f"{url} is not the checkpoint of that step. {way_out}".strip())
         return migrate.checkpoint(state)
 
-    def at(self, step: int) -> dict[str, Any]:
+    def at(self, step: int, *, way_out: str = "Run the command again.") -> dict[str, Any]:
         """Loads the checkpoint of this step.
 
         Ranks load the one that the driver chose, not the latest, which the ranks of a killed driver may have written
         since.
         """
-        return self._load(self._url(step), way_out="Run the command again.")
+        return self._load(self.url(step), way_out=way_out)
 
-    def save(self, state: dict[str, Any]) -> None:
-        """Writes a checkpoint, and removes all but the latest few."""
-        save_tensors(self._storage, self._url(state["step"]), state)
+    def save(self, state: dict[str, Any], *, keep: int | Literal["all"]) -> None:
+        """Writes a checkpoint, and removes all but the latest `keep`."""
+        save_tensors(self._storage, self.url(state["step"]), state)
         names = list(self._storage.walk(self._folder))
         drafts = [name for name in names if name.startswith(".step-")]  # left by a kill during a write
-        for name in sorted(filter(_CHECKPOINT_NAME.fullmatch, names))[:-_KEPT_CHECKPOINTS] + drafts:
+        older = [] if keep == "all" else sorted(filter(_CHECKPOINT_NAME.fullmatch, names))[:-keep]
+        for name in older + drafts:
             self._storage.remove(f"{self._folder}/{name}")

@@ -34,6 +34,7 @@ _FIELDS = {"version": int, "recipe": dict, "splits": list, "classes": list}  # o
 _CHECKSUM = "checksum"  # of those fields. The first release wrote none
 _BAD_ROW = TypeAdapter(BadRowRecord)
 _STATE = "index/state.json"
+ORIGIN = "origin.json"  # of a run that went on from another's checkpoint
 _SPLITS = ("training", "validation")
 _WAY_OUT = "Restore it, or give a new run.dir."
 
@@ -72,7 +73,8 @@ class RunDir:
 
     def keep_private(self, settings: RunSettings, indexes: list[Index]) -> None:
         """Makes what is written from now on no more readable than these splits and the starting weights."""
-        keep_private(self.storage, self.url, [settings.model.init_from, *files_read(self.storage, settings, indexes)])
+        weights = settings.model.init_from, settings.run.from_checkpoint
+        keep_private(self.storage, self.url, [*weights, *files_read(self.storage, settings, indexes)])
 
     def has_checkpoint(self) -> bool:
         """Whether there is a checkpoint. A run without one has nothing to lose, and may restart with any settings."""
@@ -103,7 +105,7 @@ class RunDir:
 
     def begin(self, timeline: Timeline) -> None:
         """Saves a new run's indexes and recipe. `run.json` comes last, since it marks the folder as holding a run."""
-        self.storage.remove(f"{self.url}/bad_rows.jsonl")
+        self._clear()
         indexes = dict(zip(_SPLITS, timeline.tables(timeline.phases[0]).indexes, strict=False))
         for name, index in indexes.items():
             self.write(f"index/{name}.npz", save_index(index))
@@ -112,6 +114,18 @@ class RunDir:
         if timeline.field_classes:
             record["field_classes"] = dict(timeline.field_classes)
         self.write_json("run.json", record | {_CHECKSUM: _checksum(record)})
+
+    def copy_beginning(self, source: "RunDir") -> None:
+        """As `begin`, with the recipe, indexes and bad rows of another run."""
+        self._clear()
+        for name in (*(f"index/{split}.npz" for split in _SPLITS), _STATE, "bad_rows.jsonl", "run.json"):
+            if (content := source.read(name)) is not None:
+                self.write(name, content)
+
+    def _clear(self) -> None:
+        """Removes what a start that reached no checkpoint may have left."""
+        for name in ("bad_rows.jsonl", _STATE, ORIGIN):
+            self.storage.remove(f"{self.url}/{name}")
 
     def save_state(self, state: dict[str, Any]) -> None:
         """Saves the pipeline's state under `data.refresh`, which has the files of every epoch so far."""

@@ -17,8 +17,10 @@ from headrace.pipeline.indexing import index_tables
 from headrace.pipeline.pipeline import Pipeline, build_pipeline, resume_pipeline
 from headrace.pipeline.recipe import as_json, recorded, table_recipe
 from headrace.pipeline.resume import Refusal, accepted
+from headrace.pipeline.step_sizes import StepSizes, Stretch
 from train.events import OnEvent
 from train.rank.job import Job
+from train.state.branch import branch_to_make
 from train.state.checkpoints import Checkpoints, check_best, save_tensors
 from train.state.resume import pipeline_for, steps_left, with_columns_if_present
 from train.state.run_dir import RunDir
@@ -54,7 +56,11 @@ def train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch 
 
 
 def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch) -> dict[str, Any]:
-    pipe, start = _open_run(settings, run)
+    branch, checkpoints = branch_to_make(settings, run), Checkpoints(run.storage, run.url)
+    _check_folder(run)
+    state = branch.checkpoint() if branch else checkpoints.latest() or {}
+    start_step = state.get("step", 0)
+    pipe, start = _open_run(settings, branch.source if branch else run, start_step)
     settings = cast(RunSettings, pipe.settings)  # with what was chosen for each `auto`
     run.keep_private(settings, pipe.tables.indexes)
     check_ranks(settings, pipe)
@@ -66,9 +72,9 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
         facts["vocabulary_digest"] = vocabulary_digest(facts["tokenizer"])
     objective = objective_of(settings, facts)
     check_training_settings(settings, validates=bool(pipe.validation), uses_text_model=objective.uses_text_model)
-    checkpoints = Checkpoints(run.storage, run.url)
-    state = checkpoints.latest() or {}
-    start_step = state.get("step", 0)
+    if branch:
+        state = branch.copy_to(run, state)
+        checkpoints.save(state, keep="all")
     pipe = pipeline_for(start_step, pipe, settings.train, run)
     step_range = steps_left(pipe, settings.train, state)
     if start_step:
@@ -86,7 +92,7 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
             step_range=step_range,
             run=run,
             total_steps=run_length.total_steps(pipe.split.batcher, settings.train),
-            step_tokens=run_length.step_tokens(pipe.split.batcher),
+            sizes=StepSizes([Stretch(0, settings.loader.batch_size, pipe.split.order.sequence_length)]),
         )
         launch(job, pipe, on_event)
         state = checkpoints.latest() or {}
@@ -101,8 +107,8 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
     return save_training_result(pipe, run, state, start_step, settings.train)
 
 
-def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, dict[str, Any] | None]:
-    """Returns the pipeline of a new or resumed run, and a resumed run's start. Raises if the folder allows neither."""
+def _check_folder(run: RunDir) -> None:
+    """Raises if it allows neither a new run nor a resume."""
     record, has_checkpoint, has_model = run.record(), run.has_checkpoint(), run.storage.exists(f"{run.url}/model.pt")
     if record is None and (has_checkpoint or has_model):
         raise HeadraceError(
@@ -110,7 +116,11 @@ def _open_run(settings: RunSettings, run: RunDir) -> tuple[Pipeline, dict[str, A
         )
     if has_model and not has_checkpoint:
         raise HeadraceError(f"run.dir={run} holds a model but no checkpoint to resume from. Give a new folder.")
-    if not (record and has_checkpoint):
+
+
+def _open_run(settings: RunSettings, run: RunDir, step: int) -> tuple[Pipeline, dict[str, Any] | None]:
+    """Returns the pipeline of a new run, or of one that is resumed at a step, and then also that run's start."""
+    if not (step and (record := run.record())):
         tables = index_tables(settings, run.storage, trains=True)
         return build_pipeline(settings, epochs=settings.train.epochs, tables=tables), None
     saved, refusal = run.timeline(record), Refusal(f"Cannot resume {run}", "give a new run.dir")

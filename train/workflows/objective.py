@@ -30,6 +30,8 @@ def build_objective(settings: RunSettings, pipe: Pipeline, saved: dict[str, Any]
     """Builds the task's model half, with the facts of its data half. Those of a `saved` model win."""
     facts = objective_facts(settings, pipe)
     facts |= {name: own for name, own in (saved or {}).items() if name in facts and name not in ("counters", "sources")}
+    if saved and "built_for" in saved:
+        facts["built_for"] = saved["built_for"]
     check_ranks(settings, pipe)
     return objective_of(settings, facts)
 

@@ -31,6 +31,8 @@ def new_start(settings: RunSettings, facts: Mapping[str, Any], run: RunDir) -> d
         start["digest"] = _digest(run, model.init_from)
         if needs_normalisation and "mean" in saved:
             start["facts"] = {"mean": saved["mean"], "std": saved["std"]}
+        if size := saved.get("built_for", {}).get("image_size"):  # for which its layers were built
+            start["built_for"] = {"image_size": size}
     elif model.args.get("pretrained", model.pretrained) and not model.target:
         from train.models.normalisation import published_normalisation
         from train.models.text import SMALL_TRANSFORMER

@@ -29,7 +29,7 @@ from headrace.urls import redact_settings
 from pipelines.cluster import monitor
 from train.events import Validated, metric_sign
 from train.launch.supervisor import ClusterShare, launch
-from train.rank.metrics_file import read_metrics
+from train.state.metrics_file import read_metrics
 from train.state.run_dir import RunDir
 from train.workflows.fit import train
 from train.workflows.objective import build_objective
@@ -54,6 +54,7 @@ def _trial_name(values: dict[str, Any], settings: RunSettings, table: str) -> st
     """A trial is named by what decides its scores, so the same search finds it again, and another does not."""
     sections = {"task", "model", "optimizer", "schedule", "train", "augment", "val_augment", "views", "text"}
     decisive = redact_settings(settings.model_dump(mode="json", include=sections))
+    del decisive["train"]["keep_checkpoints"]
     # These are written as they were when the oldest searches named their trials, which must still be found.
     recipe = {name: value for name, value in table_recipe(settings).items() if value or name not in _NAMED_IF_SET}
     recipe = as_json({name: value for name, value in recipe.items() if value != "auto"})
