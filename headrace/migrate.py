@@ -1,5 +1,6 @@
 """Brings what an earlier release stored to today's form, when it is opened. Today's own files pass unchanged."""
 
+import json
 from collections.abc import Container
 from itertools import count
 from typing import Any
@@ -67,10 +68,20 @@ def recipe(saved: Stored) -> Stored:
 
 
 def state(saved: Stored) -> Stored:
-    """A loader's or a feed's state. Version 1 had an archive for each split, and for each change of the table."""
-    known = recipe(saved["recipe"])
-    if saved["version"] != 1:
-        return saved | {"recipe": known}
+    """A loader's or a feed's state."""
+    saved = saved | {"recipe": recipe(saved["recipe"])}
+    saved = _state_of_version_1(saved) if saved["version"] == 1 else saved
+    if saved["version"] != 2:
+        return saved
+    # Its phases began with an epoch, and had one recipe. Their sizes are found when they are built.
+    history = saved["history"]
+    phases = [old | {"starts": json.dumps(old["starts"]), "recipe": 0, "changes": []} for old in history["phases"]]
+    return saved | {"version": 3, "history": history | {"phases": phases, "recipes": [{}]}}
+
+
+def _state_of_version_1(saved: Stored) -> Stored:
+    """It had an archive for each split, and for each change of the table."""
+    known = saved["recipe"]
     tables = {name: f"data.sources.{name}" for name in known["data.sources"]} or {"": "data"}
     validated = [
         name for name, key in tables.items() if any(known[f"{key}.val_{way}"] for way in ("path", "filter", "fraction"))
@@ -81,7 +92,6 @@ def state(saved: Stored) -> Stored:
     validation = [[name, next(offsets)] for name in validated] or None
     return saved | {
         "version": 2,
-        "recipe": known,
         "indexes": [*(old["rows"] for old in history["periods"]), *saved["indexes"][1:]],
         "history": {"phases": phases, "validation": validation, "settled_epochs": history["settled_epochs"]},
     }

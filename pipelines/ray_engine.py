@@ -26,6 +26,7 @@ from pipelines.cluster.placement import Demand, Placement, count_streams, plan_p
 from pipelines.store.stores import OBJECT_STORE_SHARE, Stores
 from pipelines.stream.dispatcher import STREAM_THREADS, Dispatcher
 from pipelines.stream.feed import RayFeed
+from pipelines.stream.relay import Relay, RelayClient
 from pipelines.stream.spec import StreamSpec
 
 
@@ -66,11 +67,7 @@ class RayEngine(Engine):
         The row stores begin to read at once, while the pool starts only when asked for. If the given `stores` hold
         the same tables, they are used instead. Without a `demand`, the ranks are taken to be the user's own processes.
         """
-        if (ranks := launcher.torch_world().size) > 1 and not ray.is_initialized():
-            raise HeadraceError(
-                f"This process is one of {ranks} ranks that a launcher such as torchrun started. With pipe.feed, each "
-                "would start a Ray of its own and wait for ever. Use pipe.loader(), which needs no Ray."
-            )
+        _refuse_launched_ranks()
         self.connect(splits)
         splits = splits if step_range.val_steps else splits[:1]
         main, indexes = splits[0], [split.index for split in splits]
@@ -100,6 +97,14 @@ class RayEngine(Engine):
         dispatcher = actor.remote(bad_row_log, spec, demand, placement, stores, requirements)
         return RayFeed(spec, placement, demand, dispatcher, step_range=step_range, world_size=world_size, cursor=cursor)
 
+    def one_at_a_time(
+        self, phases: Sequence[tuple[Split, StepRange]], world_size: int, bad_row_log: BadRowLog
+    ) -> RelayClient:
+        _refuse_launched_ranks()
+        self.connect([split for split, _ in phases[:1]])
+        stored = [(ray.put(split), steps) for split, steps in phases]
+        return RelayClient(nodes.pinned(Relay).remote(self.open_feed, stored, world_size, bad_row_log))
+
     def start_shared_stores(self, splits: Sequence[Split], monitor: Any, *, wait_seconds: float) -> Stores:
         """Starts row stores for several feeds to use, on a connected cluster. They send their logs to `monitor`."""
         cluster_nodes = nodes.at_least_one(self.cluster, wait_seconds)
@@ -128,3 +133,11 @@ class RayEngine(Engine):
 
     def _plan_stores(self, splits: Sequence[Split], placement: Placement) -> Stores:
         return Stores.plan(splits, self.storage, placement.nodes, self.memory_bytes, self.loader.read_ahead)
+
+
+def _refuse_launched_ranks() -> None:
+    if (ranks := launcher.torch_world().size) > 1 and not ray.is_initialized():
+        raise HeadraceError(
+            f"This process is one of {ranks} ranks that a launcher such as torchrun started. With pipe.feed, each "
+            "would start a Ray of its own and wait for ever. Use pipe.loader(), which needs no Ray."
+        )

@@ -21,6 +21,10 @@ def check(settings: Settings, arrays: Collection[str], *, task: str, decode: str
         raise HeadraceError(f"batch_mix mixes a whole image and its label, so it cannot act on {task}. Leave it out.")
     if decode == "device":
         raise HeadraceError("batch_mix needs the pixels, which loader.decode=device makes later. Leave one out.")
+    check_batch_size(batch_size)
+
+
+def check_batch_size(batch_size: int) -> None:
     if batch_size % 2:
         raise HeadraceError(f"batch_mix mixes pairs, so loader.batch_size={batch_size} must be even.")
 

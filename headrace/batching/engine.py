@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from headrace.batching.bad_rows import BadRowLog
@@ -81,6 +82,10 @@ class Feed(ABC):
         """The row stores' counters; see `GroupCache.counts`."""
 
 
+def _feed_of(feeds: Sequence[Feed], number: int, rank: int) -> Feed:
+    return feeds[number]
+
+
 class Engine(ABC):
     """Builds batches and runs table jobs on many workers. An engine changes only speed, never a batch."""
 
@@ -95,6 +100,18 @@ class Engine(ABC):
         cursor: Cursor | None = None,
     ) -> Feed:
         """Opens a feed of the first split. A second is the validation rows, read only if the step range validates."""
+
+    def one_at_a_time(
+        self, phases: Sequence[tuple[Split, StepRange]], world_size: int, bad_row_log: BadRowLog
+    ) -> Callable[[int, int], Feed]:
+        """Returns a function that takes the number of a phase and a rank that has reached it, and gives its feed.
+
+        This one suits an engine whose feeds start nothing until they are read.
+        """
+        feeds = [
+            self.open_feed([split], steps, world_size=world_size, bad_row_log=bad_row_log) for split, steps in phases
+        ]
+        return partial(_feed_of, feeds)
 
     def run_table_job(
         self, work: Work, items: Sequence[int], *, reads: Sequence[Index], snapshot_dir: str = "", heading: str = ""

@@ -69,7 +69,7 @@ class RowSamples(SampleMaker):
         if self._first_good is not None:
             return self._first_good
         split = self._split
-        for row_id in range(min(split.index.num_rows, split.max_bad_rows + 2)):
+        for row_id in split.first_row_ids(split.max_bad_rows + 2):
             try:
                 pick = Picks(np.array([row_id]), derive("probe"))
                 rows, _, arrays, bad = self._make(epoch, position, pick, isolate_crashes)

@@ -37,6 +37,7 @@ class Split:
     training: bool
     max_bad_rows: int
     seed: int = 0
+    first_step: int = 0  # of the phase of training that it belongs to
     sources: tuple[str, ...] = ()  # the names of all `data.sources`; validation may read only some
     mix: BatchMix | None = None
     sample_map: SampleMap | None = None
@@ -127,6 +128,17 @@ class Split:
         first_row_ids = np.cumsum([0, *(index.num_rows for index in self.index.tables)])
         numbers = np.array([-1, *(self.sources.index(source_of(key, self.sources)) for key in self.index.sources)])
         return numbers[np.searchsorted(first_row_ids, row_ids, side="right")]
+
+    def first_row_ids(self, count: int) -> list[int]:
+        """Those of the first rows that are not left out."""
+        row_ids, first = list[int](), 0
+        for table in self.index.tables:
+            left_out = table.left_out.at(self.first_step)
+            row_ids += (first + left_out.ids_of(np.arange(min(count, table.num_rows - len(left_out))))).tolist()
+            if len(row_ids) >= count:
+                break
+            first += table.num_rows
+        return row_ids[:count]
 
     def bad_row(self, row_id: int, reason: str) -> BadRowRecord:
         """The record of a bad row, with the file that stores it."""

@@ -27,8 +27,9 @@ def cost_of_a_sample(split: Split, storage: Storage) -> Cost:
     has_functions = split.sample_map or split.index.is_prepared
     if (is_known and not (split.batch_steps or has_functions)) or split.order.sequence_length:
         return Cost(0, 0)
-    table, rows = Source(split.index, storage).read_compact(0), min(_ROWS, int(split.order.table.rows[0]))
-    share = Share.of(split.order.table, range(1))
+    group = int(split.order.groups[0])
+    table, rows = Source(split.index, storage).read_compact(group), min(_ROWS, int(split.order.table.rows[group]))
+    share = Share.of(split.order.table, range(group, group + 1))
     first = Shuffled(share=share, seed=0, enabled=False, window_bytes=1, window_rows=None)
     trial = replace(split, batcher=Batcher(first, rows, drop_last=True))
     builder = BatchBuilder([trial], lambda wanted, *_: [(table, own) for own in wanted.values()])

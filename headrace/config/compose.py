@@ -25,6 +25,7 @@ from headrace.config.image_size import with_sides
 from headrace.config.mistakes import explain_hydra_error, explain_invalid_settings, refuse_unusable_settings
 from headrace.config.overrides import translate, without_sources
 from headrace.config.pipeline_settings import FUNCTIONS, TAKE_OBJECTS, TRANSFORM_LISTS
+from headrace.config.plans import take_plans, with_plans
 from headrace.config.shipped import built_in_targets, defaults
 from headrace.errors import HeadraceError
 from headrace.imports import application
@@ -61,6 +62,7 @@ def load_settings(
         composed = _compose(["task=raw", *overrides], plain, folder, config_name.removesuffix(".yaml"))
     if isinstance(size := composed.get("image_size"), list) and len(size) == 2:
         composed |= {key: with_sides(composed[key], size) for key in TRANSFORM_LISTS if key in composed}
+    plans = composed.pop("plans")
     composed |= objects
     if _takes_whole_rows(composed):
         composed["data"]["keep"] = ["*"]
@@ -69,7 +71,7 @@ def load_settings(
     except ValidationError as error:
         raise HeadraceError(redact_url(explain_invalid_settings(error, composed))) from None
     refuse_unusable_settings(composed)
-    return settings
+    return with_plans(settings, plans)
 
 
 def _is_left_to_us(task: Any) -> bool:
@@ -132,7 +134,9 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
             ):
                 config = composed("data=sample")
                 OmegaConf.update(config, "data.is_stand_in", True, force_add=True)
-        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+        plans = take_plans(config)
+        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        return resolved | {"plans": plans}
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise HeadraceError(explain_hydra_error(error)) from None
 

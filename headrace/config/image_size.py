@@ -2,7 +2,15 @@
 
 from typing import Any
 
-_SIZES = ("size", "height", "width", "min_height", "min_width", "max_size")  # the arguments that may be an image_size
+_SIZES = (
+    "size",
+    "height",
+    "width",
+    "min_height",
+    "min_width",
+    "max_size",
+    "input_size",
+)  # the arguments that may be an image_size
 
 
 def with_sides(value: Any, size: list[int]) -> Any:
@@ -27,7 +35,9 @@ def with_sides(value: Any, size: list[int]) -> Any:
 
 
 def resized(transforms: Any, before: int | tuple[int, int], after: int | tuple[int, int]) -> Any:
-    """The transforms, with `after` for each size that was the square `before`."""
+    """The transforms, with `after` for each size that was `before`."""
+    if not isinstance(before, int):
+        return _oblong_resized(transforms, list(before), [after, after] if isinstance(after, int) else list(after))
     size = after if isinstance(after, int) else list(after)
 
     def changed(value: Any, key: str = "") -> Any:
@@ -38,3 +48,15 @@ def resized(transforms: Any, before: int | tuple[int, int], after: int | tuple[i
         return size if key in _SIZES and value == before else value
 
     return changed(transforms) if isinstance(size, int) else with_sides(changed(transforms), size)
+
+
+def _oblong_resized(value: Any, before: list[int], after: list[int]) -> Any:
+    if isinstance(value, list | tuple):
+        return after if list(value) == before else [_oblong_resized(item, before, after) for item in value]
+    if not isinstance(value, dict):
+        return value
+    changed = {key: _oblong_resized(own, before, after) for key, own in value.items()}
+    for sides in (("height", "width"), ("min_height", "min_width")):
+        if [value.get(side) for side in sides] == before:
+            changed |= dict(zip(sides, after, strict=True))
+    return changed

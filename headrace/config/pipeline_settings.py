@@ -1,5 +1,7 @@
 """Validated, frozen settings of a pipeline. The defaults live in `conf/`."""
 
+from functools import cache
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -8,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -33,6 +36,7 @@ from headrace.config.section import (
 TRANSFORM_LISTS = ("augment", "val_augment", "views", "batch_steps")
 FUNCTIONS = ("prepare", "map", "val_map", "collate")
 TAKE_OBJECTS = (*TRANSFORM_LISTS, *FUNCTIONS, "fields")  # the settings that a script may give its own objects
+PLANNABLE = ("loader.batch_size", "image_size", "text.max_length")  # these may have a value from each step on
 
 _BOX_FORMAT_ALIASES = {"xywh": "coco", "xyxy": "voc", "pascal_voc": "voc"}
 
@@ -50,6 +54,9 @@ class SourceTable(Section):
     val_path: Locations | None = None
     val_filter: str | None = None
     image_root: Location | None = None
+    is_dropped: bool = Field(
+        False, exclude=True
+    )  # a run began with it, and keeps it so that row ids keep their meaning
 
     @property
     def schedule(self) -> dict[int, float]:
@@ -294,6 +301,7 @@ class PipelineSettings(Section):
     outside_recipe = (
         *("image_size", "augment", "val_augment", "views", "text", "fields"),  # a task records those that it reads
         *("cache", "storage", "engine", "ray"),
+        "plans",  # which have entries of their own
     )
 
     seed: Annotated[int, Field(ge=0, lt=2**63)]
@@ -319,6 +327,19 @@ class PipelineSettings(Section):
     snapshot: Snapshot
     engine: Literal["ray", "local"]
     ray: Ray
+    # Each planned setting's value from each step on. The setting itself has the one in force; see `at`.
+    plans: dict[str, dict[int, Any]] = Field(default_factory=dict, exclude=True)
+
+    def at(self, step: int) -> Self:
+        """The settings with the values that are planned for a step."""
+        return self.changed({key: plan[max(at for at in plan if at <= step)] for key, plan in self.plans.items()})
+
+    def value_of(self, key: str) -> Any:
+        return attrgetter(key)(self)
+
+    def planned_values(self, key: str) -> list[Any]:
+        """All values that a setting takes, from first to last."""
+        return list(self.plans[key].values()) if key in self.plans else [self.value_of(key)]
 
     @field_validator("loader")
     @classmethod
@@ -337,3 +358,13 @@ class PipelineSettings(Section):
 
 
 SomeSettings = TypeVar("SomeSettings", bound=PipelineSettings)
+
+
+@cache
+def setting_adapter(setting: str) -> TypeAdapter[Any]:
+    """Validates a value of the setting with this dotted name."""
+    kind: Any = PipelineSettings
+    for part in setting.split("."):
+        declared = kind.model_fields[part]
+        kind = declared.annotation
+    return TypeAdapter(Annotated[kind, *declared.metadata] if declared.metadata else kind)

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from headrace.config.numbers import with_numbers
-from headrace.config.pipeline_settings import PipelineSettings
+from headrace.config.pipeline_settings import PLANNABLE, PipelineSettings
 from headrace.config.section import Auto, Cpus, Location, NameOrFolder, Names, Section, Target
 from headrace.config.shipped import built_in_targets
 from headrace.urls import HIDDEN, redact_settings
@@ -107,7 +107,13 @@ class RunSettings(PipelineSettings):
 
         A built-in task goes by its name alone, so the file stays valid wherever that task's code moves.
         """
-        values = self.model_dump(mode="json", by_alias=True)
+        values = self.at(0).model_dump(mode="json", by_alias=True)
+        for key in self.plans.keys() & PLANNABLE:
+            section, _, name = key.rpartition(".")
+            plan = {step: list(own) if isinstance(own, tuple) else own for step, own in self.plans[key].items()}
+            (values[section] if section else values)[name] = plan
+        for name in [name for name, source in self.data.sources.items() if source.is_dropped]:
+            del values["data"]["sources"][name]
         for half, target in built_in_targets(self.task.name).items():
             if (values["task"][half] or {}).get("_target_") == target:
                 del values["task"][half]["_target_"]

@@ -17,6 +17,7 @@ from headrace.lake.column_mapping import ColumnMapping
 from headrace.lake.labels import Label
 from headrace.lake.listing import DataFile
 from headrace.lake.row_lengths import RowLengths
+from headrace.order.left_out import LeftOut
 from headrace.urls import redact_url, url_under
 
 GROUPS = pa.schema(
@@ -68,6 +69,8 @@ class Index:
     stored_schema: pa.Schema | None = None  # under `prepare`, the columns that are read; `schema` has those it gives
     prepare: Any = None  # then a `headrace.samples.prepare.Prepare`; never saved
     sources: Mapping[str, "Index"] = field(default_factory=dict)  # by name, if this index joins several
+    left_out: LeftOut = field(default_factory=LeftOut)  # a single table's rows that a run has stopped reading
+    vacuumed: frozenset[int] = frozenset()  # the files that are gone, all of whose rows are among those; never saved
 
     @classmethod
     def joined(cls, sources: Mapping[str, "Index"]) -> "Index":
@@ -155,6 +158,42 @@ class Index:
 
     def first_row_id(self, group: int) -> int:
         return int(self._first_row_ids[group])
+
+    def row_ids(self, group: int) -> np.ndarray:
+        return self.first_row_id(group) + np.arange(self.column("rows")[group])
+
+    def rows_without(self, left_out: LeftOut) -> np.ndarray:
+        """Return how many rows each row group has besides these."""
+        return self.column("rows") - left_out.between(np.append(self._first_row_ids, self.num_rows))
+
+    def files_still_read(self) -> set[int]:
+        return set(self.column("file")[self.rows_without(self.left_out) > 0].tolist())
+
+    def narrowed(self, step: int) -> "Index":
+        """A single table's index without the rows that are left out at a step. The others have new ids in it."""
+        if not len(left_out := self.left_out.at(step)):
+            return self
+        rows, masks = self.rows_without(left_out), self.groups["mask"].to_pylist()
+        for group in np.flatnonzero((rows > 0) & (rows < self.column("rows"))).tolist():
+            offsets = self.row_numbers(group) - self.column("first_row")[group]
+            bits = np.zeros(8 * len(masks[group]) if masks[group] else len(offsets), bool)
+            bits[offsets[~left_out.has(self.row_ids(group))]] = True
+            masks[group] = np.packbits(bits).tobytes()
+        columns = {name: self.groups[name] for name in GROUPS.names} | {"rows": rows, "mask": masks}
+        weights = None  # a balance of classes must be found anew
+        if self.row_weights is not None and not self.weighting:
+            weights = self.row_weights[~left_out.has(np.arange(self.num_rows))]
+        groups = pa.table(columns, schema=GROUPS).filter(rows > 0).combine_chunks()
+        return replace(self, groups=groups, left_out=LeftOut(), row_weights=weights)
+
+    def readable(self) -> "Index":
+        """The index without the row groups of `vacuumed` files, for whoever looks at a sample of its rows."""
+        if any(table.vacuumed for table in self.sources.values()):
+            return Index.joined({name: table.readable() for name, table in self.sources.items()})
+        if not self.vacuumed:
+            return self
+        groups = self.groups.filter(~np.isin(self.column("file"), list(self.vacuumed))).combine_chunks()
+        return replace(self, groups=groups, left_out=LeftOut(), vacuumed=frozenset(), weighting=None)
 
     def kept(self, group: int) -> np.ndarray | None:
         """Return the offsets of a row group's kept rows within it, or None if all are kept."""

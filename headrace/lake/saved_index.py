@@ -19,6 +19,7 @@ from headrace.lake.index import GROUPS, Index, Weighting, without_secrets
 from headrace.lake.listing import DataFile
 from headrace.lake.scan import in_share
 from headrace.lake.streams import from_bytes, to_bytes
+from headrace.order.left_out import LeftOut
 from headrace.urls import redact_url
 
 VERSION = 3
@@ -71,6 +72,8 @@ def save_indexes(indexes: Sequence[Index], sources: Sequence[str] = ()) -> bytes
         if index.stored_schema is not None:
             header["stored_schema"] = index.stored_schema.serialize().hex().decode()
         headers.append(header | {"root": redact_url(index.root), "schema": index.schema.serialize().hex().decode()})
+        if len(index.left_out):
+            parts[f"left out {place}"] = index.left_out.to_bytes()
         if index.row_weights is not None and not index.weighting:  # loaded from format 1, which did not record how
             parts[f"weights {place}"] = index.row_weights.astype("<f4").tobytes()
 
@@ -166,6 +169,7 @@ def _from_pools(parts: dict[str, bytes]) -> list[Index]:
             "weighting": header["weighting"] and Weighting(*header["weighting"]),
             "share": header["share"] and tuple(header["share"]),
             "row_weights": weights and np.frombuffer(weights, "<f4"),
+            "left_out": LeftOut.from_bytes(parts.get(f"left out {place}", b"")),
         }
         indexes.append(Index(**header))
     return indexes

@@ -117,7 +117,7 @@ class Skipping:
         return _Indices(self.loader.pipe.num_samples)
 
     def __len__(self) -> int:
-        return self.loader.pipe.steps_per_epoch
+        return self.loader.pipe.steps_in(self.loader.epoch)
 
     def __iter__(self) -> Iterator[list[Tensors]]:
         yield from ([] for _ in range(self.count))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import HeadraceError
-from headrace.loader.host import Batches, Host, caller, data_parallel_world, sampled_last_step
+from headrace.loader.host import Batches, Host, caller, data_parallel_world, refuse_unlike_epochs, sampled_last_step
 
 
 @dataclass(kw_only=True)
@@ -54,6 +54,7 @@ def host(loader: Any) -> Host | None:
         return Host(world=world, keeps_in_step=False)
     if (fitting := caller("loops.fit_loop", "setup_data")) and loader.pipe.split.training:
         _load_states(trainer.fit_loop, fitting["combined_loader"])
+        refuse_unlike_epochs(loader.pipe, loader.epoch, "Lightning")
         return FitHost(world=world, last_step=last_step, progress=trainer.fit_loop.epoch_loop.batch_progress)
     return Host(world=world, last_step=last_step)
 

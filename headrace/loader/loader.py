@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields, replace
@@ -65,6 +64,7 @@ class Loader(DataLoaderStandIn):
         self._world_size = None if world_size is None else checked_integer("world_size", world_size)
         if self._world_size is not None:
             pipe.split.batcher.check_rank(self._rank or 0, self._world_size)
+            pipe.check_world_size(self._world_size)
         self._step = 0  # of the next batch
         self._restored_step = 0  # where `load_state_dict` put the loader, until that epoch has been left
         self._stays_at_end = False  # whether the next loop is empty, because the restored epoch was finished
@@ -75,9 +75,9 @@ class Loader(DataLoaderStandIn):
         self._verdict = "No batch has been taken yet."
 
     def __len__(self) -> int:
-        """The number of steps in a whole epoch, which is the same for every rank and world size."""
+        """The number of steps in the whole of the present epoch, which is the same for every rank and world size."""
         self._was_measured = True
-        return self.pipe.steps_per_epoch
+        return self.pipe.steps_in(self.epoch)
 
     def __iter__(self) -> Iterator[Any]:
         refuse_stock_trainer(self._world().size)
@@ -127,9 +127,9 @@ class Loader(DataLoaderStandIn):
         if stays_at_end:
             return 0
         if self._step_in_epoch and not is_placed and (self._host.begins_epochs or not self.pipe.split.training):
-            self._step = self.pipe.step_range().first_step_of(self.epoch + 1)
-        self._move_to(self.epoch)
-        return self.pipe.step_range().first_step_of(self.epoch + 1) - self._step
+            self._step = self.pipe.first_step_of(self.epoch + 1)
+        self._move_to(self._step)
+        return self.pipe.first_step_of(self.epoch + 1) - self._step
 
     @property
     def step(self) -> int:
@@ -139,11 +139,11 @@ class Loader(DataLoaderStandIn):
     @property
     def epoch(self) -> int:
         """The epoch of the next loop. It is that of the next batch, unless that loop is to be empty."""
-        return self.pipe.split.batcher.place_of(self._step - self._stays_at_end)[0]
+        return self.pipe.epoch_of(self._step - self._stays_at_end)
 
     @property
     def _step_in_epoch(self) -> int:
-        return self.pipe.split.batcher.place_of(self._step)[1]
+        return self._step - self.pipe.first_step_of(self.pipe.epoch_of(self._step))
 
     def set_epoch(self, epoch: int) -> None:
         """Moves to the start of an epoch. For the epoch in which a loaded state was saved, that is the state's step."""
@@ -151,18 +151,21 @@ class Loader(DataLoaderStandIn):
             raise HeadraceError(f"There is no epoch {epoch}; epochs count from 0.")
         if not self.pipe.split.training:
             return
-        if self._restored_step and epoch < self.pipe.split.batcher.place_of(self._restored_step - 1)[0]:
+        if self._restored_step and epoch < self.pipe.epoch_of(self._restored_step - 1):
             raise HeadraceError(
                 f"set_epoch({epoch}) goes back behind the loaded state, at step {self._restored_step}, and would "
                 "repeat batches. To resume, count your epochs from loader.epoch. To start again, load no state."
             )
-        self._move_to(epoch)
-        start, end = map(self.pipe.step_range().first_step_of, (epoch, epoch + 1))
+        if self.pipe.refreshes and epoch >= self.pipe.timeline.settled_epochs:  # so its length is not known yet
+            self._move_to(self.pipe.first_step_of(epoch))
+        start, end = map(self.pipe.first_step_of, (epoch, epoch + 1))
         if not start <= self._restored_step <= end:
             self._restored_step = 0
         if (step := max(start, self._restored_step)) != self._step:
             self._step, self._loop = step, None
         self._stays_at_end = self._step == end
+        if not self._stays_at_end:
+            self._move_to(self._step)
 
     def seek(self, step: int) -> None:
         """Moves to any step without reading those between, as a state that was saved there would. All ranks call it."""
@@ -177,15 +180,15 @@ class Loader(DataLoaderStandIn):
         """Has the next loop leave out the first `count` batches of its epoch, or more if a loaded state is further."""
         if self._stays_at_end:
             return
-        self._move_to(self.epoch)
-        start, steps = self._step - self._step_in_epoch, self.pipe.steps_per_epoch
+        self._move_to(self._step)
+        start, steps = self._step - self._step_in_epoch, self.pipe.steps_in(self.epoch)
         if not (count >= steps and start == self._restored_step > 0):  # or the state has finished the epoch meant
             self._step = max(start + min(count, steps), self._restored_step)
         self._loop, self._is_just_loaded, self._stays_at_end = None, True, count >= steps
 
-    def _move_to(self, epoch: int) -> None:
-        """Takes the files of an epoch, which differ only under `data.refresh`."""
-        pipe = self.pipe.at_epoch(epoch, self._from_rank_0)
+    def _move_to(self, step: int) -> None:
+        """Takes the pipeline of a step's phase. Under `data.refresh`, the files of its epoch may be chosen for that."""
+        pipe = self.pipe.ready_for(step, self._from_rank_0)
         if pipe.split is not self.pipe.split:
             self.close()
         self.pipe = pipe
@@ -210,16 +213,22 @@ class Loader(DataLoaderStandIn):
 
     def state_dict(self) -> dict[str, Any]:
         """The number of batches handed over, with the recipe and files. It is the same on every rank."""
-        return self.pipe.pins() | {"step": self._step} | self._host.state(self)
+        return self.pipe.pins() | {"step": self._step if self._keeps_its_step() else 0} | self._host.state(self)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def _keeps_its_step(self) -> bool:
+        """After a change, a pass over the validation rows may have another length, so a state begins it again."""
+        return self.pipe.split.training or not self.pipe.timeline.is_steered
+
+    def load_state_dict(self, state: Mapping[str, Any], *, accept_changes: bool = False) -> None:
         """Goes on from a saved state, at any world size, on the files that the state pins.
 
-        Raises `HeadraceError`, and changes nothing, if the recipe differs or one of those files has changed.
+        With `accept_changes`, this loader's batch size, transforms, sources and so on apply from the state's step on.
+        Raises `HeadraceError`, and changes nothing, if the recipe differs otherwise or one of those files has changed.
         """
-        self.pipe = self.pipe.restored(state)
+        self.pipe = self.pipe.restored(state, accept_changes=accept_changes)
         self.close()
-        self._step = self._restored_step = state["step"]
+        is_kept = self._keeps_its_step() and (self.pipe.split.training or not accept_changes)
+        self._step = self._restored_step = state["step"] if is_kept else 0
         self._loop, self._is_just_loaded, self._stays_at_end = None, True, state.get("ends_loop", False)
 
     @property
@@ -254,6 +263,8 @@ class Loader(DataLoaderStandIn):
         return found if self._rank is None else launcher.World(self._rank, found.size)
 
     def _running_from(self, step: int) -> Running:
+        if self.pipe.at_step(step) is not self.pipe:
+            self._move_to(step)
         if not (self._running and self._running.is_ours() and self._running.step == step):
             self.close()
             device = self._device or self._host.device or torch.device("cpu")
@@ -262,9 +273,11 @@ class Loader(DataLoaderStandIn):
                 raise HeadraceError(f"device={str(device)!r}: this machine {problem}")
             pipe, count = self.pipe, partial(_count_and_tell, self._bad_row_log)
             engine, world = local_engine(pipe.settings, pipe.storage), self._world()
-            endless = replace(pipe.step_range(), start_step=step, stop_step=sys.maxsize)
+            pipe.check_code()
+            pipe.check_world_size(world.size)
+            steps = replace(pipe.step_range(), start_step=step, stop_step=pipe.end_of_phase)
             splits = [self._split(world.size)]
-            stream = engine.open_stream(splits, endless, world, count_bad_rows=count, workers=self._workers)
+            stream = engine.open_stream(splits, steps, world, count_bad_rows=count, workers=self._workers)
             self._running = Running(stream, step, pipe, device, normalize=self._normalize)
         return self._running
 

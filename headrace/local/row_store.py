@@ -48,7 +48,9 @@ class RowStore(RowCache):
 
     def __init__(self, options: StoreOptions, splits: Sequence[Split], world: launcher.World, *, clients: int) -> None:
         super().__init__(options, splits, world, clients=clients)
-        tables = [(split.index.root, split.index.fingerprint(), split.training) for split in splits]
+        tables = [
+            (split.index.root, split.index.fingerprint(), split.training, split.batcher.first_step) for split in splits
+        ]
         job = (launcher.job_id(), world.size) if world.size > 1 else uuid.uuid4()
         identity = repr([os.getuid(), job, tables, options.key])
         self.address = f"\0headrace-{sha256(identity.encode()).hexdigest()[:32]}"  # in Linux's abstract namespace

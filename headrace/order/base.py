@@ -18,6 +18,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from headrace.order.draws import Keys
+from headrace.order.owed import Owed, Repacking
+from headrace.order.runs import TokenRuns
 
 # Given some row groups, returns the number of tokens in each of their rows, end to end.
 ReadLengths = Callable[[np.ndarray], np.ndarray]
@@ -59,7 +61,7 @@ class Pieces(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """How far a mixture has got in one source."""
+    """How far one lane has got in one table."""
 
     # Its files may change from one of its epochs to the next. It has an order from each of these epochs on.
     first_epochs: Sequence[int] = (0,)
@@ -67,6 +69,20 @@ class Progress(NamedTuple):
     position: int = 0  # in that epoch
     drawn: int = 0  # samples, since the run began
     epoch_samples: float = 0  # in an epoch on the source's newest files
+    # What is left of `epoch` and the next ones, if some lane began them before a change. `position` counts in that.
+    owed: Sequence[Owed] = ()
+
+    def unbegun_epoch(self, *, is_under_way: bool = False) -> int:
+        """The first epoch whose order is still open. One may be under way although `position` is 0."""
+        return self.owed[-1].epoch + 1 if self.owed else self.epoch + (self.position > 0 or is_under_way)
+
+
+class Mark(NamedTuple):
+    """Where a change finds one lane of one table."""
+
+    progress: Progress
+    order: "Order"  # of the epoch under way
+    later: np.ndarray  # the positions after that of `progress` that have come out of turn
 
 
 class Order(ABC):
@@ -169,6 +185,11 @@ class Order(ABC):
         return len(self.window_starts(0)) - 1
 
     @property
+    def window_samples(self) -> float:
+        """The samples in a typical window. It is infinite if one window serves all epochs."""
+        return self.num_samples / self.num_windows if self.num_windows > 1 else np.inf
+
+    @property
     def largest_window_bytes(self) -> int:
         """A cache of twice this size has room for the window in use and for the next."""
         return sum(part.largest_window_bytes for part in self.parts)
@@ -207,6 +228,29 @@ class Order(ABC):
             return None
         joined = np.concatenate([lane.groups for lane in self.lanes])
         return joined[np.sort(np.unique(joined, return_index=True)[1])]
+
+    # What a change in the middle of an epoch needs to know.
+
+    def marks(self, epoch: int, position: int, later: np.ndarray) -> list[list[Mark]]:
+        """Where each table stands, lane by lane, once the positions before this one have come, and some `later`."""
+        return [[Mark(Progress(epoch=epoch, position=position), self, later)]]
+
+    def owed_after(self, begun: Owed, position: int, later: np.ndarray, *, repacks: bool) -> Owed:
+        """What the order of a `Mark` still owes. `begun` is its whole epoch, unless it is the rest of one already.
+
+        `repacks` says that from here on sequences have another width, or lack some rows.
+        """
+        return begun.at(position, later)._replace(repacking=Repacking() if repacks else None)
+
+    def window_row_ids(self, epoch: int, window: int) -> np.ndarray:
+        """The rows at all of a window's positions, in any order."""
+        return self.picks(epoch, np.arange(*self.window_starts(epoch)[window : window + 2])).row_ids
+
+    def unseen_tokens(self, epoch: int, window: int, position: int) -> TokenRuns:
+        """If rows are packed: a window's tokens that the sequences before this position do not hold."""
+        whole = self.window_range(epoch, window)
+        positions = np.arange(max(position, whole.start), whole.stop)
+        return TokenRuns(*(self.pieces(epoch, positions) if len(positions) else Pieces.joined([]))).joined()
 
     # What a report or a timeline needs to know.
 

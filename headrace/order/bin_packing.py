@@ -33,6 +33,19 @@ def assign(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
     return sequences, offsets
 
 
+def assign_in_order(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """As `assign`, but the examples keep their order: one that does not fit begins the next sequence."""
+    packed = np.flatnonzero((lengths > 0) & (lengths <= capacity))
+    begins = np.cumsum(lengths[packed]) - lengths[packed]
+    following, firsts = (begins + lengths[packed]).searchsorted(begins + capacity, "right").tolist(), [0]
+    while firsts[-1] < len(packed):
+        firsts.append(following[firsts[-1]])
+    sequences, offsets = np.full((2, len(lengths)), -1)
+    sequences[packed] = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))
+    offsets[packed] = begins - begins[np.array(firsts)[sequences[packed]]]
+    return sequences, offsets
+
+
 def _patterns(counts: np.ndarray) -> Iterator[tuple[list[int], int]]:
     """Yields the lengths that fill a sequence, and how many sequences are filled alike.
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from headrace.order.base import Order, Picks, ReadLengths
+from headrace.order.base import Mark, Order, Picks, ReadLengths
 from headrace.order.draws import derive, permutation
 from headrace.order.memo import recent
 
@@ -57,7 +57,10 @@ class Bucketed(Order):
 
     @recent(lambda self: 2 * len(self.lanes))
     def _sorted(self, epoch: int, window: int, lane: int) -> Picks:
-        """A lane's rows for those steps, with a row of the arrays for each step."""
+        return self._sorted_from(epoch, window, lane)[0]
+
+    def _sorted_from(self, epoch: int, window: int, lane: int) -> tuple[Picks, np.ndarray]:
+        """A lane's rows for those steps, and their positions in `order`, with a row of the arrays for each step."""
         steps = self._sorted_steps(epoch, window)
         positions = np.array(steps)[:, None] * self.batch_size + lane * self._part + np.arange(self._part)
         row_ids, keys = self.order.picks(epoch, positions.ravel())
@@ -68,7 +71,15 @@ class Bucketed(Order):
             ranks = permutation(derive(self.seed, "buckets", epoch, window), len(steps))
         chosen = np.empty(positions.shape, np.int64)
         chosen.flat[np.lexsort((np.repeat(ranks, self._part), passes))] = np.lexsort((self._lengths(row_ids), passes))
-        return Picks(row_ids[chosen], keys[chosen])
+        return Picks(row_ids[chosen], keys[chosen]), positions.ravel()[chosen]
+
+    def marks(self, epoch: int, position: int, later: np.ndarray) -> list[list[Mark]]:
+        window, step = self.window_at(epoch, position), position // self.batch_size
+        inside = self._sorted_steps(epoch, window)
+        if not inside.start < step < inside.stop:
+            return self.order.marks(epoch, position, later)
+        taken = [self._sorted_from(epoch, window, lane)[1][: step - inside.start] for lane in range(len(self.lanes))]
+        return self.order.marks(epoch, inside.start * self.batch_size, np.sort(taken, axis=None))
 
     def picks(self, epoch: int, positions: np.ndarray) -> Picks:
         row_ids, keys = np.empty(len(positions), np.int64), np.empty(len(positions), np.uint64)

@@ -113,11 +113,7 @@ def windows_of_steps(parts: Sequence[Order], drawn: Sequence[float], *, samples:
 
     A window is a stretch of steps in which no part moves on by over half a window of its own.
     """
-    limits = [
-        part.num_samples / part.num_windows / count / 2
-        for part, count in zip(parts, drawn, strict=True)
-        if count and part.num_windows > 1
-    ]
+    limits = [part.window_samples / count / 2 for part, count in zip(parts, drawn, strict=True) if count]
     steps = max(1, int(min([_MOST_WINDOW_SAMPLES / max(drawn), *limits])))
     return np.append(np.arange(0, max(1, samples - batch_size + 1), steps * batch_size), samples)
 

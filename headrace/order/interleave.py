@@ -32,6 +32,9 @@ class Interleave:
             current = (Fraction(schedule[max(at for at in schedule if at <= step)]) for schedule in weights)
             sums = [Fraction(), *accumulate(current)]
             self._cuts.append([moved + round(total / sums[-1] * batch_size * _PERIOD) for total in sums])
+        self._totals = [[0] * len(self._cuts[0])]  # of each cut, before each of those steps
+        for change, step in enumerate(self.changes[1:]):
+            self._totals.append([self._total_since(change, cut, step) for cut in range(len(self._cuts[0]))])
 
     @property
     def shares(self) -> np.ndarray:
@@ -61,10 +64,11 @@ class Interleave:
 
     def _cut_total(self, cut: int, step: int) -> int:
         """The sum of one cut's places over all earlier steps."""
-        spans = zip(self._cuts, self.changes, [*self.changes[1:], step], strict=True)
-        return sum(
-            _floor_sum(min(end, step) - first, cuts[cut] + first * _TURN) for cuts, first, end in spans if first < step
-        )
+        return self._total_since(bisect_right(self.changes, step) - 1, cut, step)
+
+    def _total_since(self, change: int, cut: int, step: int) -> int:
+        first = self.changes[change]
+        return self._totals[change][cut] + _floor_sum(step - first, self._cuts[change][cut] + first * _TURN)
 
 
 def _floor_sum(count: int, start: int, slope: int = _TURN, divisor: int = _PERIOD) -> int:

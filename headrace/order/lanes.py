@@ -17,7 +17,7 @@ from itertools import pairwise
 import numpy as np
 
 from headrace.order import windows
-from headrace.order.base import NEVER, Order
+from headrace.order.base import NEVER, Mark, Order
 from headrace.order.combined import Combined, Route, windows_of_steps
 from headrace.order.draws import derive
 from headrace.order.shuffled import Share, Shuffled
@@ -111,7 +111,7 @@ class Lanes(Combined):
         steps, slots = np.divmod(positions, self.batch_size)
         return slots // self._part, steps * self._part + slots % self._part
 
-    def is_filler(self, positions: np.ndarray) -> np.ndarray:
+    def is_filler(self, positions: np.ndarray) -> np.ndarray | None:
         lanes, own = self._in_lanes(positions)
         return own >= self._lane_samples[lanes]
 
@@ -122,6 +122,14 @@ class Lanes(Combined):
         for lane in np.unique(lanes).tolist():
             places = np.flatnonzero(lanes == lane)
             yield Route(self.orders[lane], epoch, own[places], places)
+
+    def _reached(self, position: int) -> np.ndarray:
+        """How many samples each lane has given before the first position of a step."""
+        return np.minimum(position // len(self.orders), self._lane_samples)
+
+    def marks(self, epoch: int, position: int, later: np.ndarray) -> list[list[Mark]]:
+        (lanes, own), reached = self._in_lanes(later), self._reached(position).tolist()
+        return [lane.marks(epoch, reached[n], own[lanes == n])[0] for n, lane in enumerate(self.orders)]
 
     @cached_property
     def _window_starts(self) -> np.ndarray:

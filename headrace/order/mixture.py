@@ -9,18 +9,22 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from headrace.order.base import NEVER, Order, Picks, Progress
+from headrace.order.base import NEVER, Mark, Order, Picks, Progress
 from headrace.order.combined import Combined, Route, places_by_value, windows_of_steps
 from headrace.order.interleave import Interleave, numbers_within, spread
 from headrace.order.memo import recent
 
 
 class _Endless:
-    """A source's epochs, laid end to end. Its samples are numbered from the start of its first order."""
+    """A source's epochs, laid end to end. Its samples are numbered from the start of its first order.
+
+    It has an order for each epoch that is owed, and then one for each version of its files.
+    """
 
     def __init__(self, orders: Sequence[Order], start: Progress) -> None:
-        self.orders, self._first_epochs, self._drawn_before = orders, start.first_epochs, start.drawn
-        epochs = (end - first for first, end in pairwise([*start.first_epochs, NEVER]))
+        self.orders, self._begun, owed = orders, start, [own.epoch for own in start.owed]
+        self._first_epochs = [*owed, *(max(first, owed[-1] + 1 if owed else 0) for first in start.first_epochs)]
+        epochs = (end - first for first, end in pairwise([*self._first_epochs, NEVER]))
         self._firsts = [0, *accumulate(count * order.num_samples for count, order in zip(epochs, orders, strict=True))]
         self.start = self.number(start.epoch, start.position)
 
@@ -36,8 +40,15 @@ class _Endless:
 
     def progress(self, number: int) -> Progress:
         _, epoch, position = self.place(number)
-        drawn = self._drawn_before + number - self.start
-        return Progress(self._first_epochs, epoch, position, drawn, self.orders[-1].own_samples)
+        drawn, owed = self._begun.drawn + number - self.start, [own for own in self._begun.owed if own.epoch >= epoch]
+        return Progress(self._begun.first_epochs, epoch, position, drawn, self.orders[-1].own_samples, owed)
+
+    def mark(self, number: int, later: np.ndarray) -> Mark:
+        """`later` has the numbers of samples that have come out of turn. None comes before its epoch has begun."""
+        order, _, taken = self.place(number + len(later))
+        first = number + len(later) - taken  # of the epoch under way
+        progress = self.progress(first + taken)._replace(position=max(0, number - first))
+        return Mark(progress, order, later[later >= first] - first)
 
     def routes(self, numbers: np.ndarray, places: np.ndarray) -> Iterator[Route]:
         while len(numbers):
@@ -83,7 +94,7 @@ class Mixture(Combined):
 
     @cached_property
     def _first_parts(self) -> list[int]:
-        return [0, *accumulate(len(start.first_epochs) for start in self.starts)]
+        return [0, *accumulate(len(start.owed) + len(start.first_epochs) for start in self.starts)]
 
     @cached_property
     def _sources(self) -> list[_Endless]:
@@ -118,7 +129,8 @@ class Mixture(Combined):
         numbers[places] = numbers_within(counts)
         return sources, numbers
 
-    def _routes(self, epoch: int, positions: np.ndarray) -> Iterator[Route]:
+    def _in_sources(self, epoch: int, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yields each source that some positions draw from, with the numbers of its samples and their places."""
         steps, slots = np.divmod(positions, self.interleave.batch_size)
         first, steps = self._step(epoch, int(positions[0])), steps - steps[0]
         counts = [self.interleave.counts(first + step) for step in range(steps[-1] + 1)]
@@ -126,7 +138,16 @@ class Mixture(Combined):
         layouts = zip(*(self._batch_layout(*of_step) for of_step in counts), strict=True)
         sources, numbers = (np.stack(arrays)[steps, slots] for arrays in layouts)
         for source, places in places_by_value(sources):
-            yield from self._sources[source].routes(before[steps[places], source] + numbers[places], places)
+            yield source, before[steps[places], source] + numbers[places], places
+
+    def _routes(self, epoch: int, positions: np.ndarray) -> Iterator[Route]:
+        for source, numbers, places in self._in_sources(epoch, positions):
+            yield from self._sources[source].routes(numbers, places)
+
+    def marks(self, epoch: int, position: int, later: np.ndarray) -> list[list[Mark]]:
+        taken = {source: numbers for source, numbers, _ in self._in_sources(epoch, later)} if len(later) else {}
+        numbers = self._numbers_at(self._step(epoch, position))
+        return [[source.mark(numbers[n], taken.get(n, later[:0])) for n, source in enumerate(self._sources)]]
 
     def following(self, epoch: int, position: int) -> Iterator[Picks]:
         """A bad row is replaced from its own source: if the files that it came with have no other, from the newest."""
@@ -149,7 +170,11 @@ class Mixture(Combined):
         return np.unique(np.concatenate([self.groups[:0], *each]))
 
     def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
-        (part,) = self._parts_that_read(group)
+        return min(
+            (self._next_use(part, group, epoch, position) for part in self._parts_that_read(group)), default=(NEVER, 0)
+        )
+
+    def _next_use(self, part: int, group: int, epoch: int, position: int) -> tuple[int, int]:
         source = bisect_right(self._first_parts, part) - 1
         now, offset = self._step(epoch, position), self._offsets[source]
         upcoming = offset + self.interleave.count_before(source, now)
@@ -158,6 +183,10 @@ class Mixture(Combined):
         steps = self.interleave.step_that_draws(source, number - offset, now) - self.first_step
         epochs, step = divmod(steps, self.steps_per_epoch)
         return max((epoch, position), (self.first_epoch + epochs, step * self.interleave.batch_size))
+
+    @property
+    def largest_window_bytes(self) -> int:
+        return sum(max(order.largest_window_bytes for order in source.orders) for source in self._sources)
 
     def progress(self, step: int) -> list[list[Progress]]:
         return [list(map(_Endless.progress, self._sources, self._numbers_at(step)))]

@@ -22,6 +22,7 @@ from headrace.order import bin_packing
 from headrace.order.base import Pieces, ReadLengths
 from headrace.order.draws import Keys, derive, uniform
 from headrace.order.memo import recent
+from headrace.order.runs import TokenRuns
 from headrace.order.shuffled import Layout, Windowed
 
 # Given some row groups, yields each with the lengths of its rows, in any order.
@@ -98,21 +99,37 @@ class Packed(Windowed):
     def layout(self, epoch: int) -> Layout:
         return self.shuffled.layout(epoch).resized(self.room)
 
-    @recent(2)
-    def _line(self, epoch: int, window: int) -> _Line:
+    def _drawn(self, epoch: int, window: int) -> tuple[np.ndarray, ...]:
+        """A window's runs in the order in which they are drawn: their row ids, first tokens and counts."""
         assert self.read_lengths
-        members, (start, end) = self.layout(epoch).members[window], self.layout(epoch).starts[window : window + 2]
+        members = self.layout(epoch).members[window]
         groups = self.groups[members]
         by_group = np.split(self.read_lengths(groups), np.cumsum(self.table.rows[groups])[:-1])
         own = [
             _own_tokens(self.order, member, lengths, whole=self.keeps_rows_whole)
             for member, lengths in zip(members.tolist(), by_group, strict=True)
         ]
-        key, room = derive(self.shuffled.seed, "rows", epoch, window), int(end - start)
         rows, firsts, counts = self._runs(epoch, window, *map(np.concatenate, zip(*own, strict=True)))
-        placed, offsets = self._place(counts, room, derive(key, "sequences"))
-        row_ids, begins = self.shuffled.share.row_ids(members)[rows[placed]], start + offsets
-        return _Line(row_ids, begins, np.minimum(begins + counts[placed], end), begins - firsts[placed])
+        return self.shuffled.share.row_ids(members)[rows], firsts, counts
+
+    @recent(2)
+    def _line(self, epoch: int, window: int) -> _Line:
+        (start, end), key = (
+            self.layout(epoch).starts[window : window + 2],
+            derive(self.shuffled.seed, "rows", epoch, window),
+        )
+        row_ids, firsts, counts = self._drawn(epoch, window)
+        placed, offsets = self._place(counts, int(end - start), derive(key, "sequences"))
+        begins = start + offsets
+        return _Line(row_ids[placed], begins, np.minimum(begins + counts[placed], end), begins - firsts[placed])
+
+    def unseen_tokens(self, epoch: int, window: int, position: int) -> TokenRuns:
+        row_ids, begins, ends, origins = self._line(epoch, window)
+        runs = TokenRuns(row_ids, begins - origins, ends - begins, begins)
+        if not len(seen := np.arange(self.layout(epoch).starts[window] // self.width, position)):
+            return runs
+        pieces, targets = runs.cut(begins, self.width)
+        return pieces.take(~np.isin(targets // self.width, self._sequences_at(epoch, seen))).joined()
 
     def _runs(self, epoch: int, window: int, firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
         """Given the tokens of a window's rows, returns the runs that are drawn: their rows, first tokens and counts."""
@@ -230,6 +247,14 @@ class WholeExamples(Packed):
 
     def packing_totals(self) -> Counter[str]:
         return super().packing_totals() + Counter(rows_too_long=self.rows_too_long, longest=self.longest)
+
+    def unseen_tokens(self, epoch: int, window: int, position: int) -> TokenRuns:
+        """They include the examples that are too long for this width, since they may fit another."""
+        row_ids, firsts, counts = self._drawn(epoch, window)
+        too_long = np.flatnonzero(counts > self.width)
+        places = self.layout(epoch).starts[window + 1] + np.cumsum(counts[too_long])
+        left_out = row_ids[too_long], firsts[too_long], counts[too_long], places - counts[too_long]
+        return TokenRuns(*np.hstack([super().unseen_tokens(epoch, window, position), left_out]))
 
     def loosened(self, sequences: int) -> Self:
         """The same examples, spread over this many sequences in an epoch."""

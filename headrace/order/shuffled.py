@@ -30,8 +30,9 @@ class Share:
 
     @classmethod
     def of(cls, table: RowGroups, groups: range | None = None) -> Self:
-        """All rows of these row groups, or of the table."""
+        """All rows of these row groups, or of the table. A group whose rows are all left out is no member."""
         numbers = np.array(groups or range(len(table.rows)))
+        numbers = numbers[table.rows[numbers] > 0]
         return cls(table, numbers, first_row_ids=table.starts[numbers], rows=table.rows[numbers])
 
     def row_ids(self, members: np.ndarray) -> np.ndarray:
@@ -208,6 +209,9 @@ class Shuffled(Windowed):
 
     def draw(self, epoch: int, window: int) -> tuple[np.ndarray, None]:
         return self.permutation(derive(self.seed, "rows", epoch, window), len(self.window_range(epoch, window))), None
+
+    def window_row_ids(self, epoch: int, window: int) -> np.ndarray:
+        return self.share.row_ids(self.layout(epoch).members[window])
 
     def end_of_run(self, epoch: int, position: int) -> int:
         return self.window_around(epoch, position).stop

@@ -11,7 +11,7 @@ def of_sources(split: Split, steps: int) -> dict[str, dict[str, Any]]:
     drawn = {name: sum(lane.drawn for lane in lanes) for name, lanes in by_source.items()}
     return {
         name: {
-            "rows": split.index.sources[name].num_rows,
+            "rows": split.index.sources[name].num_rows - len(split.index.sources[name].left_out.at(split.first_step)),
             "table_version": split.index.sources[name].table_version,
             "samples": drawn[name],
             "share": drawn[name] / max(1, sum(drawn.values())),

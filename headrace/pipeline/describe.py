@@ -24,8 +24,9 @@ from headrace.order.batcher import Batcher
 from headrace.order.group_counts import NO_COUNTS
 from headrace.pipeline import accounts, idle_settings, marked_sample, run_length, transform_costs, window_size
 from headrace.pipeline.indexing import as_prepared
+from headrace.pipeline.opened import build_samples
 from headrace.pipeline.orders import estimated_arrangement
-from headrace.pipeline.splits import build_samples, build_splits
+from headrace.pipeline.pipeline import build_pipeline
 from headrace.samples import classes as class_lists
 from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, check_splits, kept_apart, tables_of
@@ -116,23 +117,26 @@ def _task(settings: PipelineSettings, storage: Storage, tables: Tables) -> Itera
 def _run(settings: RunSettings, storage: Storage, tables: Tables) -> Iterator[str]:
     """Raises what training would, and yields what its steps read. Tokens may be counted, but no snapshot is built."""
     settings = settings.model_copy(update={"snapshot": Snapshot.model_validate(defaults()["snapshot"])})
-    _, (split, *_) = build_splits(settings, storage, replace(tables, indexed_tables=[]))
-    batcher, width = split.batcher, split.order.sequence_length
+    pipe = build_pipeline(settings, epochs=settings.train.epochs, tables=replace(tables, indexed_tables=[]))
+    split, batcher, width = pipe.split, pipe.split.batcher, pipe.split.order.sequence_length
     length = f" sequences of {width:,} tokens" if width else ""
     yield f"Epoch: {batcher.steps_per_epoch:,} steps of {batcher.batch_size:,}{length}"
     if packing := accounts.of_packing(split):
         yield accounts.packing_line(packing)
     if settings.train.max_tokens:
-        total = run_length.total_steps(batcher, settings.train)
-        tokens, epochs = total * run_length.step_tokens(batcher), total / batcher.steps_per_epoch
+        total = run_length.total_steps(pipe.timeline, settings.train)
+        tokens, epochs = pipe.timeline.tokens_before(total), total / batcher.steps_per_epoch
         yield f"Run: {total:,} steps, {tokens:,} tokens, {epochs:,.3g} epochs"
     if split.sources:
         for step, shares in split.order.source_shares().items():
             named = zip(split.sources, shares, strict=True)
             yield f"Shares from step {step:,}: {', '.join(f'{name} {100 * share:.4g}%' for name, share in named)}"
-        steps = run_length.stop_step(batcher, settings.train)
+        steps = run_length.stop_step(pipe.timeline, settings.train)
         yield f"In the {steps:,} steps of a run:"
-        yield from (f"  {accounts.source_line(*source)}" for source in accounts.of_sources(split, steps).items())
+        yield from (
+            f"  {accounts.source_line(*source)}"
+            for source in accounts.of_sources(pipe.at_step(steps).split, steps).items()
+        )
     if split.index.is_tokenised:
         yield from marked_sample.lines(split, storage)
 

@@ -1,7 +1,6 @@
 """The pipeline that a user holds: any batch on demand, or all of them through a loader or a feed."""
 
 import copy
-import logging
 import operator
 import os
 import sys
@@ -14,35 +13,33 @@ import numpy as np
 
 from headrace.batching.bad_rows import BadRowLog
 from headrace.batching.builder import BatchBuilder, builder_on_demand
-from headrace.batching.cursor import Cursor
 from headrace.batching.engine import Feed
 from headrace.batching.split import Split
 from headrace.config.pipeline_settings import PipelineSettings
-from headrace.engine import make_engine
 from headrace.errors import HeadraceError, suggest
 from headrace.lake.labels import Label
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.memo import recent
 from headrace.order.tickets import StepRange, Ticket
-from headrace.pipeline import lookup
-from headrace.pipeline.indexing import index_tables
-from headrace.pipeline.recipe import fingerprints, recorded, table_recipe
+from headrace.pipeline import feeds, lookup, openings
+from headrace.pipeline.openings import Opening
+from headrace.pipeline.phase import Phase
+from headrace.pipeline.recipe import fingerprints, whole_recipe
 from headrace.pipeline.refresh import next_phase
-from headrace.pipeline.resume import Refusal, accepted
+from headrace.pipeline.resume import Refusal
 from headrace.pipeline.splits import build_splits
+from headrace.pipeline.steering import Given, Resume, steered
 from headrace.pipeline.step_rows import StepRows
-from headrace.pipeline.timeline import Phase, Timeline
+from headrace.pipeline.timeline import Timeline
 from headrace.samples.base import Batch, widened
-from headrace.tables.field_classes import with_field_classes
-from headrace.tables.indexed import Tables, newest, still_valid
+from headrace.tables.indexed import Tables, newest
+from headrace.text.sharing import loading_once
 
 if TYPE_CHECKING:
     import torch
 
     from headrace.loader.loader import Loader
-
-log = logging.getLogger("headrace")
 
 # Several ranks give one of these, which has one of them call its argument and gives all of them the result.
 Agree = Callable[[Callable[[], Phase | None]], Phase | None]
@@ -56,7 +53,7 @@ class Pipeline:
     `dataset` on Ray. All give the same samples. Steps count from 0, across epochs.
     """
 
-    settings: PipelineSettings
+    settings: PipelineSettings  # with the values that are in force in its phase
     storage: Storage
     split: Split  # the rows that this pipeline batches
     classes: list[Label]  # the label of each class number; empty for a task without classes
@@ -64,7 +61,10 @@ class Pipeline:
     bad_row_log: BadRowLog  # the bad rows that `batch` has met, here or in the other split's pipeline
     validation: "Pipeline | None"  # the pipeline of the validation rows, if there are any and this is not it
     timeline: Timeline
-    tables: Tables  # the source tables of both splits, in the phase of the timeline that this pipeline reads
+    phase: Phase  # of the timeline. Each has a pipeline of its own, to which this one passes on the other steps
+    tables: Tables  # the source tables of both splits, in that phase
+    given: Given
+    lacking: tuple[str, ...] = ()  # the entries of a past phase's recipe for which the user's code is no longer given
 
     def __repr__(self) -> str:
         return f"<Pipeline: {self.num_rows:,} {self.split.name} rows, {self.steps_per_epoch:,} steps an epoch>"
@@ -72,12 +72,16 @@ class Pipeline:
     @cached_property
     def num_rows(self) -> int:
         """The number of rows in this split, after filters."""
-        return newest(self.split.index, self.settings.data).num_rows
+        tables = newest(self.split.index, self.settings.data).tables
+        return sum(table.num_rows - len(table.left_out.at(self.phase.first_step)) for table in tables)
 
     @property
     def num_samples(self) -> int:
         """The number of samples in an epoch: rows, or for a task that packs them, sequences."""
-        return self.split.order.num_samples
+        if not (self.split.training and self.phase.is_rest):
+            return self.split.order.num_samples
+        earlier = self.phase.samples_before - self.timeline.samples_before(self.first_step_of(self.phase.first_epoch))
+        return earlier + self.split.order.num_samples
 
     @property
     def sources(self) -> list[str]:
@@ -86,7 +90,25 @@ class Pipeline:
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.split.batcher.steps_per_epoch
+        """The steps of the epoch in which its phase begins, counting those before and after any change."""
+        return self.steps_in(self.phase.first_epoch)
+
+    def steps_in(self, epoch: int) -> int:
+        return self.first_step_of(epoch + 1) - self.first_step_of(epoch)
+
+    def epoch_of(self, step: int) -> int:
+        return self._measured.epoch_of(step) if self.split.training else self.split.batcher.place_of(step)[0]
+
+    def first_step_of(self, epoch: int) -> int:
+        """Under `data.refresh`, the epochs whose files have yet to be chosen are taken to get no new ones."""
+        return (
+            self._measured.first_step_of(epoch) if self.split.training else epoch * self.split.batcher.steps_per_epoch
+        )
+
+    @cached_property
+    def _measured(self) -> Timeline:
+        """A state of an earlier release does not say how long the epochs of its last phase are."""
+        return self.timeline if self.timeline.phases[-1].epoch_steps else self.at_step(sys.maxsize).timeline
 
     @property
     def refreshes(self) -> bool:
@@ -99,19 +121,41 @@ class Pipeline:
         return [self.split, self.validation.split] if self.validation else [self.split]
 
     def step_range(self, *, start_step: int = 0, stop_step: int | None = None, validate: bool = False) -> StepRange:
-        """The steps from `start_step` to the end of `train.epochs`, or up to `stop_step` if that comes first.
+        """The steps from `start_step` to the end of `train.epochs` or of its phase, or up to an earlier `stop_step`.
 
         If `validate` is set and there are validation rows, a pass over them follows each epoch and the last step.
         """
-        shift = self.split.batcher.step_shift
-        end = self.epochs * self.steps_per_epoch - shift
+        epoch, steps = self.split.batcher.first_epoch, self.split.batcher.steps_per_epoch
+        first, end = self.split.batcher.first_step, min(self.first_step_of(self.epochs), self.end_of_phase)
+        if self.split.training and self.phase.is_rest:
+            first, steps = self.first_step_of(epoch), self.steps_per_epoch
         return StepRange(
             start_step=start_step,
             stop_step=end if stop_step is None else min(end, stop_step),
-            steps_per_epoch=self.steps_per_epoch,
+            steps_per_epoch=steps,
             val_steps=self.validation.steps_per_epoch if validate and self.validation else 0,
-            step_shift=shift,
+            step_shift=epoch * steps - first,
         )
+
+    @property
+    def end_of_phase(self) -> int:
+        """The step at which the next phase begins, or `sys.maxsize`."""
+        return (self.split.training and self.timeline.next_change(self.phase.first_step)) or sys.maxsize
+
+    def check_world_size(self, world_size: int) -> None:
+        """Raises unless every batch from its phase on divides among so many ranks."""
+        later = [phase.batch_size for phase in self.timeline.phases if phase.first_step >= self.end_of_phase]
+        for size in {self.split.batcher.batch_size, *filter(None, later)}:
+            replace(self.split.batcher, batch_size=size).rank_batch_size(world_size)
+
+    def check_code(self) -> None:
+        """Raises if its phase had code of the user's that has been replaced since, without which it has no batches."""
+        if self.lacking:
+            raise HeadraceError(
+                f"The steps from {self.phase.first_step:,} on were built with another {', '.join(self.lacking)}, which "
+                "a state cannot hold. To see them again, load a pipeline with that, and call its restored(state, "
+                "accept_changes=True). pipe.rows(step) needs no code."
+            )
 
     def classes_of(self, field: str) -> list[Label]:
         """The label of each class number of one field. `classes` has those of `label`, or else of the first."""
@@ -144,6 +188,7 @@ class Pipeline:
         """
         if (pipe := self.at_step(step)) is not self:
             return pipe.batch(step, rank, world_size)
+        self.check_code()
         ((batch, bad_rows),) = self._builder(os.getpid()).build(Ticket(0, int(step), 1, rank), world_size)
         self.bad_row_log.add(bad_rows)
         return widened(batch, self.split.narrow)
@@ -195,29 +240,21 @@ class Pipeline:
         stop_step: int | None = None,
         *,
         state: Mapping[str, Any] | None = None,
+        accept_changes: bool = False,
     ) -> Feed:
         """Builds the batches in parallel, on the engine that `engine` names. Starts a local Ray if it needs one.
 
         Hand the result to your ranks, each of which iterates over `.batches(rank)`. It runs from `start_step` to the
         end of `train.epochs`, or up to `stop_step` if that comes first. Given the `state_dict()` of a feed or loader,
-        it starts from that state's step instead, on the files that the state pins.
+        it starts from that state's step instead, on the files that the state pins; see `restored`.
         """
         if state is not None:
             if start_step:
                 raise HeadraceError("Give a feed either start_step or state, which holds a step of its own.")
-            return self.restored(state).feed(world_size, state["step"], stop_step)
-        pipe = self.ready_for(start_step)
-        pipe.split.batcher.rank_batch_size(world_size)  # refuses a wrong world size before the engine starts
-        step_range = pipe.step_range(start_step=start_step, stop_step=stop_step)
-        if step_range.stop_step > (end := pipe.last_known_step(start_step) + 1):
-            raise HeadraceError(
-                f"A feed's steps are fixed when it opens, but under data.refresh those from {end} on depend on files "
-                "that are chosen later. Open a feed for each epoch, on pipe.at_epoch(epoch) and with a stop_step, or "
-                "use pipe.loader()."
-            )
-        bad_row_log, cursor = BadRowLog(self.settings.data.max_bad_rows), Cursor(pipe.pins(), start_step)
-        engine = make_engine(self.settings, self.storage)
-        return engine.open_feed(pipe.splits, step_range, world_size=world_size, bad_row_log=bad_row_log, cursor=cursor)
+            return self.restored(state, accept_changes=accept_changes).feed(world_size, state["step"], stop_step)
+        if accept_changes:
+            raise HeadraceError("accept_changes=True has no effect on a feed that is given no state.")
+        return feeds.open_feed(self, world_size, start_step, stop_step)
 
     def pins(self) -> dict[str, Any]:
         """What a saved state holds besides its step: the recipe, the classes, and the files and rows."""
@@ -227,70 +264,55 @@ class Pipeline:
     def _pins(self) -> dict[str, Any]:
         return self.timeline.as_state(self.split.name)
 
-    def restored(self, state: Mapping[str, Any]) -> "Pipeline":
-        """The pipeline on the files that a saved state pins: this one, unless the table has changed since.
+    @loading_once()
+    def restored(self, state: Mapping[str, Any], *, accept_changes: bool = False) -> "Pipeline":
+        """The pipeline that goes on from a saved state, on the files that it pins. It gives the earlier steps too.
 
-        Raises `HeadraceError` if the recipe differs, or if a pinned file is missing or has been rewritten.
+        Rows that a Delta or Iceberg table has deleted since are left out from the state's step on. With
+        `accept_changes`, this pipeline's batch size, transforms, sources and so on apply from there too.
+
+        Raises `HeadraceError` if the recipe differs otherwise, or if a pinned file is missing or has been rewritten.
         """
-        saved = Timeline.of_state(state, self.split.name)
-        # Calls may have changed what the user's code refers to, so its fingerprints are those from the start.
-        code = fingerprints(self.timeline.recipe)
-
-        def recipe_of(settings: PipelineSettings) -> dict[str, Any]:
-            now = recorded(table_recipe(settings) | self.split.samples.recipe(), saved.recipe)
-            return now if state["version"] == 1 else now | code
-
-        settings = accepted(saved, self.settings, recipe_of, Refusal("Cannot resume from that state", "start afresh"))
-        phase = saved.phase_at(state["step"]) if self.split.training else saved.phases[-1]
-        pinned = saved.tables(phase)
-        has_same_rows = pinned.fingerprints() == self.tables.fingerprints()
-        has_same_choices = table_recipe(self.settings).items() <= table_recipe(settings).items()  # for each `auto`
-        if has_same_rows and has_same_choices and not self.refreshes:
-            if any(own.data.version is not None for own in settings.each_table()):
-                still_valid(pinned, settings, self.storage)  # which tells of rows deleted in later versions
+        if not (opening := openings.restored(self, state, accept_changes=accept_changes)):
             return self
-        pipe = resume_pipeline(settings, saved, phase, epochs=self.epochs, code=code)
-        if not has_same_rows and not self.refreshes:
-            has_same_classes = (pipe.classes, saved.field_classes) == (self.classes, self.timeline.field_classes)
-            changed = "rows" if has_same_classes else "rows and classes"
-            log.warning(
-                f"The table's {changed} have changed since that state was saved, and the resumed batches keep to the "
-                "old ones. So take `classes`, `validation`, `batch` and `locate` from loader.pipe, or "
-                "pipe.restored(state)."
-            )
+        pipe = _pipeline(opening, self.epochs)
         restored = pipe if self.split.training else pipe.validation
         assert restored
         return restored
 
     def at_step(self, step: int) -> "Pipeline":
-        """The pipeline on the files that a step reads: this one, unless `data.refresh` has recorded others."""
-        if not self.refreshes or (phase := self.timeline.phase_at(step)).first_step == self.split.batcher.first_step:
+        """The pipeline of a step's phase: this one, unless a change or `data.refresh` has recorded another."""
+        if not self.split.training or (phase := self.timeline.phase_at(step)) is self.phase:
             return self
         return self._phase_from(phase.first_step)
 
     def at_epoch(self, epoch: int, agree: Agree = operator.call) -> "Pipeline":
-        """As `at_step`, for an epoch's start. If its files have yet to be chosen, it takes the table's newest."""
-        if not self.refreshes or epoch < self.timeline.settled_epochs:
-            return self.at_step(self.timeline.phase_of(epoch).first_step)
-        latest = self.at_step(sys.maxsize)
-        step = latest.step_range().first_step_of(epoch)
-        phase = agree(lambda: next_phase(self.settings, self.storage, latest.tables, latest.split.order, epoch, step))
-        return replace(latest, timeline=self.timeline.settled(epoch, phase)).at_step(step)
+        """As `ready_for`, for an epoch's start."""
+        return self.ready_for(self.first_step_of(epoch), agree)
 
-    def ready_for(self, step: int) -> "Pipeline":
-        """As `at_step`, but it chooses the files of the step's epoch if that has yet to be done."""
-        pipe = self.at_step(step)
-        return pipe.at_epoch(pipe.split.batcher.place_of(step)[0])
+    def ready_for(self, step: int, agree: Agree = operator.call) -> "Pipeline":
+        """As `at_step`. If the files of the step's epoch have yet to be chosen, it takes the table's newest."""
+        if not self.refreshes or (epoch := self.epoch_of(step)) < self.timeline.settled_epochs:
+            return self.at_step(step)
+        own = self.at_step(first := self.first_step_of(epoch))
+        phase = agree(lambda: next_phase(own.settings, own.storage, own.tables, own.split.order, epoch, first))
+        if not phase:
+            return replace(own, timeline=replace(own.timeline, settled_epochs=epoch + 1)).at_step(step)
+        with loading_once():
+            return _pipeline(openings.refreshed(own, phase), self.epochs).at_step(step)
 
     def last_known_step(self, step: int) -> int:
-        """The last step that is sure to read the same files as this one."""
-        steps = self.step_range()
-        return steps.first_step_of(steps.epoch_of(step) + 1) - 1 if self.refreshes else sys.maxsize
+        """The last step that is sure to lie in the same phase as this one."""
+        end = self.split.training and self.timeline.next_change(step)
+        last = end - 1 if end else sys.maxsize
+        return min(last, self.first_step_of(self.epoch_of(step) + 1) - 1) if self.refreshes else last
 
-    @recent(1)
+    @recent(2)
+    @loading_once()
     def _phase_from(self, step: int) -> "Pipeline":
-        timeline, code = self.timeline, fingerprints(self.timeline.recipe)
-        return resume_pipeline(self.settings, timeline, timeline.phase_at(step), epochs=self.epochs, code=code)
+        phase = self.timeline.phase_at(step)
+        checked = self.tables if phase.rows is self.phase.rows else None
+        return _pipeline(openings.of_phase(self.given, self.timeline, phase, checked), self.epochs)
 
     @recent(1)
     def _step_rows(self, pid: int) -> StepRows:
@@ -302,49 +324,70 @@ class Pipeline:
         return builder_on_demand(self.split, Source(self.split.index, self.storage), self.settings.cache.memory_bytes)
 
 
+@loading_once()
 def build_pipeline(settings: PipelineSettings, *, epochs: int, tables: Tables | None = None) -> Pipeline:
     """Builds a new training pipeline, with its validation pipeline if there is one.
 
     The tables are indexed unless `tables` is given. If a snapshot is enabled and missing, it is built.
     """
-    storage = Storage(settings.storage, settings.cache)
-    tables = with_field_classes(settings, storage, tables or index_tables(settings, storage))
-    timeline = Timeline.of({}, tables)
-    return _pipeline(settings, storage, tables, timeline, timeline.phases[0], epochs)
+    return _pipeline(openings.new(settings, tables), epochs)
 
 
-def resume_pipeline(
-    settings: PipelineSettings, timeline: Timeline, phase: Phase, *, epochs: int, code: dict[str, Any] | None = None
+@loading_once()
+def resume_pipeline(settings: PipelineSettings, timeline: Timeline, phase: Phase, *, epochs: int) -> Pipeline:
+    """Builds the training pipeline of one phase, only to look at it. Raises if a file that it reads has changed."""
+    return _pipeline(openings.as_saved(settings, timeline, phase), epochs)
+
+
+@loading_once()
+def resume_at(
+    saved: Timeline,
+    settings: PipelineSettings,
+    step: int,
+    *,
+    epochs: int,
+    refusal: Refusal,
+    accept_changes: bool = False,
+    also: Mapping[str, Any] = {},
 ) -> Pipeline:
-    """Builds the training pipeline for one phase of a timeline. Raises if a file that it reads has changed.
+    """Builds the training pipeline that goes on from a step of a timeline, as `Pipeline.restored` does from a state.
 
-    `code` has the fingerprints of the user's code, if this process has taken them already.
+    `also` has further entries to compare with the saved recipe, which can never change.
     """
-    storage = Storage(settings.storage, settings.cache)
-    tables = still_valid(timeline.tables(phase), settings, storage)
-    return _pipeline(settings, storage, tables, replace(timeline, recipe=code or {}), phase, epochs)
+    wish = Resume(saved=saved, step=step, refusal=refusal, accept_changes=accept_changes, also=also, code={})
+    timeline, opened, given = steered(wish, settings)
+    return _pipeline(Opening(given, opened, timeline, timeline.phase_at(step), given.settings), epochs)
 
 
-def _pipeline(
-    settings: PipelineSettings, storage: Storage, tables: Tables, timeline: Timeline, phase: Phase, epochs: int
-) -> Pipeline:
-    """The timeline's recipe is filled in here. It has only the entries that are not to be worked out again."""
-    settings, splits = build_splits(settings, storage, tables, phase)
+def _pipeline(opening: Opening, epochs: int) -> Pipeline:
+    given, opened, timeline, phase, settings, lacking = opening
+    settings, tables = settings.at(phase.first_step), replace(opened.tables, indexed_tables=[])
+    splits = build_splits(settings, opened, phase)
     classes = splits[0].samples.facts().get("classes", tables.classes)
     if settings.data.classes and not classes:
         raise HeadraceError(f"task={settings.task.name} reads no classes here, so data.classes has no effect.")
-    pipe, shared, bad_row_log = None, table_recipe(settings), BadRowLog(settings.data.max_bad_rows)
+    pipe, bad_row_log, timeline = (
+        None,
+        BadRowLog(settings.data.max_bad_rows),
+        timeline.measured(phase, splits[0].batcher),
+    )
     for split in reversed(splits):
+        own = timeline
+        if not (split.training or timeline.is_steered):
+            own = replace(own, recipe=whole_recipe(settings, split.samples.recipe()) | fingerprints(given.recipe))
         pipe = Pipeline(
             settings=settings,
-            storage=storage,
+            storage=opened.storage,
             split=split,
             classes=classes,
             epochs=epochs,
             bad_row_log=bad_row_log,
             validation=pipe,
-            timeline=replace(timeline, recipe=recorded(shared | split.samples.recipe()) | timeline.recipe),
-            tables=replace(tables, indexed_tables=[]),
+            timeline=own,
+            phase=timeline.phase_at(phase.first_step),
+            tables=tables,
+            given=given,
+            lacking=lacking,
         )
     assert pipe
     return pipe

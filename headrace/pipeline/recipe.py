@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.config.pipeline_settings import PipelineSettings, SourceTable
+from headrace.config.pipeline_settings import PLANNABLE, PipelineSettings, SourceTable
 from headrace.config.section import Section
 from headrace.config.targets import recipe_entries
 from headrace.tables.task_columns import columns_read, joins_documents, roles_found, selections, task_class
@@ -57,6 +57,14 @@ def recorded(recipe: Mapping[str, Any], saved: Mapping[str, Any] | None = None) 
     """
     entries = (entry for setting, value in recipe.items() for entry in recipe_entries(setting, value, saved).items())
     return redact_settings(dict(entries))
+
+
+def whole_recipe(
+    settings: PipelineSettings, of_task: Mapping[str, Any], saved: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The `recorded` recipe, given the task's part at step 0. A planned setting has its whole plan."""
+    plans = {key: plan for key, plan in settings.plans.items() if key in PLANNABLE}
+    return recorded(table_recipe(settings) | dict(of_task) | plans, saved)
 
 
 def fingerprints(recipe: Mapping[str, Any]) -> dict[str, Any]:

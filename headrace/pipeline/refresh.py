@@ -13,11 +13,12 @@ from headrace.config.pipeline_settings import Data, PipelineSettings
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable
+from headrace.lake.labels import Label
 from headrace.lake.storage import Storage
 from headrace.order.base import NEVER, Order, Progress
 from headrace.order.lanes import FEWEST_LANE_SAMPLES
 from headrace.pipeline.indexing import checked_splits
-from headrace.pipeline.timeline import Phase
+from headrace.pipeline.phase import Phase
 from headrace.samples import classes
 from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, join_sources, newest, source_of
@@ -33,7 +34,7 @@ def next_phase(
     `tables` and `order` are those of the last phase.
     """
     before, rows = newest(tables.indexes[0], settings.data), _newest_rows(settings, storage, tables)
-    if rows.fingerprint() == before.fingerprint():
+    if all(map(_has_same_rows, before.tables, rows.tables)):
         return None
     log.info(f"The table has changed: from step {step:,}, {rows.num_rows:,} rows, not {before.num_rows:,}.")
     if not settings.data.sources:
@@ -53,13 +54,13 @@ def _continued(
 ) -> tuple[dict[int, Index], list[Progress]]:
     """Given a source's index from each of its epochs on, and where its lanes stand, returns both with the new rows."""
     last_epoch = max(versions)
-    if rows.fingerprint() != versions[last_epoch].fingerprint():
-        unbegun = max(lane.epoch + (lane.position > 0) for lane in lanes)
+    if not _has_same_rows(versions[last_epoch], rows):
+        unbegun = max(lane.unbegun_epoch() for lane in lanes)
         is_between_epochs = unbegun >= last_epoch and all(lane.epoch == unbegun for lane in lanes)
-        added = _added_rows(versions[last_epoch], rows)
+        added = _added_rows(versions[last_epoch].narrowed(NEVER), rows)
         # Rows that have gone must not be read, and rows that are drawn by weight have no turn to wait for.
         if is_between_epochs or added is None or rows.weighting:
-            return {unbegun: rows}, [lane._replace(epoch=unbegun, position=0) for lane in lanes]
+            return {unbegun: rows}, [lane._replace(epoch=unbegun, position=0, owed=()) for lane in lanes]
         fewest = FEWEST_LANE_SAMPLES * len(lanes) if len(lanes) > 1 else 1  # fewer wait for the next epoch
         following = [added, rows] if added.num_rows >= fewest else [rows]
         versions = versions | dict(enumerate(following, max(unbegun, last_epoch)))
@@ -67,22 +68,31 @@ def _continued(
     return {first: versions[first] for first, end in pairwise([*versions, NEVER]) if end > earliest}, lanes
 
 
+def _identities(index: Index) -> list[object]:
+    files = [index.files[file] for file in index.column("file")]
+    return list(zip(files, index.column("number").tolist(), index.groups["mask"].to_pylist(), strict=True))
+
+
+def _has_same_rows(before: Index, now: Index) -> bool:
+    """A table that has only lost the rows that are left out anyway is unchanged, so its rows keep their ids."""
+    if before.left_out and before is not now:
+        return _identities(before.narrowed(NEVER)) == _identities(now)
+    return before.fingerprint() == now.fingerprint()
+
+
 def _added_rows(before: Index, now: Index) -> Index | None:
     """The row groups that have been added to a table, or None if it has changed in another way too."""
-
-    def identities(index: Index) -> list[object]:
-        files = [index.files[file] for file in index.column("file")]
-        return list(zip(files, index.column("number").tolist(), index.groups["mask"].to_pylist(), strict=True))
-
-    old, new = set(identities(before)), identities(now)
+    old, new = set(_identities(before)), _identities(now)
     return replace(now, groups=now.groups.filter([group not in old for group in new])) if old <= set(new) else None
 
 
 def _newest_rows(settings: PipelineSettings, storage: Storage, began_with: Tables) -> Index:
     """Indexes the training rows as they are now."""
-    each, tables = checked_splits(settings, storage, trains=True), {}
-    before = began_with.by_source()
-    for name, own, (training, *_) in zip(settings.data.sources or [""], settings.each_table(), each, strict=True):
+    before, sources = began_with.by_source(), settings.data.sources
+    given = settings.changed({"data.sources": {name: own for name, own in sources.items() if not own.is_dropped}})
+    each = checked_splits(given, storage, trains=True)
+    tables = {name: Tables(before[name].indexes[:1], began_with.classes, []) for name in sources}
+    for name, own, (training, *_) in zip(given.data.sources or [""], given.each_table(), each, strict=True):
         tables[name] = Tables([_checked(training, own.data, before[name])], began_with.classes, [])
     rows, classes = join_sources(settings, tables).indexes[0], began_with.field_classes
     with_field_classes(settings, storage, Tables([rows, *began_with.indexes[1:]], [], [], classes))  # refuses new ones
@@ -90,7 +100,7 @@ def _newest_rows(settings: PipelineSettings, storage: Storage, began_with: Table
 
 
 def _checked(table: IndexedTable, data: Data, began_with: Tables) -> Index:
-    """Raises if a table has a new class, for which a model has no output, or may hold validation rows."""
+    """Raises if a table has a new class, or may hold validation rows."""
     if data.val_fraction and not data.val_key:
         held_out = began_with.indexes[1]
         if gone := {held_out.files[file] for file in held_out.column("file")} - set(table.listing.files):
@@ -99,7 +109,12 @@ def _checked(table: IndexedTable, data: Data, began_with: Tables) -> Index:
                 "rows by their place in their file, so validation rows could now be trained on. Start a new run with "
                 "data.val_key."
             )
-    (table,) = classes.with_names([table], data.classes or began_with.classes)
-    if new := classes.unknown_labels(table, began_with.classes):
-        raise HeadraceError(f"data.refresh found the new label {new[0]}, but a run keeps its classes. Start a new run.")
+    return with_known_classes(table, data, began_with.classes, "data.refresh found")
+
+
+def with_known_classes(table: IndexedTable, data: Data, known: list[Label], cause: str) -> Index:
+    """The index of a table that joins a run. Raises if it has a new class, for which a model has no output."""
+    (table,) = classes.with_names([table], data.classes or known)
+    if new := classes.unknown_labels(table, known):
+        raise HeadraceError(f"{cause} the new label {new[0]}, but a run keeps its classes. Start a new run.")
     return table.index

@@ -3,6 +3,7 @@
 from headrace.config.training_settings import Train
 from headrace.errors import HeadraceError
 from headrace.order.batcher import Batcher
+from headrace.pipeline.timeline import Timeline
 
 
 def step_tokens(batcher: Batcher) -> int:
@@ -10,11 +11,11 @@ def step_tokens(batcher: Batcher) -> int:
     return batcher.batch_size * (batcher.order.sequence_length or 0)
 
 
-def budget_steps(batcher: Batcher, config: Train) -> int | None:
+def budget_steps(timeline: Timeline, config: Train) -> int | None:
     """The steps of the whole updates that fit into `train.max_tokens`, or None if that is not set."""
     if not config.max_tokens:
         return None
-    if not (update_tokens := step_tokens(batcher) * config.accumulate):
+    if not (update_tokens := timeline.tokens_before(config.accumulate)):
         raise HeadraceError(
             f"train.max_tokens={config.max_tokens} needs a task that packs sequences, such as clm or sft, since only "
             "those have the same number of tokens in every step. Use train.epochs."
@@ -24,15 +25,15 @@ def budget_steps(batcher: Batcher, config: Train) -> int | None:
             f"train.max_tokens={config.max_tokens} is less than the {update_tokens:,} tokens of one update "
             "(loader.batch_size × text.max_length × train.accumulate). Raise it, or lower those."
         )
-    return config.max_tokens // update_tokens * config.accumulate
+    return timeline.step_with_tokens(config.max_tokens) // config.accumulate * config.accumulate
 
 
-def total_steps(batcher: Batcher, config: Train) -> int:
-    """The steps that the schedule spans. Epochs to come are taken to be as long as the batcher's."""
-    return budget_steps(batcher, config) or config.epochs * batcher.steps_per_epoch - batcher.step_shift
+def total_steps(timeline: Timeline, config: Train) -> int:
+    """The steps that the schedule spans. Under `data.refresh`, the epochs to come are taken to get no new files."""
+    return budget_steps(timeline, config) or timeline.first_step_of(config.epochs)
 
 
-def stop_step(batcher: Batcher, config: Train) -> int:
+def stop_step(timeline: Timeline, config: Train) -> int:
     """The number of steps after which the run stops, for good or until `train.max_steps` is raised."""
-    total = total_steps(batcher, config)
+    total = total_steps(timeline, config)
     return min(total, config.max_steps or total)

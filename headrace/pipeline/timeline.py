@@ -1,43 +1,30 @@
 """The timeline of a run: the recipe and the rows under which each step means one batch. It is the only saved state.
 
-A loader's `state_dict` is a timeline and a step, as plain values that pass `json.dumps` and `torch.load`'s default
-checks. A run's folder and a folder of predictions each keep one too.
+A loader's `state_dict` is a timeline and a step; see `saved_state.py`. A run's folder and a folder of predictions each
+keep one too.
 """
 
-import base64
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from operator import attrgetter
 from typing import Any, Self
 
-from headrace import migrate
-from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.labels import Label
-from headrace.lake.saved_index import load_indexes, save_indexes
-from headrace.order.base import Progress
+from headrace.order.batcher import Batcher
+from headrace.pipeline import saved_state
+from headrace.pipeline.phase import Phase
 from headrace.tables.indexed import Tables
-
-VERSION = 2
-_KEYS = {"version", "step", "split", "recipe", "classes", "indexes"}
-
-
-@dataclass(frozen=True)
-class Phase:
-    """Epochs that read the same training rows. A run has several phases only if `data.refresh` finds changes."""
-
-    rows: Index
-    first_step: int = 0
-    first_epoch: int = 0
-    # Where each of `data.sources` stands at the first step, lane by lane. Empty means at its very start.
-    starts: Mapping[str, list[Progress]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timeline:
-    recipe: dict[str, Any]
+    recipe: dict[str, Any]  # with which the run began
     classes: list[Label]
     field_classes: Mapping[str, list[Label]] = field(default_factory=dict)  # of the fields that have their own
-    phases: tuple[Phase, ...]
+    phases: tuple[Phase, ...]  # planned ones too. Of several that begin at one step, the last counts
     validation: Sequence[Index] = ()  # one, or none
     settled_epochs: int = 1  # under `data.refresh`, those whose files have been chosen
 
@@ -52,85 +39,120 @@ class Timeline:
             validation=validation,
         )
 
-    def phase_at(self, step: int) -> Phase:
-        return next(phase for phase in reversed(self.phases) if phase.first_step <= max(0, step))
-
-    def phase_of(self, epoch: int) -> Phase:
-        return next(phase for phase in reversed(self.phases) if phase.first_epoch <= max(0, epoch))
-
-    def tables(self, phase: Phase) -> Tables:
-        return Tables([phase.rows, *self.validation], self.classes, [], self.field_classes)
-
-    def settled(self, epoch: int, phase: Phase | None) -> Self:
-        """The timeline in which the files of this epoch have been chosen. If they are new, `phase` begins with it."""
-        phases = self.phases
-        if phase:
-            phases = (*phases[:-1], replace(phases[-1], rows=_without_weights(phases[-1].rows)), phase)
-        return replace(self, phases=phases, settled_epochs=epoch + 1)
-
-    def as_state(self, split: str) -> dict[str, Any]:
-        """All of a state but its step. The indexes share one archive, which stores what they have in common once."""
-        tables: list[Index] = []
-
-        def offsets(index: Index) -> list[list[str | int]]:
-            """The name of each source, or "" for a lone table, with its offset in the archive."""
-            first = len(tables)
-            tables.extend(index.tables)
-            return [[name, offset] for offset, name in enumerate(index.sources or [""], first)]
-
-        phases = [
-            {
-                "first_step": phase.first_step,
-                "first_epoch": phase.first_epoch,
-                "rows": offsets(phase.rows),
-                "starts": {name: list(map(list, lanes)) for name, lanes in phase.starts.items()},
-            }
-            for phase in self.phases
-        ]
-        validation = offsets(*self.validation) if self.validation else None
-        return {
-            "version": VERSION,
-            "split": split,
-            "recipe": self.recipe,
-            "classes": list(self.classes),
-            **({"field_classes": dict(self.field_classes)} if self.field_classes else {}),
-            "indexes": [base64.b64encode(save_indexes(tables)).decode()],
-            "history": {"phases": phases, "validation": validation, "settled_epochs": self.settled_epochs},
-        }
-
     @classmethod
     def of_state(cls, state: Any, split: str) -> Self:
         """Raises unless it is given the state of a loader or feed on this split."""
-        if isinstance(state, Mapping) and state.get("version", VERSION) not in (1, VERSION):
-            raise HeadraceError(f"The state has format version {state['version']}; upgrade Headrace to load it.")
-        if not isinstance(state, Mapping) or not state.keys() >= _KEYS:
-            raise HeadraceError("That is not the state of a Headrace loader or feed. Give what state_dict() returned.")
-        if not isinstance(state["step"], int) or state["step"] < 0:
-            raise HeadraceError(f"The state's step is {state['step']!r}, but steps count from 0.")
-        if state["split"] != split:
-            raise HeadraceError(f"That state is of the {state['split']} rows, and this pipeline has the {split} rows.")
-        state = migrate.state(dict(state))
-        archives, history = (base64.b64decode(f"{text}===") for text in state["indexes"]), state["history"]
-        tables = [index for archive in archives for index in load_indexes(archive, "The state")]
+        return cls(**saved_state.read(state, split))
 
-        def index_at(offsets: list[tuple[str, int]]) -> Index:
-            sources = {name: tables[offset] for name, offset in offsets}
-            return sources.get("") or Index.joined(sources)
+    def as_state(self, split: str) -> dict[str, Any]:
+        """All of a state but its step."""
+        return saved_state.write(split, **vars(self))
 
-        def phase(rows: Any, starts: dict[str, Any], **place: int) -> Phase:
-            starts = {name: [Progress(*lane) for lane in lanes] for name, lanes in starts.items()}
-            return Phase(index_at(rows), starts=starts, **place)
+    @property
+    def is_steered(self) -> bool:
+        """Whether it has a change of settings or rows, planned or accepted, other than those of `data.refresh`."""
+        return any(phase.changes for phase in self.phases)
 
-        return cls(
-            recipe=state["recipe"],
-            classes=list(state["classes"]),
-            field_classes={name: list(own) for name, own in state.get("field_classes", {}).items()},
-            phases=tuple(phase(**saved) for saved in history["phases"]),
-            validation=[index_at(history["validation"])] if history["validation"] else [],
-            settled_epochs=history["settled_epochs"],
-        )
+    def recipe_of(self, phase: Phase) -> dict[str, Any]:
+        return self.recipe | dict(phase.recipe)
 
+    def tables(self, phase: Phase) -> Tables:
+        """A phase has no validation rows of the sources that were added after it."""
+        validation = list(self.validation)
+        if validation and not validation[0].sources.keys() <= phase.rows.sources.keys():
+            own = {name: index for name, index in validation[0].sources.items() if name in phase.rows.sources}
+            validation = [Index.joined(own)] if own else []
+        return Tables([phase.rows, *validation], self.classes, [], self.field_classes)
 
-def _without_weights(index: Index) -> Index:
-    """They take memory for each row, and are read again if a past phase is ever needed."""
-    return replace(index, row_weights=None, sources={key: _without_weights(own) for key, own in index.sources.items()})
+    # Finding a step.
+
+    def _last_up_to(self, value: Any, key: Callable[[Phase], Any]) -> Phase:
+        return self.phases[max(0, bisect_right(self.phases, value, key=key) - 1)]
+
+    def phase_at(self, step: int) -> Phase:
+        return self._last_up_to(max(0, step), attrgetter("first_step"))
+
+    def phase_of(self, epoch: int) -> Phase:
+        """The phase in which an epoch begins."""
+        return self._last_up_to((max(0, epoch), False), attrgetter("first_epoch", "is_rest"))
+
+    def next_change(self, step: int) -> int | None:
+        """The first step after this one at which a phase begins."""
+        later = bisect_right(self.phases, step, key=attrgetter("first_step"))
+        return self.phases[later].first_step if later < len(self.phases) else None
+
+    def epoch_of(self, step: int) -> int:
+        phase = self.phase_at(step)
+        return phase.first_epoch + (step - phase.first_step) // phase.epoch_steps
+
+    def first_step_of(self, epoch: int) -> int:
+        """Under `data.refresh`, the epochs whose files have yet to be chosen are taken to get no new ones."""
+        phase = self.phase_of(epoch)
+        return phase.first_step + (epoch - phase.first_epoch) * phase.epoch_steps
+
+    def steps_in(self, epoch: int) -> int:
+        return self.first_step_of(epoch + 1) - self.first_step_of(epoch)
+
+    def has_like_epochs(self, first_epoch: int = 0) -> bool:
+        """Whether all epochs from this one on have as many steps."""
+        epochs = {phase.first_epoch + later for phase in self.phases for later in (0, 1)}
+        return len({self.steps_in(max(epoch, first_epoch)) for epoch in epochs}) == 1
+
+    def samples_before(self, step: int) -> int:
+        """Every step counts as a full batch."""
+        return self.phase_at(step).totals_before(step)[0]
+
+    def tokens_before(self, step: int) -> int:
+        """In packed sequences, padding included."""
+        return self.phase_at(step).totals_before(step)[1]
+
+    def step_with_tokens(self, tokens: int) -> int:
+        """The most steps of packed sequences that hold no more than so many tokens."""
+        phase = self._last_up_to(tokens, attrgetter("tokens_before"))
+        return phase.first_step + (tokens - phase.tokens_before) // (phase.batch_size * phase.sample_tokens)
+
+    # Changing it.
+
+    def measured(self, phase: Phase, batcher: Batcher) -> Self:
+        """Fills in the sizes that phases lack if they were saved without. Those all have one batch size."""
+        if phase.epoch_steps:
+            return self
+        phases, size, tokens = [], batcher.batch_size, batcher.order.sequence_length
+        for own, following in pairwise([*self.phases, None]):
+            assert own
+            steps = batcher.steps_per_epoch if own is phase else own.epoch_steps
+            if following and not steps:
+                steps = (following.first_step - own.first_step) // (following.first_epoch - own.first_epoch)
+            before = {"samples_before": own.first_step * size, "tokens_before": own.first_step * size * tokens}
+            phases.append(replace(own, epoch_steps=steps, batch_size=size, sample_tokens=tokens, **before))
+        return replace(self, phases=tuple(phases))
+
+    def up_to(self, step: int) -> Self:
+        """Without the phases that begin after a step. Under `data.refresh`, later epochs choose their files again."""
+        phases = self.phases[: bisect_right(self.phases, step, key=attrgetter("first_step"))]
+        return replace(self, phases=phases, settled_epochs=min(self.settled_epochs, self.epoch_of(step) + 1))
+
+    def without_changes_from(self, step: int) -> Self:
+        """Without the first change that was accepted at this step or later, and all that followed it."""
+        for number, phase in enumerate(self.phases):
+            if phase.is_accepted and phase.first_step >= step:
+                begun = max(1, self.epoch_of(phase.first_step - 1) + 1) if phase.first_step else 1
+                return replace(self, phases=self.phases[:number], settled_epochs=min(self.settled_epochs, begun))
+        return self
+
+    def with_tables(self, changed: Mapping[Index, Index]) -> Self:
+        """The timeline with other indexes for some single tables, in every phase that reads them."""
+        known = dict(changed)
+
+        def now(index: Index) -> Index:
+            if index not in known and any(table in changed for table in index.sources.values()):
+                known[index] = Index.joined({key: now(table) for key, table in index.sources.items()})
+            return known.get(index, index)
+
+        phases = tuple(replace(phase, rows=now(phase.rows)) for phase in self.phases)
+        return replace(self, phases=phases, validation=list(map(now, self.validation))) if changed else self
+
+    def without_weights(self) -> Self:
+        """They take memory for each row, and are read again if a past phase is ever needed."""
+        tables = {table for phase in self.phases for table in phase.rows.tables if table.row_weights is not None}
+        return self.with_tables({table: replace(table, row_weights=None) for table in tables if table.weighting})

@@ -165,23 +165,33 @@ def _with_like_kept_columns(settings: PipelineSettings, sources: dict[str, Index
     return {name: retyped(index) for name, index in sources.items()}
 
 
-def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage) -> Tables:
-    """Returns a run's saved tables for a resume, after checking that their files are unchanged."""
+def still_valid(saved: Tables, settings: PipelineSettings, storage: Storage, *, step: int | None = None) -> Tables:
+    """Returns a run's saved tables, after checking that their files are unchanged.
+
+    Given the `step` from which training goes on, it leaves out the training rows that a table has deleted since.
+    """
     listings, each = Listings(storage), each_source(settings, saved)
-    stored = _for_each_source(settings, lambda own: _unchanged(*own, storage, listings), list(each.values()))
+    stored = _for_each_source(settings, lambda own: _unchanged(*own, storage, listings, step), list(each.values()))
     checked = {key: _as_saved(*each[key], storage, own) for key, own in zip(each, stored, strict=True)}
     return join_sources(settings, checked)
 
 
-def _unchanged(settings: PipelineSettings, saved: Tables, storage: Storage, listings: Listings) -> list[Index]:
+def _unchanged(
+    settings: PipelineSettings, saved: Tables, storage: Storage, listings: Listings, step: int | None
+) -> list[Index]:
     """One table's splits as they are stored."""
     indexes, checked_paths = list[Index](), set()
     for index, selection in zip(saved.indexes, selections(settings), strict=False):
         tell = selection.path not in checked_paths and not settings.data.refresh  # both splits may be one table's
-        trains = not indexes and not settings.data.refresh  # which drops deleted rows at the next epoch
+        trained_from = None if indexes else step
         indexes.append(
             check_unchanged(
-                storage, index.as_stored, selection, tell_of_new_files=tell, is_trained_on=trains, listings=listings
+                storage,
+                index.as_stored,
+                selection,
+                tell_of_new_files=tell,
+                trained_from=trained_from,
+                listings=listings,
             )
         )
         checked_paths.add(selection.path)
@@ -193,7 +203,8 @@ def _as_saved(settings: PipelineSettings, saved: Tables, storage: Storage, store
     prepared = zip(stored, saved.indexes, selections(settings), strict=False)
     indexes = [prepared_as_saved(own, index, settings, selection) for own, index, selection in prepared]
     indexes = [
-        replace(own, prepare=witnessed(own.prepare, own, storage)) if own.is_prepared else own for own in indexes
+        replace(own, prepare=witnessed(own.prepare, own.readable(), storage)) if own.is_prepared else own
+        for own in indexes
     ]
     if not settings.data.val_fraction and (shared := shared_rows(indexes[0], indexes[1:])):
         raise HeadraceError(

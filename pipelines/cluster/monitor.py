@@ -68,6 +68,9 @@ class Monitor:
     def add_bad_rows(self, bad_rows: list[BadRowRecord]) -> None:
         self._bad_row_log.add(bad_rows)
 
+    def bad_row_log(self) -> BadRowLog:
+        return self._bad_row_log
+
 
 def start() -> Any:
     """Starts a `Monitor` on this node, for work that has no feed and counts no bad rows. Returns its actor handle."""

@@ -382,7 +382,7 @@ def test_a_state_is_refused_if_a_file_was_rewritten(lake):
         (["seed=1"], {}, "seed"),
         (["loader.batch_size=4"], {}, "loader.batch_size"),
         ([OWN_STEP], {}, "augment"),
-        ([], {"version": 3}, "upgrade Headrace"),
+        ([], {"version": 4}, "upgrade Headrace"),
         ([], {"split": "validation"}, "of the validation rows"),
         ([], {"step": -1}, "steps count from 0"),
     ],

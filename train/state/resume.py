@@ -28,7 +28,7 @@ def out_of_patience(best: dict[str, Any] | None, step: int, step_range: StepRang
 
 def steps_from(step: int, pipe: Pipeline, config: Train) -> StepRange:
     """The steps and validations from a step to the run's end. Under `data.refresh`, they stop with the step's epoch."""
-    end = run_length.stop_step(pipe.split.batcher, config)
+    end = run_length.stop_step(pipe.timeline, config)
     stop = min(end, pipe.last_known_step(step) + 1)
     step_range = pipe.step_range(start_step=step, validate=True)
     return replace(step_range, stop_step=stop, validate_every=config.validate_every, validates_last=stop == end)
@@ -53,7 +53,7 @@ def steps_left(pipe: Pipeline, config: Train, state: dict[str, Any] | None) -> S
 def pipeline_for(step: int, pipe: Pipeline, config: Train, run: RunDir) -> Pipeline:
     """The pipeline to go on with from a step. Under `data.refresh`, an epoch's files are recorded before it begins."""
     pipe = pipe.at_step(step)
-    if pipe.refreshes and step < run_length.stop_step(pipe.split.batcher, config):
+    if pipe.refreshes and step < run_length.stop_step(pipe.timeline, config):
         pipe = pipe.ready_for(step)
         run.save_state(pipe.pins() | {"step": step})
     return pipe

@@ -27,7 +27,7 @@ def check_ranks(settings: RunSettings, pipe: Pipeline) -> None:
 def check_length(settings: RunSettings, pipe: Pipeline) -> None:
     """Raises if `train.max_tokens` cannot act, and warns if a language model's run stops far short of what it plans."""
     config, batcher = settings.train, pipe.split.batcher
-    total, tokens = run_length.total_steps(batcher, config), run_length.step_tokens(batcher)
+    total, tokens = run_length.total_steps(pipe.timeline, config), run_length.step_tokens(batcher)
     if config.max_tokens and is_changed(settings, "train.epochs"):
         log.warning("train.epochs has no effect with train.max_tokens, which sets the run's length.")
     warmup = settings.schedule.get("warmup")

@@ -91,7 +91,7 @@ def _train(settings: RunSettings, run: RunDir, on_event: OnEvent, launch: Launch
             objective=objective,
             step_range=step_range,
             run=run,
-            total_steps=run_length.total_steps(pipe.split.batcher, settings.train),
+            total_steps=run_length.total_steps(pipe.timeline, settings.train),
             sizes=StepSizes([Stretch(0, settings.loader.batch_size, pipe.split.order.sequence_length)]),
         )
         launch(job, pipe, on_event)

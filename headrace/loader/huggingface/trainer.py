@@ -13,6 +13,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from headrace.errors import HeadraceError
+from headrace.loader.host import refuse_unlike_epochs
 from headrace.loader.huggingface import refusals
 from headrace.loader.huggingface.batches import EvaluationBatches, TrainingBatches
 from headrace.loader.huggingface.inputs import ModelInputs
@@ -110,6 +111,7 @@ class Trainer(transformers.Trainer):
                 "saved it, load the model from it, and train without resume_from_checkpoint."
             )
         self.loader.load_state_dict(json.loads((folder / STATE_FILE).read_text()))
+        refuse_unlike_epochs(self.loader.pipe, 0, "The Trainer")
         self._use(self.loader)
         updates = json.loads((folder / TRAINER_STATE_NAME).read_text())["global_step"]
         if self._batches_in(updates) != self.loader.step:

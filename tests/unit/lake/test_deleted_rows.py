@@ -1,4 +1,4 @@
-"""A resume stops for rows that the table has deleted since, and for no other change."""
+"""A resume leaves out the rows that the table has deleted since, and no others. It stops where it cannot tell."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,10 +7,10 @@ from deltalake import DeltaTable, write_deltalake
 from pyiceberg.table.snapshots import Operation
 
 from headrace.errors import HeadraceError
-from headrace.lake import changes
+from headrace.lake import deletions
 from tests.support import lakes
 from tests.support.runs import train_here
-from tests.support.tables import assert_same, photo_table, raw
+from tests.support.tables import assert_same, epoch, photo_table, raw
 
 
 def rows(*ids):
@@ -39,6 +39,14 @@ def begin(path, *settings):
     return lambda *more: assert_same(raw(path, *settings, *more).restored(state).batch(0), batch)
 
 
+def resumed_ids(path, state, *settings):
+    return epoch(raw(path, "[id]", *settings).restored(state))["id"].tolist()
+
+
+def start_of(path, *settings):
+    return raw(path, "[id]", *settings).pins() | {"step": 0}
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -52,11 +60,11 @@ def begin(path, *settings):
         ),
     ],
 )
-def test_a_deleted_row_stops_a_resume_until_the_version_is_given(delta, tmp_path, change):
-    resume = begin(tmp_path / "t")
+def test_a_deleted_row_is_left_out_unless_the_version_is_given(delta, tmp_path, change):
+    resume, state = begin(tmp_path / "t"), start_of(tmp_path / "t")
     change(delta)
-    with pytest.raises(HeadraceError, match=r"has since deleted.* [13] rows.*set data\.version=1\."):
-        resume()
+    live = set(lakes.delta_rows(tmp_path / "t")["id"].to_pylist())
+    assert sorted(resumed_ids(tmp_path / "t", state)) == sorted(live & set(range(6))) != list(range(6))
     resume("data.version=1")
 
 
@@ -77,12 +85,12 @@ def test_changes_to_other_rows_and_columns_do_not(delta, tmp_path, change, caplo
 
 
 def test_a_compaction_is_told_from_the_log_alone(delta, iceberg, tmp_path, monkeypatch):
-    monkeypatch.setattr(changes, "_MOST_COMPARED_ROWS", 0)
+    monkeypatch.setattr(deletions, "_MOST_COMPARED_ROWS", 0)
     resume_delta, resume_iceberg = begin(tmp_path / "t"), begin(iceberg.location())
     delta.optimize.compact()
     iceberg.overwrite(rows(*range(6)))
     resume_delta()
-    with pytest.raises(HeadraceError, match="deleted, changed or moved 5 rows"):
+    with pytest.raises(HeadraceError, match=r"deleted, changed or moved 5 rows.*too large to compare.*data\.version="):
         resume_iceberg()
     newest = tmp_path / "db/t/metadata" / iceberg.metadata_location.rpartition("/")[2]
     newest.write_text(newest.read_text().replace('"operation":"delete"', f'"operation":"{Operation.REPLACE.value}"'))
@@ -91,27 +99,77 @@ def test_a_compaction_is_told_from_the_log_alone(delta, iceberg, tmp_path, monke
 
 def test_icebergs_overwrites_deletes_and_equality_deletes(iceberg):
     resume, version = begin(iceberg.location()), iceberg.current_snapshot().snapshot_id
+    pipe, state = raw(iceberg.location(), "[id]"), start_of(iceberg.location())
     iceberg.overwrite(rows(*range(7)))
     resume()
     iceberg.delete("id = 2")
-    with pytest.raises(HeadraceError, match=f"deleted or changed 1 rows.*version={version}"):
-        resume()
+    assert resumed_ids(iceberg.location(), state) == [0, 1, 3, 4, 5]
     lakes.add_delete_file(iceberg, "0-deletes.parquet", b"unread", "EQUALITY_DELETES")
+    with pytest.raises(HeadraceError, match=f"has equality deletes.*version={version}"):
+        pipe.restored(state)
     resume(f"data.version={version}")
 
 
-def test_epochs_that_were_recorded_under_refresh_keep_their_rows(delta, tmp_path, caplog):
-    resume = begin(tmp_path / "t", "data.refresh=true")
+def test_under_refresh_they_are_left_out_of_the_epoch_under_way_too(delta, tmp_path):
+    state = start_of(tmp_path / "t", "data.refresh=true")
     delta.delete("id < 3")
-    resume()
-    assert "has since deleted 3 rows" in caplog.text
+    assert resumed_ids(tmp_path / "t", state, "data.refresh=true") == [3, 4, 5]
 
 
-def test_a_run_goes_on_with_deleted_rows_only_if_it_is_given_its_version(tmp_path):
+def vacuum(delta):
+    delta.vacuum(retention_hours=0, dry_run=False, enforce_retention_duration=False)
+
+
+def test_a_loader_goes_on_without_them_and_earlier_steps_keep_them(delta, tmp_path):
+    pipe = raw(tmp_path / "t", "[id]", "loader.batch_size=1")
+    first, *_, last = order = epoch(pipe)["id"].tolist()
+    delta.delete(f"id in ({first}, {last})")
+    (loader := pipe.loader(workers=1)).load_state_dict(pipe.pins() | {"step": 2})
+    assert [[int(batch["id"]) for batch in loader] for _ in range(2)] == [order[2:-1], order[1:-1]]
+    delta.delete(f"id = {order[2]}")
+    replayed = pipe.restored(loader.state_dict())
+    assert [int(replayed.batch(step)["id"][0]) for step in range(12)] == [
+        *order[:-1],
+        *order[1:-1],
+        order[1],
+        *order[3:5],
+    ]
+
+
+def test_a_file_that_was_deleted_whole_may_be_vacuumed(delta, tmp_path):
+    pipe = raw(tmp_path / "t", "[id]", "loader.batch_size=1")
+    order = epoch(pipe)["id"].tolist()
+    delta.delete("id < 3" if order[0] < 3 else "id >= 3")
+    vacuum(delta)
+    (loader := pipe.loader(workers=1)).load_state_dict(pipe.pins() | {"step": 1})
+    assert [int(batch["id"]) for _ in range(2) for batch in loader] == order[3:] * 2
+    write_deltalake(delta, rows(9), mode="append")
+    assert pipe.restored(loader.state_dict()).batch(7)["id"] == order[3]
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "message"),
+    [
+        (lambda table: table.delete("id = 1"), [], "cannot be told, since .* is missing, as after a vacuum"),
+        (lambda table: table.optimize.compact(), [], "is missing, but was there when the run began"),
+        (lambda table: table.delete("id < 3"), ["sampling.weight=id"], "order depends on their weights"),
+    ],
+)
+def test_any_other_vacuum_stops_a_resume(delta, tmp_path, change, settings, message):
+    pipe = raw(tmp_path / "t", "[id]", "loader.batch_size=1", *settings)
+    change(delta)
+    vacuum(delta)
+    with pytest.raises(HeadraceError, match=message):
+        pipe.restored(pipe.pins() | {"step": 1})
+
+
+def test_a_run_goes_on_with_deleted_rows_only_if_it_is_given_its_version(tmp_path, caplog):
+    caplog.set_level("INFO", "headrace")
     write_deltalake(table := tmp_path / "t", pq.read_table(photo_table(tmp_path / "photos", rows=24)))
     settings = [f"data.path={table}", "image_size=16", "loader.batch_size=4", "data.val_fraction=0", "engine=local"]
     train_here(tmp_path / "run", *settings, "train.max_steps=1")
     DeltaTable(table).delete("id < 2")
-    with pytest.raises(HeadraceError, match=r"deleted or changed 2 rows.*data\.version=0"):
-        train_here(tmp_path / "run", *settings, "train.max_steps=2")
-    assert train_here(tmp_path / "run", *settings, "train.max_steps=2", "data.version=0")["resumed_from_step"] == 1
+    pinned = train_here(tmp_path / "run", *settings, "train.max_steps=2", "data.version=0")
+    assert pinned["resumed_from_step"] == 1 and "are left out" not in caplog.text
+    train_here(tmp_path / "run", *settings, "train.max_steps=3")
+    assert "From step 2: 2 rows that data.path has since deleted or changed are left out" in caplog.text

@@ -58,12 +58,11 @@ def test_iceberg_from_its_folder_a_metadata_file_a_catalog_or_a_copy(iceberg, tm
 @pytest.mark.parametrize(
     ("name", "encode"), [("0-deletes.parquet", lakes.position_deletes), ("0.puffin", lakes.puffin_vector)]
 )
-def test_icebergs_deleted_rows_are_left_out_and_stop_a_resume(iceberg, name, encode):
+def test_icebergs_deleted_rows_are_left_out_at_a_resume_too(iceberg, name, encode):
     began = raw(iceberg.location(), "[id]", "data.filter=id != 4")
     lakes.add_delete_file(iceberg, name, encode(only_file(iceberg), [0, 4, 9]))
     assert ids(iceberg.location()) == sorted(iceberg.scan().to_arrow()["id"].to_pylist()) == [1, 2, 3, 5, 6, 7, 8]
-    with pytest.raises(HeadraceError, match="has since deleted 2 rows that this run reads"):
-        raw(iceberg.location(), "[id]", "data.filter=id != 4").restored(began.pins() | {"step": 0})
+    assert epoch(began.restored(began.pins() | {"step": 0}))["id"].tolist() == [1, 2, 3, 5, 6, 7, 8]
 
 
 def test_icebergs_renamed_dropped_and_added_columns(iceberg):
@@ -176,8 +175,7 @@ def test_deltas_versions_and_deletion_vectors(tmp_path):
     lakes.delete_by_vector(table, [1, 5])
     assert (ids(table), ids(table, "data.version=0")) == ([0, 2, 3, 4], list(range(6)))
     assert ids(next(table.glob("*.parquet"))) == [0, 2, 3, 4]
-    with pytest.raises(HeadraceError, match="has since deleted 2 rows that this run reads"):
-        raw(table, "[id]").restored(began.pins() | {"step": 0})
+    assert epoch(raw(table, "[id]").restored(began.pins() | {"step": 0}))["id"].tolist() == [0, 2, 3, 4]
     with pytest.raises(HeadraceError, match=r"no version 2\. Its log has 0 to 1"):
         ids(table, "data.version=2")
     next(table.glob("*.bin")).unlink()

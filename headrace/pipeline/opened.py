@@ -1,0 +1,176 @@
+"""Opens a pipeline's indexed tables for reading: finds any snapshot, builds the task, and chooses the window."""
+
+from dataclasses import replace
+from typing import Any, Generic
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.config.pipeline_settings import PipelineSettings, SomeSettings
+from headrace.config.targets import instantiate
+from headrace.errors import HeadraceError
+from headrace.kernel import library
+from headrace.lake.index import Index
+from headrace.lake.source import Source
+from headrace.lake.storage import Storage
+from headrace.order.batcher import Batcher
+from headrace.pipeline import idle_settings, window_size
+from headrace.pipeline.lengths import with_lengths
+from headrace.pipeline.table_orders import Table, TableOrders
+from headrace.samples.base import Context, OwnClasses, Samples
+from headrace.snapshot.build import snapshot_tables
+from headrace.snapshot.parts import SOURCE_ROW
+from headrace.tables.field_classes import with_field_classes
+from headrace.tables.indexed import Tables, each_source, source_of
+from headrace.tables.task_columns import stored_classes, task_class
+
+Read = dict[str, tuple[Tables, list[Samples]]]  # by key: a table's splits as they are read, with the task of each
+
+
+class Opened(Generic[SomeSettings]):
+    """The tables of one or more phases. Those may differ in `image_size` and `text.max_length`, and so in their tasks.
+
+    `settings` has what was chosen for the shuffle's window. Tables that a run has saved get no new one.
+    """
+
+    def __init__(self, settings: SomeSettings, storage: Storage, tables: Tables) -> None:
+        library.say_if_missing()
+        if task_class(settings).packs_rows and (settings.data.keep or settings.text.bucket):
+            key = "data.keep" if settings.data.keep else "text.bucket"
+            raise HeadraceError(f"task={settings.task.name} packs rows together, so {key} cannot act. Leave it out.")
+        idle_settings.check(settings, has_validation=len(tables.indexes) > 1)
+        # A task looks at some rows as it opens. A snapshot is named by all of them.
+        self._whole = tables if settings.snapshot.enabled else _readable(tables)
+        self._whole = with_field_classes(settings, storage, self._whole)
+        self.storage, self.tables, self.settings = storage, tables, settings
+        self._splits: dict[object, list[TableOrders]] = {}
+        if settings.snapshot.enabled and settings.snapshot.is_auto("size") and "image_size" in settings.plans:
+            snapshot = settings.snapshot.with_chosen(size=self.snapshot_size_for(settings))
+            self.settings = settings = settings.model_copy(update={"snapshot": snapshot})
+        read = self._read(settings)
+        for key, (own, _) in each_source(settings, tables).items() if tables.indexed_tables else ():
+            own = own.model_copy(update={"shuffle": settings.shuffle})  # as far as earlier sources have enlarged it
+            shuffle = window_size.shuffle_that_mixes(own, storage, read[key][0].indexed_tables[0])
+            self.settings = settings = settings.model_copy(update={"shuffle": shuffle})
+        self._roots = {key: own.indexes[0].root for key, (own, _) in read.items()}
+        self._splits[_sizes(settings)] = self._as_splits(settings, read)
+
+    def splits(self, now: PipelineSettings) -> list[TableOrders]:
+        """The training tables, then any validation tables, with the tasks for the sizes in `now`."""
+        if _sizes(now) not in self._splits:
+            settings = now.model_copy(update={"data": self.settings.data})
+            read = self._read(settings)
+            if any(own.indexes[0].root != self._roots[key] for key, (own, _) in read.items()):
+                raise HeadraceError(
+                    "text.max_length cannot change with snapshot.enabled=true, since this task's snapshot holds its "
+                    "texts cut to one length. Keep that, or start a run without the snapshot."
+                )
+            self._splits[_sizes(now)] = self._as_splits(settings, read)
+        return self._splits[_sizes(now)]
+
+    def orders(self, now: PipelineSettings) -> TableOrders:
+        return self.splits(now)[0]
+
+    def task_recipe(self, now: PipelineSettings) -> dict[str, Any]:
+        """The first source's, and the entries that only another has."""
+        tables = reversed(list(self.orders(now).tables.values()))
+        return {key: value for table in tables for key, value in table.task.recipe().items()}
+
+    def values_of(self, key: str, now: PipelineSettings) -> list[Any]:
+        """What each of the task's fields has made of a setting."""
+        return [value for name, value in self.task_recipe(now).items() if name.partition(" of ")[0] == key]
+
+    def snapshot_size_for(self, settings: PipelineSettings) -> int | None:
+        """What `snapshot.size=auto` would be for the largest of the planned images, since one snapshot serves all."""
+        plan = settings.plans.get("image_size") or {0: settings.image_size}
+        largest = settings.at(max(plan, key=lambda step: np.max(plan[step])))
+        own, tables = next(iter(each_source(largest, self._whole).values()))
+        return build_samples(own, self.storage, tables)[0].recipe().get("snapshot.size")
+
+    def _read(self, settings: PipelineSettings) -> Read:
+        read: Read = {}
+        for key, (own, source) in reversed(each_source(settings, self._whole).items()):  # from the newest versions
+            newest, tasks = read.get(source_of(key, settings.data.sources), (None, []))
+            # A task judges its table by shares of its rows, and a version may hold only the few that were added.
+            is_alike = newest and newest.indexes[0].schema == source.indexes[0].schema and not settings.snapshot.enabled
+            read[key] = (source, tasks) if is_alike else _as_read(own, self.storage, source)
+        return read
+
+    def _as_splits(self, settings: PipelineSettings, read: Read) -> list[TableOrders]:
+        training, validation = dict[str, Table](), dict[str, Table]()
+        for key, (own, source) in each_source(settings, self.tables).items():
+            stored, tasks = read[key]
+            indexes = stored.indexes if settings.snapshot.enabled else source.indexes
+            for split, index, task in zip((training, validation), indexes, tasks, strict=False):
+                if index.is_prepared:
+                    classes = stored_classes(own, self.tables.classes, index)
+                    index = replace(index, prepare=replace(index.prepare, classes=classes))
+                needs_lengths = task.packs_rows or (task.is_bucketed and split is training)
+                index = with_lengths(own, self.storage, index, task) if needs_lengths else index
+                split[key] = Table(own, index, task, is_outgoing=key not in (settings.data.sources or read))
+        return [TableOrders(self.storage, own, training=own is training) for own in (training, validation) if own]
+
+
+def _sizes(settings: PipelineSettings) -> object:
+    of_fields = (getattr(field, "max_length", None) for field in task_class(settings).fields.values())
+    return settings.image_size, settings.text.max_length, *of_fields
+
+
+def _readable(tables: Tables) -> Tables:
+    indexes = [index.readable() for index in tables.indexes]
+    return tables if indexes == tables.indexes else replace(tables, indexes=indexes, stored_field_classes={})
+
+
+def _as_read(settings: PipelineSettings, storage: Storage, tables: Tables) -> tuple[Tables, list[Samples]]:
+    """One source's tables, or their snapshots, with the task of each."""
+    samples = build_samples(settings, storage, tables)
+    if not settings.snapshot.enabled:
+        return tables, samples
+    stored = snapshot_tables(settings, storage, tables, samples)
+    data = settings.data.model_copy(update={"image_shape": None})  # a snapshot's images record their own
+    samples = build_samples(settings.model_copy(update={"data": data}), storage, stored, tables)
+    indexes = [_without_rows_of(*pair, storage) for pair in zip(tables.indexes, stored.indexes, strict=True)]
+    return replace(stored, indexes=indexes), samples
+
+
+def _without_rows_of(source: Index, snapshot: Index, storage: Storage) -> Index:
+    """The snapshot, leaving out what its source does. It may hold the rows in another order."""
+    if not source.left_out:
+        return snapshot
+    reader = Source(replace(snapshot, schema=pa.schema({SOURCE_ROW: pa.int64()})), storage)
+    former_ids = np.concatenate([reader.read(group)[SOURCE_ROW].to_numpy() for group in range(len(snapshot.groups))])
+    return replace(snapshot, left_out=source.left_out.moved(former_ids))
+
+
+def check_steps(batcher: Batcher) -> None:
+    """Refuses an epoch without steps."""
+    if not batcher.steps_per_epoch:
+        order = batcher.order
+        size = f"{order.num_samples} rows"
+        if order.sequence_length:
+            size = f"{order.num_samples} sequences, which its {order.num_rows:,} rows fill"
+        raise HeadraceError(
+            f"loader.batch_size={batcher.batch_size} is more than the table's {size}. "
+            "Lower it, or set loader.drop_last=false."
+        )
+
+
+def build_samples(
+    settings: PipelineSettings, storage: Storage, tables: Tables, source: Tables | None = None
+) -> list[Samples]:
+    """Builds the task's data half for each split, training first. `source` is given if `tables` are its snapshot."""
+    built, original = list[Samples](), source or tables
+    for number, index in enumerate(tables.indexes):
+        read, stored = original.indexes[number], original.stored_field_classes
+        of_fields = {name: OwnClasses(own, stored[name][read]) for name, own in original.field_classes.items()}
+        context = Context(
+            settings=settings,
+            index=index,
+            storage=storage,
+            classes=stored_classes(settings, tables.classes, read),
+            field_classes=of_fields,
+            training=built[0] if built else None,
+            source=source.indexes[number] if source else None,
+        )
+        built.append(instantiate(settings.task.samples, "task.samples", context, factory=task_class(settings)))
+    return built
