@@ -1,7 +1,7 @@
 """Follows a row or an epoch through the phases of a timeline, each of which has a pipeline of its own."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -20,7 +20,8 @@ def rows(pipe: Pipeline, step: int) -> np.ndarray:
     """See `Pipeline.rows`."""
     step = _from_zero("step", step)
     pipe = pipe.at_step(step)
-    if pipe.split.max_bad_rows and not pipe.split.order.sequence_length:  # only making them shows which are replaced
+    may_replace = pipe.split.max_bad_rows and not pipe.split.order.sequence_length
+    if may_replace and not pipe.lacking:  # only making the samples shows which rows are bad
         batch = pipe.batch(step)
         return np.asarray(batch["row_id"])[np.asarray(batch["valid"])]
     return pipe._step_rows(os.getpid()).rows(step)
@@ -29,11 +30,11 @@ def rows(pipe: Pipeline, step: int) -> np.ndarray:
 def steps_of(pipe: Pipeline, row_id: int, epoch: int) -> list[int]:
     """See `Pipeline.steps_of`."""
     row_id, epoch = _from_zero("row_id", row_id), _from_zero("epoch", epoch)
-    index, found = pipe.split.index, set[int]()
-    index.locate(row_id)  # raises if there is no such row
+    pipe.locate(row_id)  # raises if there is no such row
+    found = set[int]()
     for own, steps in _phases_of(pipe, epoch):
         finder: StepRows = own._step_rows(os.getpid())
-        for own_id in _same_row(index, row_id, own.split.index, pipe.sources):
+        for own_id in _ids_in(own, pipe, row_id):
             found |= finder.steps_of(own_id, steps)
     return sorted(found)
 
@@ -48,8 +49,26 @@ def _from_zero(name: str, number: Any) -> int:
 
 def _phases_of(pipe: Pipeline, epoch: int) -> Iterator[tuple[Pipeline, range]]:
     """The pipeline of each phase that has a part of an epoch, with those steps."""
-    own = pipe.at_step(pipe.timeline.phase_of(epoch).first_step)
-    yield own, range(*map(own.step_range().first_step_of, (epoch, epoch + 1)))
+    step, end = pipe.first_step_of(epoch), pipe.first_step_of(epoch + 1)
+    while step < end:
+        own = pipe.at_step(step)
+        yield own, range(step, min(end, own.end_of_phase))
+        step = own.end_of_phase
+
+
+def _ids_in(other: Pipeline, pipe: Pipeline, row_id: int) -> Iterable[int]:
+    """The ids that a pipeline's row has in another phase. Only `data.refresh` numbers the rows anew."""
+    if not pipe.refreshes:
+        return [row_id] if row_id < other.split.index.num_rows else []  # or its source had yet to be added
+    index, other_index, snapshot = pipe.tables.indexes[0], other.tables.indexes[0], pipe.settings.snapshot
+    if snapshot.enabled and snapshot.spread:  # which stores the rows in another order than their tables
+        if index.files != other_index.files:
+            raise HeadraceError(
+                "Under data.refresh, each version of a table has a snapshot of its own, and snapshot.spread keeps no "
+                "record of where a row went. Take row_id from a step of that epoch, and ask pipe.at_step(step)."
+            )
+        return [row_id]
+    return _same_row(index, row_id, other_index, pipe.sources)
 
 
 def _same_row(index: Index, row_id: int, other: Index, sources: list[str]) -> Iterator[int]:

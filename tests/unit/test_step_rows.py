@@ -1,5 +1,6 @@
 """`pipe.rows`, `pipe.steps_of` and `loader.seek` agree with the batches, under every kind of order."""
 
+import os
 import random
 from collections import defaultdict
 from functools import cache
@@ -10,10 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace
+from headrace.order.mixture import Mixture
 from headrace.order.shuffled import Shuffled
 from tests.support.loaders import arrays
 from tests.support.tables import assert_same, photo_table, photos, write
 from tests.unit.test_combinations import CASES, add_file, load
+from tests.unit.test_random_changes import Run
 
 # Functions and snapshots change no order. `prepare` changes where the lengths of bucketed rows come from.
 KINDS = [case | {"snapshot": False, "functions": None} for case in CASES]
@@ -62,6 +65,24 @@ def test_rows_and_steps_are_those_of_the_batches(case, jobs_here):
     assert_lookups_match_batches(pipe, epochs, random.Random(str(case)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(100, 104 + int(os.environ.get("HEADRACE_TEST_CHANGES", 0))))
+def test_rows_and_steps_follow_random_changes(seed, jobs_here):
+    run, step = Run(seed), 0
+    run.has_snapshot = run.is_spread = False  # the tokens are looked up in the files that `locate` names
+    pipe = run.load()
+    for _ in range(4):
+        step += run.rng.choice([1, 3, 9])
+        state = pipe.ready_for(step - 1).pins() | {"step": step}
+        run.change()
+        pipe = run.load().restored(state, accept_changes=True)
+    epochs = range(pipe.epoch_of(step) + 2)
+    for epoch in epochs:
+        pipe = pipe.at_epoch(epoch)
+    steps = [range(pipe.first_step_of(epoch), pipe.first_step_of(epoch + 1)) for epoch in epochs]
+    assert_lookups_match_batches(pipe, steps, run.rng)
+
+
 def test_a_rows_steps_are_found_in_its_own_window(monkeypatch):
     write(Path("t.parquet").absolute(), {"id": np.arange(4000)}, 20)
     pipe = headrace.load("data.path=t.parquet", "task=raw", "data.keep=[id]", "shuffle.window_rows=100")
@@ -69,6 +90,18 @@ def test_a_rows_steps_are_found_in_its_own_window(monkeypatch):
     monkeypatch.setattr(Shuffled, "draw", lambda *arguments: drawn.append(arguments) or draw(*arguments))
     (step,) = pipe.steps_of(1234, epoch=7)
     assert len(drawn) <= 3 and 1234 in pipe.batch(step)["id"] and step // pipe.steps_per_epoch == 7
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_row_of_a_small_source_is_found_without_looking_at_the_others(lanes, monkeypatch):
+    for name, count in (("large", 4000), ("small", 40)):
+        write(Path(name, "0.parquet").absolute(), {"id": np.arange(count)}, 20)
+    typed = ["data.sources.a={path: large, weight: 97}", "data.sources.b={path: small, weight: 3}", "task=raw"]
+    pipe = headrace.load(*typed, "data.keep=[id]", "loader.batch_size=8", f"shuffle.lanes={lanes}")
+    expected = [step for step in range(pipe.steps_per_epoch, 2 * pipe.steps_per_epoch) if 4007 in pipe.rows(step)]
+    asked, picks = [], Mixture.picks
+    monkeypatch.setattr(Mixture, "picks", lambda *arguments: asked.extend(arguments[2]) or picks(*arguments))
+    assert pipe.steps_of(4007, epoch=1) == expected and len(expected) >= 2 and len(asked) < 200
 
 
 def test_the_rows_of_a_step_have_those_that_replace_bad_ones():
