@@ -68,6 +68,7 @@ class Display:
         self.last: Progress | None = None
         self.stage_times: StageTimes | None = None
         self.on_gpu = False
+        self.settings: Any = None  # those in force in the latest phase
 
     def __call__(self, event: Any) -> None:
         if isinstance(event, Started):
@@ -90,6 +91,10 @@ class Display:
         pipe = event.pipe
         self.close()
         self._step_range, self.on_gpu, self.last = event.step_range, event.on_gpu, None
+        if self.settings and pipe.phase.first_step == event.step_range.start_step and not pipe.phase.is_accepted:
+            for change in pipe.phase.changes:  # a resume has told of those that it accepted
+                log.info(f"From step {pipe.phase.first_step:,}: {change}.")
+        self.settings = pipe.settings
         classes = f", {len(pipe.classes):,} classes" if pipe.classes else ""
         validation = f", {pipe.validation.num_rows:,} validation rows" if pipe.validation else ""
         ranks = f"{event.ranks} {'GPU' if event.on_gpu else 'CPU'} {'ranks' if event.ranks > 1 else 'rank'}"

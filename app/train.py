@@ -44,7 +44,7 @@ def main(settings: Settings) -> StageTimes | None:
         early = f", then {settings.train.patience} {unit}(s) without gain" if result["stopped_early"] else ""
         print(f"Best {best['metric']}: {best['value']:.4f} at step {best['step']:,}, saved as best.pt{early}.")
     if display.last and display.last.seconds and display.stage_times:
-        print(verdict(display.last, display.stage_times, settings, on_gpu=display.on_gpu))
+        print(verdict(display.last, display.stage_times, display.settings, on_gpu=display.on_gpu))
     print(f"Saved model.pt and result.json in {run}")
     return display.stage_times
 

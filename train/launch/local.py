@@ -182,7 +182,7 @@ def _end(followers: list[subprocess.Popen[bytes]]) -> None:
 def launch(job: Job, pipe: Pipeline, on_event: OnEvent) -> None:
     """Runs the job's step range to its end, as rank 0. Raises the first error of any rank."""
     settings, ranks = job.settings, settle_local_ranks(job.settings.scale)
-    pipe.split.batcher.rank_batch_size(ranks.world_size)  # raises if the batch does not divide among the ranks
+    pipe.check_world_size(ranks.world_size)
     world, work = World(0, ranks.world_size), _Work(job, local_engine(pipe.settings, pipe.storage), pipe.splits, ranks)
     on_event(Started(pipe, job.step_range, ranks.world_size, bool(ranks.gpus)))
     with ExitStack() as cleanup:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from headrace.batching.bad_rows import BadRowLog
-from headrace.batching.split import Split
 from headrace.engine import ray_engine
 from headrace.errors import HeadraceError, last_line
 from headrace.order.tickets import StepRange
@@ -47,11 +46,11 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent, share: ClusterShare = WH
     """
     engine: RayEngine = ray_engine(pipe.settings, pipe.storage)
     with termination.deferred(partial(engine.connect, pipe.splits)) as sigterm:
-        ranks, feed = _open_feed(job, engine, pipe.splits, share, sigterm)
+        ranks, feed = _open_feed(job, engine, pipe, share, sigterm)
         on_event(Started(pipe, job.step_range, ranks.world_size, bool(ranks.gpus)))
         times_lost = 0
         while cause := _attempt(job, feed, ranks, on_event, sigterm):
-            if not (step_range := _steps_left(job, pipe)):
+            if not (step_range := _steps_left(job)):
                 return
             made_progress = step_range.start_step > job.step_range.start_step
             times_lost = 1 if made_progress else times_lost + 1
@@ -67,21 +66,21 @@ def launch(job: Job, pipe: Pipeline, on_event: OnEvent, share: ClusterShare = WH
         on_event(PoolTimed(feed.stage_times()))
 
 
-def _steps_left(job: Job, pipe: Pipeline) -> StepRange | None:
+def _steps_left(job: Job) -> StepRange | None:
     if job.other_work:
         return job.other_work.steps_left(job)
     if not job.step_range.stop_step:  # a job that only evaluates has no checkpoint, and starts over
         return job.step_range
-    return steps_left(pipe, job.settings.train, Checkpoints(job.run.storage, job.run.url).latest())
+    return steps_left(job.step_range, job.settings.train, Checkpoints(job.run.storage, job.run.url).latest())
 
 
 def _open_feed(
-    job: Job, engine: RayEngine, splits: list[Split], share: ClusterShare, sigterm: Termination
+    job: Job, engine: RayEngine, pipe: Pipeline, share: ClusterShare, sigterm: Termination
 ) -> tuple[Ranks, RayFeed]:
     """Decides the ranks, and opens the feed that serves them through every restart."""
     settings, can_grow = job.settings, nodes.can_grow(job.settings.ray)
     ranks = settle_ranks(settings.scale, nodes.alive(), parts=share.parts, can_grow=can_grow)
-    splits[0].batcher.rank_batch_size(ranks.world_size)  # raises if the batch does not divide among the ranks
+    pipe.check_world_size(ranks.world_size)
     if can_grow and settings.scale.gpus_per_worker == "auto" and not ranks.gpus:
         log.warning("No GPU is up, so training is on the CPU. scale.gpus_per_worker=1 asks the autoscaler for GPUs.")
     demand = Demand(
@@ -97,7 +96,12 @@ def _open_feed(
         hosts.wait_for_room(ranks, cpus=cpus, seconds=settings.scale.wait_seconds, meanwhile=sigterm.check)
     bad_row_log = BadRowLog(settings.data.max_bad_rows, job.run.bad_rows(), job.run.save_bad_rows)
     feed = engine.open_feed(
-        splits, job.step_range, world_size=ranks.world_size, bad_row_log=bad_row_log, demand=demand, stores=share.stores
+        pipe.splits,
+        job.step_range,
+        world_size=ranks.world_size,
+        bad_row_log=bad_row_log,
+        demand=demand,
+        stores=share.stores,
     )
     return ranks, feed
 

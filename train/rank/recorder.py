@@ -24,6 +24,7 @@ from train.rank.learner import Learner, weights_on_cpu
 from train.rank.losses import StepLoss
 from train.state.checkpoints import Checkpoints, save_tensors
 from train.state.metrics_file import NAME, MetricsFile, speeds
+from train.state.run_dir import VERSION
 
 log = logging.getLogger("headrace")
 
@@ -56,7 +57,8 @@ class Recorder:
             self._writer = cleanup.enter_context(writer)
         if config.wandb:
             options = {"project": "headrace", "name": run.url.rpartition("/")[2], "resume": "allow"}
-            options |= {"id": sha256(f"{run}{run.record()}".encode()).hexdigest()[:16], "dir": str(self._folder)}
+            began = (run.record() or {}) | {"version": VERSION}  # so that a steered run keeps its id
+            options |= {"id": sha256(f"{run}{began}".encode()).hexdigest()[:16], "dir": str(self._folder)}
             wandb = optional("wandb", "logging.wandb=true")
             # wandb's own metadata would record the command line, secrets included.
             quiet = wandb.Settings(silent=True, x_disable_meta=True, console="off")

@@ -27,22 +27,25 @@ def out_of_patience(best: dict[str, Any] | None, step: int, step_range: StepRang
 
 
 def steps_from(step: int, pipe: Pipeline, config: Train) -> StepRange:
-    """The steps and validations from a step to the run's end. Under `data.refresh`, they stop with the step's epoch."""
+    """The steps and validations from a step to the end of the run or the pipeline's phase, whichever comes first.
+
+    Under `data.refresh`, they stop with the step's epoch.
+    """
     end = run_length.stop_step(pipe.timeline, config)
-    stop = min(end, pipe.last_known_step(step) + 1)
+    stop = min(end, pipe.last_known_step(step) + 1, pipe.end_of_phase)
     step_range = pipe.step_range(start_step=step, validate=True)
     return replace(step_range, stop_step=stop, validate_every=config.validate_every, validates_last=stop == end)
 
 
-def steps_left(pipe: Pipeline, config: Train, state: dict[str, Any] | None) -> StepRange | None:
-    """Returns the step range that follows the checkpoint `state`, or None if the run is done.
+def steps_left(step_range: StepRange, config: Train, state: dict[str, Any] | None) -> StepRange | None:
+    """Returns the part of a step range that follows the checkpoint `state`, or None if nothing is left to do in it.
 
     A checkpoint forced by SIGTERM may still owe its validation, in which case the range begins with that.
     """
-    step = state["step"] if state else 0
-    step_range = steps_from(step, pipe, config)
     if not state:
         return step_range
+    step = state["step"]
+    step_range = replace(step_range, start_step=step, validates_first=False)
     was_validated = (state["validated"] or {}).get("step") == step
     if step_range.validates_after(step) and not was_validated:
         return replace(step_range, validates_first=True)
@@ -50,13 +53,22 @@ def steps_left(pipe: Pipeline, config: Train, state: dict[str, Any] | None) -> S
     return None if is_done else step_range
 
 
-def pipeline_for(step: int, pipe: Pipeline, config: Train, run: RunDir) -> Pipeline:
-    """The pipeline to go on with from a step. Under `data.refresh`, an epoch's files are recorded before it begins."""
-    pipe = pipe.at_step(step)
-    if pipe.refreshes and step < run_length.stop_step(pipe.timeline, config):
-        pipe = pipe.ready_for(step)
-        run.save_state(pipe.pins() | {"step": step})
-    return pipe
+def next_job(pipe: Pipeline, config: Train, state: dict[str, Any]) -> tuple[Pipeline, StepRange | None]:
+    """The pipeline and the steps that follow the checkpoint `state`. A run that is done gets its last step's pipeline.
+
+    Under `data.refresh`, this chooses the files of an epoch that is to begin.
+    """
+    step = state.get("step", 0)
+    phase = pipe.timeline.phase_at(step)
+    if step and phase.first_step == step and phase.changes and not phase.is_accepted:
+        before = pipe.at_step(step - 1)  # a validation that is still owed belongs to the sizes before a planned change
+        if owed := steps_left(steps_from(step, before, config), config, state):
+            return before, owed
+    has_steps = step < run_length.stop_step(pipe.timeline, config)
+    following = pipe.ready_for(step) if has_steps else pipe.at_step(step)
+    if step_range := steps_left(steps_from(step, following, config), config, state):
+        return following, step_range
+    return pipe.at_step(step - 1), None
 
 
 def with_columns_if_present(saved: Timeline, settings: RunSettings, run: RunDir) -> Timeline:

@@ -30,6 +30,7 @@ from headrace.urls import redact_url
 log = logging.getLogger("headrace")
 
 VERSION = 1
+_STEERED_VERSION = 2  # which earlier releases refuse, since they would resume it without its changes
 _FIELDS = {"version": int, "recipe": dict, "splits": list, "classes": list}  # of `run.json`
 _CHECKSUM = "checksum"  # of those fields. The first release wrote none
 _BAD_ROW = TypeAdapter(BadRowRecord)
@@ -92,7 +93,7 @@ class RunDir:
             version = record["version"]
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{self}/run.json is damaged, or is not a Headrace run's. Give another run.dir.") from None
-        if version != VERSION:
+        if version not in (VERSION, _STEERED_VERSION):
             raise HeadraceError(f"run.dir={self} has format version {version}; upgrade Headrace to open it.")
         checksum, kinds = record.pop(_CHECKSUM, None), {name: type(value) for name, value in record.items()}
         if kinds not in (_FIELDS, _FIELDS | {"field_classes": dict}) or checksum not in (None, _checksum(record)):
@@ -113,7 +114,14 @@ class RunDir:
         record = {"version": VERSION, "recipe": recipe, "splits": [*indexes], "classes": timeline.classes}
         if timeline.field_classes:
             record["field_classes"] = dict(timeline.field_classes)
+        self._save_record(record)
+
+    def _save_record(self, record: dict[str, Any]) -> None:
         self.write_json("run.json", record | {_CHECKSUM: _checksum(record)})
+
+    def is_steered(self) -> bool:
+        """Whether a change has been recorded. The recipe in `run.json` is still the one that the run began with."""
+        return (self.record() or {}).get("version") == _STEERED_VERSION
 
     def copy_beginning(self, source: "RunDir") -> None:
         """As `begin`, with the recipe, indexes and bad rows of another run."""
@@ -127,14 +135,16 @@ class RunDir:
         for name in ("bad_rows.jsonl", _STATE, ORIGIN):
             self.storage.remove(f"{self.url}/{name}")
 
-    def save_state(self, state: dict[str, Any]) -> None:
-        """Saves the pipeline's state under `data.refresh`, which has the files of every epoch so far."""
+    def save_state(self, state: dict[str, Any], *, is_steered: bool) -> None:
+        """Saves the pipeline's state, which has every change, and under `data.refresh` the files of every epoch."""
         self.write_json(_STATE, state | {_CHECKSUM: _checksum(state["history"])})
+        if is_steered and (record := self.record()) and record["version"] != _STEERED_VERSION:
+            self._save_record(record | {"version": _STEERED_VERSION})
 
     def timeline(self, record: dict[str, Any]) -> Timeline:
         """Loads what `begin` saved, with the later phases that `save_state` has added."""
         recipe = migrate.recipe(record["recipe"])
-        if recipe["data.refresh"]:
+        if recipe["data.refresh"] or record["version"] == _STEERED_VERSION:
             with suppress(ValueError, LookupError, TypeError):
                 state = json.loads(self.read(_STATE) or b"")
                 if state[_CHECKSUM] == _checksum(state["history"]):

@@ -17,11 +17,11 @@ log = logging.getLogger("headrace")
 
 
 def check_ranks(settings: RunSettings, pipe: Pipeline) -> None:
-    """Raises if a private cluster would lack the CPUs for the ranks, or the batch does not divide among them."""
+    """Raises if a private cluster would lack the CPUs for the ranks, or a batch does not divide among them."""
     ranks = 1 if settings.scale.workers == "auto" else settings.scale.workers
     if settings.engine == "ray":
         check_this_machine(settings, ranks=ranks, cpus_per_rank=settings.scale.cpus_per_worker)
-    pipe.split.batcher.rank_batch_size(ranks)
+    pipe.check_world_size(ranks)
 
 
 def check_length(settings: RunSettings, pipe: Pipeline) -> None:

@@ -42,6 +42,7 @@ _RECORDED = {"augment", "val_augment", "image_size", "views", *Text.model_fields
 EACH_ROW_ONCE = {
     **dict.fromkeys(("data.refresh", "loader.drop_last", "shuffle.enabled", "sampling.balance"), False),
     **{"shuffle.lanes": 1, "sampling.weight": None, "batch_mix": BatchMix(), "train.ema_decay": None},
+    "plans": {},
 }
 
 
@@ -95,11 +96,22 @@ def open_model(settings: RunSettings) -> tuple[nn.Module, RunSettings, dict[str,
     return trained_model(objective, saved), settings, {**objective.facts, **unnormalised}
 
 
+def _without_planned_sizes(settings: RunSettings) -> RunSettings:
+    """A run's own config may be given, but its plans belong to training. The model has the sizes that it reached."""
+    if "image_size" in settings.plans:
+        settings = settings.changed({"image_size": defaults()["image_size"], "val_augment": None})
+    if "text.max_length" in settings.plans:
+        text = settings.text.model_dump(exclude_unset=True) | {"max_length": "auto"}
+        settings = settings.changed({"text": Text.model_validate(text)})
+    return settings
+
+
 def as_trained(settings: RunSettings, saved: dict[str, Any]) -> RunSettings:
     """Returns the settings with the saved task, model, transforms and text settings. They read each row once, in order.
 
     Whatever the user has changed wins, and raises if it contradicts the file.
     """
+    settings = _without_planned_sizes(settings)
     target = saved["model_config"]["_target_"]
     if target != settings.model.target:
         raise HeadraceError(f"model.init_from was trained with model._target_={target or 'null'}. Set that.")

@@ -5,10 +5,12 @@ from collections import Counter
 from typing import Any
 
 from headrace.config.training_settings import Train
-from headrace.pipeline import accounts, run_length
+from headrace.pipeline import accounts
 from headrace.pipeline.pipeline import Pipeline
+from headrace.pipeline.timeline import Timeline
 from headrace.tables.indexed import newest
 from train.events import Validated
+from train.state.branch import origin
 from train.state.resume import out_of_patience, steps_from
 from train.state.run_dir import RunDir
 from train.workflows.confusion_picture import confusion_picture
@@ -40,10 +42,25 @@ def save_result(run: RunDir, result: dict[str, Any], validated: Validated, class
     return result
 
 
+def _phases(timeline: Timeline, steps: int) -> list[dict[str, Any]]:
+    """The run's beginning, and each change within its first so many steps."""
+    firsts = sorted({0, *(own.first_step for own in timeline.phases if own.changes and own.first_step < steps)})
+    return [
+        {
+            "first_step": first,
+            "steps": end - first,
+            "batch_size": phase.batch_size,
+            **({"sequence_length": phase.sample_tokens} if phase.sample_tokens else {}),
+            "changes": [change for own in timeline.phases if own.first_step == first for change in own.changes],
+        }
+        for phase, first, end in zip(map(timeline.phase_at, firsts), firsts, [*firsts[1:], steps], strict=True)
+    ]
+
+
 def save_training_result(
     pipe: Pipeline, run: RunDir, state: dict[str, Any], start_step: int, config: Train
 ) -> dict[str, Any]:
-    """`state` is the last checkpoint."""
+    """`state` is the last checkpoint, and `pipe` the pipeline of the step before it."""
     index, packing = newest(pipe.split.index, pipe.settings.data), accounts.of_packing(pipe.split)
     bad_rows = Counter(bad_row.split for bad_row in run.bad_rows())
     dropped_rows = 0 if packing else pipe.split.batcher.dropped_rows
@@ -51,18 +68,19 @@ def save_training_result(
     validation = validation_result(validated)
     scores = validation.pop("sources", {})
     sources = {name: own | scores.get(name, {}) for name, own in accounts.of_sources(pipe.split, state["step"]).items()}
-    step, tokens = state["step"], run_length.step_tokens(pipe.split.batcher)
+    step, tokens = state["step"], pipe.timeline.tokens_before(state["step"])
     result = {
         "steps": step,
-        **({"tokens": step * tokens} if tokens else {}),
+        **({"tokens": tokens} if tokens else {}),
         "resumed_from_step": start_step,
+        **({"from_checkpoint": source} if (source := origin(run)) else {}),
         **validation,
         "best": state["best"],
         "counts": state["counts"],
         "rows": {
             "found": index.found_rows,
-            "filtered": index.found_rows - index.num_rows,
-            "in_each_epoch": index.num_rows - dropped_rows - packing.get("rows_too_long", 0),
+            "filtered": index.found_rows - pipe.num_rows,
+            "in_each_epoch": pipe.num_rows - dropped_rows - packing.get("rows_too_long", 0),
             "dropped_at_tail": dropped_rows,
             "replaced": bad_rows["training"],
             "masked_in_validation": bad_rows["validation"],
@@ -70,6 +88,7 @@ def save_training_result(
         **({} if index.table_version is None else {"table_version": index.table_version}),
         **({"packing": packing} if packing else {}),
         **({"sources": sources} if sources else {}),
+        "phases": _phases(pipe.timeline, step),
         "stopped_early": out_of_patience(state["best"], step, steps_from(step, pipe, config), config.patience),
     }
     return save_result(run, result, validated, pipe.classes)

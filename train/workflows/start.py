@@ -45,6 +45,11 @@ def new_start(settings: RunSettings, facts: Mapping[str, Any], run: RunDir) -> d
     return start
 
 
+def facts_from(start: Mapping[str, Any], settings: RunSettings) -> dict[str, Any]:
+    """The normalisation that a run's first weights brought, unless its transforms have since been given their own."""
+    return {} if _has_own_normalize(settings) else start["facts"]
+
+
 def _has_own_normalize(settings: RunSettings) -> bool:
     """Whether the user chose a normalisation. The one that timm's factories add unasked is not such a choice."""
     return any(
