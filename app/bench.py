@@ -30,7 +30,10 @@ def main(settings: Settings) -> None:
     world_size = launcher.torch_world().size if settings.scale.workers == "auto" else settings.scale.workers
     pipe.split.batcher.rank_batch_size(world_size)  # raises if the batch does not divide among the ranks
 
-    step_range = replace(pipe.step_range(), stop_step=run_length.stop_step(pipe.timeline, settings.train))
+    if (stop_step := run_length.stop_step(pipe.timeline, settings.train)) > pipe.end_of_phase:
+        stop_step = pipe.end_of_phase
+        print(f"Measuring the {stop_step:,} steps before the first planned change.")
+    step_range = replace(pipe.step_range(), stop_step=stop_step)
     with run.locked():
         run.keep_private(settings, pipe.tables.indexes)
         engine = make_engine(pipe.settings, pipe.storage)

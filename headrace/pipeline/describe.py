@@ -26,7 +26,7 @@ from headrace.pipeline import accounts, idle_settings, marked_sample, run_length
 from headrace.pipeline.indexing import as_prepared
 from headrace.pipeline.opened import build_samples
 from headrace.pipeline.orders import estimated_arrangement
-from headrace.pipeline.pipeline import build_pipeline
+from headrace.pipeline.pipeline import Pipeline, build_pipeline
 from headrace.samples import classes as class_lists
 from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, check_splits, kept_apart, tables_of
@@ -69,6 +69,8 @@ def _report(settings: RunSettings) -> Iterator[str]:
                 yield from _run(settings, storage, tables)
             else:
                 yield from _task(settings, storage, tables)
+                if settings.plans:
+                    yield from _plan(_without_snapshot(settings, tables), settings)
         except HeadraceError as error:
             problems = [str(error)]
     for problem in dict.fromkeys(problems):
@@ -114,18 +116,32 @@ def _task(settings: PipelineSettings, storage: Storage, tables: Tables) -> Itera
     yield from transform_costs.lines(samples, Source(tables.indexes[0], storage), fast_path=settings.loader.fast_path)
 
 
-def _run(settings: RunSettings, storage: Storage, tables: Tables) -> Iterator[str]:
-    """Raises what training would, and yields what its steps read. Tokens may be counted, but no snapshot is built."""
+def _without_snapshot(settings: RunSettings, tables: Tables) -> Pipeline:
+    """The pipeline that training would have. Tokens may be counted, but no snapshot is built."""
     settings = settings.model_copy(update={"snapshot": Snapshot.model_validate(defaults()["snapshot"])})
-    pipe = build_pipeline(settings, epochs=settings.train.epochs, tables=replace(tables, indexed_tables=[]))
+    return build_pipeline(settings, epochs=settings.train.epochs, tables=replace(tables, indexed_tables=[]))
+
+
+def _plan(pipe: Pipeline, settings: RunSettings) -> Iterator[str]:
+    total = run_length.total_steps(pipe.timeline, settings.train)
+    for phase in pipe.timeline.phases:
+        when = f"in epoch {phase.first_epoch:,}" if phase.first_step < total else f"after the run's {total:,} steps"
+        yield from (f"From step {phase.first_step:,}, {when}: {change}" for change in phase.changes)
+
+
+def _run(settings: RunSettings, storage: Storage, tables: Tables) -> Iterator[str]:
+    """Raises what training would, and yields what its steps read."""
+    pipe = _without_snapshot(settings, tables)
     split, batcher, width = pipe.split, pipe.split.batcher, pipe.split.order.sequence_length
     length = f" sequences of {width:,} tokens" if width else ""
     yield f"Epoch: {batcher.steps_per_epoch:,} steps of {batcher.batch_size:,}{length}"
     if packing := accounts.of_packing(split):
         yield accounts.packing_line(packing)
+    yield from _plan(pipe, settings)
     if settings.train.max_tokens:
         total = run_length.total_steps(pipe.timeline, settings.train)
-        tokens, epochs = pipe.timeline.tokens_before(total), total / batcher.steps_per_epoch
+        tokens, last = pipe.timeline.tokens_before(total), pipe.epoch_of(total)
+        epochs = last + (total - pipe.first_step_of(last)) / pipe.steps_in(last)
         yield f"Run: {total:,} steps, {tokens:,} tokens, {epochs:,.3g} epochs"
     if split.sources:
         for step, shares in split.order.source_shares().items():

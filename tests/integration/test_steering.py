@@ -269,3 +269,15 @@ def test_the_manuals_example_mends_a_run(capsys):
 @pytest.mark.usefixtures("cluster")
 def test_the_manuals_example_mends_a_run_on_ray(capsys):
     follow_the_manual(capsys)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("engine", [pytest.param("ray", marks=pytest.mark.xdist_group("ray")), "local"])
+def test_two_ranks_follow_a_plan_as_one_does(typed, engine, request):
+    if engine == "ray":
+        request.getfixturevalue("cluster")
+    typed += ["task=clm", "loader.batch_size={0: 2, 3: 4}", "text.max_length={0: 8, 6: 16}", "train.epochs=1"]
+    typed += ["model.args.dropout=0", "logging.tensorboard=false"]
+    settings = load_settings([*typed, f"engine={engine}", "scale.workers=2", "run.dir=two"])
+    assert train(settings, RunDir(settings), lambda event: None)["phases"] == train_here("one", *typed)["phases"]
+    np.testing.assert_allclose(logged("two"), logged("one"), rtol=1e-4)

@@ -49,3 +49,10 @@ def test_the_picture_holds_the_pixels_of_its_step(table, capsys):
     described(capsys, f"data.path={table}", "image_size=96", "loader.batch_size=8", "describe.step=21")
     sheet = np.asarray(Image.open("batch-21.png"))
     np.testing.assert_array_equal(sheet[:96, 100:196], photos(table, "image_size=96").batch(21)["image"][1])
+
+
+def test_it_lists_planned_changes_and_the_rows_of_a_step_without_images(table, capsys):
+    typed = [f"data.path={table}", "task=raw", "data.keep=[id]", "shuffle.enabled=false", "train.epochs=2"]
+    text = described(capsys, *typed, "loader.batch_size={0: 4, 7: 8, 99: 2}", "describe.step=7")
+    assert "From step 7, in epoch 0: loader.batch_size" in text and "From step 99, after the run's 34 steps" in text
+    assert f"  6 of {table}/label=1/0.parquet: 0-5\n  2 of {table}/label=0/0.parquet: 28-29" in text

@@ -39,7 +39,7 @@ _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]
 _TRANSFORM_PACKAGES = ("albumentations.augmentations.", "albumentations.core.composition", "torchvision.transforms.")
 _RECORDED = {"augment", "val_augment", "image_size", "views", *Text.model_fields}  # of a field's attributes
 # The changes to the settings under which a model that is not being trained reads a table.
-EACH_ROW_ONCE = {
+EACH_ROW_ONCE: dict[str, Any] = {
     **dict.fromkeys(("data.refresh", "loader.drop_last", "shuffle.enabled", "sampling.balance"), False),
     **{"shuffle.lanes": 1, "sampling.weight": None, "batch_mix": BatchMix(), "train.ema_decay": None},
     "plans": {},
