@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from headrace.config.image_size import resized
 from headrace.config.numbers import NOT_A_NUMBER, took_boolean_for_number
-from headrace.config.pipeline_settings import TRANSFORM_LISTS, Data, PipelineSettings
+from headrace.config.pipeline_settings import TRANSFORM_LISTS, Data, setting_adapter
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError
 from headrace.fields.base import CLASSES, Field
@@ -55,16 +55,7 @@ def _as_setting(setting: str, value: Any, key: str) -> Any:
             f"{key} must be a Hugging Face name, a folder or a fast tokenizer of transformers, not an object of class "
             f"{type(value).__name__}."
         )
-    return _validated(_adapter(setting), os.fspath(value) if isinstance(value, os.PathLike) else value, key)
-
-
-@cache
-def _adapter(setting: str) -> TypeAdapter[Any]:
-    kind: Any = PipelineSettings
-    for part in setting.split("."):
-        declared = kind.model_fields[part]
-        kind = declared.annotation
-    return TypeAdapter(Annotated[kind, *declared.metadata] if declared.metadata else kind)
+    return _validated(setting_adapter(setting), os.fspath(value) if isinstance(value, os.PathLike) else value, key)
 
 
 def _validated(adapter: TypeAdapter[Any], value: Any, key: str) -> Any:

@@ -16,6 +16,7 @@ from headrace.lake.listing import Listing
 from headrace.lake.parquet import ParquetFile
 from headrace.lake.source import Source
 from headrace.lake.storage import Storage
+from headrace.urls import url_under
 
 _MOST_COMPARED_ROWS, _MOST_COMPARED_BYTES = 5_000_000, 4 * 2**30  # beyond these, a resume would wait for minutes
 _ROWS_AT_ONCE = 256
@@ -50,8 +51,23 @@ def new_files(index: Index, listing: Listing) -> list[int]:
 
 
 def deleted_row_ids(storage: Storage, index: Index, listing: Listing, gone: Gone) -> np.ndarray:
-    """Return the ascending ids of the gone rows that have no equal, in the index's columns, among the new files."""
-    if not (candidates := new_files(index, listing)):
+    """Return the ascending ids of the gone rows that have no equal, in the index's columns, among the new files.
+
+    If those cannot be compared, it passes over the files that the log shows to have been merely appended.
+    """
+    candidates, appended_since = new_files(index, listing), listing.log.appended_since
+    try:
+        return _without_equal(storage, index, listing, gone, candidates)
+    except CannotTell:
+        if not appended_since or index.table_version is None:
+            raise
+    appended = appended_since(index.table_version)
+    candidates = [number for number in candidates if url_under(listing.root, listing.files[number].path) not in appended]
+    return _without_equal(storage, index, listing, gone, candidates)
+
+
+def _without_equal(storage: Storage, index: Index, listing: Listing, gone: Gone, candidates: list[int]) -> np.ndarray:
+    if not candidates:
         return np.concatenate([index.row_ids(group)[is_gone] for group, is_gone in gone.items()])
     if vacuumed := index.vacuumed.intersection(index.column("file")[list(gone)].tolist()):
         raise CannotTell(f"{index.files[min(vacuumed)].path} is missing, as after a vacuum")

@@ -60,6 +60,18 @@ def test_validation_passes_lie_between_the_epochs(table, engine):
 
 
 @on_both(pytest.mark.slow)
+def test_a_feed_gives_every_rank_its_tickets_across_the_edges_of_phases(table, engine):
+    typed = [engine, "loader.actors=1", "loader.ticket_steps=4", "train.epochs=2", "data.keep=[id]"]
+    state = photos(table, *typed).pins() | {"step": 3}
+    changed = photos(table, *typed, "data.filter=label != 1", "loader.batch_size=12", "image_size={0: 16, 6: 8}")
+    pipe, feed = changed.restored(state, accept_changes=True), changed.feed(2, state=state, accept_changes=True)
+    assert [phase.first_step for phase in pipe.timeline.phases] == [0, 3, 6, pipe.first_step_of(1)]
+    assert_are_steps(drain(feed), pipe, range(3, pipe.first_step_of(2)))
+    assert feed.state_dict() == pipe.pins() | {"step": pipe.first_step_of(2)}
+    assert_same(next(feed.batches(1, start_step=5)), pipe.batch(5, 1, 2))  # as a restarted rank would
+
+
+@on_both(pytest.mark.slow)
 def test_a_state_resumes_at_another_world_size_on_a_table_that_has_grown(table, tmp_path, engine):
     lake, typed = shutil.copytree(table, tmp_path / "lake"), [engine, "loader.actors=1", "train.epochs=2"]
     feed = photos(lake, *typed).feed()

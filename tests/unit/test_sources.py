@@ -173,7 +173,7 @@ def test_refresh_takes_the_newest_rows_at_each_epochs_start_and_a_state_replays_
     for saved, rest in [(middle, epochs[2][1:]), (state | {"step": 2}, epochs[1])]:  # without the rows deleted since
         resumed.load_state_dict(saved)
         ids, before = joined(map(arrays, resumed))["id"].tolist(), [n for n in joined(rest)["id"].tolist() if n >= 4]
-        assert ids == before if saved is middle else sorted(ids) == sorted(before)
+        assert (ids == before[:4]) if saved is middle else (sorted(ids) == sorted(before))  # a fifth row is the tail
 
 
 def test_refresh_refuses_a_new_class_and_ranks_that_cannot_agree(table, tmp_path):

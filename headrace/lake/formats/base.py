@@ -25,6 +25,7 @@ class TableVersion(NamedTuple):
     column_mapping: ColumnMapping | None = None  # if columns may have been renamed
     defaults: Mapping[str, dict[str, pa.Scalar]] = {}  # by file, the value of a column if that file does not store it
     is_only_compacted_since: Callable[[int], bool] | None = None  # whether an earlier version's rows all live on
+    appended_since: Callable[[int], set[str]] | None = None  # the files that are known to have replaced none
 
 
 class UnsupportedFeature(HeadraceError):

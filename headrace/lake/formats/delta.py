@@ -95,6 +95,7 @@ def _replay(storage: Storage, table: str, version: int | None, listed: list[str]
             column_mapping=None if mode == "none" else mapping_of(pa.struct(schema), partial(_stored_as, mode)),
             schema=schema,
             is_only_compacted_since=partial(_is_only_compacted, storage, table, delta.version()),
+            appended_since=partial(_appended, storage, table, delta.version()),
         )
 
 
@@ -190,6 +191,20 @@ def _is_only_compacted(storage: Storage, table: str, newest: int, since: int) ->
     except FileNotFoundError:  # old commits are cleaned up
         return False
     return bool(removals) and not any(removal.get("dataChange", True) for removal in removals)
+
+
+def _appended(storage: Storage, table: str, newest: int, since: int) -> set[str]:
+    """Return the URLs of the files that were added after a version, by commits that removed none."""
+
+    def added(number: int) -> list[dict[str, Any]]:
+        names = [f"{LOG}/{number:020}.json"]
+        try:
+            return [] if _actions(storage, table, names, "remove") else _actions(storage, table, names, "add")
+        except FileNotFoundError:  # old commits are cleaned up
+            return []
+
+    commits = in_parallel(storage.threads, added, range(since + 1, newest + 1))
+    return {f"{table}/{unquote(action['path'])}" for actions in commits for action in actions}
 
 
 def _actions(storage: Storage, table: str, names: Iterable[str], kind: str) -> list[dict[str, Any]]:

@@ -140,6 +140,7 @@ def test_a_file_that_was_deleted_whole_may_be_vacuumed(delta, tmp_path):
     pipe = raw(tmp_path / "t", "[id]", "loader.batch_size=1")
     order = epoch(pipe)["id"].tolist()
     delta.delete("id < 3" if order[0] < 3 else "id >= 3")
+    write_deltalake(delta, rows(8), mode="append")
     vacuum(delta)
     (loader := pipe.loader(workers=1)).load_state_dict(pipe.pins() | {"step": 1})
     assert [int(batch["id"]) for _ in range(2) for batch in loader] == order[3:] * 2
