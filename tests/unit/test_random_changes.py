@@ -159,8 +159,9 @@ QUICK, SEEDS = 4, 24 + int(os.environ.get("HEADRACE_TEST_CHANGES", 0))
 def test_random_changes_at_random_steps(seed, jobs_here):
     run = Run(seed)
     pipe, rng, steps, wanted = run.load(), run.rng, [], []
-    unchanged = run.tokens(samples_of(*map(pipe.batch, range(pipe.steps_per_epoch))))
     for _ in range(4 if seed < QUICK else 10):
+        if not steps:
+            unchanged = run.tokens(samples_of(*map(pipe.batch, range(pipe.steps_per_epoch))))
         still_wanted = set().union(*map(run.wanted, run.weights))
         for step in range(len(steps), len(steps) + rng.choice([0, 1, 1, 2, 3, 9])):
             steps.append(at_any_world_size(pipe := pipe.ready_for(step), step))
