@@ -4,9 +4,8 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from operator import attrgetter
-from typing import Annotated, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 

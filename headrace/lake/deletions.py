@@ -62,7 +62,9 @@ def deleted_row_ids(storage: Storage, index: Index, listing: Listing, gone: Gone
         if not appended_since or index.table_version is None:
             raise
     appended = appended_since(index.table_version)
-    candidates = [number for number in candidates if url_under(listing.root, listing.files[number].path) not in appended]
+    candidates = [
+        number for number in candidates if url_under(listing.root, listing.files[number].path) not in appended
+    ]
     return _without_equal(storage, index, listing, gone, candidates)
 
 
