@@ -1,6 +1,6 @@
 """The engine of `engine=ray`: it places a Ray Data actor pool on the cluster, and gives it tickets or a table job."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ import ray
 from headrace.batching import lane_advice, ticket_size
 from headrace.batching.bad_rows import BadRowLog
 from headrace.batching.cursor import Cursor
-from headrace.batching.engine import Engine, Work
+from headrace.batching.engine import Engine, Feed, Work
 from headrace.batching.split import Split
 from headrace.config.pipeline_settings import Loader, Ray
 from headrace.errors import HeadraceError
@@ -99,11 +99,11 @@ class RayEngine(Engine):
 
     def one_at_a_time(
         self, phases: Sequence[tuple[Split, StepRange]], world_size: int, bad_row_log: BadRowLog
-    ) -> RelayClient:
+    ) -> Callable[[int, int], Feed]:
         _refuse_launched_ranks()
         self.connect([split for split, _ in phases[:1]])
         stored = [(ray.put(split), steps) for split, steps in phases]
-        return RelayClient(nodes.pinned(Relay).remote(self.open_feed, stored, world_size, bad_row_log))
+        return RelayClient(nodes.pinned(Relay).remote(self.open_feed, stored, world_size, bad_row_log)).feed_of
 
     def start_shared_stores(self, splits: Sequence[Split], monitor: Any, *, wait_seconds: float) -> Stores:
         """Starts row stores for several feeds to use, on a connected cluster. They send their logs to `monitor`."""

@@ -40,8 +40,9 @@ def _checked(key: str, given: Any) -> dict[int, Any]:
 def with_plans(settings: SomeSettings, plans: Plans) -> SomeSettings:
     """The settings of step 0, with these plans. Each size in the transforms follows `image_size`, if it is that."""
     plans = {key: plan for key, plan in plans.items() if len(set(plan.values())) > 1}
-    for key in TRANSFORM_LISTS if (sizes := plans.get("image_size")) else ():
-        if isinstance(transforms := getattr(settings, key), tuple):
+    sizes = plans.get("image_size", {})
+    for key in TRANSFORM_LISTS:
+        if sizes and isinstance(transforms := getattr(settings, key), tuple):
             plans[key] = {step: tuple(resized(transforms, sizes[0], size)) for step, size in sizes.items()}
             plans[key][0] = transforms
     return settings.model_copy(update={"plans": plans})

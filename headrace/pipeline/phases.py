@@ -26,9 +26,8 @@ def following(opened: Opened, phase: Phase, before: PipelineSettings, now: Pipel
     """The phase that takes over at a step from one with the settings `before`. Its own sizes are yet to be found."""
     epochs, steps = divmod(step - phase.first_step, phase.epoch_steps)
     share_left = 1 if epochs else phase.share_left
-    samples_before, tokens_before = phase.totals_before(step)
-    totals = {"samples_before": samples_before, "tokens_before": tokens_before}
-    begun = Phase(phase.rows, step, phase.first_epoch + epochs, recipe=phase.recipe, **totals)
+    (samples, tokens), epoch = phase.totals_before(step), phase.first_epoch + epochs
+    begun = Phase(phase.rows, step, epoch, recipe=phase.recipe, samples_before=samples, tokens_before=tokens)
     each = opened.orders(before)
     if not (before.data.sources or steps or share_left < 1):
         return begun
@@ -105,5 +104,5 @@ def _measured(opened: Opened, settings: PipelineSettings, phase: Phase) -> Phase
     check_steps(batcher)
     if now.batch_mix.is_on:
         batch_mix.check_batch_size(batcher.batch_size)
-    sizes = {"batch_size": batcher.batch_size, "sample_tokens": batcher.order.sequence_length}
-    return replace(phase, epoch_steps=batcher.steps_per_epoch, **sizes)
+    tokens = batcher.order.sequence_length
+    return replace(phase, epoch_steps=batcher.steps_per_epoch, batch_size=batcher.batch_size, sample_tokens=tokens)

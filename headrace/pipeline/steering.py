@@ -54,7 +54,7 @@ class Resume:
         """How the settings differ from those before the step, in words, by entry. Raises unless that is allowed."""
         timeline = self.saved.without_changes_from(self.step)
         before = timeline.recipe_of(phase := timeline.phase_at(self.step))
-        now = self.recipe(settings, task_recipe, before, compared=True) | self.also
+        now = self.recipe(settings, task_recipe, before, compared=True) | dict(self.also)
         if not (changes := resume.differences(before, now, phase.rows, settings)):
             return changes
         recorded = self.saved.phase_at(self.step)  # which has them already, if they were accepted at this very step
@@ -77,7 +77,7 @@ class Resume:
         compared: bool = False,
     ) -> dict[str, Any]:
         now = whole_recipe(settings, task_recipe, before if compared else None)
-        code = {} if compared and self.is_legacy else self.code
+        code = {} if compared and self.is_legacy else dict(self.code)
         return now | code | past_settings.entries_of_dropped(settings, before)
 
 

@@ -123,8 +123,8 @@ class Timeline:
             steps = batcher.steps_per_epoch if own is phase else own.epoch_steps
             if following and not steps:
                 steps = (following.first_step - own.first_step) // (following.first_epoch - own.first_epoch)
-            before = {"samples_before": own.first_step * size, "tokens_before": own.first_step * size * tokens}
-            phases.append(replace(own, epoch_steps=steps, batch_size=size, sample_tokens=tokens, **before))
+            own = replace(own, samples_before=own.first_step * size, tokens_before=own.first_step * size * tokens)
+            phases.append(replace(own, epoch_steps=steps, batch_size=size, sample_tokens=tokens))
         return replace(self, phases=tuple(phases))
 
     def up_to(self, step: int) -> Self:

@@ -45,7 +45,7 @@ class RelayClient(NamedTuple):
 
     actor: Any
 
-    def __call__(self, number: int, rank: int) -> RayFeed:
+    def feed_of(self, number: int, rank: int) -> RayFeed:
         try:
             return ray.get(self.actor.feed_of.remote(number, rank))
         except HeadraceError as error:

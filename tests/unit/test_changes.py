@@ -52,6 +52,7 @@ def test_a_planned_change_is_an_accepted_one(table):
         assert pipe.timeline.phase_at(5).changes == ("loader.batch_size was 4, and is now 12",)
 
 
+@pytest.mark.slow
 def test_a_loader_and_a_feed_cross_the_phases_of_a_plan(table):
     pipe = load(table, "loader.batch_size={0: 4, 5: 12, 8: 20, 13: 8}", "loader.drop_last=true", "train.epochs=3")
     loader, sizes = pipe.loader(workers=1, rank=1, world_size=2), []
@@ -67,6 +68,7 @@ def test_a_loader_and_a_feed_cross_the_phases_of_a_plan(table):
         load(table, "loader.batch_size={0: 6, 5: 20}").loader(rank=0, world_size=3)
 
 
+@pytest.mark.slow
 def test_a_filter_keeps_the_ids_of_the_other_rows_and_can_be_taken_back_by_going_back(table):
     plain = load(table)
     narrow = load(table, "data.filter=shard != 0").restored(state_at(plain, 3), accept_changes=True)
@@ -81,6 +83,7 @@ def test_a_filter_keeps_the_ids_of_the_other_rows_and_can_be_taken_back_by_going
     assert ids(load(table).restored(state_at(narrow, 3)), range(50)) == ids(plain, range(50))
 
 
+@pytest.mark.slow
 def test_a_filter_narrows_the_validation_rows_that_it_chose_too(table):
     state = state_at(plain := load(table, "data.val_fraction=0.3"), 3)
     fresh = load(table, "data.val_fraction=0.3", "data.filter=shard > 4")
@@ -104,6 +107,7 @@ def test_a_filter_narrows_the_validation_rows_that_it_chose_too(table):
         (["data.path=null", "data.sources.a.path=t"], True, "cannot change data.sources"),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_offers_what_can_be_accepted_and_names_what_cannot(table, changes, accepts, message, monkeypatch):
     monkeypatch.chdir(table.parent)
     with pytest.raises(HeadraceError, match=message):
@@ -119,11 +123,13 @@ def test_a_refusal_offers_what_can_be_accepted_and_names_what_cannot(table, chan
         ("text.max_length={0: 4, 5: 8}", "plan of text.max_length cannot act"),
     ],
 )
+@pytest.mark.slow
 def test_a_plan_is_checked_at_the_start(table, plan, message):
     with pytest.raises(HeadraceError, match=message):
         load(table, plan)
 
 
+@pytest.mark.slow
 def test_a_saved_config_keeps_its_plans(tmp_path):
     settings = load_settings(["image_size={0: 16, 7: [24, 32]}"], values={"loader": {"batch_size": {0: 2, 9: 4}}})
     (tmp_path / "config.yaml").write_text(text := settings.at(20).as_yaml())
@@ -131,6 +137,7 @@ def test_a_saved_config_keeps_its_plans(tmp_path):
     assert load_settings(config_dir=tmp_path).at(20).augment == settings.at(20).augment != settings.augment
 
 
+@pytest.mark.slow
 def test_images_grow_by_plan_and_past_steps_keep_their_transforms(pictures):
     planned, large = photos(pictures, "loader.batch_size=4", "image_size={0: 8, 2: 12}"), "image_size=12"
     assert_same(planned.batch(3), photos(pictures, "loader.batch_size=4", large).batch(3))
@@ -141,6 +148,7 @@ def test_images_grow_by_plan_and_past_steps_keep_their_transforms(pictures):
         assert_same(later.batch(step), planned.batch(step))
 
 
+@pytest.mark.slow
 def test_past_steps_take_a_scripts_objects_from_the_present_ones_or_are_refused(pictures):
     def darker(image):
         return image // 2
@@ -159,6 +167,7 @@ def test_past_steps_take_a_scripts_objects_from_the_present_ones_or_are_refused(
     assert_same(with_size(5, darker).restored(state, accept_changes=True).batch(1), first.batch(1))
 
 
+@pytest.mark.slow
 def test_one_snapshot_serves_a_plan_but_is_not_enlarged_unasked(pictures, jobs_here):
     def stored(size):
         return photos(pictures, "engine=local", "loader.batch_size=4", "snapshot.enabled=true", f"image_size={size}")
@@ -176,6 +185,7 @@ def packed(path, task, *overrides):
     return headrace.load(f"data.path={path}", f"task={task}", *text, *overrides)
 
 
+@pytest.mark.slow
 def test_a_longer_context_joins_what_is_left_of_a_document_and_takes_examples_that_were_too_long(tmp_path, jobs_here):
     texts = [list(range(1 + 200 * n, 1 + 200 * n + (200 if n < 20 else 6))) for n in range(40)]
     columns = {"text": texts, "prompt": [ids[:1] for ids in texts], "response": [ids[1:] for ids in texts]}
@@ -187,7 +197,7 @@ def test_a_longer_context_joins_what_is_left_of_a_document_and_takes_examples_th
     assert Counter(tokens[tokens > 0].tolist()) == Counter(token for ids in texts for token in ids)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_hundred_changes_cost_a_step_nothing_and_the_state_little(tmp_path, jobs_here, monkeypatch):
     texts = [[1 + n] * (5 + n % 50) for n in range(2000)]
     path = write(tmp_path / "t.parquet", {"text": texts, "id": range(2000)}, 100)

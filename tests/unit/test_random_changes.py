@@ -152,14 +152,15 @@ def check_cache_advice(pipe, step):
             assert order.next_use(group, epoch, position) < (epoch, (number + 1) * size)
 
 
-QUICK, SEEDS = 4, 24 + int(os.environ.get("HEADRACE_TEST_CHANGES", 0))
+QUICK, SLOW, SEEDS = 1, 5, 32 + int(os.environ.get("HEADRACE_TEST_CHANGES", 0))
+MARKS = [()] * QUICK + [pytest.mark.slow] * (SLOW - QUICK) + [pytest.mark.release] * (SEEDS - SLOW)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=() if n < QUICK else pytest.mark.slow) for n in range(SEEDS)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=marks) for seed, marks in enumerate(MARKS)])
 def test_random_changes_at_random_steps(seed, jobs_here):
     run = Run(seed)
     pipe, rng, steps, wanted = run.load(), run.rng, [], []
-    for _ in range(4 if seed < QUICK else 10):
+    for _ in range(4 if seed < SLOW else 10):
         if not steps:
             unchanged = run.tokens(samples_of(*map(pipe.batch, range(pipe.steps_per_epoch))))
         still_wanted = set().union(*map(run.wanted, run.weights))

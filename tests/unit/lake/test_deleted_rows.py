@@ -120,6 +120,7 @@ def vacuum(delta):
     delta.vacuum(retention_hours=0, dry_run=False, enforce_retention_duration=False)
 
 
+@pytest.mark.slow
 def test_a_loader_goes_on_without_them_and_earlier_steps_keep_them(delta, tmp_path):
     pipe = raw(tmp_path / "t", "[id]", "loader.batch_size=1")
     first, *_, last = order = epoch(pipe)["id"].tolist()
@@ -136,6 +137,7 @@ def test_a_loader_goes_on_without_them_and_earlier_steps_keep_them(delta, tmp_pa
     ]
 
 
+@pytest.mark.slow
 def test_a_file_that_was_deleted_whole_may_be_vacuumed(delta, tmp_path):
     pipe = raw(tmp_path / "t", "[id]", "loader.batch_size=1")
     order = epoch(pipe)["id"].tolist()
@@ -156,6 +158,7 @@ def test_a_file_that_was_deleted_whole_may_be_vacuumed(delta, tmp_path):
         (lambda table: table.delete("id < 3"), ["sampling.weight=id"], "order depends on their weights"),
     ],
 )
+@pytest.mark.slow
 def test_any_other_vacuum_stops_a_resume(delta, tmp_path, change, settings, message):
     pipe = raw(tmp_path / "t", "[id]", "loader.batch_size=1", *settings)
     change(delta)
