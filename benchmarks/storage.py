@@ -12,10 +12,9 @@ import psutil
 import pyarrow.parquet as pq
 
 from benchmarks.commands import bench, family_bytes, parser_with_inputs
-from benchmarks.s3 import upload
+from benchmarks.s3 import serve, upload
 from benchmarks.tables import photos_in, prepare, write_table
 from benchmarks.workloads import WORKLOADS, default_case
-from tests.support.s3 import serve
 
 PHOTOS = WORKLOADS["photos"]
 NO_DISK = "cache.disk_bytes=0"
@@ -58,12 +57,11 @@ def pruning(s3, table):
 
 def latency(s3, table, rounds):
     url, rates = upload(s3, table), {"disk": [], "S3 + 30 ms": []}
+    far = f"storage.options.endpoint_url={s3.far_url}"
     for _ in range(rounds):
         for name, path in zip(rates, (table, url), strict=True):
-            s3.reset()
-            s3.delay_seconds = 0.03
             with tempfile.TemporaryDirectory() as folder:
-                settings = [*photo_settings(path), *s3.overrides, f"cache.dir={folder}", "train.epochs=1"]
+                settings = [*photo_settings(path), *s3.overrides, far, f"cache.dir={folder}", "train.epochs=1"]
                 rates[name].append(round(bench(*settings)["samples_per_second"]))
     local, remote = map(statistics.median, rates.values())
     print(f"first photo epoch, samples/s: {rates}: {remote / local:.2f}× local speed", flush=True)

@@ -17,7 +17,7 @@ from werkzeug.serving import make_ssl_devcert
 from headrace import forks
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
-from headrace.lake.s3 import blocks, fetchers, ranges, transfer
+from headrace.lake.s3 import buffers, fetchers, ranges, transfer
 from headrace.lake.storage import Storage
 from tests.support.processes import alive, wait_until
 from tests.support.s3 import KEY, SECRET, Proxy
@@ -105,7 +105,7 @@ def test_memory_is_used_again_but_never_while_a_range_is_in_it(s3, url):
 
 
 def test_many_ranges_that_are_held_at_once_take_few_open_files(s3, url, monkeypatch):
-    monkeypatch.setattr(blocks, "_MOST_BLOCKS", 4)
+    monkeypatch.setattr(buffers, "_MOST_BUFFERS", 4)
     monkeypatch.setattr(fetchers, "_shared", fetchers._Shared())
     storage, size = storage_of(s3), fetchers.LARGE_BYTES
     storage.read_range(url, 0, size)

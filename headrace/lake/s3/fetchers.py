@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from headrace.background import in_background
 from headrace.handles import not_inherited
 from headrace.lake.s3 import transfer
-from headrace.lake.s3.blocks import Blocks
+from headrace.lake.s3.buffers import Buffers
 from headrace.lake.s3.transfer import Answer, Connections, Request
 
 LARGE_BYTES = 2**18
@@ -41,22 +41,22 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class _Fetchers:
-    """As many fetchers, blocks of memory and connections as have been needed at once."""
+    """As many fetchers, buffers of memory and connections as have been needed at once."""
 
     def __init__(self) -> None:
         self.connections = Connections()
         self._idle: list[socket.socket] = []  # each leads to a fetcher
-        self._blocks = Blocks()
+        self._buffers = Buffers()
         self._forker: socket.socket | None = None  # leads to the process that forks the fetchers
         self._lock = threading.Lock()
 
     def fetch_elsewhere(self, request: Request, start: int, size: int) -> tuple[Answer, memoryview]:
-        block = self._blocks.take(size)
+        buffer = self._buffers.take(size)
         with self._lock:
             fetcher = self._idle.pop() if self._idle else self._new_fetcher()
         try:
             message = pickle.dumps((tuple(request), start, size))
-            socket.send_fds(fetcher, [message], [block.file.fileno()], socket.MSG_NOSIGNAL)
+            socket.send_fds(fetcher, [message], [buffer.file.fileno()], socket.MSG_NOSIGNAL)
             if not (message := fetcher.recv(transfer.MESSAGE_BYTES)):
                 raise ConnectionError("the process that was fetching it has died")
         except BaseException:
@@ -64,7 +64,7 @@ class _Fetchers:
             self._drop_idle()  # they may all have died, and each would use up a retry
             raise
         self._idle.append(fetcher)
-        content = self._blocks.content(block, size)
+        content = self._buffers.content(buffer, size)
         if isinstance(reply := pickle.loads(message), str):
             raise ConnectionError(reply)
         return Answer(*reply), content
@@ -87,9 +87,9 @@ class _Fetchers:
                 self._idle.pop().close()
 
     def let_go(self) -> None:
-        """Close the idle connections and unmap the free blocks. It takes no lock, so a forked child may call it."""
+        """Close the idle connections and unmap the free buffers. It takes no lock, so a forked child may call it."""
         self.connections.close()
-        self._blocks.let_go()
+        self._buffers.let_go()
 
     def close(self) -> None:
         self.let_go()

@@ -118,7 +118,7 @@ def _be_fetcher(client: socket.socket) -> NoReturn:
         while True:
             message, (file,), _, _ = socket.recv_fds(client, MESSAGE_BYTES, 1)  # raises once the client has gone
             request, start, size = pickle.loads(message)
-            with mmap.mmap(file, size, mmap.MAP_SHARED | mmap.MAP_POPULATE) as block, memoryview(block) as into:
+            with mmap.mmap(file, size, mmap.MAP_SHARED | mmap.MAP_POPULATE) as buffer, memoryview(buffer) as into:
                 os.close(file)
                 try:
                     reply: object = tuple(connections.get(Request(*request), start, into))

@@ -12,24 +12,24 @@ import pyarrow as pa
 from headrace.handles import memory_file, not_inherited
 
 _SHARE_OF_OPEN_FILES = 1 / 8
-_MOST_BLOCKS = 512
+_MOST_BUFFERS = 512
 
 
-class Block(NamedTuple):
+class Buffer(NamedTuple):
     file: FileIO
     memory: pa.Buffer
 
 
-class Blocks:
-    """Each block is an open file, so only so many are lent, and only so many kept free. Any thread may use it."""
+class Buffers:
+    """Each buffer is an open file, so only so many are lent, and only so many kept free. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._most = min(_MOST_BLOCKS, int(_SHARE_OF_OPEN_FILES * resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
-        self._free: list[Block] = []  # finalisers add to it, on any thread and with no lock
+        self._most = min(_MOST_BUFFERS, int(_SHARE_OF_OPEN_FILES * resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
+        self._free: list[Buffer] = []  # finalisers add to it, on any thread and with no lock
         self._lent: set[int] = set()
         self._lock = threading.Lock()
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int) -> Buffer:
         capacity = 1 << (size - 1).bit_length()  # a page that is never touched takes no memory
         with self._lock:
             for place in reversed(range(len(self._free))):
@@ -40,19 +40,19 @@ class Blocks:
         file = not_inherited(memory_file("range"))
         file.truncate(capacity)
         with pa.memory_map(f"/proc/self/fd/{file.fileno()}") as mapped:
-            return Block(file, mapped.read_buffer())
+            return Buffer(file, mapped.read_buffer())
 
-    def content(self, block: Block, size: int) -> memoryview:
-        """The first bytes of a block that was taken. It is free again once nothing refers to them."""
-        content = np.frombuffer(block.memory, np.uint8, size)
-        self._lent.add(id(block))
-        weakref.finalize(content, self._give_back, block)
+    def content(self, buffer: Buffer, size: int) -> memoryview:
+        """The first bytes of a buffer that was taken. It is free again once nothing refers to them."""
+        content = np.frombuffer(buffer.memory, np.uint8, size)
+        self._lent.add(id(buffer))
+        weakref.finalize(content, self._give_back, buffer)
         return (content.copy() if len(self._lent) > self._most else content).data
 
-    def _give_back(self, block: Block) -> None:
-        self._lent.discard(id(block))
-        self._free.append(block)
+    def _give_back(self, buffer: Buffer) -> None:
+        self._lent.discard(id(buffer))
+        self._free.append(buffer)
 
     def let_go(self) -> None:
-        """Unmap the free blocks. It takes no lock, so a forked child may call it."""
+        """Unmap the free buffers. It takes no lock, so a forked child may call it."""
         self._free.clear()
