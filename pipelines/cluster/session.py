@@ -46,7 +46,9 @@ _NO_TELEMETRY = {
 
 def _worker_variables() -> dict[str, str]:
     """Returns the environment variables that every worker needs, on a private cluster or on the user's."""
-    return {"NO_ALBUMENTATIONS_UPDATE": "1"} | application.environment_for_workers()
+    # A row store reads a window at a time. By default, Arrow would give its memory back to Linux in each pause.
+    reuse = {"MIMALLOC_PURGE_DELAY": os.environ.get("MIMALLOC_PURGE_DELAY", "10000")}
+    return {"NO_ALBUMENTATIONS_UPDATE": "1"} | reuse | application.environment_for_workers()
 
 
 @contextmanager
