@@ -13,13 +13,13 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 from PIL import Image
 
+from headrace.cells.confinement import Confinement
 from headrace.config.command_settings import Pack
 from headrace.convert.publishing import draft_of
 from headrace.convert.reading import open_rows
 from headrace.convert.rows import Chunk, Rows, batched, upright_size
 from headrace.convert.spool import Partition, deal
 from headrace.errors import HeadraceError, human_bytes, suggest
-from headrace.images.confinement import Confinement
 from headrace.lake.privacy import keep_private
 from headrace.lake.schema import type_name
 from headrace.lake.storage import Storage

@@ -10,17 +10,18 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
+from headrace.cells.paths import FileVersions
 from headrace.config.pipeline_settings import Snapshot
 from headrace.config.shipped import defaults
 from headrace.config.targets import as_plain, code_digests
 from headrace.errors import HeadraceError
-from headrace.fields.base import Field, derived, found, setting
+from headrace.fields.base import derived, found, setting
+from headrace.fields.files import FileField
 from headrace.images import device_decode, static
 from headrace.images.annotations import Annotations
 from headrace.images.augment import Augmenter
-from headrace.images.cells import CellReader
+from headrace.images.cells import CellReader, image_files
 from headrace.images.codecs.depth import BitDepth
-from headrace.images.confinement import Confinement, listed_folders
 from headrace.images.deep_tables import uses_16_bits
 from headrace.images.evaluation import Transforms, like_training
 from headrace.images.fast_path import fast_ops
@@ -29,7 +30,6 @@ from headrace.images.libraries import origin
 from headrace.images.live import as_targets, expanded
 from headrace.images.normalize import Normalize, split_off_normalize
 from headrace.images.ops import Resize
-from headrace.images.paths import FileVersions, ImageFiles
 from headrace.imports import application
 from headrace.kernel import jpeg, library
 from headrace.lake.index import Index
@@ -52,7 +52,7 @@ _NOT_DECODED = "transforms images, which {task} does not decode. Leave it out, o
 
 
 @dataclass(frozen=True)
-class Image(Field):
+class Image(FileField):
     """Decodes and transforms an image, to uint8 N×H×W×3. `augment` and `val_augment` list transforms or their targets.
 
     Without `val_augment`, validation resizes and crops the centre. With `keeps_edges`, it crops only if training does.
@@ -66,20 +66,14 @@ class Image(Field):
     fast_path: bool = setting("loader.fast_path")
     decode: str = setting("loader.decode")
     shape: tuple[int, int, int] | None = setting("data.image_shape")
-    root: str | None = setting("data.image_root")
     bits: int = setting("data.image_bits")
-    # These two decide which rows are bad. Unless bad rows are replaced, that only decides whether a run stops.
-    max_pixels: int = setting("data.max_pixels", matters_if="max_bad_rows")
-    confine_paths: bool = setting("data.confine_paths", matters_if="max_bad_rows")
+    max_pixels: int = setting("data.max_pixels", matters_if="max_bad_rows")  # as `confine_paths` does
     snapshot_size: int | None = setting("snapshot.size", matters_if="has_snapshot")
     snapshot_steps: Transforms = setting("snapshot.steps", matters_if="has_snapshot", refusal=_NOT_DECODED)
     snapshot_format: str = setting("snapshot.format", matters_if="has_snapshot")
     snapshot_quality: int = setting("snapshot.quality", matters_if="has_snapshot")
     has_snapshot: bool = setting("snapshot.enabled", is_shared=True)
-    max_bad_rows: int = setting("data.max_bad_rows", is_shared=True)
     timeout_seconds: float = setting("loader.timeout_seconds", is_shared=True)
-    path: Any = setting("data.path", is_shared=True)
-    val_path: Any = setting("data.val_path", is_shared=True)
 
     cells: CellReader = found()
     knows_bits: bool = found(False)  # whether `bits` is known to suit the table
@@ -94,10 +88,6 @@ class Image(Field):
 
     usual_names = ("image",)
     may_crop: ClassVar[bool] = True  # whether validation may, without `val_augment`
-
-    @derived
-    def labels_are_classes(self) -> bool:
-        return self.name != "label"
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
         return self.open_with(table, training, None)
@@ -141,10 +131,7 @@ class Image(Field):
                 f"data.columns.{role}={column} holds {type_name(kind)}, a list for each row, but a field takes one "
                 "image a row. Name the column in data.keep, and decode its images in `map`."
             )
-        path, root = (self.is_validation and self.val_path) or self.path, self.root or table.index.root
-        folders = listed_folders(path, table.index) if isinstance(path, tuple) and not self.root else []
-        confinement = Confinement(folders or [root]) if self.confine_paths else None
-        files = ImageFiles(table.storage, root, confinement, self.max_pixels, f"{self.data_prefix}image_root")
+        files = self.named_files(table, image_files(self.max_pixels))
         return CellReader(table.index.schema.field(column), files, role, shape)
 
     def with_transforms(self, table: SplitTable, key: str, transforms: Transforms, read: Reader | None = None) -> Self:

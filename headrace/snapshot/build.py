@@ -10,11 +10,11 @@ from typing import Any
 
 from headrace import migrate
 from headrace.batching.bad_rows import BadRowLog
+from headrace.cells.paths import FileVersions
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import recipe_entries
 from headrace.engine import make_engine
 from headrace.errors import Damaged, HeadraceError
-from headrace.images.paths import FileVersions
 from headrace.lake import folder_lock
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table

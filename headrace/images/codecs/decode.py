@@ -12,6 +12,7 @@ import cv2
 import numpy as np
 from PIL import UnidentifiedImageError
 
+from headrace.cells.paths import NamedFile
 from headrace.errors import BadRow
 from headrace.images.codecs import arrays, jpeg, pillow, png, png_crops, webp
 from headrace.images.codecs.depth import BitDepth
@@ -62,10 +63,6 @@ def cut(pixels: np.ndarray, box: Box) -> np.ndarray:
 def refuse_marked(cell: memoryview) -> None:
     if cell[: len(BAD_ROW_MARK)] == BAD_ROW_MARK:
         raise BadRow(f"in the snapshot's source, {bytes(cell[len(BAD_ROW_MARK) :][:400]).decode(errors='replace')}")
-
-
-class NamedFile(bytes):
-    """The content of a file that a cell names. That could be any file, so no message may quote from it."""
 
 
 def may_have_16_bits(cell: Cell) -> bool:

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
+from headrace.cells.confinement import Confinement
 from headrace.errors import BadRow, HeadraceError
 from headrace.images.codecs.decode import StoredImage
-from headrace.images.confinement import Confinement
 from headrace.images.resize import resized_window
 from headrace.kernel import jpeg, library
 from tests.support.tables import encode, photos, pixels, write

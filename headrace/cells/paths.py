@@ -1,27 +1,40 @@
-"""Fetches the image files that a table's cells name. A table may come from anyone, so a cell may name anything."""
+"""Fetches the files that a table's cells name. A table may come from anyone, so a cell may name anything."""
 
 import math
+import mmap
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from headrace.cells.confinement import Confinement
 from headrace.errors import BadRow
-from headrace.images.codecs.decode import Cell, NamedFile
-from headrace.images.codecs.pillow import may_be_image
-from headrace.images.confinement import Confinement
 from headrace.lake.storage import OBJECT_STORES, Stat, Storage
 from headrace.urls import redact_url, scheme
 
 _MOST_LOCAL_BYTES, _MOST_KEY_BYTES = 4095, 1024  # of a path, on Linux and on S3
 _HEAD_BYTES = 16
 _LARGE_BYTES = 16 * 2**20  # a larger file is read only after its first bytes have passed
-_MOST_PIXEL_BYTES = 8  # uncompressed 16-bit RGBA
+_MAPPED_BYTES = 2**20  # a smaller file is read sooner than it is mapped
 _LISTED_FILES = 16  # a folder on an object store is listed, in place of a request for each file, if this many are in it
+
+
+class NamedFile(bytes):
+    """The content of a file that a cell names. That could be any file, so no message may quote from it."""
+
+
+class FileKind(NamedTuple):
+    """What a field expects of the files that its cells name."""
+
+    noun: str  # such as "image", for messages
+    may_start: Callable[[bytes], bool]  # whether such a file may start with these 16 bytes
+    most_bytes: int
+    limit: str  # `most_bytes` in words
+    is_read_in_part: bool = False  # whether its decoder skips most of a large file, which is then mapped from disk
 
 
 class FileVersions(NamedTuple):
@@ -31,27 +44,27 @@ class FileVersions(NamedTuple):
     changed_at: float  # when the last of them did; infinite if that is not known
 
 
-class ImageFiles:
-    """Reads files on the storage of the image root, which the setting `root_key` gives, or else the table's folder."""
+class NamedFiles:
+    """Reads files on the storage of `root`, which the setting `root_key` gives, or else the table's folder."""
 
-    def __init__(self, storage: Storage, root: str, limit: Confinement | None, max_pixels: int, root_key: str) -> None:
+    def __init__(self, storage: Storage, root: str, limit: Confinement | None, kind: FileKind, root_key: str) -> None:
         self.storage, self._root, self._root_key = storage, root, root_key
-        self._confinement, self._max_pixels, self._is_local = limit, max_pixels, scheme(root) == "file"
+        self._confinement, self.kind, self._is_local = limit, kind, scheme(root) == "file"
 
     def _url(self, path: str) -> str:
         url = path.removeprefix("file://").removeprefix("file:")
         return url if "://" in url or url.startswith("/") else f"{self._root}/{posixpath.normpath(url)}"
 
-    def fetch(self, path: str) -> Cell:
+    def fetch(self, path: str) -> memoryview | BadRow:
         url = self._url(path)
         try:
             self._check_place(url)
-            return memoryview(NamedFile(self._read(url)))
+            return memoryview(self._read(url))
         except FileNotFoundError:
             problem = "does not exist (relative paths start at data.image_root)"
         except BadRow as error:
             problem = str(error)
-        return BadRow(f"its image {redact_url(url)[:300]} {problem}")
+        return BadRow(f"its {self.kind.noun} {redact_url(url)[:300]} {problem}")
 
     def versions(self, paths: Iterable[str]) -> FileVersions | None:
         """Looks up every file that these cells name, without reading it. Returns None if there are no cells."""
@@ -96,20 +109,28 @@ class ImageFiles:
                 "files themselves, at which relative paths then start"
             )
 
-    def _read(self, url: str) -> bytes | memoryview:
-        storage, stat = self.storage, self.storage.stat(url)
+    def _read(self, url: str) -> NamedFile | mmap.mmap:
+        storage, stat, kind = self.storage, self.storage.stat(url), self.kind
         if not stat or not stat.size:
             raise BadRow("is not a file with content")
-        if stat.size > _MOST_PIXEL_BYTES * self._max_pixels + _LARGE_BYTES:
-            raise BadRow(f"is larger than any image within data.max_pixels={self._max_pixels}")
+        if stat.size > kind.most_bytes:
+            raise BadRow(f"is larger than {kind.limit}")
         cache_key = None if self._is_local or not stat.version else f"{redact_url(url)} {stat}"
         if cache_key and (cached := storage.cache.get(cache_key)):
-            return cached
-        content = storage.read(url, 0, _HEAD_BYTES if stat.size > _LARGE_BYTES else stat.size)
-        if not may_be_image(content[:_HEAD_BYTES]):
-            raise BadRow("is not an image")
+            return NamedFile(cached)
+        is_mapped = self._is_local and kind.is_read_in_part and stat.size > _MAPPED_BYTES
+        content = storage.read(url, 0, _HEAD_BYTES if is_mapped or stat.size > _LARGE_BYTES else stat.size)
+        if not kind.may_start(content[:_HEAD_BYTES]):
+            raise BadRow(f"is not {'an' if kind.noun[0] in 'aeiou' else 'a'} {kind.noun}")
+        if is_mapped:
+            return storage.call(url, _mapped)
         if stat.size > _LARGE_BYTES:
             content = storage.read(url, 0, stat.size)
         if cache_key and len(content) == stat.size:
             storage.cache.put(cache_key, content)
-        return content
+        return NamedFile(content)
+
+
+def _mapped(fs: Any, path: str) -> mmap.mmap:
+    with fs.open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
