@@ -17,7 +17,7 @@ from headrace.samples.rows import Rows
 _MAY_DIFFER = ("label_mean", "label_std")  # facts that only scale the model, for which the first source's will do
 _OF_THE_FIRST = (
     "columns", "roles", "fields", "padding", "counters", "narrow", "vocabulary", "declares_inputs", "is_bucketed",
-    "ragged", "functions", "packs_rows", "keeps_rows_whole", "collate", "facts", "normalizations",
+    "ragged", "joined", "functions", "packs_rows", "keeps_rows_whole", "collate", "facts", "normalizations",
 )  # fmt: skip
 
 

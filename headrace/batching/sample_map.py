@@ -84,7 +84,8 @@ class SampleMap:
             return {}
         one = {name: array[place : place + 1] for name, array in arrays.items()}
         one = widened(self.task.collate(one | {"valid": np.ones(1, bool)}), self.task.narrow)
-        return {name: array[0] for name, array in one.items() if name != "valid"}
+        joined, left_out = self.task.joined, {"valid", *(f"{name}_offsets" for name in self.task.joined)}
+        return {name: array if name in joined else array[0] for name, array in one.items() if name not in left_out}
 
     def _first_mapped(self, sample: Sample, seed: int) -> Sample:
         """Runs the function again if a generator was not seeded: one that it keeps, or of a library that it imports."""
@@ -159,6 +160,9 @@ class SampleMap:
         batch, padding, has_padded = dict[str, Any](), self.task.padding, False
         for name in keys_of(samples, "the dict"):
             values = [sample[name] for sample in samples]
+            if name in self.task.joined and all(isinstance(own, np.ndarray) and own.ndim for own in values):
+                batch |= {name: np.concatenate(values), f"{name}_offsets": np.cumsum([0, *map(len, values)])}
+                continue
             if name in self.task.ragged and _differ_in_length(values):
                 shape = np.max([own.shape for own in values], axis=0).tolist()
                 values, has_padded = [grown(own, shape, name, padding) for own in values], True
@@ -181,8 +185,8 @@ class SampleMap:
 
 
 def are_pixels(value: Any) -> bool:
-    """Whether an entry of a batch holds images as a field makes them."""
-    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 4 and value.shape[3] == 3
+    """Whether an entry of a batch holds images, or clips of them, as a field makes them."""
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (4, 5) and value.shape[-1] == 3
 
 
 def _differ_in_length(values: list[Any]) -> bool:

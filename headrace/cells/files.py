@@ -61,7 +61,11 @@ class FileCells:
         is_searched = sizes < _SEARCHED_ROW_BYTES * index.column("rows")
         is_searched |= not embeds_bytes(self._type) or sizes.sum() < _SEARCHED_BYTES
         groups = (Rows.of(reader.read(group)) for group in np.flatnonzero(is_searched).tolist())
-        return self._files.versions(cell for rows in groups for cell in self._found(rows) if isinstance(cell, str))
+        return self._files.versions(path for rows in groups for path in self.paths(rows))
+
+    def paths(self, rows: Rows) -> list[str]:
+        """The paths that would be fetched for these rows."""
+        return [cell for cell in self._found(rows) if isinstance(cell, str)]
 
     def _found(self, rows: Rows) -> list[Any]:
         """What each cell holds, or else its path, or else None."""

@@ -9,6 +9,9 @@ from headrace.errors import HeadraceError
 # The pip extra that installs each package.
 _EXTRAS = {
     "transformers": "text",
+    "soundfile": "audio",
+    "soxr": "audio",
+    "av": "video",
     "pyiceberg": "iceberg",
     "pycocotools": "detect",
     "wandb": "wandb",

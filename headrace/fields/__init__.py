@@ -1,5 +1,6 @@
 """Fields: typed, frozen values that each turn one column into arrays. A built-in task is some of these."""
 
+from headrace.fields.audio import Audio
 from headrace.fields.base import Field
 from headrace.fields.boxes import ImageWithBoxes
 from headrace.fields.documents import Documents
@@ -11,9 +12,10 @@ from headrace.fields.masked_text import MaskedText
 from headrace.fields.numbers import Numbers
 from headrace.fields.samples import FieldSamples as FieldSamples
 from headrace.fields.text import Text
+from headrace.fields.video import Video
 from headrace.fields.views import Views
 
 __all__ = [
-    "Documents", "Examples", "Field", "Flags", "Image", "ImageWithBoxes", "ImageWithMask", "Label", "MaskedText",
-    "Numbers", "Text", "Views",
+    "Audio", "Documents", "Examples", "Field", "Flags", "Image", "ImageWithBoxes", "ImageWithMask", "Label",
+    "MaskedText", "Numbers", "Text", "Video", "Views",
 ]  # fmt: skip

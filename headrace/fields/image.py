@@ -14,10 +14,10 @@ from headrace.cells.paths import FileVersions
 from headrace.config.pipeline_settings import Snapshot
 from headrace.config.shipped import defaults
 from headrace.config.targets import as_plain, code_digests
-from headrace.errors import HeadraceError
+from headrace.errors import BadRow, HeadraceError
 from headrace.fields.base import derived, found, setting
 from headrace.fields.files import FileField
-from headrace.images import device_decode, static
+from headrace.images import device_decode, lists, static
 from headrace.images.annotations import Annotations
 from headrace.images.augment import Augmenter
 from headrace.images.cells import CellReader, image_files
@@ -33,9 +33,9 @@ from headrace.images.ops import Resize
 from headrace.imports import application
 from headrace.kernel import jpeg, library
 from headrace.lake.index import Index
-from headrace.lake.schema import is_list, type_name
+from headrace.lake.schema import type_name
 from headrace.order.draws import Keys, derive
-from headrace.samples.base import Cost, Made, Normalization, RowFailure, SplitTable
+from headrace.samples.base import Batch, Cost, Made, Normalization, RowFailure, SplitTable
 from headrace.samples.child import ChildDied, ChildTimedOut, result_in_child
 from headrace.samples.rows import Rows
 from headrace.urls import redact_url
@@ -46,7 +46,6 @@ Reader = Callable[[Rows], tuple[Annotations, Any]]  # the second is for the task
 
 _PYTHON_SECONDS = 100e-6  # the most that the fast path spends on one image with the GIL held
 _PROBED_ROWS = 8
-_FILES = (pa.large_binary(), pa.large_string())  # an image's bytes, or its path
 _HINTED_BYTES = 2**15  # in a smaller JPEG, there is too little to skip for entry points to be worth their memory
 _NOT_DECODED = "transforms images, which {task} does not decode. Leave it out, or use batch_steps."
 
@@ -56,6 +55,7 @@ class Image(FileField):
     """Decodes and transforms an image, to uint8 N×H×W×3. `augment` and `val_augment` list transforms or their targets.
 
     Without `val_augment`, validation resizes and crops the centre. With `keeps_edges`, it crops only if training does.
+    On a column of lists, it gives all of a batch's images end to end, and `NAME_offsets`.
     """
 
     augment: Any = setting("augment", refusal=_NOT_DECODED)
@@ -76,6 +76,7 @@ class Image(FileField):
     timeout_seconds: float = setting("loader.timeout_seconds", is_shared=True)
 
     cells: CellReader = found()
+    has_lists: bool = found(False)  # whether each row has a list of images
     knows_bits: bool = found(False)  # whether `bits` is known to suit the table
     stored_bytes: float = found(0)  # of a row
     snapshot_source: Index | None = found()  # the rows of which a snapshot is to be made
@@ -87,10 +88,13 @@ class Image(FileField):
     validation_transforms: Transforms = found(())
 
     usual_names = ("image",)
+    sample_noun: ClassVar[str] = "An image"  # for reports
     may_crop: ClassVar[bool] = True  # whether validation may, without `val_augment`
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
-        return self.open_with(table, training, None)
+        may_have_lists = self.is_added or self.name != "image"  # a task's model takes one image
+        has_lists = may_have_lists and lists.holds_lists(table.type_of(self.column))
+        return replace(self, has_lists=has_lists).open_with(table, training, None)
 
     def open_with(self, table: SplitTable, training: Self | None, annotations: Reader | None) -> Self:
         """As `open`. `annotations` reads from rows whatever is to follow the images, such as boxes or masks."""
@@ -109,30 +113,40 @@ class Image(FileField):
                 f"loader.decode=device decodes one image of a row, which is named `image`, and not fields.{self.name}. "
                 "Rename that, with column=, or set loader.decode=actors."
             )
+        if self.decode == "device" and self.has_lists:
+            raise HeadraceError("loader.decode=device decodes one image of a row. Set loader.decode=actors.")
         shape = None if table.source else self.shape  # a snapshot's images record their own
         cells = self.cell_reader(table, self.column, self.name, shape)
         knows_bits = "bits" not in self.auto or bool(table.source)  # a snapshot's source has been checked
         training_does = bool(training and training.knows_bits)
         return replace(
-            self,
-            augment=tuple(as_targets(self.augment, "augment")),
-            val_augment=None if self.val_augment is None else tuple(as_targets(self.val_augment, "val_augment")),
-            snapshot_steps=tuple(as_targets(self.snapshot_steps, "snapshot.steps")),
+            self.with_targets(),
             cells=cells,
             knows_bits=knows_bits or uses_16_bits(table, cells, self.max_pixels, training_does=training_does),
             stored_bytes=table.index.column("bytes").sum() / table.index.num_rows,
             snapshot_source=table.index if self.has_snapshot and not table.source else None,
         )
 
+    def with_targets(self) -> Self:
+        """A copy whose lists of transforms hold targets, in place of any objects."""
+        return replace(
+            self,
+            augment=tuple(as_targets(self.augment, "augment")),
+            val_augment=None if self.val_augment is None else tuple(as_targets(self.val_augment, "val_augment")),
+            snapshot_steps=tuple(as_targets(self.snapshot_steps, "snapshot.steps")),
+        )
+
     def cell_reader(self, table: SplitTable, column: str, role: str, shape: tuple[int, ...] | None) -> CellReader:
         kind = table.type_of(column)
-        if is_list(kind) and (kind.value_type in _FILES or pa.types.is_struct(kind.value_type)):
+        if lists.holds_lists(kind) and not self.has_lists:
             raise HeadraceError(
-                f"data.columns.{role}={column} holds {type_name(kind)}, a list for each row, but a field takes one "
-                "image a row. Name the column in data.keep, and decode its images in `map`."
+                f"data.columns.{role}={column} holds {type_name(kind)}, a list for each row, but the task takes one "
+                f"image a row. For all of them, give fields.Image(column={column!r}) in `fields`."
             )
         files = self.named_files(table, image_files(self.max_pixels))
-        return CellReader(table.index.schema.field(column), files, role, shape)
+        return (lists.ListReader if self.has_lists else CellReader)(
+            table.index.schema.field(column), files, role, shape
+        )
 
     def with_transforms(self, table: SplitTable, key: str, transforms: Transforms, read: Reader | None = None) -> Self:
         """The second step: builds the transforms of the setting `key`, and finds the size that they give."""
@@ -200,13 +214,13 @@ class Image(FileField):
         """Finds the output size by transforming the first good row. That also checks the transforms before a launch."""
 
         def size_or_reason(rows: Rows) -> tuple[int, int] | str:
-            ((_, image),) = augmenter.each(
-                self.cells(rows), derive("probe", np.arange(1)), read(rows)[0] if read else None
-            )
+            image = self.first_image(rows, augmenter, read)
             return (image.shape[0], image.shape[1]) if isinstance(image, np.ndarray) else str(image)
 
-        reason, seconds = "", math.ceil(self.timeout_seconds)
+        reason, tried, seconds = "", 0, math.ceil(self.timeout_seconds)
         for first, rows in table.read_in_order(1):
+            if self.has_lists and not len(rows.column(self.column).flatten()):
+                continue
             try:
                 probe = partial(size_or_reason, rows)
                 outcome = result_in_child(probe, seconds) if augmenter.per_image_transforms else probe()
@@ -220,13 +234,29 @@ class Image(FileField):
                 reason = reason or f"when it is transformed, {error}"
             except RowFailure as error:
                 raise error.located(table.index, np.array([first])) from None
-            if first >= max(_PROBED_ROWS, self.max_bad_rows):
+            if (tried := tried + 1) > max(_PROBED_ROWS, self.max_bad_rows):
                 break
+        if not tried:  # no row has an image, so any size will do
+            return (self.image_size,) * 2 if isinstance(self.image_size, int) else self.image_size
         file, row = table.index.locate(0)
         raise HeadraceError(
             f"Bad row {row} of {file}: {reason}. The rows after it are bad too, more than "
             f"data.max_bad_rows={self.max_bad_rows}. Check data.columns.{self.name}."
         )
+
+    def first_image(self, rows: Rows, augmenter: Augmenter, read: Reader | None) -> np.ndarray | BadRow:
+        """What the transforms make of a single row's image."""
+        cells = self.cells(rows)[:1] if self.has_lists else self.cells(rows)
+        ((_, image),) = augmenter.each(cells, derive("probe", np.arange(1)), read(rows)[0] if read else None)
+        return image
+
+    @derived
+    def padding(self) -> dict[str, Any]:
+        return {self.name: None if self.has_lists else 0}
+
+    @derived
+    def joined(self) -> tuple[str, ...]:
+        return (self.name,) if self.has_lists else ()
 
     @property
     def augmenter(self) -> Augmenter:
@@ -259,6 +289,7 @@ class Image(FileField):
     @derived
     def hint_bytes(self) -> int:
         is_worth_hints = self.stored_bytes > _HINTED_BYTES and self.cells.embeds_files and self.fast_path
+        is_worth_hints &= not self.has_lists  # a row has room for one image's
         # Only training crops at random, and a raw snapshot holds no JPEGs.
         keeps_hints = is_worth_hints and not self.is_validation and not self._is_raw and library.find()
         return jpeg.ENTRY_POINT_BYTES if keeps_hints else 0
@@ -267,8 +298,25 @@ class Image(FileField):
         """The `annotations` are moved to match. With `loader.decode=device`, the arrays are what the device needs."""
         if self.decode == "device":
             return Made(*device_decode.describe(self.augmenter, self.cells(rows), keys, annotations))
+        if self.has_lists:
+            own = lists.Lists.of(rows, self.column)
+            with own.failures_by_row():
+                images, bad = self.augmenter.batch(self.cells(rows), own.keys(keys), self.size)
+            return Made({self.name: own.by_row(images)}, own.bad_rows(bad))
         images, bad = self.augmenter.batch(self.cells(rows), keys, self.size, annotations)
         return Made({self.name: images}, bad)
+
+    def collate(self, batch: Batch) -> Batch:
+        if not self.has_lists or f"{self.name}_offsets" in batch:
+            return batch
+        images, offsets = lists.joined(batch[self.name], self.size)
+        return batch | {self.name: images, f"{self.name}_offsets": offsets}
+
+    def pictured(self, batch: Batch) -> np.ndarray:
+        """A picture of each row of a batch, N×H×W×3."""
+        return (
+            lists.side_by_side(batch[self.name], batch[f"{self.name}_offsets"]) if self.has_lists else batch[self.name]
+        )
 
     def recipe(self) -> dict[str, Any]:
         return super().recipe() | {"image_size": list(self.size)}
@@ -286,6 +334,11 @@ class Image(FileField):
         return static.convert(self.cells(rows), self._snapshot, self.max_pixels, BitDepth(self.bits))
 
     def static(self, rows: Rows) -> Made:
+        if self.has_lists:
+            own = lists.Lists.of(rows, self.column)
+            with own.failures_by_row():
+                images, _, bad = self.shrunk(rows)
+            return Made({self.column: pa.LargeListArray.from_arrays(own.offsets, images)}, own.bad_rows(bad))
         images, _, bad = self.shrunk(rows)
         return Made({self.column: images}, bad)
 
@@ -307,7 +360,7 @@ class Image(FileField):
         versions = self.snapshot_source and cells.file_versions(self.snapshot_source)
         return {name: versions} if versions else {}
 
-    def static_bytes(self) -> float:
+    def static_bytes(self) -> float | None:
         raw_bytes = 4 * self.snapshot_size**2 if self.snapshot_size else 10 * self.stored_bytes
         return raw_bytes if self.snapshot_format == "raw" else raw_bytes / 10
 

@@ -106,6 +106,9 @@ class FieldSamples(Samples):
         self.narrow += tuple(name for field in fields for name in field.narrow if name not in self.narrow)
         self.counters += tuple(name for field in fields for name in field.counters if name not in self.counters)
         self.ragged += tuple(name for field in fields for name in field.ragged)
+        self.joined += tuple(name for field in fields for name in field.joined)
+        if context.settings.batch_mix.is_on and (several := [own.name for own in fields if own.joined]):
+            raise HeadraceError(f"batch_mix mixes one image of a row, but {several[0]} has a list. Leave it out.")
         seconds = max(_LEAST_SECONDS, sum(field.cost.seconds for field in fields))
         self.cost = Cost(seconds, sum(field.cost.bytes for field in fields))
         self.gil_share = max((field.gil_share for field in fields), default=_LEAST_GIL_SHARE)

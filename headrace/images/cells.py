@@ -80,6 +80,9 @@ class CellReader(FileCells):
 
     def __call__(self, rows: Rows) -> Sequence[Cell]:
         """Returns each row's encoded bytes or pixels, or a BadRow."""
+        return self._cells(rows)
+
+    def _cells(self, rows: Rows) -> Sequence[Cell]:
         if not (self.embeds_files and library.find()):
             return self._list(rows)
         chunks, is_struct = rows.chunks(self.column), pa.types.is_struct(self._type)

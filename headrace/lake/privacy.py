@@ -54,13 +54,14 @@ def files_behind(storage: Storage, index: Index, path_columns: Iterable[str], ro
 def _sampled_paths(storage: Storage, index: Index) -> Iterator[str]:
     """Yield paths from all over an index's one column, if that holds text or Hugging Face's image structs."""
     kind, rows = index.schema[0].type, index.column("rows")
+    kind = kind.value_type if (has_lists := pa.types.is_large_list(kind)) else kind
     is_struct = pa.types.is_struct(kind) and ("path", pa.large_string()) in [(f.name, f.type) for f in kind]
     if kind != pa.large_string() and (not is_struct or index.column("bytes").sum() > _MOST_ROW_BYTES * index.num_rows):
         return
     reader, groups = Source(index, storage), range(0, len(rows), len(rows) // _SAMPLED_GROUPS + 1)
     step = int(rows[list(groups)].sum()) // _SAMPLED_PATHS + 1
     for table in reader.read_some(dict.fromkeys(groups, slice(None, None, step))):
-        for cell in filter(None, table[0].to_pylist()):
+        for cell in filter(None, (pa.compute.list_flatten(table[0]) if has_lists else table[0]).to_pylist()):
             if path := (not cell.get("bytes") and cell["path"]) if is_struct else cell:
                 yield path
 

@@ -16,7 +16,8 @@ from headrace.samples import buffers
 class Normalizer:
     """Turns uint8 N×H×W×3 images into normalised N×3×H×W floats, given a `mean` and `std` on the scale 0..1.
 
-    The memory order stays the same, so the result is channels-last.
+    The memory order stays the same, so the result is channels-last. `contiguous` and `on_cpu` also take clips,
+    N×T×H×W×3, and give N×T×3×H×W.
     """
 
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
@@ -28,6 +29,8 @@ class Normalizer:
 
     def contiguous(self, images: torch.Tensor) -> torch.Tensor:
         """The same values in Torch's default memory order, as torchvision gives them and as `view` needs."""
+        if images.ndim == 5:
+            return self.contiguous(images.flatten(0, 1)).unflatten(0, images.shape[:2])
         if images.is_cpu and images.dtype == torch.uint8 and images.shape[3] == 3:
             return torch.from_numpy(self.on_cpu(images.numpy()))
         scale, shift = (row.view(3, 1, 1) for row in _coefficients(self._mean, self._std, 1, images.device))
@@ -35,6 +38,8 @@ class Normalizer:
 
     def on_cpu(self, images: np.ndarray) -> np.ndarray:
         """As `contiguous`, for an array. It frees the GIL, and starts none of Torch's threads."""
+        if images.ndim == 5:
+            return self.on_cpu(images.reshape(-1, *images.shape[2:])).reshape(*images.shape[:2], 3, *images.shape[2:4])
         scale, shift = _scale_and_shift(self._mean, self._std)
         out = buffers.empty((len(images), 3, *images.shape[1:3]), np.float32)
         if library.find():

@@ -2,6 +2,7 @@
 
 from PIL import Image
 
+from headrace.batching.sample_map import are_pixels
 from headrace.fields import Image as ImageField
 from headrace.fields import Label as LabelField
 from headrace.fields import Numbers
@@ -24,7 +25,9 @@ def _as_of_a_task(pipe: Pipeline, batch: Batch) -> tuple[Batch, list[Label]]:
     """The first image field's arrays and the first label under the names that they have in a task, and the classes."""
     fields = pipe.split.samples.fields
     image = fields.get("image") or next((own for own in fields.values() if isinstance(own, ImageField)), None)
-    if not image or not any(field.is_added for field in fields.values()):
+    if image and are_pixels(batch.get(image.name)) and not pipe.split.keeps_values:
+        batch = batch | {image.name: image.pictured(batch)}
+    if not image or (image.name == "image" and not any(field.is_added for field in fields.values())):
         return batch, pipe.classes
     usual = {image.own(name): name for name in ("mask", "boxes", "box_labels")} | {image.name: "image"}
     usual |= {name: name.removeprefix(image.own("")) for name in image.padding if name not in usual}

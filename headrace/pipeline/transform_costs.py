@@ -29,7 +29,8 @@ def lines(samples: Samples, source: Source, *, fast_path: bool) -> Iterator[str]
     except RowFailure as error:
         raise error.located(source.index) from None
     total = time.perf_counter() - began
-    yield f"An image takes {_each(total, len(rows))} to decode and transform{'' if slow else ', all on the fast path'}"
+    noun = "A row's list of images" if samples.joined else samples.images.sample_noun  # type: ignore[attr-defined]
+    yield f"{noun} takes {_each(total, len(rows))} to decode and transform{'' if slow else ', all on the fast path'}"
     for augmenter, earlier in zip(slow, before, strict=True):
         transforms, cause = augmenter.per_image, _cause(augmenter) if fast_path else "loader.fast_path=false"
         yield f"  Off the fast path in {augmenter.setting}, since {cause}:"

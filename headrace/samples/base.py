@@ -171,6 +171,8 @@ class Maker:
     padding: Mapping[str, Any] = {}
     # Those that are padded to the batch's longest sample.
     ragged: tuple[str, ...] = ()
+    # Those that hold a list for each sample, which `collate` lays end to end. It adds `NAME_offsets` for each.
+    joined: tuple[str, ...] = ()
     # The arrays that hold a count for each sample, which training adds up and reports.
     counters: tuple[str, ...] = ()
     # The arrays that are made in a small integer type, to be cheap to move, and are delivered as int64.
