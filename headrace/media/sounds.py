@@ -5,6 +5,7 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -156,6 +157,18 @@ def _last_safe_seek(vorbis: memoryview) -> int:
     return max(0, struct.unpack_from("<q", tail, before_last + 6)[0] - _MOST_VORBIS_BLOCK)
 
 
+@cache
+def _file_class() -> Any:
+    import soundfile
+
+    class File(soundfile.SoundFile):
+        def seekable(self) -> bool:
+            """It still seeks when asked. But `read` no longer seeks to where it is, which in FLAC is a search."""
+            return False
+
+    return File
+
+
 @contextmanager
 def open_sound(content: memoryview | BadRow) -> Iterator[Sound]:
     """Reads a file's header. Whatever is wrong with the file raises BadRow, now or when its samples are read."""
@@ -171,7 +184,7 @@ def open_sound(content: memoryview | BadRow) -> Iterator[Sound]:
     try:
         with (
             without_c_stderr() if _MP3.match(content[:16]) else nullcontext(),
-            soundfile.SoundFile(MemoryFile(content)) as file,
+            _file_class()(MemoryFile(content)) as file,
         ):
             yield _Encoded(file, content)
     except soundfile.LibsndfileError as error:
