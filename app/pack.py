@@ -1,4 +1,4 @@
-"""Packs image folders, COCO, VOC, YOLO, masks, CSV or JSON Lines into partitioned parquet. It never overwrites.
+"""Packs folders of images, sounds or videos, WebDataset, COCO, VOC, YOLO, CSV or JSON Lines into new parquet.
 
 headrace pack pack.source=pets/ pack.out=lake/pets
 headrace pack pack.source=reviews.csv pack.out=lake/reviews pack.partition_by=[year]

@@ -29,7 +29,10 @@ class Cluster(Section):
 class Pack(Section):
     source: Location | None
     out: Location | None
-    format: Literal["auto", "folder", "coco", "coco_masks", "voc", "voc_masks", "yolo", "masks", "csv", "jsonl"]
+    format: Literal[
+        "auto", "folder", "coco", "coco_masks", "voc", "voc_masks", "yolo", "masks", "csv", "jsonl", "audio", "video",
+        "webdataset",
+    ]  # fmt: skip
     images: Location | None
     masks: Location | None
     partition_by: Names

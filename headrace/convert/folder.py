@@ -76,11 +76,14 @@ class Folder:
         return {path: key for path, key in keys.items() if key not in usual or role_of(path) == usual_folder}
 
     def refuse_unreadable_images(self) -> None:
-        """Raise for a photo in a format that cannot be trained on, unless it is there in another too."""
-        readable = {posixpath.splitext(path)[0] for path in self.images}
-        for path in self.ending_in(*_UNREADABLE_SUFFIXES):
+        self.refuse_unreadable(self.images, _UNREADABLE_SUFFIXES, "JPEG or PNG")
+
+    def refuse_unreadable(self, files: Iterable[str], suffixes: Sequence[str], convert_to: str) -> None:
+        """Raise for a file with one of these suffixes, unless it is also among `files`, in another format."""
+        readable = {posixpath.splitext(path)[0] for path in files}
+        for path in self.ending_in(*suffixes):
             if posixpath.splitext(path)[0] not in readable:
-                way_out = "Convert it to JPEG or PNG, or move it away."
+                way_out = f"Convert it to {convert_to}, or move it away."
                 raise HeadraceError(f"{self.url(path)} is in a format that cannot be read. {way_out}")
 
 

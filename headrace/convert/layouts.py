@@ -27,7 +27,7 @@ def layout_of(folder: Folder) -> str:
     photos = folder.photos()
     layout = _by_names_of_folders(folder, photos) or _by_files_near_images(folder, photos)
     of_coco = next((path for path in folder.ending_in(".json") if path.startswith("annotations/")), None)
-    if layout != "yolo" and (unread := of_coco or (layout == "folder" and _table_about_images(folder))):
+    if layout != "yolo" and (unread := of_coco or (layout == "folder" and table_about_files(folder, folder.images))):
         raise HeadraceError(
             f"pack.source={folder.root} holds {unread}, which would go unread. Give such a file, in COCO's format, CSV "
             f"or JSON Lines, as pack.source, with a table's column of paths as data.columns.image. Or set "
@@ -81,9 +81,9 @@ def _has_class_folders(images: dict[str, str]) -> bool:
     return len({tuple(name for name in key.split("/")[:-1] if not split_kind(name)) for key in images.values()}) > 1
 
 
-def _table_about_images(folder: Folder) -> str | None:
-    """Find a file that may hold the labels of images whose folders give no class."""
-    images, keys = folder.images, set(folder.images.values())
+def table_about_files(folder: Folder, images: dict[str, str]) -> str | None:
+    """Find a file that may hold the labels of images, or of sounds or videos, whose folders give no class."""
+    keys = set(images.values())
     if _has_class_folders(images):  # beside classes, a test split is expected to have none
         images = {path: key for path, key in images.items() if split_kind(dirname(key)) in ("train", "val", "dev")}
     names = {name for name in map(basename, [*images, *images.values()]) if not name.isdigit()}  # any table has numbers

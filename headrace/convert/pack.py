@@ -38,7 +38,8 @@ def pack(config: Pack, storage: Storage, *, image_column: str, confine_paths: bo
     """Convert `pack.source` into a parquet table at `pack.out`, which appears only once it is complete."""
     if not config.source or not config.out:
         raise HeadraceError(
-            "Give pack.source, a folder of images or a .csv, .jsonl or COCO .json, and pack.out, a new folder."
+            "Give pack.source, a folder of images, sounds, videos or .tar shards, or a .csv, .jsonl or COCO .json, "
+            "and pack.out, a new folder."
         )
     with (
         draft_of(storage, config.out) as draft,
@@ -47,6 +48,7 @@ def pack(config: Pack, storage: Storage, *, image_column: str, confine_paths: bo
     ):
         # An empty folder at `out` is replaced by the draft, so its mode counts too.
         keep_private(storage, draft, [config.source, config.out, *source.annotations], is_ours=True)
+        image_column = source.column or image_column
         partitions: defaultdict[str, Partition] = defaultdict(lambda: Partition(scratch))
         for chunk in source.chunks:
             if confine_paths and source.images_folder:
@@ -122,8 +124,9 @@ def _with_images(storage: Storage, source: Rows, partition: Partition, column: s
 
     def rows() -> Iterator[tuple[pa.Table, list[Any], int]]:
         jobs = ((piece, at, *image) for piece, urls in partition.pieces() for at, image in enumerate(urls.items()))
-        while few := [pool.submit(read, *job) for job in itertools.islice(jobs, 4 * storage.threads)]:
-            yield from (future.result() for future in few)
+        sized = ((None, job, source.file_bytes.get(job[-1] or "", 0)) for job in jobs)
+        for _, few in batched(sized, most_rows=4 * storage.threads, most_size=limit):  # that are read at once
+            yield from (future.result() for future in [pool.submit(read, *job) for job in few])
 
     pool = ThreadPoolExecutor(storage.threads)
     try:

@@ -10,7 +10,7 @@ from headrace.convert.chats import ChatColumn
 from headrace.convert.lines import Lines, in_chunks, parse_json
 from headrace.errors import HeadraceError
 
-_UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
+UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
 
 def read_records(lines: Lines) -> Iterator[tuple[pa.Table, list[str]]]:
@@ -35,8 +35,8 @@ def read_records(lines: Lines) -> Iterator[tuple[pa.Table, list[str]]]:
 
     def column(name: str, places: list[str], values: list[Any]) -> pa.Array:
         try:
-            return chats[name].as_json(values) if chats[name].needs_json else _widened(kinds[name], values)
-        except _UNFIT as error:
+            return chats[name].as_json(values) if chats[name].needs_json else widened(kinds[name], values)
+        except UNFIT as error:
             where = _first_misfit(kinds[name], places, values)
             raise HeadraceError(f"In {url}, {name}{where} does not fit a parquet column: {error}") from None
 
@@ -65,7 +65,7 @@ def _refuse_mixed_types(subject: str, places: list[str], values: list[Any], exam
             raise HeadraceError(f"{subject} is {' but '.join(examples.values())}. Give it one type.")
 
 
-def _widened(kind: pa.DataType, values: list[Any]) -> pa.Array:
+def widened(kind: pa.DataType, values: list[Any]) -> pa.Array:
     """Return the values in the narrowest type that also holds those of `kind`."""
     array = pa.array(values)
     schemas = [pa.schema({"value": own}) for own in (kind, array.type)]
@@ -76,7 +76,7 @@ def _widened(kind: pa.DataType, values: list[Any]) -> pa.Array:
 def _first_misfit(kind: pa.DataType, places: list[str], values: list[Any]) -> str:
     for place, value in zip(places, values, strict=True):
         try:
-            kind = _widened(kind, [value]).type
-        except _UNFIT:
+            kind = widened(kind, [value]).type
+        except UNFIT:
             return f" on {place}"
     return ""

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from headrace.config.shipped import defaults
-from headrace.errors import BadRow, HeadraceError
+from headrace.errors import BadRow, HeadraceError, human_bytes
 from headrace.images.codecs.decode import StoredImage
 
 BOXES = pa.large_list(pa.large_list(pa.float64()))
+_MOST_CELL_BYTES = 2**30  # a page of parquet holds under 2 GiB, with whatever came before the cell
 Batch = tuple[list[Any], list[Any]]
 
 
@@ -31,6 +32,8 @@ class Rows(NamedTuple):
     late: Mapping[pa.Field, Callable[[int, bytes], Any]] = {}
     annotations: Iterable[str] = ()  # the URLs of the images' own files of boxes, or of their masks
     images_folder: str | None = None  # where the paths start, if a file names the images
+    column: str | None = None  # that takes the files, if they are sounds or videos in place of images
+    file_bytes: Mapping[str, int] = {}  # the size of each, by URL, where it is known
 
 
 def batched(rows: Iterable[tuple[Any, Any, int]], *, most_rows: int, most_size: int) -> Iterator[Batch]:
@@ -45,6 +48,14 @@ def batched(rows: Iterable[tuple[Any, Any, int]], *, most_rows: int, most_size: 
             places, values, total = [], [], 0
     if values:
         yield places, values
+
+
+def refuse_too_large(subject: str, size: int) -> None:
+    if size > _MOST_CELL_BYTES:
+        raise HeadraceError(
+            f"{subject} has {human_bytes(size)}, but a cell may hold {human_bytes(_MOST_CELL_BYTES)}. Cut it into "
+            "pieces, or write a table of paths."
+        )
 
 
 def upright_size(content: bytes) -> tuple[int, int] | None:
