@@ -1,7 +1,7 @@
 """The data halves of `headrace predict`. They read no label, and mark a bad row instead of leaving it out."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from headrace.images.annotations import Points
 from headrace.order.draws import Keys
 from headrace.samples.base import Context, Made, RowFailure, SplitTable
 from headrace.samples.rows import Rows
+from headrace.tasks import audio, video
 
 _CORNERS = np.array([[0, 0], [1, 1], [1, 0]])  # x and y, as shares of the image
 
@@ -44,8 +45,8 @@ class _Marking(FieldSamples):
 
     is_thread_safe = declares_inputs = marks_bad_rows = True
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, **arguments: Any) -> None:
+        super().__init__(context, **arguments)
         self.padding = {**self.padding, "error": None}
 
     def make(self, rows: Rows, keys: Keys) -> Made:
@@ -71,6 +72,14 @@ class Texts(_Marking):
 
 class ImagesAndTexts(_Marking):
     fields = {"text": Text(), "image": Image()}
+
+
+class Sounds(_Marking):
+    fields = {"audio": audio.Sounds.fields["audio"]}
+
+
+class Clips(_Marking):
+    fields = {"video": video.Clips.fields["video"]}
 
 
 class Documents(_Marking):

@@ -1,23 +1,20 @@
 """Runs the examples of docs/extending.md, and checks that the manual lists every setting."""
 
-import io
 import re
 import runpy
 import shlex
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pytest
-import soundfile
 import yaml
 
 import headrace
 from headrace.config.compose import load_settings
 from headrace.config.mistakes import setting_names
 from tests.support.runs import train_here
-from tests.support.tables import ROOT, assert_same, epoch, joined, photo_table, raw, write
+from tests.support.tables import ROOT, epoch, photo_table, raw, write
 
 PAGE = (ROOT / "docs/extending.md").read_text()
 EXAMPLES = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE, re.DOTALL))
@@ -32,22 +29,6 @@ def test_a_new_task_in_one_file_learns(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(saved("rotation.py")).absolute().parent)
     typed = shlex.split(re.search(r"headrace train (.*)", PAGE)[1])
     assert train_here(tmp_path, *typed)["val_accuracy"] > 0.8
-
-
-def test_the_audio_task_learns_from_wav_and_flac_and_crops_at_random(tmp_path, monkeypatch):
-    def sound(number):
-        times, content = np.arange(12_000 + 200 * number) / 16_000, io.BytesIO()
-        wave = np.sin(2 * np.pi * (500 + 2000 * (number % 3) + 200 * times) * times) / 2
-        soundfile.write(content, np.tile(wave[:, None], 1 + number % 2), 16_000, format=["WAV", "FLAC"][number % 2])
-        return content.getvalue()
-
-    write(Path("sounds/0.parquet"), {"audio": [*map(sound, range(80)), b"junk"], "label": np.arange(81) % 3})
-    monkeypatch.syspath_prepend(Path(saved("sounds.py")).absolute().parent)
-    typed = [*shlex.split(re.findall(r"headrace train (.*)", PAGE)[1]), "loader.batch_size=8", "data.max_bad_rows=1"]
-    assert train_here(tmp_path, *typed, "train.epochs=4", "model.args.width=8")["val_accuracy"] == 1
-    pipe = headrace.load(*typed, "shuffle.enabled=false")
-    assert_same(pipe.batch(6), joined(pipe.batch(6, rank, 2) for rank in range(2)))
-    assert not np.array_equal(pipe.batch(6)["image"], pipe.batch(6 + pipe.steps_per_epoch)["image"])
 
 
 @pytest.mark.usefixtures("cluster")

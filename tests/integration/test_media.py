@@ -1,13 +1,22 @@
 """Runs the examples of docs/media.md."""
 
 import re
+import shlex
 from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
+import headrace
+from headrace.config.compose import load_settings
+from headrace.pipeline.describe import describe
 from tests.support.media import moving, sound, video, wave
-from tests.support.tables import ROOT, encode, pixels, write
+from tests.support.runs import launch_here, train_here
+from tests.support.tables import REAL_FILES, ROOT, encode, needs_real_files, pixels, write
+from tests.unit.test_pack_streaming import pack_in_process, save_all
+from train.workflows.predict import predict
 
 PAGE = (ROOT / "docs/media.md").read_text()
 EXAMPLES = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE, re.DOTALL))
@@ -69,3 +78,67 @@ def test_a_vision_language_model_trains_on_rows_of_none_or_several_images(monkey
     assert (names["batch"]["input_ids"] == before.config.image_token_id).sum(dim=1).tolist() == [2, 3]
     patches = (own.model.vision_model.embeddings.patch_embedding.weight for own in (before, names["model"]))
     assert names["loss"].isfinite() and not torch.equal(*patches)
+
+
+def commands(task):
+    """The arguments of the manual's commands for a task: `pack`, `train` and `predict`."""
+    block = next(own for own in re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL) if f"task={task}" in own)
+    return [shlex.split(line)[2:] for line in block.splitlines()]
+
+
+def packed_trained_and_predicted(task, files, *overrides):
+    packing, training, predicting = commands(task)
+    settings = load_settings(packing)
+    save_all(Path(settings.pack.source), files)
+    pack_in_process(settings.pack.source, settings.pack.out)
+    result = train_here(load_settings(training).run.dir, *training, *overrides)
+    report = "\n".join(describe(load_settings([*training, *overrides])))
+    predict(settings := load_settings([*predicting, "loader.batch_size=7"]), lambda event: None, launch_here)
+    table = pq.read_table(settings.predict.out).to_pydict()
+    hits = [path.startswith(f"{label}/") for path, label in zip(table["path"], table["prediction"], strict=True)]
+    assert "Not ready" not in report and len(hits) == len(files)
+    return result["val_accuracy"], np.mean(hits), report
+
+
+def test_sounds_of_any_length_and_format_are_packed_learned_and_predicted():
+    def tone(number):
+        rate, kind = (8000, 22_050)[number % 2], ("WAV", "FLAC", "OGG")[number // 3 % 3]
+        times = np.arange(rate // 10 + 20 * number) / rate
+        return sound(np.sin(2 * np.pi * (400 + 700 * (number % 3) + number) * times) / 2, rate, kind)
+
+    files = {f"pitch{number % 3}/{number}.wav": tone(number) for number in range(60)}
+    typed = (
+        "loader.batch_size=8",
+        "train.epochs=10",
+        "model.args.width=16",
+        "task.samples.rate=6000",
+        "optimizer.lr=0.01",
+    )
+    assert packed_trained_and_predicted("audio", files, *typed)[:2] == (1, 1)
+    model, _ = headrace.load_model("runs/sounds/model.pt")
+    samples = torch.from_numpy(wave(0, 901).T)
+    padded = model(torch.nn.functional.pad(samples, (0, 777)), torch.tensor([901]))
+    torch.testing.assert_close(padded, model(samples / 8), atol=1e-4, rtol=0)
+
+
+def test_the_direction_of_a_movement_is_learned_from_videos_and_predicted():
+    def clip(number):
+        frames = np.zeros((6, 32, 32, 3), np.uint8)
+        for place, frame in enumerate(frames):
+            frame[:, (left := 2 + 4 * place + number % 5) : left + 4] = 150 + number
+        return video(list(frames[:: 1 if number % 2 else -1]))
+
+    files = {f"{('left', 'right')[number % 2]}/{number}.mp4": clip(number) for number in range(48)}
+    typed = "loader.batch_size=8", "train.epochs=8", "model.args.width=4", "image_size=16", "optimizer.lr=0.003"
+    *accuracies, report = packed_trained_and_predicted(
+        "video", files, *typed, "task.samples.stride=1", "task.samples.frames=5"
+    )
+    assert (accuracies, "A clip takes" in report) == ([1, 1], True)
+
+
+@needs_real_files
+@pytest.mark.release
+def test_the_spoken_digits_are_learned(tmp_path):
+    paths = sorted((REAL_FILES / "audio").glob("*.wav"))
+    files = {f"{path.name[0]}/{path.name}": path.read_bytes() for path in paths}
+    assert packed_trained_and_predicted("audio", files)[0] > 0.8

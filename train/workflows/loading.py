@@ -38,6 +38,7 @@ from train.workflows.objective import objective_of, objective_states
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w+|headrace\.(Letterbox|Cover)")
 _TRANSFORM_PACKAGES = ("albumentations.augmentations.", "albumentations.core.composition", "torchvision.transforms.")
 _RECORDED = {"augment", "val_augment", "image_size", "views", *Text.model_fields}  # of a field's attributes
+_OTHER_ROLES = {role: role for role in ("mask", "audio", "video")}  # which only their tasks' configs name
 # The changes to the settings under which a model that is not being trained reads a table.
 EACH_ROW_ONCE: dict[str, Any] = {
     **dict.fromkeys(("data.refresh", "loader.drop_last", "shuffle.enabled", "sampling.balance"), False),
@@ -60,7 +61,7 @@ def open_for_table(settings: RunSettings, storage: Storage) -> tuple[RunSettings
             "none, set prepare=copy.copy."
         )
     settings = as_trained(settings, saved)
-    given, usual, trained = data.columns, defaults()["data"]["columns"] | {"mask": "mask"}, saved["columns"]
+    given, usual, trained = data.columns, defaults()["data"]["columns"] | _OTHER_ROLES, saved["columns"]
     if settings.fields:  # one that names its column keeps that
         read = task_class(settings).columns_read(trained)
         trained = {role: name for role, name in trained.items() if read.get(role, name) == name}

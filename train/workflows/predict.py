@@ -36,6 +36,7 @@ from train.workflows.published import names_published_model, open_published
 log = logging.getLogger("headrace")
 
 _FEWEST_FILE_ROWS, _MOST_FILE_ROWS, _FILES = 2048, 100_000, 100
+_MEDIA = {"audio": "Sounds", "video": "Clips"}  # the data half that reads each of these roles alone
 
 
 class Predicted(NamedTuple):
@@ -149,14 +150,17 @@ def _reading_inputs(settings: RunSettings, storage: Storage, objective: Objectiv
     reads_text = "text" in roles
     if settings.task.name == "clip":  # its images can be embedded alone
         reads_text = bool(settings.prepare) or not lacking_columns(data, storage, {data.columns["text"]})
-    if reads_text:
+    medium, arguments = next((role for role in _MEDIA if role in roles), ""), {}
+    if medium and "image" not in roles and not reads_text:
+        kind, arguments = _MEDIA[medium], settings.task.samples
+    elif reads_text:
         kind = "ImagesAndTexts" if "image" in roles else "Texts"
     else:
         kind = "FramedImages" if objective.predicts_positions else "Images"
-    is_read = {"image": "image" in roles, "text": reads_text, "text_pair": reads_text}
+    is_read = {"image": "image" in roles, "text": reads_text, "text_pair": reads_text, medium: True}
     columns = defaults()["data"]["columns"] | {role: name for role, name in data.columns.items() if is_read.get(role)}
     changes |= {
-        "task.samples": _inputs(kind),
+        "task.samples": arguments | _inputs(kind),
         "data.columns": columns,
         "text": settings.text if reads_text else type(settings.text).model_validate(defaults()["text"]),
     }
