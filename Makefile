@@ -69,6 +69,7 @@ bench: $(INSTALLED)
 	scripts/offline $(BIN)/python -m benchmarks.recipes --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.functions --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.columns
+	$(if $(SOUNDS)$(VIDEOS),scripts/offline $(BIN)/python -m benchmarks.media --sounds '$(SOUNDS)' --videos '$(VIDEOS)')
 	$(BIN)/hf download --quiet distilbert/distilgpt2 --include '*.json' --include '*.txt'
 	scripts/offline $(BIN)/python -m benchmarks.packing
 	scripts/offline $(BIN)/python -m benchmarks.sources
