@@ -1,10 +1,8 @@
 """The field of an image for each row."""
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -30,13 +28,13 @@ from headrace.images.libraries import origin
 from headrace.images.live import as_targets, expanded
 from headrace.images.normalize import Normalize, split_off_normalize
 from headrace.images.ops import Resize
+from headrace.images.probe import probed_size
 from headrace.imports import application
 from headrace.kernel import jpeg, library
 from headrace.lake.index import Index
 from headrace.lake.schema import type_name
 from headrace.order.draws import Keys, derive
-from headrace.samples.base import Batch, Cost, Made, Normalization, RowFailure, SplitTable
-from headrace.samples.child import ChildDied, ChildTimedOut, result_in_child
+from headrace.samples.base import Batch, Cost, Made, Normalization, SplitTable
 from headrace.samples.rows import Rows
 from headrace.urls import redact_url
 
@@ -45,7 +43,6 @@ log = logging.getLogger("headrace")
 Reader = Callable[[Rows], tuple[Annotations, Any]]  # the second is for the task itself, such as bad rows
 
 _PYTHON_SECONDS = 100e-6  # the most that the fast path spends on one image with the GIL held
-_PROBED_ROWS = 8
 _HINTED_BYTES = 2**15  # in a smaller JPEG, there is too little to skip for entry points to be worth their memory
 _NOT_DECODED = "transforms images, which {task} does not decode. Leave it out, or use batch_steps."
 
@@ -212,37 +209,18 @@ class Image(FileField):
 
     def _probe_size(self, table: SplitTable, augmenter: Augmenter, read: Reader | None) -> tuple[int, int]:
         """Finds the output size by transforming the first good row. That also checks the transforms before a launch."""
-
-        def size_or_reason(rows: Rows) -> tuple[int, int] | str:
-            image = self.first_image(rows, augmenter, read)
-            return (image.shape[0], image.shape[1]) if isinstance(image, np.ndarray) else str(image)
-
-        reason, tried, seconds = "", 0, math.ceil(self.timeout_seconds)
-        for first, rows in table.read_in_order(1):
-            if self.has_lists and not len(rows.column(self.column).flatten()):
-                continue
-            try:
-                probe = partial(size_or_reason, rows)
-                outcome = result_in_child(probe, seconds) if augmenter.per_image_transforms else probe()
-                if not isinstance(outcome, str):
-                    return outcome
-                reason = reason or outcome
-            except ChildTimedOut as error:
-                cause = f"{error}. If that is to be expected, raise loader.timeout_seconds={self.timeout_seconds:g}"
-                raise RowFailure(0, "A transform", cause).located(table.index, np.array([first])) from None
-            except ChildDied as error:
-                reason = reason or f"when it is transformed, {error}"
-            except RowFailure as error:
-                raise error.located(table.index, np.array([first])) from None
-            if (tried := tried + 1) > max(_PROBED_ROWS, self.max_bad_rows):
-                break
-        if not tried:  # no row has an image, so any size will do
-            return (self.image_size,) * 2 if isinstance(self.image_size, int) else self.image_size
-        file, row = table.index.locate(0)
-        raise HeadraceError(
-            f"Bad row {row} of {file}: {reason}. The rows after it are bad too, more than "
-            f"data.max_bad_rows={self.max_bad_rows}. Check data.columns.{self.name}."
+        single_rows = table.read_in_order(1)
+        size = probed_size(
+            lambda rows: self.first_image(rows, augmenter, read),
+            (own for own in single_rows if not self.has_lists or len(own[1].column(self.column).flatten())),
+            table.index,
+            in_child=bool(augmenter.per_image_transforms),
+            timeout_seconds=self.timeout_seconds,
+            max_bad_rows=self.max_bad_rows,
+            role=self.name,
         )
+        # If no row has an image, any size will do.
+        return size or ((self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size)
 
     def first_image(self, rows: Rows, augmenter: Augmenter, read: Reader | None) -> np.ndarray | BadRow:
         """What the transforms make of a single row's image."""

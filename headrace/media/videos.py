@@ -35,7 +35,11 @@ def _format_of(head: bytes | memoryview) -> str | None:
     return next((name for name, start in _FORMATS.items() if start.match(head)), None)
 
 
-VIDEO_FILES = FileKind("video", lambda head: bool(_format_of(head)), 2**32, "4GiB", is_read_in_part=True)
+def _may_be_video(head: bytes) -> bool:
+    return _format_of(head) is not None
+
+
+VIDEO_FILES = FileKind("video", _may_be_video, 2**32, "4GiB", is_read_in_part=True)
 
 
 class Movie:

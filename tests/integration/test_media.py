@@ -2,6 +2,8 @@
 
 import re
 import shlex
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from headrace.config.compose import load_settings
 from headrace.pipeline.describe import describe
 from tests.support.media import moving, sound, video, wave
 from tests.support.runs import launch_here, train_here
-from tests.support.tables import REAL_FILES, ROOT, encode, needs_real_files, pixels, write
+from tests.support.tables import REAL_FILES, ROOT, assert_same, encode, joined, needs_real_files, pixels, write
 from tests.unit.test_pack_streaming import pack_in_process, save_all
 from train.workflows.predict import predict
 
@@ -34,6 +36,26 @@ def test_the_three_fields_feed_one_loader(monkeypatch):
     write(Path("lessons/0.parquet"), {name: cells * 2 for name, cells in columns.items()})
     batch = run_example("lessons.py", monkeypatch, "data.path=lessons", "loader.batch_size=2")["batch"]
     assert [batch[name].shape for name in columns] == [(2, 32_000), (2, 8, 3, 112, 112), (6, 3, 64, 64)]
+
+
+def test_a_loader_resumes_on_the_same_frames_and_samples_at_another_world_size():
+    columns = {
+        "video": [video(moving(number, 12), g=5) for number in range(8)],
+        "audio": [sound(wave(number, 999), kind="FLAC") for number in range(8)],
+    }
+    write(Path("both/0.parquet"), columns)
+    chosen = {"video": headrace.fields.Video(3, 2), "audio": headrace.fields.Audio(8000, 0.02)}
+    pipe = headrace.load("data.path=both", "image_size=16", "loader.batch_size=4", "train.epochs=2", fields=chosen)
+    expected = pipe.batch(1)  # which uses the decoders in the process that then forks
+    with closing(pipe.loader(workers=1, normalize=False)) as loader:
+        list(islice(loader, 1))
+        state = loader.state_dict()
+    halves = []
+    for rank in range(2):
+        with closing(pipe.loader(workers=1, normalize=False, rank=rank, world_size=2)) as loader:
+            loader.load_state_dict(state)
+            halves.append({name: own.numpy() for name, own in next(iter(loader)).items()})
+    assert_same(joined(halves), expected)
 
 
 def tiny_vision_language_model(folder):

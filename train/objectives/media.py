@@ -6,6 +6,7 @@ from torch import nn
 from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
 from train.models.clips import OverFrames
+from train.models.sizes import as_built
 from train.models.sound import SoundCnn
 from train.models.vision import SMALL_CNN, image_model, image_sides, timm_name
 from train.objectives.classify import Classifier
@@ -43,7 +44,8 @@ class ClipClassifier(Classifier):
         super().check_model()
 
     def build_model(self) -> nn.Module:
-        return OverFrames(image_model(self.config, self.facts, 0), self.num_outputs, image_sides(self.facts))
+        backbone = image_model(self.config, self.facts, 0)
+        return OverFrames(backbone, self.num_outputs, image_sides(as_built(self.facts)))
 
     def inputs(self, batch: Tensors) -> tuple[torch.Tensor, ...]:
         clips = batch["video"]

@@ -35,6 +35,7 @@ def test_a_crop_is_that_part_of_the_whole_resampled_sound(kind, subtype, rate, c
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_whole_sounds_are_padded_to_the_longest_however_they_are_stored(tmp_path):
     files = [sound(wave(n, 300 + 100 * n), 8000, kind) for n, kind in enumerate(["WAV", "FLAC", "WAV", "FLAC"])]
     for number, content in enumerate(files):
@@ -113,6 +114,7 @@ def test_random_damage_gives_finite_samples_or_a_bad_row(kind, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_paths_are_confined_and_a_snapshot_still_finds_them(tmp_path, jobs_here):
     (table := tmp_path / "table").mkdir()
     long = sound(wave(0, 600_000))  # which is mapped, not read
@@ -126,6 +128,7 @@ def test_paths_are_confined_and_a_snapshot_still_finds_them(tmp_path, jobs_here)
     np.testing.assert_array_equal(load(*typed, fields=chosen).batch(0)["audio"][0], pipe.batch(0)["audio"][0])
 
 
+@pytest.mark.slow
 def test_map_gets_a_sound_without_padding_and_the_batch_has_it_again(tmp_path):
     files = [sound(wave(number, 50 * number)) for number in (1, 3, 2)]
     measured = lambda sample: sample | {"seen": len(sample["audio"])}  # noqa: E731
@@ -141,6 +144,7 @@ def test_map_gets_a_sound_without_padding_and_the_batch_has_it_again(tmp_path):
         (fields.Audio(), 1.5, "holds .* Name a column of sound files"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_are_named(tmp_path, field, cell, message):
     with pytest.raises(HeadraceError, match=message):
         in_order(tmp_path, {"audio": [cell]}, {"audio": field})

@@ -36,6 +36,7 @@ def test_images_lie_end_to_end_however_they_are_stored(tmp_path):
     assert picture(pipe, batch).width > 3 * 96
 
 
+@pytest.mark.slow
 def test_each_image_has_draws_of_its_own_at_any_world_size(tmp_path):
     pipe = in_order(tmp_path, {"images": [[FILES[0]] * 3] * 2}, {"images": fields.Image([v2.RandomResizedCrop(6)])})
     images = pipe.batch(0)["images"]
@@ -52,6 +53,7 @@ def test_a_bad_image_makes_its_row_bad(tmp_path):
     assert pipe.validation.batch(0)["images_offsets"].tolist() == [0, 1, 1, 3, 3]
 
 
+@pytest.mark.slow
 def test_map_gets_a_rows_own_images_and_the_loader_normalises_them(tmp_path):
     counted = lambda sample: sample | {"count": len(sample["images"])}  # noqa: E731
     pipe = in_order(tmp_path, {"images": LISTS}, WHOLE, "train.epochs=1", map=counted)
@@ -66,12 +68,14 @@ def test_map_gets_a_rows_own_images_and_the_loader_normalises_them(tmp_path):
         assert (first["images_offsets"].tolist(), last["images_offsets"].tolist()) == (OFFSETS[:-1], [0, 0])
 
 
+@pytest.mark.slow
 def test_a_snapshot_stores_the_lists(tmp_path, jobs_here):
     plain = in_order(tmp_path / "table", {"images": LISTS}, WHOLE).batch(0)
     stored = in_order(tmp_path / "table", {"images": LISTS}, WHOLE, "snapshot.enabled=true", "snapshot.format=raw")
     assert_same(stored.batch(0), plain)
 
 
+@pytest.mark.slow
 def test_a_task_whose_model_takes_one_image_refuses_lists(tmp_path):
     with pytest.raises(HeadraceError, match=r"a list for each row.*fields\.Image\(column='image'\)"):
         in_order(tmp_path, {"image": LISTS, "label": [0, 1] * 3}, {}, "task=classify")

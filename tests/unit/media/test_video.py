@@ -85,6 +85,7 @@ def test_clips_are_random_in_training_central_in_validation_and_alike_at_any_wor
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.slow
 def test_transforms_are_drawn_once_for_a_clip(tmp_path, fast_path):
     still = video(moving(0, 1) * 3, qp=0)
     augment = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip(), v2.ColorJitter(0.5, 0.5)]
@@ -96,6 +97,7 @@ def test_transforms_are_drawn_once_for_a_clip(tmp_path, fast_path):
 
 
 @pytest.mark.parametrize(("rotation", "mirrored"), [(90, False), (-90, False), (180, False), (0, True), (90, True)])
+@pytest.mark.slow
 def test_frames_are_turned_as_a_player_shows_them(tmp_path, rotation, mirrored):
     content = video(moving(0, 1), rotation=rotation, mirrored=mirrored)
     upright = np.rot90(whole_video(content)[0], rotation // 90)[:, :: -1 if mirrored else 1]
@@ -136,6 +138,7 @@ def test_bad_videos_are_bad_rows_and_none_leads_to_another_file(tmp_path, capfd)
 
 
 @pytest.mark.parametrize("kind", ["mp4", "matroska"])
+@pytest.mark.slow
 def test_random_damage_gives_frames_or_a_bad_row(tmp_path, kind):
     content, rng = video(moving(0, 8), kind, g=4), np.random.default_rng(0)
     damaged = np.tile(np.frombuffer(content, np.uint8), (40, 1))
@@ -145,6 +148,7 @@ def test_random_damage_gives_frames_or_a_bad_row(tmp_path, kind):
     assert 0 < len(reasons(in_order(tmp_path, {"video": list(map(bytes, damaged))}, chosen))) < 40
 
 
+@pytest.mark.slow
 def test_decoding_starts_no_thread_so_workers_can_be_forked_after_it(tmp_path):
     chosen = {"video": fields.Video(2, augment=[v2.Resize((8, 8)), v2.Normalize([0.5] * 3, [0.25] * 3)])}
     content = video(moving(0, 4, 256, 256))
@@ -167,6 +171,7 @@ def test_decoding_starts_no_thread_so_workers_can_be_forked_after_it(tmp_path):
         (fields.Video(2), "loader.decode=device", "no video"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_are_named(tmp_path, field, setting, message):
     with pytest.raises(HeadraceError, match=message):
         in_order(tmp_path, {"video": [b""]}, {"video": field}, setting)
