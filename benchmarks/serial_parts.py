@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
@@ -68,8 +69,12 @@ def measure(engine, table):
 
 
 def main():
-    args = parser_with_inputs(__doc__).parse_args()
-    table = prepare(WORKLOADS["lake"], args.photos, args.scratch)
+    parser, lake = parser_with_inputs(__doc__), WORKLOADS["lake"]
+    parser.add_argument("--group-rows", type=int, default=lake.group_rows, help="the photos in a row group")
+    args = parser.parse_args()
+    if args.group_rows != lake.group_rows:
+        lake = replace(lake, name=f"lake-{args.group_rows}", group_rows=args.group_rows)
+    table = prepare(lake, args.photos, args.scratch)
     print("| engine | part | whole process, µs a photo | busiest thread | GIL |\n|---|---|---|---|---|")
     with serve() as server:
         for engine in ("local", "ray"):
