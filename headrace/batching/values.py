@@ -37,6 +37,8 @@ def as_array(value: Any) -> Any:
 
 def updated(mapping: Mapping[Any, Any], values: Mapping[Any, Any]) -> Any:
     """A copy of a mapping with these values set. It keeps its class, such as `BatchFeature`, if that is mutable."""
+    if type(mapping) is dict:
+        return {**mapping, **values}
     new = copy.copy(mapping) if isinstance(mapping, MutableMapping) else dict(mapping)
     for name, value in values.items():
         new[name] = value

@@ -20,7 +20,7 @@ from headrace.samples import buffers
 from headrace.samples.rows import blobs
 
 _HEADER = "\0head"
-_LEAST_VIEWED_SHARE = 1 / 3  # of a block's bytes
+_LEAST_VIEWED_SHARE = 1 / 4  # of a block's bytes
 
 
 class _Pickler(TensorsAsArrays, cloudpickle.CloudPickler):
@@ -70,7 +70,8 @@ def pack(ticket: Ticket, steps: Sequence[BuiltBatch] | Exception, spent: dict[st
         if isinstance(name, str) and _share_numeric_dtype(arrays):
             columns[name] = _binary_column(joined(arrays).view(np.uint8))
             layout[name] = (arrays[0].dtype, [array.shape for array in arrays])
-    rest = [BuiltBatch(updated(batch, dict.fromkeys(layout)), bad_rows) for batch, bad_rows in steps]
+    blanks = dict.fromkeys(layout)
+    rest = [(updated(batch, blanks), bad_rows) for batch, bad_rows in steps]  # plain tuples pickle fastest
     header = pickled((ticket, layout, rest, spent), _Pickler)
     return pa.table({_HEADER: _binary_column(header), **columns})
 
@@ -81,10 +82,10 @@ def unpack(block: pa.Table) -> tuple[Ticket, list[BuiltBatch], dict[str, float]]
     The largest numeric entries are read-only views of the object store. The others are copies, since a view keeps the
     whole block there: a loop that collects labels would fill the store with images.
     """
-    ticket, layout, steps, spent = pickle.loads(_column_bytes(block, _HEADER))  # pickled by `pack`, in this job
+    ticket, layout, rest, spent = pickle.loads(_column_bytes(block, _HEADER))  # pickled by `pack`, in this job
     if isinstance(layout, Exception):
         raise layout
-    least_viewed_bytes = _LEAST_VIEWED_SHARE * block.nbytes
+    steps, least_viewed_bytes = list(map(BuiltBatch._make, rest)), _LEAST_VIEWED_SHARE * block.nbytes
     for name, (dtype, shapes) in layout.items():
         flat = np.frombuffer(_column_bytes(block, name), dtype)
         if flat.nbytes < least_viewed_bytes:
@@ -96,5 +97,7 @@ def unpack(block: pa.Table) -> tuple[Ticket, list[BuiltBatch], dict[str, float]]
 
 def _split_into_shapes(flat: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
     """Undoes `joined`, returning views."""
+    if shapes[0] and len(set(shapes)) == 1:
+        return list(flat.reshape(len(shapes), *shapes[0]))
     ends = np.cumsum([math.prod(shape) for shape in shapes])
     return [piece.reshape(shape) for piece, shape in zip(np.split(flat, ends[:-1]), shapes, strict=True)]
