@@ -105,6 +105,7 @@ def chart(cases, path):
             bars = axes.barh(titles, list(map(figure_of, loaders.values())), color=colours)
             axes.bar_label(bars, fmt=lambda n: f" {n:,.{int(n < 10)}f}" if n else "", fontsize=7)
             axes.margins(x=0.15)
+            axes.set_xlim(0, None if any(bars.datavalues) else 1)
             axes.set_title(f"{case}: {label}" if axes is row[0] else label, loc="left", fontsize=10)
             axes.xaxis.set_major_formatter("{x:,.7g}")
             axes.tick_params(labelsize=8)

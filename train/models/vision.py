@@ -123,5 +123,5 @@ def timm_model(name: str, config: Model, facts: Mapping[str, Any], **args: Any) 
         args["img_size"] = size[0] if size[0] == size[1] else tuple(size)
     if defaults and defaults.fixed_input_size and size != image_sides(facts):
         with suppress(TypeError):  # the architecture has no such argument
-            return timm.create_model(name, **dict(args, dynamic_img_size=True) | config.args)
+            return timm.create_model(name, **args | {"dynamic_img_size": True} | config.args)
     return timm.create_model(name, **args | config.args)
