@@ -122,6 +122,7 @@ def timm_model(name: str, config: Model, facts: Mapping[str, Any], **args: Any) 
     if defaults and defaults.fixed_input_size and list(defaults.input_size[1:]) != size:
         args["img_size"] = size[0] if size[0] == size[1] else tuple(size)
     if defaults and defaults.fixed_input_size and size != image_sides(facts):
+        resampling: dict[str, Any] = {"dynamic_img_size": True}
         with suppress(TypeError):  # the architecture has no such argument
-            return timm.create_model(name, **args | {"dynamic_img_size": True} | config.args)
+            return timm.create_model(name, **args | resampling | config.args)
     return timm.create_model(name, **args | config.args)
