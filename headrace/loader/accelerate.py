@@ -47,7 +47,8 @@ class AccelerateHost(ScriptHost):
                             "pipe.loader(pad=True), and gather `valid` too and count by it."
                         )
                     progress.end_of_dataloader = not loader._step_in_epoch
-                    progress.remainder = 0 if loader.drop_last else loader.pipe.num_samples % loader.total_batch_size
+                    samples = loader.pipe.split.order.num_samples  # since the latest change of batch size
+                    progress.remainder = 0 if loader.drop_last else samples % loader.total_batch_size
                     yield batch if self.device is None else send_to_device(batch, self.device)
                     self._check_skipping(loader)
         finally:

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from headrace.errors import HeadraceError
 from headrace.loader.device import Tensors
 from headrace.local.launcher import World
 from headrace.order.evened import LastStep
@@ -34,6 +33,10 @@ class Host:
     def state(self, loader: Any) -> dict[str, Any]:
         """The entries to change in the loader's state."""
         return {}
+
+    def length(self, loader: Any) -> int:
+        """What `len(loader)` gives."""
+        return loader.pipe.steps_in(loader.epoch)
 
 
 @dataclass(kw_only=True)
@@ -74,17 +77,6 @@ def caller(module: str, function: str) -> dict[str, Any] | None:
             return frame.f_locals
         frame = frame.f_back
     return None
-
-
-def refuse_unlike_epochs(pipe: Any, first_epoch: int, framework: str) -> None:
-    """For a framework that asks for a loader's length once."""
-    if pipe.timeline.is_steered and not pipe.timeline.has_like_epochs(first_epoch):
-        phase = next(phase for phase in reversed(pipe.timeline.phases) if phase.changes)
-        raise HeadraceError(
-            f"{framework} fixes the length of an epoch, so it cannot follow the change at step {phase.first_step:,}: "
-            f"{'; '.join(phase.changes)}. Use `headrace train` or a loop of your own, or do without the change. For "
-            "deleted rows, that means pinning data.version."
-        )
 
 
 def sampled_last_step(loader: Any) -> LastStep:

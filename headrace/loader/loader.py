@@ -22,11 +22,16 @@ from headrace.loader.host import Batches, Host
 from headrace.loader.running import Running, explain_exit
 from headrace.loader.stand_in import DataLoaderStandIn
 from headrace.loader.stock_trainer import refuse_stock_trainer
+from headrace.loader.updates import has_unlike_epochs
 from headrace.local import launcher
 from headrace.order.evened import Evened
 
 log = logging.getLogger("headrace")
 Result = TypeVar("Result")
+_WHERE_TO_ACCEPT = (
+    "In Lightning, Fabric or Accelerate, that is pipe.loader(accept_changes=True). In Hugging Face's Trainer, it is "
+    "trainer.train(resume_from_checkpoint, accept_changes=True)."
+)
 
 
 class Loader(DataLoaderStandIn):
@@ -50,12 +55,14 @@ class Loader(DataLoaderStandIn):
         world_size: int | None,
         pad: bool = False,
         as_tuple: Sequence[str] | None = None,
+        accept_changes: bool = False,
     ) -> None:
         if workers != "auto" and (workers := checked_integer("workers", workers)) < 1:
             raise HeadraceError(f'workers={workers!r} must be "auto" or at least 1. pipe.batch(step) uses none.')
         if not isinstance(normalize, bool):
             raise HeadraceError("normalize is True or False. For another mean and std, end `augment` with a Normalize.")
         self.pipe = pipe  # after `load_state_dict`, the pipeline on the files that the state pins
+        self._first_pipe, self._accepts_changes = pipe, accept_changes
         self._device = None if device is None else checked_device(device)
         self._host, self._was_measured = Host(), False
         self._normalize, self._workers, self._pad = normalize, workers, pad
@@ -77,7 +84,7 @@ class Loader(DataLoaderStandIn):
     def __len__(self) -> int:
         """The number of steps in the whole of the present epoch, which is the same for every rank and world size."""
         self._was_measured = True
-        return self.pipe.steps_in(self.epoch)
+        return self._host.length(self)
 
     def __iter__(self) -> Iterator[Any]:
         refuse_stock_trainer(self._world().size)
@@ -183,6 +190,12 @@ class Loader(DataLoaderStandIn):
         self._move_to(self._step)
         start, steps = self._step - self._step_in_epoch, self.pipe.steps_in(self.epoch)
         if not (count >= steps and start == self._restored_step > 0):  # or the state has finished the epoch meant
+            if 0 < self._restored_step == self._step < start + count and has_unlike_epochs(self.pipe):
+                raise HeadraceError(
+                    f"skip_first_batches would pass over {count} batches, but the loaded state has trained on "
+                    f"{self._step_in_epoch} of this epoch. Deleted rows or a change have made epochs differ in length, "
+                    "so no place follows from len(loader). Count your epochs from loader.epoch, and skip nothing."
+                )
             self._step = max(start + min(count, steps), self._restored_step)
         self._loop, self._is_just_loaded, self._stays_at_end = None, True, count >= steps
 
@@ -225,7 +238,13 @@ class Loader(DataLoaderStandIn):
         With `accept_changes`, this loader's batch size, transforms, sources and so on apply from the state's step on.
         Raises `HeadraceError`, and changes nothing, if the recipe differs otherwise or one of those files has changed.
         """
-        self.pipe = self.pipe.restored(state, accept_changes=accept_changes)
+        accept_changes = accept_changes or self._accepts_changes
+        try:
+            self.pipe = self.pipe.restored(state, accept_changes=accept_changes)
+        except HeadraceError as error:
+            if "saved step, with accept_changes=True" in str(error):
+                error.add_note(_WHERE_TO_ACCEPT)
+            raise
         self.close()
         is_kept = self._keeps_its_step() and (self.pipe.split.training or not accept_changes)
         self._step = self._restored_step = state["step"] if is_kept else 0

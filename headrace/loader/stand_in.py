@@ -31,7 +31,7 @@ class Sampler(DistributedSampler):
         raise HeadraceError("A loader's sampler has no indices to give. Loop over the loader, and read `row_id`.")
 
     def set_epoch(self, epoch: int) -> None:
-        if not (fabric.is_counting_loops() or lightning.keeps_its_place(self._loader)):
+        if not (fabric.is_counting_loops() or lightning.sets_epoch(self._loader, epoch)):
             self._loader.set_epoch(epoch)
 
 

@@ -210,6 +210,7 @@ class Pipeline:
         *,
         pad: bool = False,
         as_tuple: Sequence[str] | None = None,
+        accept_changes: bool = False,
     ) -> "Loader":
         """A loader to use in place of Torch's DataLoader. It needs no Ray.
 
@@ -218,7 +219,8 @@ class Pipeline:
         `world_size` come from `torch.distributed` or the launcher's environment unless they are given.
 
         A pass's last batch is short. With `pad=True` every batch has the same size, and `valid` marks its real rows.
-        With `as_tuple=("image", "label")`, a batch is a tuple of those entries.
+        With `as_tuple=("image", "label")`, a batch is a tuple of those entries. `accept_changes` applies to every
+        state that is loaded, as by a framework; see `restored`.
         """
         from headrace.loader.loader import Loader  # imports Torch
 
@@ -231,6 +233,7 @@ class Pipeline:
             world_size=world_size,
             pad=pad,
             as_tuple=as_tuple,
+            accept_changes=accept_changes,
         )
 
     def feed(

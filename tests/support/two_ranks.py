@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import headrace
 from headrace import HeadraceError
+from tests.support import changed_epochs
 from tests.support.frameworks import CHECKS, ROWS, Model, Module, load, loaders, new_accelerator, new_trainer
 
 
@@ -100,6 +101,29 @@ def check_accelerate_is_refused_batches_that_it_could_not_gather(tables):
     padded = accelerator.prepare(pipe.loader(workers=1, pad=True))
     gathered = [accelerator.gather_for_metrics((batch["row_id"], batch["valid"])) for batch in padded]
     assert [n for ids, valid in gathered for n in ids[valid].tolist()] == [n for n in range(21) if n % 4]
+
+
+def check_lightning_and_the_trainer_go_on_without_deleted_rows(_):
+    def on_rank_0(act):
+        distributed.barrier()
+        if not distributed.get_rank():
+            act()
+        distributed.barrier()
+
+    def joined(batches):
+        distributed.all_gather_object(both := [None, None], batches)
+        return [first + second for first, second in zip(*both, strict=True)]
+
+    on_rank_0(changed_epochs.Lake)
+    lake = changed_epochs.Lake()
+    changed_epochs.fit(lake.load(), "fitted", ranks=2)
+    changed_epochs.train(lake.load(), "trained")
+    gone = changed_epochs.ids_of(changed_epochs.plain_loop(lake.load()))[8:13]  # so each last step has 3 rows
+    on_rank_0(partial(lake.delete, gone))
+    pipe, state = lake.load(), changed_epochs.trainer_state("trained/checkpoint-2")
+    expected = [ids for _, ids in changed_epochs.plain_loop(pipe, state)]
+    assert joined([ids for _, ids in changed_epochs.fit(pipe, None, "fitted/step=2.ckpt", ranks=2).steps]) == expected
+    assert joined(changed_epochs.train(pipe, "resumed", "trained/checkpoint-2").model.batches) == expected
 
 
 def main(tables):

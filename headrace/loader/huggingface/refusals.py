@@ -7,7 +7,6 @@ from typing import Any
 import transformers
 
 from headrace.errors import HeadraceError
-from headrace.loader.host import refuse_unlike_epochs
 from headrace.loader.huggingface.inputs import parameters_of
 from headrace.loader.packed import looks_across_documents
 from headrace.local import launcher
@@ -51,7 +50,6 @@ def check_options(options: Mapping[str, Any], pipe: Any) -> None:
             raise HeadraceError(f"{name} has no use here, since the batches come from `pipe`. Leave it out. {cure}")
     if pipe.refreshes:
         raise HeadraceError("The Trainer fixes the length of an epoch, so it cannot follow data.refresh.")
-    refuse_unlike_epochs(pipe, 0, "The Trainer")
 
 
 def check_arguments(args: Any, pipe: Any) -> None:

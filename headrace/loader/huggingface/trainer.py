@@ -1,6 +1,7 @@
 """The subclass of Hugging Face's `Trainer` that takes its batches from a pipeline, and resumes them."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
 from functools import partial
@@ -13,13 +14,13 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from headrace.errors import HeadraceError
-from headrace.loader.host import refuse_unlike_epochs
 from headrace.loader.huggingface import refusals
 from headrace.loader.huggingface.batches import EvaluationBatches, TrainingBatches
 from headrace.loader.huggingface.inputs import ModelInputs
 from headrace.loader.huggingface.ranks import Ranks, replaced
 from headrace.loader.huggingface.weights import finish_loading
 from headrace.loader.loader import Loader
+from headrace.loader.updates import Updates, has_unlike_epochs
 
 STATE_FILE = "headrace_state.json"
 
@@ -48,7 +49,6 @@ class Trainer(transformers.Trainer):
         refusals.check_ranks(self, pipe)
         replicas = self.get_tp_size() * self.get_cp_size()
         self._ranks = Ranks(self.accelerator, self.args.process_index, self.args.world_size, replicas)
-        self._set_batch_size(pipe.split.batcher.rank_batch_size(self._ranks.size))
         self._use(self._loader_of(pipe))
         self._has_checked_packing = False
 
@@ -76,6 +76,7 @@ class Trainer(transformers.Trainer):
     def _use(self, loader: Loader) -> None:
         """Validation follows the training loader's pipeline, so that after a resume both have the pinned classes."""
         self.loader = loader
+        self._set_batch_size(loader.batch_size)
         self._training_batches: TrainingBatches | None = None
         self._validation = loader.pipe.validation and self._loader_of(loader.pipe.validation)
         self.train_dataset = loader.dataset  # the base class only counts them
@@ -92,17 +93,20 @@ class Trainer(transformers.Trainer):
                 refusals.check_packing(self.model)
             self._has_checked_packing = True
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: Any = None, *args: Any, accept_changes: bool = False, **options: Any
+    ) -> Any:
+        """With `accept_changes`, the pipeline's batch size, transforms and so on apply from the checkpoint on."""
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _last_checkpoint(Path(self.args.output_dir or ""))
         if resume_from_checkpoint:
-            self._resume(Path(resume_from_checkpoint))
-        else:
-            self.loader.load_state_dict(self.loader.state_dict() | {"step": 0})
+            self._resume(Path(resume_from_checkpoint), accept_changes)
+        else:  # an earlier call may have accepted the pipeline's settings at a later step
+            self.loader.load_state_dict(self.loader.state_dict() | {"step": 0}, accept_changes=True)
         with closing(self.loader), replaced(self, training_step=partial(self._weighted_step, self.training_step)):
             return super().train(resume_from_checkpoint, *args, **options)
 
-    def _resume(self, folder: Path) -> None:
+    def _resume(self, folder: Path, accept_changes: bool) -> None:
         if not (folder / TRAINER_STATE_NAME).exists():
             raise HeadraceError(f"{folder} has no {TRAINER_STATE_NAME}, so it is not whole. Resume from another.")
         if not (folder / STATE_FILE).exists():
@@ -110,8 +114,7 @@ class Trainer(transformers.Trainer):
                 f"{folder} has no {STATE_FILE}, so the rows that it was trained on are not known. If another Trainer "
                 "saved it, load the model from it, and train without resume_from_checkpoint."
             )
-        self.loader.load_state_dict(json.loads((folder / STATE_FILE).read_text()))
-        refuse_unlike_epochs(self.loader.pipe, 0, "The Trainer")
+        self.loader.load_state_dict(json.loads((folder / STATE_FILE).read_text()), accept_changes=accept_changes)
         self._use(self.loader)
         updates = json.loads((folder / TRAINER_STATE_NAME).read_text())["global_step"]
         if self._batches_in(updates) != self.loader.step:
@@ -135,9 +138,38 @@ class Trainer(transformers.Trainer):
 
     def _batches_in(self, updates: int) -> int:
         """How many batches so many optimiser steps take. A checkpoint may be saved when more have been fetched."""
-        accumulated, per_epoch = self.args.gradient_accumulation_steps, len(self.loader)
-        epochs, rest = divmod(updates, -(-per_epoch // accumulated))
-        return epochs * per_epoch + rest * accumulated
+        return self._updates().first_step_of(updates)
+
+    def _updates(self) -> Updates:
+        return Updates(self.loader.pipe, self.args.gradient_accumulation_steps)
+
+    def _has_unlike_epochs(self) -> bool:
+        """The base class takes all epochs to have one length. If they differ, the next three methods count for it."""
+        return self._training_batches is not None and has_unlike_epochs(self.loader.pipe)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        values = super().set_initial_training_values(args, dataloader)
+        if not self._has_unlike_epochs():
+            return values
+        epochs, per_epoch, examples, _, update_size, steps, total = values
+        updates = self._updates()
+        if args.max_steps > 0:
+            epochs = updates.epoch_of(total - 1) + 1
+        else:
+            whole, part = divmod(args.num_train_epochs, 1)
+            total = updates.before(int(whole)) + math.ceil(round(part * updates.in_epoch(int(whole)), 6))
+        return epochs, per_epoch, examples, total * update_size, update_size, steps, total
+
+    def _init_training_state(self, *args: Any, **options: Any) -> tuple[int, int]:
+        place = super()._init_training_state(*args, **options)
+        self.state.train_batch_size = self._train_batch_size
+        return (self.loader.epoch, self.loader._step_in_epoch) if self._has_unlike_epochs() else place
+
+    def _run_epoch(self, *args: Any, **options: Any) -> Any:
+        if self._has_unlike_epochs():
+            options["steps_in_epoch"] = self.loader.pipe.steps_in(options["epoch"])
+            options["num_update_steps_per_epoch"] = self._updates().in_epoch(options["epoch"])
+        return super()._run_epoch(*args, **options)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.should_save:
@@ -188,6 +220,9 @@ class Trainer(transformers.Trainer):
         if eval_dataset is None or eval_dataset is self.eval_dataset:
             if self._validation is None:
                 raise HeadraceError("Evaluation needs validation rows. Set data.val_fraction, val_filter or val_path.")
+            if (pipe := self.loader.pipe.validation) and pipe is not self._validation.pipe:  # a plan has moved on
+                self._validation.close()
+                self._validation = self._loader_of(pipe)
             loader = self._validation
         elif not _is_pipeline(eval_dataset):
             raise HeadraceError("Evaluation reads a pipeline's rows. Leave eval_dataset out, or give pipe.validation.")
