@@ -12,7 +12,7 @@ from headrace.errors import BadRow, HeadraceError
 from headrace.fields.base import derived, found
 from headrace.fields.clips import check_positive, check_seconds, clip_positions
 from headrace.fields.files import FileField
-from headrace.media.sounds import RATES, SOUND_FILES, ShorterThanStated, Sound, open_sound
+from headrace.media.sounds import RATES, SOUND_FILES, Sound, open_sound
 from headrace.order.draws import Keys
 from headrace.samples import buffers
 from headrace.samples.base import Batch, Cost, Made, SplitTable
@@ -105,18 +105,10 @@ class Audio(FileField):
 
     def _wave(self, sound: Sound, position: float, memory: np.ndarray | None) -> np.ndarray:
         """A row's samples, at the start of `memory` if there is any."""
-
-        def read() -> np.ndarray:
-            length = self._length(sound)
-            wave = np.empty(length, np.float32) if memory is None else memory[:length]
-            sound.read(self.rate, int(position * (sound.length(self.rate) - length + 1)), wave)
-            return wave
-
-        try:
-            return read()
-        except ShorterThanStated:
-            sound.recount()
-            return read()
+        length = self._length(sound)
+        wave = np.empty(length, np.float32) if memory is None else memory[:length]
+        sound.read(self.rate, int(position * (sound.length(self.rate) - length + 1)), wave)
+        return wave
 
     def collate(self, batch: Batch) -> Batch:
         """Trims the padding to the longest sound of this rank's batch."""

@@ -1,4 +1,4 @@
-"""Keeps the MP3 decoder from printing. libsndfile has no switch for that, and even a sound file's seeks set it off."""
+"""Keeps the MP3 decoder from printing. libsndfile has no switch for that, and even a good file's parts set it off."""
 
 import ctypes
 import os

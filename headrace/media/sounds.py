@@ -2,9 +2,8 @@
 
 import math
 import re
-import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,18 +11,19 @@ import numpy as np
 
 from headrace.cells.paths import FileKind
 from headrace.errors import BadRow
-from headrace.media import wav
+from headrace.media import endings, mp3, wav
 from headrace.media.memory_file import MemoryFile
 from headrace.media.quiet import without_c_stderr
 
 RATES = range(1000, 384_001)
 
-_MP3 = re.compile(rb"ID3|\xff[\xe0-\xff]")  # a FLAC file too may start with a tag
+_MP3 = re.compile(rb"ID3|\xff[\xe0-\xff]")
 _OTHERS = re.compile(rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|FORM....AIF[FC]|NIST_1A", re.DOTALL)
 _FILTER_REACH = 192  # samples, at the lower rate, beyond which a sample has no effect on a resampled one
 _BLOCK_VALUES = 2**20  # that are decoded at once, before the channels are mixed
-_MOST_PAGE_BYTES = 2**16  # of Ogg
-_MOST_VORBIS_BLOCK = 8192  # samples
+# What is decoded before a crop and dropped. After a seek, Opus takes a while to settle, and Vorbis may spoil a block.
+_LEAD_SECONDS = {"OPUS": 0.5, "VORBIS": 0.2}
+_CANCELLED, _JUDGED_SAMPLES = 0.01, 256  # a share of the first channel's power, and at how many samples it is measured
 _UNKNOWN_LENGTH = 2**63 - 1
 _CUT_SHORT = "its sound is damaged or cut short"
 
@@ -33,10 +33,6 @@ def _may_be_sound(head: bytes | memoryview) -> bool:
 
 
 SOUND_FILES = FileKind("sound", _may_be_sound, 2**32, "4GiB", is_read_in_part=True)
-
-
-class ShorterThanStated(BadRow):
-    """The sound has ended early. `Sound.recount` finds out whether that is damage."""
 
 
 class Sound:
@@ -58,7 +54,7 @@ class Sound:
         return max(1, (2 * self.stored_length * rate + self.stored_rate) // (2 * self.stored_rate))
 
     def read(self, rate: int, start: int, out: np.ndarray) -> None:
-        """Fills `out` with the float32 samples from `start` on, as they are numbered at `rate`."""
+        """Fills `out` with the float32 samples from `start` on, as they are numbered at `rate`. Call it once."""
         if rate == self.stored_rate:
             self._read_stored(start, out)
             return
@@ -75,86 +71,82 @@ class Sound:
         resampled = soxr.resample(stored, self.stored_rate, rate)[start - periods * period :][: len(out)]
         out[: len(resampled)], out[len(resampled) :] = resampled, 0  # it may round the last sample away
 
-    def recount(self) -> None:
-        """Mends `stored_length` after `ShorterThanStated`, if the header has only guessed it."""
-        raise BadRow(_CUT_SHORT)
-
     def _read_stored(self, start: int, out: np.ndarray) -> None:
         raise NotImplementedError
 
 
 def _mix(values: np.ndarray, out: np.ndarray) -> None:
-    """Writes the mean of T×channels samples. Integers are scaled to -1..1."""
+    """Writes the mean of T×channels samples, or the first channel if they cancel. Integers are scaled to -1..1."""
     channels, is_float = values.shape[1], values.dtype.kind == "f"
     if is_float and not np.isfinite(values).all():
         raise BadRow("its sound has samples that are not finite")
     out[:] = values[:, 0]
     for channel in range(1, channels):  # NumPy's own sum is slow along so short an axis
         out += values[:, channel]
+    if channels > 1 and (step := len(out) // _JUDGED_SAMPLES):
+        first, total = values[::step, 0].astype(np.float64), out[::step].astype(np.float64)
+        if total @ total < _CANCELLED * (first @ first):
+            out[:], channels = values[:, 0], 1
     if channels > 1 or not is_float:
         out *= np.float32(1 / channels if is_float else 2**-15 / channels)
 
 
 class _Plain(Sound):
-    def __init__(self, samples: wav.Samples) -> None:
-        super().__init__(samples.rate, len(samples.values))
-        self._values = samples.values
+    def __init__(self, rate: int, values: np.ndarray) -> None:
+        super().__init__(rate, len(values))
+        self._values = values
 
     def _read_stored(self, start: int, out: np.ndarray) -> None:
         _mix(self._values[start : start + len(out)], out)
 
 
+class _Mp3(Sound):
+    def __init__(self, content: memoryview) -> None:
+        self._frames = mp3.Mp3(content)
+        super().__init__(self._frames.rate, self._frames.length)
+
+    def _read_stored(self, start: int, out: np.ndarray) -> None:
+        part, lead = self._frames.part(start, len(out))
+        with without_c_stderr(), _file_class()(MemoryFile(memoryview(part))) as file:
+            _decode(file, lead, out)
+
+
 class _Encoded(Sound):
-    """A file that libsndfile decodes."""
+    """A file in which libsndfile finds the samples."""
 
     def __init__(self, file: Any, content: memoryview) -> None:
         if file.frames >= _UNKNOWN_LENGTH:
-            raise BadRow("its sound does not state its length, as when it is cut short or was written to a pipe")
+            raise BadRow("its sound does not state its length, as when it is cut short, joined or written to a pipe")
+        if endings.is_cut_short(content, file.format, file.frames):
+            raise BadRow(_CUT_SHORT)
         super().__init__(file.samplerate, file.frames)
         self._file, self._content = file, content
-        self._block = max(1, _BLOCK_VALUES // file.channels)
 
     def _read_stored(self, start: int, out: np.ndarray) -> None:
-        file = self._file
-        first = min(start, _last_safe_seek(self._content)) if file.subtype == "VORBIS" else start
-        if first != file.tell() and file.seek(first) != first:
-            raise ShorterThanStated(_CUT_SHORT)
-        for position in range(first, start, self._block):
-            self._next(min(self._block, start - position))
-        for offset in range(0, len(out), self._block):
-            part = out[offset : offset + self._block]
-            _mix(self._next(len(part)), part)
+        file, subtype = self._file, self._file.subtype
+        first = max(0, start - int(_LEAD_SECONDS.get(subtype, 0) * self.stored_rate)) if file.can_seek() else 0
+        if subtype == "VORBIS":
+            first = min(first, endings.last_safe_seek(self._content))
+        # Opus is shifted unless it seeks, even to 0, if its times do not start at 0, as after a copy out of WebM.
+        if (first or subtype == "OPUS") and file.seek(first) != first:
+            raise BadRow(_CUT_SHORT)
+        _decode(file, start - first, out)
 
-    def _next(self, count: int) -> np.ndarray:
-        values = self._file.read(count, "int16" if self._file.subtype == "PCM_16" else "float32", always_2d=True)
-        if len(values) < count:
-            raise ShorterThanStated(_CUT_SHORT)
+
+def _decode(file: Any, lead: int, out: np.ndarray) -> None:
+    """Drops the next `lead` samples of libsndfile's file, and mixes those that follow into `out`."""
+    block, kind = max(1, _BLOCK_VALUES // file.channels), "int16" if file.subtype == "PCM_16" else "float32"
+
+    def read(count: int) -> np.ndarray:
+        if len(values := file.read(count, kind, always_2d=True)) < count:
+            raise BadRow(_CUT_SHORT)
         return values
 
-    def recount(self) -> None:
-        """An MP3 file need not state its length, which is then guessed from its size."""
-        if self._file.format != "MP3" or _states_its_length(self._content):
-            raise BadRow(_CUT_SHORT)
-        self._file.seek(0)
-        length = 0
-        while count := len(self._file.read(self._block, "float32")):
-            length += count
-        Sound.__init__(self, self.stored_rate, length)
-
-
-def _states_its_length(mp3: memoryview) -> bool:
-    """Whether the first frame, after any tag, is an encoder's summary of the file."""
-    start = 10 + sum(byte << 7 * place for place, byte in enumerate(mp3[9:5:-1])) if mp3[:3] == b"ID3" else 0
-    return bool(re.search(rb"Xing|Info", mp3[start : start + 48]))
-
-
-def _last_safe_seek(vorbis: memoryview) -> int:
-    """A sample before the last page of an Ogg file. libsndfile 1.2.2 lands in the wrong place if it seeks into that."""
-    tail = bytes(vorbis[-2 * _MOST_PAGE_BYTES :])
-    before_last = tail.rfind(b"OggS\0", 0, max(0, tail.rfind(b"OggS\0")))
-    if not 0 <= before_last <= len(tail) - 14:
-        return 0
-    return max(0, struct.unpack_from("<q", tail, before_last + 6)[0] - _MOST_VORBIS_BLOCK)
+    for done in range(0, lead, block):
+        read(min(block, lead - done))
+    for done in range(0, len(out), block):
+        part = out[done : done + block]
+        _mix(read(len(part)), part)
 
 
 @cache
@@ -166,6 +158,10 @@ def _file_class() -> Any:
             """It still seeks when asked. But `read` no longer seeks to where it is, which in FLAC is a search."""
             return False
 
+        def can_seek(self) -> bool:
+            """Telephone codecs such as GSM cannot."""
+            return super().seekable()
+
     return File
 
 
@@ -176,16 +172,19 @@ def open_sound(content: memoryview | BadRow) -> Iterator[Sound]:
         raise content
     if not _may_be_sound(content[:16]):
         raise BadRow("its bytes are not a sound in WAV, FLAC, MP3 or Ogg")
-    if samples := wav.plain_samples(content):
-        yield _Plain(samples)
+    content = content[mp3.after_tags(content) :]  # other formats too may start with a tag
+    if (data := wav.data_of(content)) and data.values is not None:
+        yield _Plain(data.rate, data.values)
         return
     import soundfile
 
     try:
-        with (
-            without_c_stderr() if _MP3.match(content[:16]) else nullcontext(),
-            _file_class()(MemoryFile(content)) as file,
-        ):
-            yield _Encoded(file, content)
+        if data and data.code == wav.MP3:
+            yield _Mp3(data.body)
+        elif _OTHERS.match(content[:16]):
+            with _file_class()(MemoryFile(content)) as file:
+                yield _Encoded(file, content)
+        else:
+            yield _Mp3(content)
     except soundfile.LibsndfileError as error:
         raise BadRow(f"its sound cannot be decoded ({error.error_string.rstrip('.')})") from None

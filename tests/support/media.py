@@ -26,7 +26,7 @@ def sound(samples, rate=16_000, kind="WAV", subtype=None):
 
 
 def whole_sound(content, rate):
-    samples, stored_rate = soundfile.read(io.BytesIO(content), dtype="float32", always_2d=True)
+    samples, stored_rate = soundfile.read(io.BytesIO(content), 10**6, dtype="float32", always_2d=True)
     return samples.mean(axis=1) if rate == stored_rate else soxr.resample(samples.mean(axis=1), stored_rate, rate)
 
 

@@ -1,7 +1,9 @@
 """Holds `fields.Audio` equal to soundfile and soxr on whole files, and tries it on bad ones."""
 
+import io
 import struct
 
+import av
 import numpy as np
 import pytest
 
@@ -14,6 +16,7 @@ from tests.support.tables import assert_same, joined
 KINDS = [
     ("WAV", "PCM_16", 44_100, 2), ("WAV", "FLOAT", 8000, 1), ("WAV", "PCM_24", 16_000, 3), ("WAV", "ULAW", 8001, 1),
     ("FLAC", "PCM_16", 22_050, 2), ("MP3", None, 16_000, 1), ("OGG", "VORBIS", 16_000, 1), ("OGG", "OPUS", 24_000, 1),
+    ("WAV", "GSM610", 8000, 1),
 ]  # fmt: skip
 
 
@@ -90,14 +93,74 @@ def test_bad_sounds_are_bad_rows_and_silence_is_none(tmp_path, capfd):
     assert capfd.readouterr().err == ""
 
 
-def test_an_mp3_that_does_not_state_its_length_is_read_to_its_real_end(tmp_path):
-    stated = sound(np.concatenate([np.zeros((9000, 1)), wave(0, 9000)]), kind="MP3")
-    bare = stated[stated.index(stated[:2], 100) :]  # its first frames are silent, and so small
-    whole = whole_sound(bare, 16_000)
-    with open_sound(memoryview(bare)) as opened:
-        assert opened.stored_length > len(whole)
-    batch = in_order(tmp_path, {"audio": [bare]}, {"audio": fields.Audio()}).batch(0)
-    np.testing.assert_allclose(batch["audio"][0], whole, atol=1e-6)
+def by_ffmpeg(samples, kind, codec, rate, *, first_time=0, bit_rate=32_000):
+    with av.open(file := io.BytesIO(), "w", format=kind) as container:
+        stream = container.add_stream(codec, rate, layout="mono", bit_rate=bit_rate)
+        frame = av.AudioFrame.from_ndarray(samples.T.copy(), "flt", "mono")
+        frame.sample_rate, frame.pts = rate, first_time
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec", "rate", "options"),
+    [
+        ("mp3", "libmp3lame", 24_000, {"bit_rate": 8000}),  # whose frames borrow bits from many before them
+        ("mp3", "libmp3lame", 48_000, {}),
+        ("mp2", "mp2", 48_000, {}),
+        ("wav", "libmp3lame", 16_000, {}),
+        ("ogg", "libopus", 48_000, {"first_time": -700}),
+    ],
+)
+def test_so_is_a_crop_of_what_ffmpeg_has_written(kind, codec, rate, options):
+    content = by_ffmpeg(wave(0, 30_000), kind, codec, rate, **options)
+    whole = whole_sound(content, rate)
+    for start in range(0, len(whole) - 700, 4100):
+        length, part = crop(content, rate, start, 700)
+        np.testing.assert_allclose(part, whole[start : start + 700], atol=1e-3 if kind == "ogg" else 2e-5)
+    assert length == len(whole)
+
+
+@pytest.mark.parametrize("is_loud_first", [False, True])
+def test_an_mp3_that_does_not_state_its_length_is_read_to_its_real_end(is_loud_first):
+    stated = sound(np.concatenate([np.zeros((9000, 1)), wave(0, 9000)][:: -1 if is_loud_first else 1]), kind="MP3")
+    bare = stated[stated.index(stated[:2], 100) :]  # a length that is guessed from its first frame is far off
+    whole, delay = whole_sound(stated, 16_000), 1105
+    length, samples = crop(bare, 16_000, delay, len(whole))
+    assert 0 <= length - delay - len(whole) < 1152
+    np.testing.assert_allclose(samples, whole, atol=1e-6)
+
+
+def test_mp3_files_that_were_joined_are_one_sound_unless_their_rates_differ():
+    one, tag = sound(wave(0, 5000), kind="MP3"), b"ID3\3\0\0\0\0\0\4\xff\xfb\x90\0"
+    assert 10_000 < crop(tag + one + tag + one + b"TAG" + bytes(125), 16_000, 0, 10_000)[0] < 15_000
+    with pytest.raises(BadRow, match="changes its rate"):
+        crop(one + sound(wave(0, 5000), 8000, "MP3"), 16_000, 0, 1)
+
+
+@pytest.mark.parametrize("kind", ["WAV", "FLAC"])
+def test_channels_that_cancel_each_other_do_not_give_silence(kind):
+    left = (wave(0, 999) * 2**15).astype(np.int16)
+    samples = crop(sound(np.hstack([left, -left]), kind=kind), 16_000, 0, 999)[1]
+    np.testing.assert_array_equal(samples, left[:, 0] / 2**15)
+
+
+@pytest.mark.parametrize("kind", ["RF64", "AIFF", "NIST", "OGG"])
+def test_a_file_that_is_cut_short_is_not_taken_for_a_shorter_sound(kind):
+    content = sound(wave(0, 40_000), kind=kind)
+    assert crop(content, 16_000, 0, 1)[0] == 40_000
+    with pytest.raises(BadRow, match="cut short"):
+        crop(content[:-300], 16_000, 0, 1)
+
+
+def test_nor_is_a_recording_whose_header_was_never_finished():
+    wav = sound(wave(0, 999))
+    stating = lambda size: wav[:40] + struct.pack("<I", size) + wav[44:]  # noqa: E731
+    long_tag = b"LIST" + struct.pack("<I", 3000) + b"x" * 3000
+    for content in (stating(0), wav + long_tag, wav + bytes(3000)):
+        assert crop(content, 16_000, 0, 1)[0] == 999
+    with pytest.raises(BadRow, match="not closed"):
+        crop(stating(200), 16_000, 0, 1)
 
 
 @pytest.mark.parametrize("kind", ["WAV", "FLAC", "MP3", "OGG"])
