@@ -4,8 +4,8 @@ It starts no thread, neither to decode nor to convert colours. So a process that
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Container, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -23,6 +23,9 @@ _FORMATS = {
 # These two formats can refer to other files only if allowed. Should that change, no protocol is there to open them.
 _CONFINED = {"enable_drefs": "0", "protocol_whitelist": "none"}
 _DAMAGED = "its video is damaged or cut short"
+_NO_TIME = -(2**63)
+_PREDICTED = (2, 3)  # FFmpeg's codes of P and B pictures
+_UNALIGNED = 1  # a decoder's flag, without which it keeps a left margin that the stream says to cut off
 _MISSING_SECONDS = 1.0  # by which a file may fall short of the length that it states
 # The EXIF orientation that does what a display matrix does, by the signs of that matrix's first two rows.
 _ORIENTATIONS = {
@@ -40,6 +43,10 @@ def _may_be_video(head: bytes) -> bool:
 
 
 VIDEO_FILES = FileKind("video", _may_be_video, 2**32, "4GiB", is_read_in_part=True)
+
+
+class _FalseKey(Exception):
+    """A packet that is marked as a key frame needs those before it, as where an encoder refreshes a part at a time."""
 
 
 class Movie:
@@ -78,88 +85,123 @@ class Movie:
         return (self._container.duration or 0) / 1e6
 
     def count_frames(self) -> int:
-        """Lists the packets, without decoding any. A header's count may be absent or wrong, and times uneven."""
-        stream, listed, end = self._stream, [], 0.0
+        """Lists the packets, and as a rule decodes none. A header's count may be absent or wrong, and times uneven."""
+        self._times, is_key, is_hidden = self._list_packets().T  # in the order of decoding
+        self._keys = np.flatnonzero(is_key)
+        if not len(self._keys):
+            raise BadRow("its video is empty")
+        if self._times_give_order(self._times[is_hidden == 0]):
+            # What comes before the first key frame refers to frames that the file lacks.
+            order = np.argsort(self._times, kind="stable")
+            order = order[self._times[order] >= self._times[self._keys[0]]]
+        else:
+            every = range(self._keys[0], len(self._times))
+            order = np.array([frame.pts for frame in self._decoded(every, every)], np.int64)
+        self._places = np.full(len(self._times), -1)  # each packet's, in that order
+        self._places[order] = np.arange(len(order))
+        self._shown = order[is_hidden[order] == 0]  # each frame's packet
+        if not len(self._shown):
+            raise BadRow("its video is empty")
+        return len(self._shown)
+
+    def _list_packets(self) -> np.ndarray:
+        """For each packet: its time, whether it is a key frame, and whether it is never shown."""
+        stream, listed, ends = self._stream, [], {}
         # Other streams may last longer. Only Matroska's need be read, since it has no index to show that it is whole.
-        has_index = _format_of(self._content[:16]) == "mov"
-        last_of_stream = {}
+        has_index, is_vp8 = _format_of(self._content[:16]) == "mov", stream.codec_context.name == "vp8"
         for packet in self._container.demux(stream if has_index else ()):
             if not packet.size:
                 continue
-            if packet.pts is None or packet.is_corrupt:
+            if packet.is_corrupt:
                 raise BadRow(_DAMAGED)
-            last_of_stream[packet.stream_index] = packet
-            if packet.stream_index == stream.index:
-                listed.append((packet.pts, packet.is_keyframe, packet.is_discard))
+            time, index = _time_of(packet), packet.stream_index
+            if not has_index:
+                ends[index] = max(ends.get(index, 0), time + (packet.duration or 0))
+            if index == stream.index:
+                # An edit list hides frames, and VP8 has some that only serve to predict others.
+                is_hidden = packet.is_discard or (is_vp8 and not memoryview(packet)[0] & 0x10)
+                listed.append((time, packet.is_keyframe, is_hidden))
         if not listed:
             raise BadRow("its video is empty")
-        self._times, is_key, is_cut = np.array(listed, np.int64).T  # in the order of decoding
-        for packet in last_of_stream.values():
-            last = int(self._times.max()) if packet.stream_index == stream.index else packet.pts
-            end = max(end, float((last + (packet.duration or 0)) * packet.time_base))
-        entries = stream.index_entries
-        if has_index and len(entries) and entries[-1].pos + entries[-1].size > len(self._content):
+        if has_index:
+            entries = stream.index_entries
+            is_short = len(entries) and entries[-1].pos + entries[-1].size > len(self._content)
+        else:
+            end = max(own * self._container.streams[index].time_base for index, own in ends.items())
+            is_short = end < self.seconds - _MISSING_SECONDS
+        if is_short:
             raise BadRow(_DAMAGED)
-        if not has_index and end < self.seconds - _MISSING_SECONDS:
-            raise BadRow(_DAMAGED)
-        self._keys = np.flatnonzero(is_key)
-        # What comes before the first key frame refers to frames that the file lacks. An edit list may hide more.
-        first_time = self._times[self._keys[0]] if len(self._keys) else np.inf
-        shown = np.flatnonzero((self._times >= first_time) & (is_cut == 0))
-        if not len(shown):
-            raise BadRow("its video is empty")
-        self._shown = shown[np.argsort(self._times[shown], kind="stable")]  # each frame's packet
-        return len(shown)
+        return np.array(listed, np.int64)
+
+    def _times_give_order(self, times: np.ndarray) -> bool:
+        """They may be absent or repeated. In a stream that was copied out of AVI, they just count the packets."""
+        if _NO_TIME in self._times or len(np.unique(times)) < len(times):
+            return False
+        return not self._stream.codec_context.has_b_frames or bool((np.diff(self._times) < 0).any())
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
         """Yields the frames of these ascending numbers, which may repeat. Call `count_frames` first."""
-        packets = self._shown[list(numbers)]
-        key_times = self._times[self._keys]
-        keys = [self._keys[key_times <= time][-1] for time in self._times[packets]]
-        start = 0
-        for end in range(1, len(packets) + 1):
+        wanted = self._shown[list(numbers)].tolist()
+        while wanted:
+            usable = self._keys[self._places[self._keys] >= 0]
+            keys = [usable[self._places[usable] <= self._places[own]].max(initial=self._keys[0]) for own in wanted]
             # It decodes straight on, unless the next frame has a key frame of its own further ahead.
-            if end == len(packets) or keys[end] > packets[start:end].max() + 1:
-                yield from self._run(int(keys[start]), packets[start:end].tolist())
-                start = end
+            count = next((n for n in range(1, len(wanted)) if keys[n] > max(wanted[:n]) + 1), len(wanted))
+            try:
+                yield from self._run(int(keys[0]), wanted[:count])
+                wanted = wanted[count:]
+            except _FalseKey:
+                self._keys = self._keys[:1]
 
     def _run(self, key: int, wanted: list[int]) -> Iterator[Any]:
         """Yields the frames of the wanted packets, in that order, decoding from the packet of a key frame."""
-        packets, last, count = self._packets_from(key), max(wanted), 0
-        decoder = self._stream.codec_context
+        count, is_anchored = 0, key == self._keys[0]
+        for frame in self._decoded(range(key, max(wanted) + 1), wanted):
+            is_anchored = is_anchored or (frame.pts == key and frame.pict_type not in _PREDICTED)
+            if not is_anchored and self._places[frame.pts] >= self._places[key]:
+                break
+            if frame.is_corrupt and is_anchored:
+                raise BadRow(_DAMAGED)
+            while count < len(wanted) and frame.pts == wanted[count]:
+                self._check_size(frame.height, frame.width)
+                count += 1
+                yield frame
+        if count < len(wanted):
+            raise BadRow(_DAMAGED) if is_anchored else _FalseKey()
+
+    def _decoded(self, numbers: range, wanted: Container[int]) -> Iterator[Any]:
+        """The frames of some packets, with their packets' numbers as `pts`. Those not wanted may be left out."""
+        packets, decoder = self._packets_from(numbers[0]), self._stream.codec_context
         if not decoder.is_open:
             decoder.thread_count = 1
+            decoder.flags |= _UNALIGNED
         may_skip = decoder.name == "h264"  # whose packets say for certain whether another frame refers to them
-        for number, packet in chain(zip(range(key, last + 1), packets, strict=False), [(None, None)]):
+        for number, packet in chain(zip(numbers, packets, strict=False), [(-1, None)]):
             if packet is not None:
-                packet.pts = number  # it comes out with the frame, and unlike a time it is never repeated
+                packet.pts = number  # unlike a time, it is never absent or repeated
             if may_skip:
                 decoder.skip_frame = "DEFAULT" if number in wanted else "NONREF"
-            for frame in decoder.decode(packet):
-                if frame.is_corrupt:
-                    raise BadRow(_DAMAGED)
-                while count < len(wanted) and frame.pts == wanted[count]:
-                    self._check_size(frame.height, frame.width)
-                    count += 1
-                    yield frame
-        if count < len(wanted):
-            raise BadRow(_DAMAGED)
+            yield from (frame for frame in decoder.decode(packet) if frame.pts is not None and frame.pts in numbers)
 
     def _packets_from(self, key: int) -> Iterator[Any]:
-        """Seeks to a key frame. If the file's index does not lead there, it reads the file from its start."""
+        """Seeks to a key frame. If its time or the file's index does not lead there, it reads from the file's start."""
         import av
 
-        try:
-            self._container.seek(int(self._times[key]), stream=self._stream)
-            packets = (packet for packet in self._container.demux(self._stream) if packet.size)
-            for packet in packets:
-                if packet.is_keyframe and packet.pts == self._times[key]:
-                    return chain([packet], packets)
-        except av.FFmpegError:
-            pass
+        time = int(self._times[key])
+        if time != _NO_TIME and np.count_nonzero(self._times[self._keys] == time) == 1:
+            with suppress(av.FFmpegError):
+                self._container.seek(time, stream=self._stream)
+                packets = (packet for packet in self._container.demux(self._stream) if packet.size)
+                for packet in packets:
+                    if packet.is_keyframe and packet.pts == time:
+                        return chain([packet], packets)
         self.close()
         self._open()
         return islice((packet for packet in self._container.demux(self._stream) if packet.size), key, None)
+
+
+def _time_of(packet: Any) -> int:
+    return _NO_TIME if (time := packet.pts) is None else time
 
 
 def orientation_of(frame: Any) -> int:

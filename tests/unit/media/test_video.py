@@ -24,6 +24,7 @@ KINDS = {
     "an edit list": {"g": 10, "times": list(range(-4, 26))},
     "fragments": {"g": 10, "muxing": {"movflags": "frag_keyframe+empty_moov"}},
     "no index": {"kind": "matroska", "g": 10, "muxing": {"live": "1"}},
+    "intra refresh": {"x264-params": "keyint=8:intra-refresh=1:bframes=0:scenecut=0"},
     "VP9": {"kind": "webm", "codec": "libvpx-vp9", "g": 10, "deadline": "realtime"},
     "MPEG-4": {"kind": "mov", "codec": "mpeg4", "g": 9, "bf": 2},
 }
@@ -47,6 +48,40 @@ def assert_clips_are_of_the_whole(content, trials):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_clip_has_the_frames_that_decoding_the_whole_video_gives(kind):
     assert_clips_are_of_the_whole(video(moving(0, 30), **KINDS[kind]), 12)
+
+
+def copied(content, kind, change):
+    """The packets that `change` makes of a video's list of them, in a new file."""
+    with av.open(io.BytesIO(content)) as source, av.open(file := io.BytesIO(), "w", format=kind) as container:
+        stream = container.add_stream_from_template(source.streams.video[0])
+        for packet in change([packet for packet in source.demux() if packet.size]):
+            packet.stream = stream
+            container.mux(packet)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["B-frames", "MPEG-4"])
+def test_so_it_has_if_the_times_only_count_the_packets_as_in_avi(kind):
+    def counted(packets):
+        for number, packet in enumerate(packets):
+            packet.pts = packet.dts = number * packet.duration
+        return packets
+
+    assert_clips_are_of_the_whole(copied(video(moving(0, 20), **KINDS[kind]), "mp4", counted), 5)
+
+
+def test_vp8s_hidden_frames_are_not_counted():
+    def hiding(packets):
+        memoryview(packets[4])[0] &= ~0x10
+        return packets
+
+    content = copied(video(moving(0, 9), "webm", "libvpx", deadline="realtime"), "webm", hiding)
+    assert len(whole_video(content)) == 8
+    assert_clips_are_of_the_whole(content, 4)
+
+
+def test_a_left_margin_that_the_stream_cuts_off_is_not_shown():
+    assert decoded(video(moving(0, 1), **{"x264-params": "crop-rect=6,0,0,0"}), [0])[1].shape == (1, 32, 42, 3)
 
 
 @needs_real_files
