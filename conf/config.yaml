@@ -222,3 +222,4 @@ pack:
   quoting: auto
   skip_lines: 0
   types: {}
+  key_ends: auto

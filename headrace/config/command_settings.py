@@ -43,6 +43,7 @@ class Pack(Section):
     quoting: bool | Auto
     skip_lines: NonNegativeInt
     types: dict[str, Literal["text", "integer", "float"]]
+    key_ends: Literal["auto", "first_dot", "last_dot"]
 
 
 class Predict(Section):

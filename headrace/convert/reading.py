@@ -67,7 +67,7 @@ def open_rows(storage: Storage, url: str, config: Pack, image_column: str) -> It
 
 def _read_shards(storage: Storage, urls: list[str], config: Pack) -> Rows:
     _refuse_idle_settings(config, "webdataset")
-    return read_webdataset(storage, urls, config.encoding)
+    return read_webdataset(storage, urls, config.encoding, config.key_ends)
 
 
 def _format_of(folder: Folder) -> str:
@@ -119,6 +119,7 @@ def _refuse_idle_settings(config: Pack, kind: str) -> None:
     idle |= dict.fromkeys(("images", "encoding") if kind in ("folder", *MEDIA) else (), "CSV and JSON")
     idle |= {"images": "CSV, JSON and masks"} if kind in ("voc", "yolo", "webdataset") else {}
     idle |= {"masks": "folders of masks"} if kind not in _OF_MASKS else {}
+    idle |= {"key_ends": "WebDataset"} if kind != "webdataset" else {}
     for name, formats in idle.items():
         if getattr(config, name) != defaults()["pack"][name]:
             raise HeadraceError(f"pack.{name} is for {formats}, which pack.source is not. Leave it out.")

@@ -18,7 +18,8 @@ from headrace.urls import scheme
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_MEMBER = re.compile(r"(?:\./)?((?:.*/)?[^./]+)\.([^/]+)")  # the key ends at the first dot of the file's own name
+_TO_FIRST_DOT = re.compile(r"(?:\./)?((?:.*/)?[^./]+)\.([^/]+)")  # of the file's own name, as WebDataset has it
+_TO_LAST_DOT = re.compile(r"(?:\./)?(.*[^/])\.([^./]+)")
 _HIDDEN = re.compile(r"(^|/)(\.[^/.]|__MACOSX/)|^__[^/]*__($|/)")
 _MOST_SHARDS = 1_000_000
 
@@ -42,11 +43,12 @@ def expanded(url: str) -> list[str]:
     return [f"{url[: match.start()]}{number:0{len(match[1])}d}{ending}" for number in numbers for ending in endings]
 
 
-def samples_in(storage: Storage, url: str, is_wanted: Callable[[str], bool]) -> Iterator[Sample]:
+def samples_in(storage: Storage, url: str, key_ends: str, is_wanted: Callable[[str], bool]) -> Iterator[Sample]:
     """Yields a shard's samples. A part whose suffix is not wanted is not read, and comes as no bytes."""
     seen: dict[int, frozenset[str]] = {}  # the suffixes of each key so far, by its hash
     shared = cache(lambda suffixes: suffixes)
-    for key, files in groupby(_files_in(storage, url, is_wanted), lambda file: file[0]):
+    names = _TO_LAST_DOT if key_ends == "last_dot" else _TO_FIRST_DOT
+    for key, files in groupby(_files_in(storage, url, names, is_wanted), lambda file: file[0]):
         parts: dict[str, bytes] = {}
         for _, suffix, content in files:
             if suffix in parts:
@@ -61,14 +63,16 @@ def samples_in(storage: Storage, url: str, is_wanted: Callable[[str], bool]) -> 
         yield Sample(key, parts)
 
 
-def _files_in(storage: Storage, url: str, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, bytes]]:
+def _files_in(
+    storage: Storage, url: str, names: re.Pattern[str], is_wanted: Callable[[str], bool]
+) -> Iterator[tuple[str, str, bytes]]:
     """Yields the key, the suffix and the content of each file. Nothing is ever unpacked to a path."""
     try:
         with storage.call(url, partial(open_on_disk, scheme(url))) as file, tarfile.open(fileobj=file) as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # or it would keep every header
                 name = member.name.encode(errors="replace").decode()
-                if member.isdir() or _HIDDEN.search(name) or not (match := _MEMBER.fullmatch(name)):
+                if member.isdir() or _HIDDEN.search(name) or not (match := names.fullmatch(name)):
                     continue
                 if not member.isfile():
                     raise HeadraceError(

@@ -20,6 +20,7 @@ from headrace.lake.partitions import typed
 from headrace.lake.storage import Storage
 
 _CHUNK_ROWS, _CHUNK_BYTES = 2000, 4 * 2**20
+_MOST_DOTTED = 10_000  # sets of suffixes that are looked into
 _MOST_COLUMNS = 256  # of a sample's files, and within its JSON
 _KINDS = dict.fromkeys((suffix[1:] for suffix in IMAGE_SUFFIXES), "image")
 _KINDS |= {suffix[1:]: name for name, medium in MEDIA.items() for suffix in medium.suffixes}
@@ -46,18 +47,21 @@ class _Survey:
         self._encoding, self.count = encoding, 0
         self.suffixes: dict[str, int] = defaultdict(int)  # with the number of samples that have each
         self._together: set[frozenset[str]] = set()  # pairs of suffixes of one usual column, which a sample has both
+        self._dotted: dict[tuple[str, ...], str] = {}  # a sample's suffixes, if each has a dot, and where it is
         self._text_labels = False
         self._structs: dict[str, pa.DataType | None] = defaultdict(pa.null)  # None if no struct fits all its values
 
     def look_at(self, url: str, samples: Sequence[Sample]) -> None:
         self.count += len(samples)
-        for suffixes in {tuple(sample.parts) for sample in samples}:
+        for suffixes, key in {tuple(sample.parts): sample.key for sample in samples}.items():
+            if all("." in suffix for suffix in suffixes) and len(self._dotted) < _MOST_DOTTED:
+                self._dotted.setdefault(suffixes, f"In {url}, {key}.{suffixes[0]}")
             alike = (pair for pair in combinations(suffixes, 2) if _usual_column(pair[0]) == _usual_column(pair[1]))
             self._together.update(map(frozenset, alike))
         for suffix in dict.fromkeys(suffix for sample in samples for suffix in sample.parts):
             self.suffixes[suffix] += sum(suffix in sample.parts for sample in samples)
             if _kind(suffix) == "label":
-                labels = [own.strip() for own in self._decoded(url, samples, [suffix], str) if own is not None]
+                labels = list(filter(None, self._decoded(url, samples, [suffix], _label)))
                 self._text_labels |= not pa.types.is_integer(typed(labels).type)
             elif _kind(suffix) == "json":
                 values = self._decoded(url, samples, [suffix], json.loads)
@@ -65,8 +69,17 @@ class _Survey:
         if len(self.suffixes) > _MOST_COLUMNS:
             raise HeadraceError(
                 f"The files in {url} have over {_MOST_COLUMNS} suffixes, such as .{list(self.suffixes)[-1]}, and each "
-                "would be a column. A sample's name ends at its first dot, so rename files that have further dots."
+                "would be a column. If the samples' own names have dots, set pack.key_ends=last_dot."
             )
+
+    def refuse_dotted_keys(self) -> None:
+        """Raises if a sample seems to have a dot in its key: all its suffixes have one, and most samples lack them."""
+        for suffixes, where in self._dotted.items():
+            if all(2 * self.suffixes[suffix] <= self.count for suffix in suffixes):
+                raise HeadraceError(
+                    f"{where} would go to a column `{_usual_column(suffixes[0])}`, since a sample's name ends "
+                    "at its first dot. If that dot is part of the name, set pack.key_ends=last_dot, or else first_dot."
+                )
 
     def columns(self) -> dict[str, list[str]]:
         """The suffixes of each column. `jpg` and `png` share one, unless a sample has both."""
@@ -91,7 +104,7 @@ class _Survey:
     def column(self, url: str, samples: Sequence[Sample], suffixes: Sequence[str]) -> pa.Array:
         kind = _kind(suffixes[0])
         if kind == "label":
-            labels = pa.array(self._decoded(url, samples, suffixes, str.strip), pa.string())
+            labels = pa.array(self._decoded(url, samples, suffixes, _label), pa.string())
             return labels if self._text_labels else labels.cast(pa.int64())
         if kind == "json" and (struct := self.struct_of(suffixes)) is not None:
             try:
@@ -117,6 +130,10 @@ class _Survey:
         return values
 
 
+def _label(text: str) -> str | None:
+    return text.strip() or None
+
+
 def _part(sample: Sample, suffixes: Sequence[str]) -> bytes | None:
     return next((sample.parts[suffix] for suffix in suffixes if suffix in sample.parts), None)
 
@@ -139,11 +156,12 @@ def _split_of(name: str) -> str:
     return next(filter(split_kind, reversed(re.findall(r"[a-z]+", name.lower()))), "other")
 
 
-def read_webdataset(storage: Storage, urls: Sequence[str], encoding: str) -> Rows:
+def read_webdataset(storage: Storage, urls: Sequence[str], encoding: str, key_ends: str) -> Rows:
     """Returns the samples in their order. Each shard is read twice, since the last may add a column or widen a type."""
 
     def chunks_of(url: str, is_wanted: Callable[[str], bool]) -> Iterator[list[Sample]]:
-        sized = ((None, own, sum(map(len, own.parts.values()))) for own in samples_in(storage, url, is_wanted))
+        found = samples_in(storage, url, key_ends, is_wanted)
+        sized = ((None, own, sum(map(len, own.parts.values()))) for own in found)
         return (samples for _, samples in batched(sized, most_rows=_CHUNK_ROWS, most_size=_CHUNK_BYTES))
 
     survey = _Survey(encoding)
@@ -152,6 +170,8 @@ def read_webdataset(storage: Storage, urls: Sequence[str], encoding: str) -> Row
             survey.look_at(url, samples)
     if not survey.count:
         raise HeadraceError("pack.source has no samples: its shards hold no file with a name such as 0001.jpg.")
+    if key_ends == "auto":
+        survey.refuse_dotted_keys()
     columns, start = survey.columns(), len(posixpath.commonprefix(list(urls)).rpartition("/")[0]) + 1
     names = {url: url[start:].encode(errors="replace").decode() for url in urls}
     has_splits = len(set(map(_split_of, names.values()))) > 1

@@ -72,6 +72,12 @@ def test_ranges_choose_shards_and_their_names_keep_splits_apart(tmp_path):
         packed(tmp_path / "more", files, "x-val-{09..11}.tar")
 
 
+def test_keys_may_have_dots_and_an_empty_label_leaves_the_others_numbers(tmp_path):
+    files = {"0.tar": shard({"d.1/22.05.png": b"A", "d.1/22.05.cls": "10", "d.1/22.06.png": b"B", "d.1/22.06.cls": ""})}
+    table, _ = packed(tmp_path, files, key_ends="last_dot")
+    assert (table["key"], table["image"], table["label"]) == (["d.1/22.05", "d.1/22.06"], [b"A", b"B"], [10, None])
+
+
 WHOLE = shard({"a.jpg": b"A" * 600, "b.jpg": b"B"})
 
 
@@ -87,6 +93,7 @@ WHOLE = shard({"a.jpg": b"A" * 600, "b.jpg": b"B"})
         (shard({"a.jpg": None}), "is a link"),
         (shard([("a.jpg", b"1"), ("a.jpg", b"2")]), "twice"),
         (shard({"a.jpg": b"", "b.jpg": b"", "a.cls": "1"}), "do not follow each other"),
+        (shard({"a.mp3": b"", "Track 2.0.mp3": b""}), r"Track 2\.0\.mp3 would go .* pack\.key_ends=last_dot"),
         (shard({"a.json": "{"}), r"a\.json cannot be read"),
         (shard({"a.txt": b"\xff"}), r"pack\.encoding"),
     ],
