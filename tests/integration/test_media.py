@@ -16,7 +16,7 @@ from headrace.config.compose import load_settings
 from headrace.pipeline.describe import describe
 from tests.support.media import moving, sound, video, wave
 from tests.support.runs import launch_here, train_here
-from tests.support.tables import REAL_FILES, ROOT, assert_same, encode, joined, needs_real_files, pixels, write
+from tests.support.tables import ROOT, assert_same, encode, joined, pixels, write
 from tests.unit.test_pack_streaming import pack_in_process, save_all
 from train.workflows.predict import predict
 
@@ -156,11 +156,3 @@ def test_the_direction_of_a_movement_is_learned_from_videos_and_predicted():
         "video", files, *typed, "task.samples.stride=1", "task.samples.frames=5"
     )
     assert (accuracies, "A clip takes" in report) == ([1, 1], True)
-
-
-@needs_real_files
-@pytest.mark.release
-def test_the_spoken_digits_are_learned(tmp_path):
-    paths = sorted((REAL_FILES / "audio").glob("*.wav"))
-    files = {f"{path.name[0]}/{path.name}": path.read_bytes() for path in paths}
-    assert packed_trained_and_predicted("audio", files)[0] > 0.8

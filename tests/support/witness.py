@@ -10,9 +10,12 @@ import torch
 from torch import distributed
 
 from train.objectives.classify import Classifier
+from train.objectives.media import ClipClassifier
 
 
 class Witness(Classifier):
+    key = "image"
+
     def __init__(self, model, facts, folder, ballast=0, pause=0):
         super().__init__(model, facts)
         self._folder, self._ballast, self._pause = Path(folder), ballast, pause
@@ -30,7 +33,7 @@ class Witness(Classifier):
             (self._folder / f"held-{step}").touch()
             time.sleep(0.05)
         time.sleep(0 if (self._folder / "hurry").exists() else self._pause)
-        rows = [[int(i), zlib.crc32(image.numpy())] for i, image in zip(batch["row_id"], batch["image"], strict=True)]
+        rows = [[int(i), zlib.crc32(own.numpy())] for i, own in zip(batch["row_id"], batch[self.key], strict=True)]
         with (self._folder / "seen.jsonl").open("a") as file:
             file.write(json.dumps({"step": step, "rank": rank, "rows": rows}) + "\n")
         self._model.steps += 1
@@ -41,3 +44,7 @@ class Witness(Classifier):
             hold = json.loads((self._folder / "hold").read_text())
             return step == hold["step"] and hold["rank"] in (None, rank)
         return False
+
+
+class ClipWitness(Witness, ClipClassifier):
+    key = "video"
