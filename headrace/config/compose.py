@@ -144,7 +144,7 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
 def _read_saved_config(path: Path) -> Any:
     """The settings in a run's `config.yaml`, with the defaults of those that it lacks. None for any other file."""
     with suppress(OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException):  # left for Hydra to report
-        if _DEFAULTS_LIST.search(text := path.read_text()):  # so it need not be parsed twice
+        if _DEFAULTS_LIST.search(text := path.read_text("utf-8")):  # so it need not be parsed twice
             return None
         saved = migrate.current_names(yaml.safe_load(text))
         if isinstance(saved, dict) and "defaults" not in saved and saved.keys() >= {"task", "shuffle", "loader", "run"}:

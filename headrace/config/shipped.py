@@ -11,14 +11,14 @@ from headrace.imports import application
 @cache
 def defaults() -> dict[str, Any]:
     """The content of `conf/config.yaml`. Don't change it."""
-    return yaml.safe_load((application.folder("conf") / "config.yaml").read_text())
+    return yaml.safe_load((application.folder("conf") / "config.yaml").read_text("utf-8"))
 
 
 def built_in_task(name: object) -> dict[str, Any] | None:
     """The section `task` that `task=NAME` gives, or None if Headrace has no such task."""
     for path in application.folder("conf").glob("task/*.yaml"):
         if path.stem == name != "auto":
-            config = yaml.safe_load(path.read_text())
+            config = yaml.safe_load(path.read_text("utf-8"))
             return defaults()["task"] | config.get("task", config)
     return None
 
