@@ -137,7 +137,10 @@ def _with_images(table: pa.Table, locations: list[str], storage: Storage, url: s
             raise HeadraceError(f"pack.images is set, but data.columns.image={column} is not a column. {hint}")
         return Chunk(table)
     if table[column].type != pa.string():
-        raise HeadraceError(f"In {url}, {column} holds {table[column].type}, not paths. See data.columns.image.")
+        raise HeadraceError(
+            f"In {url}, {column} holds {table[column].type}, not paths. To store it as it is, set "
+            "data.columns.image=none. Lists of paths can then be loaded, with their folder as data.image_root."
+        )
     if f"{column}_path" in table.column_names:
         raise HeadraceError(f"In {url}, rename {column}_path: the paths in {column} are kept under that name.")
     folder, images = config.images or url.rpartition("/")[0], []

@@ -65,7 +65,8 @@ def after_tags(content: memoryview, start: int = 0) -> int:
 def _next_run(content: memoryview, start: int) -> tuple[int, _Format] | None:
     """Where frames begin again. Other bytes may look like one by chance, but hardly like three in a row."""
     for match in _SYNC.finditer(content, after_tags(content, start)):
-        end, formats = match.start(), []
+        end = match.start()
+        formats: list[_Format] = []
         while len(formats) < 3 and (layout := _layout_at(content, end)):
             end += layout[0]
             formats.append(layout[1])

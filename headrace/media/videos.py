@@ -106,7 +106,8 @@ class Movie:
 
     def _list_packets(self) -> np.ndarray:
         """For each packet: its time, whether it is a key frame, and whether it is never shown."""
-        stream, listed, ends = self._stream, [], {}
+        stream, listed = self._stream, []
+        ends: dict[int, int] = {}  # by stream
         # Other streams may last longer. Only Matroska's need be read, since it has no index to show that it is whole.
         has_index, is_vp8 = _format_of(self._content[:16]) == "mov", stream.codec_context.name == "vp8"
         for packet in self._container.demux(stream if has_index else ()):

@@ -51,6 +51,16 @@ def video(frames, kind="mp4", codec="libx264", *, times=None, rotation=0, mirror
     return file.getvalue()
 
 
+def copied(content, kind, change):
+    """The packets that `change` makes of a file's list of them, in a new file."""
+    with av.open(io.BytesIO(content)) as source, av.open(file := io.BytesIO(), "w", format=kind) as container:
+        stream = container.add_stream_from_template(source.streams[0])
+        for packet in change([packet for packet in source.demux() if packet.size]):
+            packet.stream = stream
+            container.mux(packet)
+    return file.getvalue()
+
+
 def whole_video(content):
     with av.open(io.BytesIO(content)) as container:
         container.streams.video[0].thread_count = 1

@@ -37,13 +37,14 @@ def test_a_killed_video_run_resumes_on_the_same_frames_at_another_world_size(tmp
     assert len({digest for _, digest in batches.values()}) == len(batches) == 5 * 32  # no clip comes twice
 
     try:
-        killed.hold_at(10).start(None, "scale.workers=1").run_to(10)
+        killed.hold_at(15).start(None, "scale.workers=1").run_to(15)
+        killed.wait_for((killed.dir / "checkpoints/step-000000014.pt").exists)  # in the middle of an epoch
         children = psutil.Process(killed.process.pid).children(recursive=True)
         assert titled(ACTOR, children)
     finally:
         killed.process.kill()
     wait_until(lambda: not alive(children), seconds=60)
 
-    assert "from step 7" in killed.hold_at(-1).start(None, "scale.workers=2").finish().output
+    assert "from step 14" in killed.hold_at(-1).start(None, "scale.workers=2").finish().output
     assert {seen["rank"] for seen in killed.seen()} == {0, 1}
     killed.assert_as(whole, same_weights=False)

@@ -10,7 +10,7 @@ import pytest
 from headrace import HeadraceError, fields, load
 from headrace.errors import BadRow
 from headrace.media.sounds import open_sound
-from tests.support.media import all_rows, in_order, reasons, sound, wave, whole_sound
+from tests.support.media import all_rows, copied, in_order, reasons, sound, wave, whole_sound
 from tests.support.tables import assert_same, joined
 
 KINDS = [
@@ -93,11 +93,11 @@ def test_bad_sounds_are_bad_rows_and_silence_is_none(tmp_path, capfd):
     assert capfd.readouterr().err == ""
 
 
-def by_ffmpeg(samples, kind, codec, rate, *, first_time=0, bit_rate=32_000):
+def by_ffmpeg(samples, kind, codec, rate, bit_rate=32_000):
     with av.open(file := io.BytesIO(), "w", format=kind) as container:
         stream = container.add_stream(codec, rate, layout="mono", bit_rate=bit_rate)
         frame = av.AudioFrame.from_ndarray(samples.T.copy(), "flt", "mono")
-        frame.sample_rate, frame.pts = rate, first_time
+        frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode()])
     return file.getvalue()
 
@@ -109,7 +109,6 @@ def by_ffmpeg(samples, kind, codec, rate, *, first_time=0, bit_rate=32_000):
         ("mp3", "libmp3lame", 48_000, {}),
         ("mp2", "mp2", 48_000, {}),
         ("wav", "libmp3lame", 16_000, {}),
-        ("ogg", "libopus", 48_000, {"first_time": -700}),
     ],
 )
 def test_so_is_a_crop_of_what_ffmpeg_has_written(kind, codec, rate, options):
@@ -117,8 +116,15 @@ def test_so_is_a_crop_of_what_ffmpeg_has_written(kind, codec, rate, options):
     whole = whole_sound(content, rate)
     for start in range(0, len(whole) - 700, 4100):
         length, part = crop(content, rate, start, 700)
-        np.testing.assert_allclose(part, whole[start : start + 700], atol=1e-3 if kind == "ogg" else 2e-5)
+        np.testing.assert_allclose(part, whole[start : start + 700], atol=2e-5)
     assert length == len(whole)
+
+
+def test_opus_that_was_copied_out_of_webm_is_not_shifted():
+    content = copied(by_ffmpeg(wave(0, 60_000), "webm", "libopus", 48_000), "ogg", list)
+    for start in (0, 50_000):
+        expected = whole_sound(content, 48_000)[start : start + 700]
+        np.testing.assert_allclose(crop(content, 48_000, start, 700)[1], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("is_loud_first", [False, True])

@@ -13,7 +13,7 @@ from headrace import HeadraceError, fields
 from headrace.errors import BadRow
 from headrace.media.videos import Converter, open_movie
 from headrace.pipeline.pictures import picture
-from tests.support.media import in_order, moving, reasons, sound, video, wave, whole_video
+from tests.support.media import copied, in_order, moving, reasons, sound, video, wave, whole_video
 from tests.support.tables import REAL_FILES, assert_same, joined, needs_real_files
 
 UNCHANGED = [v2.CenterCrop((32, 48))]
@@ -48,16 +48,6 @@ def assert_clips_are_of_the_whole(content, trials):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_clip_has_the_frames_that_decoding_the_whole_video_gives(kind):
     assert_clips_are_of_the_whole(video(moving(0, 30), **KINDS[kind]), 12)
-
-
-def copied(content, kind, change):
-    """The packets that `change` makes of a video's list of them, in a new file."""
-    with av.open(io.BytesIO(content)) as source, av.open(file := io.BytesIO(), "w", format=kind) as container:
-        stream = container.add_stream_from_template(source.streams.video[0])
-        for packet in change([packet for packet in source.demux() if packet.size]):
-            packet.stream = stream
-            container.mux(packet)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("kind", ["B-frames", "MPEG-4"])
