@@ -101,7 +101,7 @@ def _without_deleted_rows(storage: Storage, index: Index, selection: Selection, 
     if not (gone := deletions.gone_rows(index, listing)):
         return index
     try:
-        row_ids = deletions.deleted_row_ids(storage, index, listing, gone)
+        row_ids = deletions.deleted_row_ids(storage, index, listing, gone, selection.filter)
     except deletions.CannotTell as cause:
         raise HeadraceError(
             f"Cannot resume: {selection.quoted_path} {_lost_rows(index, listing)}. Which were deleted cannot be told, "

@@ -177,3 +177,20 @@ def test_a_run_goes_on_with_deleted_rows_only_if_it_is_given_its_version(tmp_pat
     assert pinned["resumed_from_step"] == 1 and "are left out" not in caplog.text
     train_here(tmp_path / "run", *settings, "train.max_steps=3")
     assert "From step 2: 2 rows that data.path has since deleted or changed are left out" in caplog.text
+
+
+@pytest.mark.parametrize("partition_by", [None, "note"])
+def test_a_row_that_no_longer_passes_the_filter_is_left_out(tmp_path, partition_by):
+    write_deltalake(path := tmp_path / "t", rows(*range(6)), partition_by=partition_by)
+    state = start_of(path, condition := "data.filter=note != 'withdrawn'")
+    DeltaTable(path).update(predicate="id < 3", new_values={"note": "new"})
+    DeltaTable(path).update(predicate="id % 4 = 1", new_values={"note": "withdrawn"})
+    assert sorted(resumed_ids(path, state, condition)) == [0, 2, 3, 4]
+
+
+def test_a_row_that_has_moved_and_is_refused_by_a_new_filter_is_not_deleted(delta, tmp_path):
+    state = start_of(tmp_path / "t")
+    delta.delete("id = 1")
+    narrow = raw(tmp_path / "t", "[id]", "data.filter=id != 2").restored(state, accept_changes=True)
+    assert sorted(epoch(narrow)["id"].tolist()) == [0, 3, 4, 5]
+    assert sorted(resumed_ids(tmp_path / "t", narrow.pins() | {"step": 0})) == [0, 2, 3, 4, 5]
