@@ -1,6 +1,9 @@
 """Indexes a pipeline's tables as its task reads them, which under `prepare` takes an engine."""
 
+from collections.abc import Sequence
+
 from headrace.config.pipeline_settings import PipelineSettings
+from headrace.lake.index import Index
 from headrace.lake.storage import Storage
 from headrace.pipeline.survey import surveyed
 from headrace.tables.indexed import Splits, Tables, check_splits, index_splits, tables_of
@@ -15,8 +18,10 @@ def index_tables(settings: PipelineSettings, storage: Storage, *, trains: bool =
     return tables_of(settings, checked_splits(settings, storage, trains=trains))
 
 
-def checked_splits(settings: PipelineSettings, storage: Storage, *, trains: bool) -> list[Splits]:
-    each = as_prepared(settings, storage, index_splits(settings, storage))
+def checked_splits(
+    settings: PipelineSettings, storage: Storage, *, trains: bool, held_out: Sequence[Index] = ()
+) -> list[Splits]:
+    each = as_prepared(settings, storage, index_splits(settings, storage, held_out))
     check_splits(settings, storage, each, trains=trains)
     return each
 

@@ -143,5 +143,5 @@ def _warn_of_other_rows(pipe: Pipeline, timeline: Timeline) -> None:
     kept = "keep the ids that they began with" if timeline.is_steered else "keep to the old ones"
     log.warning(
         f"The table's {changed} have changed since that state was saved, and the resumed batches {kept}. So take "
-        "`classes`, `validation`, `batch` and `locate` from loader.pipe, or pipe.restored(state)."
+        "`classes`, `sources`, `validation`, `batch` and `locate` from loader.pipe, or pipe.restored(state)."
     )

@@ -21,7 +21,7 @@ from headrace.pipeline.indexing import checked_splits
 from headrace.pipeline.phase import Phase
 from headrace.samples import classes
 from headrace.tables.field_classes import with_field_classes
-from headrace.tables.indexed import Tables, join_sources, newest, source_of
+from headrace.tables.indexed import Tables, held_out_of_dropped, join_sources, newest, source_of
 
 log = logging.getLogger("headrace")
 
@@ -90,7 +90,7 @@ def _newest_rows(settings: PipelineSettings, storage: Storage, began_with: Table
     """Indexes the training rows as they are now."""
     before, sources = began_with.by_source(), settings.data.sources
     given = settings.changed({"data.sources": {name: own for name, own in sources.items() if not own.is_dropped}})
-    each = checked_splits(given, storage, trains=True)
+    each = checked_splits(given, storage, trains=True, held_out=held_out_of_dropped(settings, before))
     tables = {name: Tables(before[name].indexes[:1], began_with.classes, []) for name in sources}
     for name, own, (training, *_) in zip(given.data.sources or [""], given.each_table(), each, strict=True):
         tables[name] = Tables([_checked(training, own.data, before[name])], began_with.classes, [])

@@ -75,11 +75,16 @@ def each_source(settings: SomeSettings, tables: Tables) -> dict[str, tuple[SomeS
     return {key: (own[source_of(key, own)], splits) for key, splits in tables.by_source().items()}
 
 
-def index_splits(settings: PipelineSettings, storage: Storage) -> list[Splits]:
-    """Indexes each split of each table as it is stored."""
+def held_out_of_dropped(settings: PipelineSettings, each: Mapping[str, Tables]) -> list[Index]:
+    """The validation rows of the sources that a run has dropped. It still scores them, so none may be trained on."""
+    return [index for name, own in settings.data.sources.items() if own.is_dropped for index in each[name].indexes[1:]]
+
+
+def index_splits(settings: PipelineSettings, storage: Storage, held_out: Sequence[Index] = ()) -> list[Splits]:
+    """Indexes each split of each table as it is stored. `held_out` has further validation rows."""
     listings, wanted = Listings(storage), list(map(stored_selections, settings.each_table()))
     each = _for_each_source(settings, lambda splits: [index_table(storage, own, listings) for own in splits], wanted)
-    return kept_apart(settings, storage, each)
+    return kept_apart(settings, storage, each, held_out)
 
 
 def _for_each_source(
@@ -95,9 +100,11 @@ def _for_each_source(
     return in_parallel(threads, function, items)
 
 
-def kept_apart(settings: PipelineSettings, storage: Storage, each: list[Splits]) -> list[Splits]:
-    """Takes the validation rows of every table out of the training rows of every table."""
-    result, held_out = [], KeptRows(table.index for splits in each for table in splits[1:])
+def kept_apart(
+    settings: PipelineSettings, storage: Storage, each: list[Splits], further: Sequence[Index] = ()
+) -> list[Splits]:
+    """Takes the validation rows of every table, and any `further` ones, out of the training rows of every table."""
+    result, held_out = [], KeptRows([*(table.index for splits in each for table in splits[1:]), *further])
     for own, (training, *validation) in zip(settings.each_table(), each, strict=True):
         # A table's own share of `data.val_fraction` is apart already, and may be too large to compare.
         apart = validation[0].index if own.data.val_fraction and validation else None
