@@ -21,11 +21,11 @@ from pydantic import ValidationError
 
 from headrace import migrate
 from headrace.config.command_settings import Settings
-from headrace.config.image_size import with_sides
+from headrace.config.image_size import resized, with_sides
 from headrace.config.mistakes import explain_hydra_error, explain_invalid_settings, refuse_unusable_settings
-from headrace.config.overrides import translate, without_sources
-from headrace.config.pipeline_settings import FUNCTIONS, TAKE_OBJECTS, TRANSFORM_LISTS
-from headrace.config.plans import take_plans, with_plans
+from headrace.config.overrides import assigned_dicts, translate, without_sources
+from headrace.config.pipeline_settings import FUNCTIONS, TAKE_OBJECTS, TRANSFORM_LISTS, setting_adapter
+from headrace.config.plans import replace_plans, take_plans, with_plans
 from headrace.config.shipped import built_in_targets, defaults
 from headrace.errors import HeadraceError
 from headrace.imports import application
@@ -101,7 +101,7 @@ def _as_config_value(key: str, value: Any) -> Any:
 
 def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | None, name: str) -> dict[str, Any]:
     shipped = application.folder("conf")
-    primary, secondary = shipped, folder
+    primary, secondary, saved = shipped, folder, None
     if folder and (saved := _read_saved_config(folder / f"{name}.yaml")):
         name = "_headrace_saved_config"
         ConfigStore.instance().store(name, saved)
@@ -115,6 +115,7 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
     def composed(*choices: str) -> DictConfig:
         rest, of_sources = without_sources(typed)
         overrides, afterwards = translate(rest, models=models)
+        of_files = _assignments_of_files() if folder and not saved else []
         config = compose(name, [*choices, *overrides, *search_path])
         with open_dict(config):
             for key, value in of_sources:
@@ -124,6 +125,7 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
             for key, value in values.items():
                 replaces = key in ("optimizer", "schedule") and isinstance(value, dict) and "_target_" in value
                 OmegaConf.update(config, key, value, merge=not replaces, force_add=True)
+            replace_plans(config, [*of_files, *assigned_dicts(typed), *values.items()])
         return config
 
     try:
@@ -136,9 +138,36 @@ def _compose(typed: Sequence[str], values: Mapping[str, Any], folder: Path | Non
                 OmegaConf.update(config, "data.is_stand_in", True, force_add=True)
         plans = take_plans(config)
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        return resolved | {"plans": plans}
+        return resolved | {"plans": plans} | (_at_new_size(saved, resolved) if saved else {})
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise HeadraceError(explain_hydra_error(error)) from None
+
+
+def _assignments_of_files() -> list[tuple[str, Any]]:
+    """A list that gains the top-level keys and values of each config file, in the order in which Hydra merges them."""
+    loader: Any = GlobalHydra.instance().config_loader()  # which ends with `_hydra_in`
+    assignments: list[tuple[str, Any]] = []
+
+    def load(*arguments: Any, **keywords: Any) -> Any:
+        loaded = type(loader)._load_single_config(loader, *arguments, **keywords)  # Hydra 1.3 has no hook for this
+        if isinstance(content := OmegaConf.to_container(loaded.config), dict):
+            assignments.extend((str(key), value) for key, value in content.items())
+        return loaded
+
+    loader._load_single_config = load
+    return assignments
+
+
+def _at_new_size(saved: DictConfig, composed: dict[str, Any]) -> dict[str, Any]:
+    """The saved transforms that were not overridden, which hold the saved `image_size`, with the new one."""
+    before: Any = OmegaConf.to_container(saved)
+    first = plan.get(0) if isinstance(plan := before["image_size"], dict) else plan
+    try:
+        old, new = map(setting_adapter("image_size").validate_python, (first, composed.get("image_size")))
+    except ValidationError:  # left for the settings to report
+        return {}
+    kept = [key for key in TRANSFORM_LISTS if key in before and composed.get(key) == before[key]]
+    return {key: resized(before[key], old, new) for key in kept if old != new}
 
 
 def _read_saved_config(path: Path) -> Any:

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from headrace.config.pipeline_settings import PLANNABLE
 from headrace.errors import HeadraceError
 
 # The values of these settings are always text, even if they look like numbers or hold signs of Hydra's grammar.
@@ -85,6 +86,13 @@ def _value_of(name: str, value: str) -> Any:
     return OverridesParser.create().parse_override(f"{name}={_as_hydra_reads(name, value)}").value()
 
 
+def assigned_dicts(typed: Iterable[str]) -> Iterator[tuple[str, dict[Any, Any] | None]]:
+    """The key of each override, with its value if that is a dict."""
+    for key, _, value in (override.partition("=") for override in typed):
+        parsed = value.startswith("{") and parse("key", value)
+        yield key.lstrip("+~"), parsed.value() if parsed and not parsed.is_sweep_override() else None
+
+
 def translate(typed: Iterable[str], *, models: Iterable[str]) -> tuple[list[str], dict[str, Any]]:
     """Returns the overrides for Hydra, and the values to set afterwards, whose keys Hydra would take for groups.
 
@@ -111,7 +119,7 @@ def translate(typed: Iterable[str], *, models: Iterable[str]) -> tuple[list[str]
             for_hydra.append(f"model.name={value}")
         elif name in ("data", "shuffle", "experiment", "model"):  # groups with no default, which people add with a plus
             for_hydra.append(f"{name}={value}")
-        elif _OPEN_SECTIONS.fullmatch(name):
+        elif _OPEN_SECTIONS.fullmatch(name) or name in PLANNABLE:  # a plan may have other steps than the config's
             for_hydra.append(f"++{name}={value}")
         else:
             for_hydra.append(f"{key}={value}")

@@ -1,5 +1,7 @@
 """Settings that change at planned steps, as in `loader.batch_size={0: 256, 1000: 1024}`."""
 
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -10,6 +12,27 @@ from headrace.config.pipeline_settings import PLANNABLE, TRANSFORM_LISTS, SomeSe
 from headrace.errors import HeadraceError
 
 Plans = dict[str, dict[int, Any]]  # by setting, its value from each step on
+
+_HAS_STEPS = re.compile("|".join([*map(re.escape, PLANNABLE), r"data\.sources\.[^.]+\.weight"]))
+
+
+def replace_plans(config: DictConfig, assignments: Iterable[tuple[str, Any]]) -> None:
+    """Makes each plan the last one that was assigned. Merged like any dict, it has the steps of earlier ones too."""
+    last: dict[str, Any] = {}
+    for key, value in assignments:
+        last.pop(key.rpartition(".")[0], None)  # a single step is meant to be added
+        last.update(_plannable_in(key, value))
+    for key, plan in last.items():
+        if isinstance(plan, dict) and isinstance(OmegaConf.select(config, key), DictConfig):
+            OmegaConf.update(config, key, plan, merge=False)
+
+
+def _plannable_in(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if _HAS_STEPS.fullmatch(key):
+        yield key, value
+    elif isinstance(value, dict):
+        for name, own in value.items():
+            yield from _plannable_in(f"{key}.{name}", own)
 
 
 def take_plans(config: DictConfig) -> Plans:

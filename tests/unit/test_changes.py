@@ -137,6 +137,42 @@ def test_a_saved_config_keeps_its_plans(tmp_path):
     assert load_settings(config_dir=tmp_path).at(20).augment == settings.at(20).augment != settings.augment
 
 
+def test_a_plan_replaces_an_earlier_one_and_saved_transforms_follow_a_new_size(tmp_path):
+    sources = "data.sources={b: {path: b, weight: {0: 1, 7: 3}}, a: {path: a, weight: {0: 1, 7: 3}}}"
+    saved = load_settings([sources, "loader.batch_size={0: 4, 5: 8}", "image_size={0: 16, 5: 32}"])
+    (tmp_path / "config.yaml").write_text(saved.as_yaml())
+    typed = ["loader.batch_size={0: 4, 9: 8}", "data.sources.a.weight={0: 1, 9: 3}", "image_size={0: [24, 40], 9: 8}"]
+    now = load_settings(typed, config_dir=tmp_path, values={"data": {"sources": {"b": {"weight": {0: 2}}}}})
+    fresh = load_settings([sources, *typed])
+    assert now.plans["loader.batch_size"] == {0: 4, 9: 8} and now.plans == fresh.plans and now.augment == fresh.augment
+    assert [own.weight for own in now.data.sources.values()] == [{0: 2}, {0: 1, 9: 3}]
+
+
+def test_a_plan_in_a_config_file_replaces_the_one_that_it_inherits(tmp_path):
+    (folder := tmp_path / "experiment").mkdir()
+    (folder / "base.yaml").write_text("# @package _global_\nloader: {batch_size: {0: 4, 5: 8}}")
+    (folder / "late.yaml").write_text(
+        "# @package _global_\ndefaults: [base, _self_]\nloader: {batch_size: {0: 4, 9: 8}}"
+    )
+    assert load_settings(["experiment=late"], config_dir=tmp_path).plans == {"loader.batch_size": {0: 4, 9: 8}}
+
+
+@pytest.mark.parametrize("refresh", ["false", "true"])
+def test_a_new_source_is_kept_apart_from_one_that_the_settings_have_dropped(table, refresh):
+    def mixture(**sources):
+        typed = (f"data.sources.{name}={own}" for name, own in sources.items())
+        return load(table, "data.path=null", f"data.refresh={refresh}", *typed)
+
+    state = state_at(mixture(old=f"{{path: {table}, weight: 1, val_filter: 'id < 20'}}"), 2)
+    pipe = mixture(new=f"{{path: {table}, weight: 1, filter: 'id < 40'}}").restored(state, accept_changes=True)
+    later = pipe.at_epoch(1)
+    assert set(ids(pipe, range(2, 12))) == set(ids(later, range(later.first_step_of(1), 60))) == set(range(20, 40))
+    narrower = mixture(new=f"{{path: {table}, weight: 1, filter: 'id < 30'}}")
+    assert set(ids(narrower.restored(state_at(pipe, 3), accept_changes=True), range(3, 9))) == set(range(20, 30))
+    with pytest.raises(HeadraceError, match=r"new would be validated on 10 training rows of data\.sources\.old"):
+        mixture(new=f"{{path: {table}, weight: 1, val_filter: 'id < 30'}}").restored(state, accept_changes=True)
+
+
 @pytest.mark.slow
 def test_images_grow_by_plan_and_past_steps_keep_their_transforms(pictures):
     planned, large = photos(pictures, "loader.batch_size=4", "image_size={0: 8, 2: 12}"), "image_size=12"
