@@ -107,7 +107,7 @@ def _fit(
             batch = next(batches)
             fetched = time.perf_counter()
             loss = learner.train_step(batch)
-            pending.add(learner.step, loss, learner.updater.rate)
+            pending.add(learner.step, loss, learner.updater.step_rate)
             ended = time.perf_counter()
             if step > step_range.start_step:  # the first step is mostly start-up
                 seconds, wait_seconds = seconds + ended - began, wait_seconds + fetched - began

@@ -74,6 +74,7 @@ class Updater:
             self._scheduler = instantiate(lengths | schedule, "schedule", self._optimizer)
         else:
             self._rate_factor = instantiate(schedule, "schedule")
+        self.step_rate = self.rate  # of the update that the latest step belongs to
 
     def _groups(self, model: nn.Module) -> list[Any]:
         """The optimizer's parameters. Norms and biases are those of one axis, and those that a timm model names."""
@@ -108,6 +109,7 @@ class Updater:
         """
         accumulate = self._config.accumulate
         update, step_in_group = divmod(step, accumulate)
+        self._set_rates(update)
         group_steps = min(accumulate, self._total_steps - update * accumulate)  # the run's last group may be short
         weight = weight if accumulate > 1 else None
         # The sizes of the group's steps so far, as multiples of its first.
@@ -127,11 +129,14 @@ class Updater:
                 torch._foreach_div_(gradients, torch.where(self._group_weight > 0, self._group_weight, 1))
             self._update_weights(update)
 
-    def _update_weights(self, update: int) -> None:
+    def _set_rates(self, update: int) -> None:
         if self._rate_factor:
             factor = self._rate_factor(self._scheduled(update), self._total_updates)
             for group, rate in zip(self._optimizer.param_groups, self._base_rates, strict=True):
                 group["lr"] = rate * factor
+        self.step_rate = self.rate
+
+    def _update_weights(self, update: int) -> None:
         if self._config.clip_grad_norm:
             self._scaler.unscale_(self._optimizer)
             nn.utils.clip_grad_norm_(self._parameters.values(), self._config.clip_grad_norm)

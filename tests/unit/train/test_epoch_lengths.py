@@ -5,6 +5,7 @@ import torch
 
 from headrace import load_settings
 from headrace.order.tickets import StepRange
+from headrace.pipeline.step_sizes import StepSizes, Stretch
 from train.rank.updates import Updater
 from train.state.resume import out_of_patience
 
@@ -43,3 +44,21 @@ def test_a_torch_scheduler_spans_a_run_that_has_grown(schedule):
 
     _, state = run(range(5), total_steps=10)
     assert run(range(5, 20), 20, state)[0] == run(range(20), 20)[0][5:]
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"_target_": "train.schedules.linear", "_partial_": True},
+        {"_target_": "torch.optim.lr_scheduler.PolynomialLR", "total_iters": 4},
+    ],
+)
+def test_the_rate_that_is_logged_for_a_step_is_that_of_its_update(schedule):
+    config, model = load_settings().train.changed({"accumulate": 2}), torch.nn.Linear(1, 1)
+    optimizer, sizes = {"_target_": "torch.optim.SGD", "lr": 1.0}, StepSizes([Stretch(0, 2), Stretch(2, 4)])
+    updater = Updater(model, config, optimizer=optimizer, schedule=schedule, total_steps=5, sizes=sizes)
+    rates = []
+    for step in range(5):
+        updater.learn(model.weight.sum(), step)
+        rates.append(updater.step_rate)
+    assert rates == pytest.approx([1, 1, 0.75, 0.75, 0.25])
