@@ -70,6 +70,7 @@ def test_a_changed_run_sees_each_wanted_row_once_and_lists_its_phases(typed, cap
     with pytest.raises(HeadraceError, match=r"cannot change seed, model\.args"):
         train_here("run", *changed, ACCEPT, "seed=1", "model.args.width=8")
     train_here("run", *changed, ACCEPT, "train.max_steps=6")
+    assert "accept_changes: false" in Path("run/config.yaml").read_text()
     done = train_here("run", *changed)
 
     seen = noted_rows("seen")

@@ -102,7 +102,9 @@ def _record(run: RunDir, pipe: Pipeline, step: int) -> None:
     """Saves the settings, and any changes or new files, before a step is trained under them."""
     if pipe.refreshes or pipe.timeline.is_steered or run.is_steered():
         run.save_state(pipe.pins() | {"step": step}, is_steered=pipe.timeline.is_steered)
-    run.write("config.yaml", cast(RunSettings, pipe.given.settings).as_yaml().encode())
+    # The flag is for one command. Saved, it would let a later one with --config-dir change the run by mistake.
+    settings = cast(RunSettings, pipe.given.settings).changed({"run.accept_changes": False})
+    run.write("config.yaml", settings.as_yaml().encode())
 
 
 def _save_model(run: RunDir, objective: "Objective", state: dict[str, Any]) -> None:

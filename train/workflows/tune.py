@@ -16,7 +16,7 @@ from ray.tune.schedulers import ASHAScheduler
 
 from headrace.background import in_background, until_done
 from headrace.config.extras import require
-from headrace.config.pipeline_settings import FUNCTIONS
+from headrace.config.pipeline_settings import FUNCTIONS, PLANNABLE
 from headrace.config.targets import code_digests
 from headrace.config.training_settings import RunSettings, Tune
 from headrace.engine import ray_engine
@@ -68,6 +68,9 @@ def _trial_name(values: dict[str, Any], settings: RunSettings, table: str) -> st
     recipe |= {f"the code of {name}": digest for name, digest in code.items()}
     if settings.snapshot.enabled:
         recipe["snapshot.size"] = settings.snapshot.size
+    recipe |= {key: plan for key, plan in settings.plans.items() if key in PLANNABLE}
+    if settings.run.from_checkpoint:
+        recipe |= redact_settings({"run.from_checkpoint": settings.run.from_checkpoint})
     identity = json.dumps([values, decisive, recipe, table], sort_keys=True, default=str)
     return f"trial-{sha256(identity.encode()).hexdigest()[:8]}"
 

@@ -53,3 +53,11 @@ def test_a_group_that_spans_a_change_takes_the_mean_of_its_samples(weight):
     for step, slope in enumerate([10, 100, 1000], 1):
         after.learn(-slope * after.model.weight.sum(), step, weight)
     assert after.model.weight.item() == pytest.approx((2 * 1 + 6 * 10 + 6 * 100 + 2 * 1000) / 16)
+
+
+def test_a_search_begins_new_trials_for_another_plan_or_checkpoint():
+    from train.workflows.tune import _trial_name
+
+    typed = ["loader.batch_size={0: 64, 5: 8}", "loader.batch_size={0: 64, 9: 8}", "image_size={0: 224, 5: 8}"]
+    typed += ["seed=0", "run.from_checkpoint=run/checkpoints/step-000000001.pt"]
+    assert len({_trial_name({}, load_settings(["data.path=/lake", own]), "table") for own in typed}) == len(typed)
