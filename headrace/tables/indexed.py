@@ -11,6 +11,7 @@ from headrace.config.pipeline_settings import Data, PipelineSettings, SomeSettin
 from headrace.errors import HeadraceError
 from headrace.fields import added
 from headrace.lake.changes import check_unchanged
+from headrace.lake.filters import Filter
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table
 from headrace.lake.labels import Label
@@ -191,6 +192,8 @@ def _unchanged(
     for index, selection in zip(saved.indexes, selections(settings), strict=False):
         tell = selection.path not in checked_paths and not settings.data.refresh  # both splits may be one table's
         trained_from = None if indexes else step
+        if not indexes:
+            selection = replace(selection, filter=_training_filter(settings.data) or selection.filter)
         indexes.append(
             check_unchanged(
                 storage,
@@ -203,6 +206,13 @@ def _unchanged(
         )
         checked_paths.add(selection.path)
     return indexes
+
+
+def _training_filter(data: Data) -> Filter | None:
+    """The one condition that a training row meets, if `val_filter` takes rows from the same table."""
+    if not data.val_filter or data.val_path not in (None, data.path):
+        return None
+    return Filter(f"({data.filter or 'TRUE'}) AND (({data.val_filter}) IS NOT TRUE)", data.setting("val_filter"))
 
 
 def _as_saved(settings: PipelineSettings, saved: Tables, storage: Storage, stored: list[Index]) -> Tables:

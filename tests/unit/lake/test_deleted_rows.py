@@ -180,9 +180,12 @@ def test_a_run_goes_on_with_deleted_rows_only_if_it_is_given_its_version(tmp_pat
 
 
 @pytest.mark.parametrize("partition_by", [None, "note"])
-def test_a_row_that_no_longer_passes_the_filter_is_left_out(tmp_path, partition_by):
+@pytest.mark.parametrize(
+    "condition", ["data.filter=note != 'withdrawn'", "data.val_filter=note = 'withdrawn' OR id = 5"]
+)
+def test_a_row_that_no_longer_passes_the_filter_is_left_out(tmp_path, partition_by, condition):
     write_deltalake(path := tmp_path / "t", rows(*range(6)), partition_by=partition_by)
-    state = start_of(path, condition := "data.filter=note != 'withdrawn'")
+    state = start_of(path, condition)
     DeltaTable(path).update(predicate="id < 3", new_values={"note": "new"})
     DeltaTable(path).update(predicate="id % 4 = 1", new_values={"note": "withdrawn"})
     assert sorted(resumed_ids(path, state, condition)) == [0, 2, 3, 4]
