@@ -66,6 +66,7 @@ bench: $(INSTALLED)
 	$(WITH_MINIO) scripts/offline $(BIN)/python -m benchmarks.speed --photos '$(PHOTOS)' $(ARGS)
 	$(WITH_MINIO) scripts/offline $(BIN)/python -m benchmarks.reading --photos '$(PHOTOS)'
 	$(WITH_MINIO) scripts/offline $(BIN)/python -m benchmarks.serial_parts --photos '$(PHOTOS)'
+	$(WITH_MINIO) scripts/offline $(BIN)/python -m benchmarks.paths --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.recipes --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.functions --photos '$(PHOTOS)'
 	scripts/offline $(BIN)/python -m benchmarks.columns

@@ -67,6 +67,23 @@ def helper_threads(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, initializer=_pool_closed.set, initargs=(_pool_closed.get(),))
 
 
+def helper_daemon(function: Callable[[], object], name: str) -> threading.Thread:
+    """As `helper_threads`, for one thread that Python's exit does not wait for. So it must stay out of Arrow."""
+
+    def run(closed: Future[None] | None) -> None:
+        _pool_closed.set(closed)
+        function()
+
+    thread = threading.Thread(target=run, name=name, args=[_pool_closed.get()], daemon=True)
+    thread.start()
+    return thread
+
+
+def is_pool_closed() -> bool:
+    """Whether this thread works for a `Pool` that has been closed."""
+    return (closed := _pool_closed.get()) is not None and closed.done()
+
+
 def unless_closed(function: Callable[..., Result], *args: Any) -> Result:
     """Calls a function that may wait for long. On a thread of a `Pool`, closing that raises `CancelledError`.
 

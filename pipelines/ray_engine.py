@@ -11,6 +11,7 @@ from headrace.batching import lane_advice, ticket_size
 from headrace.batching.bad_rows import BadRowLog
 from headrace.batching.cursor import Cursor
 from headrace.batching.engine import Engine, Feed, Work
+from headrace.batching.files_ahead import names_files
 from headrace.batching.split import Split
 from headrace.config.pipeline_settings import Loader, Ray
 from headrace.errors import HeadraceError
@@ -87,6 +88,7 @@ class RayEngine(Engine):
             block_bytes=ticket_size.block_bytes(main, steps=ticket_steps, world_size=world_size),
             prefetch_tickets=self.loader.prefetch_tickets,
             verbose=self.cluster.verbose,
+            names_files=names_files(splits),
             streams=count_streams(placement, demand),
         )
         if main.training:

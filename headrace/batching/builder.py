@@ -23,7 +23,7 @@ from headrace.lake.source import Source
 from headrace.order.access_order import AccessOrder, GroupKey
 from headrace.order.tickets import Ticket
 from headrace.samples.base import Batch
-from headrace.samples.rows import WHOLE, Fetch, Needed, Part, gather
+from headrace.samples.rows import WHOLE, Fetch, Needed, Part, Rows, gather
 
 _LEAST_AUTO_CACHE_BYTES = 2**30
 
@@ -82,6 +82,15 @@ class BatchBuilder:
                 f"Memory ran out in building step {ticket.step}. Lower data.max_pixels, loader.actors or "
                 "cache.memory_bytes, or allow the process more."
             ) from None
+
+    def stored_rows(self, ticket: Ticket, world_size: int) -> Rows | None:
+        """The rows that a ticket's samples are made of, if each is one row. None if it has only padding."""
+        split, lengths = self._splits[ticket.split], self._lengths[ticket.split]
+        epoch, at = split.batcher.positions(
+            step=ticket.step, steps=ticket.steps, rank=ticket.rank, world_size=world_size
+        )
+        lengths.visit = self._access_order.visit_at(split=ticket.split, step=ticket.step)
+        return self._makers[ticket.split].stored_rows(epoch, at) if len(at) else None
 
 
 def builder_on_demand(split: Split, source: Source, cache_bytes: int | Literal["auto"]) -> BatchBuilder:

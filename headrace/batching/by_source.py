@@ -7,6 +7,7 @@ import numpy as np
 
 from headrace.batching.padding import grown
 from headrace.errors import HeadraceError
+from headrace.lake.index import Index
 from headrace.lake.source import SOURCE
 from headrace.order.combined import places_by_value
 from headrace.order.draws import Keys
@@ -56,6 +57,12 @@ class BySource(Samples):
         """Yields each source's task, with the places of its rows."""
         for source, places in places_by_value(rows.column(SOURCE).to_numpy()):
             yield self._tasks[source], places
+
+    def names_files(self, index: Index) -> bool:
+        return any(task.names_files(table) for task, table in zip(self._tasks, index.tables, strict=True))
+
+    def named_paths(self, rows: Rows) -> list[Any]:
+        return [own for task, places in self._by_source(rows) for own in task.named_paths(rows.take(places))]
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         parts, bad = [], dict[int, str]()

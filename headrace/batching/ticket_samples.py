@@ -33,6 +33,9 @@ class SampleMaker(ABC):
     def make(self, epoch: int, positions: np.ndarray, *, steps: int, size: int, isolate_crashes: bool) -> TicketSamples:
         """The samples at these positions, for so many batches of this size."""
 
+    def stored_rows(self, epoch: int, positions: np.ndarray) -> Rows:
+        return self._gather(self._order.picks(epoch, positions).row_ids, positions, epoch=epoch)
+
     def _mapped_whole(self, sample_map: SampleMap, arrays: Batch, rows: Rows | None, keys: Keys) -> Batch:
         """Maps samples that are each made of several rows, padding and all. No other can replace one of those."""
         own = {name: arrays.pop(name) for name in ("row_id", "valid")}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.background import helper_threads
+from headrace.cells import downloads
 from headrace.cells.paths import FileVersions, NamedFiles
 from headrace.errors import BadRow, HeadraceError
 from headrace.lake.index import Index
@@ -38,6 +38,7 @@ class FileCells:
 
     def __init__(self, field: pa.Field, files: NamedFiles, role: str) -> None:
         self.column, self._type, self._files, self._role = field.name, field.type, files, role
+        self._begins_with_paths: bool | None = None
         if not self._can_read():
             raise HeadraceError(f"data.columns.{role}={field.name} holds {type_name(field.type)}. {self._advice()}")
 
@@ -53,9 +54,28 @@ class FileCells:
         for start in range(0, len(cells), count):
             yield from self._fetched(cells[start : start + count])
 
+    @property
+    def _may_have_paths(self) -> bool:
+        return self._type != pa.large_binary() and holds_files(self._type)
+
+    def names_files(self, index: Index) -> bool:
+        """A guess at whether a table's cells are paths. Structs that may hold bytes go by the first row group."""
+        if not (self._may_have_paths and embeds_bytes(self._type)):
+            return self._may_have_paths
+        if self._begins_with_paths is None:
+            size, rows = index.column("bytes")[0], index.column("rows")[0]
+            self._begins_with_paths = size < min(_SEARCHED_BYTES, _SEARCHED_ROW_BYTES * rows) and bool(
+                self.paths(Rows.of(Source(index.only([self.column]), self._files.storage).read(0)))
+            )
+        return self._begins_with_paths
+
+    def named_paths(self, rows: Rows) -> tuple[NamedFiles, list[str]]:
+        """The `paths` of these rows, with what fetches them."""
+        return self._files, self.paths(rows) if self._may_have_paths else []
+
     def file_versions(self, index: Index) -> FileVersions | None:
         """The state of the files that a split's cells name, or None if they name none."""
-        if self._type == pa.large_binary() or not holds_files(self._type):
+        if not self._may_have_paths:
             return None
         reader, sizes = Source(index.only([self.column]), self._files.storage), index.column("bytes")
         is_searched = sizes < _SEARCHED_ROW_BYTES * index.column("rows")
@@ -78,10 +98,10 @@ class FileCells:
         return blobs(column, places) if self._type == pa.large_binary() else _paths(column, places)
 
     def _fetched(self, cells: list[Any]) -> list[Any]:
-        """The cells, with each path's file in its place. Those are fetched in threads."""
+        """The cells, with each path's file in its place."""
         if paths := {place: cell for place, cell in enumerate(cells) if isinstance(cell, str)}:
-            with timing("storage"), helper_threads(self._files.storage.threads) as pool:
-                for place, cell in zip(paths, pool.map(self._files.fetch, paths.values()), strict=True):
+            with timing("storage"):
+                for place, cell in zip(paths, downloads.fetch(self._files, list(paths.values())), strict=True):
                     cells[place] = cell
         return [BadRow(f"it has no {self._role}") if cell is None else cell for cell in cells]
 

@@ -8,17 +8,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 from headrace.cells.confinement import Confinement
+from headrace.cells.remote import HEAD_BYTES, LARGE_BYTES, RemoteFiles, start_of
 from headrace.errors import BadRow
+from headrace.lake.disk_cache import Entry
 from headrace.lake.storage import OBJECT_STORES, Stat, Storage
 from headrace.urls import redact_url, scheme
 
 _MOST_LOCAL_BYTES, _MOST_KEY_BYTES = 4095, 1024  # of a path, on Linux and on S3
-_HEAD_BYTES = 16
-_LARGE_BYTES = 16 * 2**20  # a larger file is read only after its first bytes have passed
 _MAPPED_BYTES = 2**20  # a smaller file is read sooner than it is mapped
 _LISTED_FILES = 16  # a folder on an object store is listed, in place of a request for each file, if this many are in it
 
@@ -44,32 +45,55 @@ class FileVersions(NamedTuple):
     changed_at: float  # when the last of them did; infinite if that is not known
 
 
+class Fetched(NamedTuple):
+    cell: memoryview | BadRow
+    entry: Entry | None = None  # what the disk cache is yet to be offered
+
+
+class LargeFile(NamedTuple):
+    """A file that has passed every check, but has not been read."""
+
+    size: int
+    read: Callable[[], "Fetched | LargeFile"]
+
+
 class NamedFiles:
     """Reads files on the storage of `root`, which the setting `root_key` gives, or else the table's folder."""
 
     def __init__(self, storage: Storage, root: str, limit: Confinement | None, kind: FileKind, root_key: str) -> None:
         self.storage, self._root, self._root_key = storage, root, root_key
         self._confinement, self.kind, self._is_local = limit, kind, scheme(root) == "file"
+        self._remote = None if self._is_local else RemoteFiles(storage)
+        # All that decides what a path gives.
+        self.rules = repr([root, root_key, limit and limit.folders, kind.noun, kind.most_bytes, kind.is_read_in_part])
 
     def _url(self, path: str) -> str:
         url = path.removeprefix("file://").removeprefix("file:")
         return url if "://" in url or url.startswith("/") else f"{self._root}/{posixpath.normpath(url)}"
 
-    def fetch(self, path: str) -> memoryview | BadRow:
-        url = self._url(path)
+    def fetch(self, path: str) -> Fetched | LargeFile:
+        return self._or_bad_row(self._url(path), self._read)
+
+    def keep(self, fetched: Iterable[Fetched]) -> None:
+        """Offers the disk cache these files together, which costs less than each by itself."""
+        if self._remote:
+            self._remote.keep([own.entry for own in fetched if own.entry])
+
+    def _or_bad_row(self, url: str, read: Callable[[str], Fetched | LargeFile]) -> Fetched | LargeFile:
         try:
-            self._check_place(url)
-            return memoryview(self._read(url))
+            return read(url)
         except FileNotFoundError:
             problem = "does not exist (relative paths start at data.image_root)"
         except BadRow as error:
             problem = str(error)
-        return BadRow(f"its {self.kind.noun} {redact_url(url)[:300]} {problem}")
+        return Fetched(BadRow(f"its {self.kind.noun} {redact_url(url)[:300]} {problem}"))
 
     def versions(self, paths: Iterable[str]) -> FileVersions | None:
         """Looks up every file that these cells name, without reading it. Returns None if there are no cells."""
         if not (urls := [self._url(path) for path in paths]):
             return None
+        if self._remote:
+            self._remote.check_again()  # or what is made under these versions might be made of earlier ones
         by_folder = defaultdict(list)
         for url in dict.fromkeys(urls):
             with suppress(BadRow):
@@ -109,26 +133,32 @@ class NamedFiles:
                 "files themselves, at which relative paths then start"
             )
 
-    def _read(self, url: str) -> NamedFile | mmap.mmap:
-        storage, stat, kind = self.storage, self.storage.stat(url), self.kind
-        if not stat or not stat.size:
+    def _read(self, url: str) -> Fetched | LargeFile:
+        self._check_place(url)
+        kind = self.kind
+        whole_bytes = _MAPPED_BYTES if self._is_local and kind.is_read_in_part else LARGE_BYTES
+        if self._remote:
+            start, entry = self._remote.start_of(url, kind.most_bytes)
+        else:
+            start, entry = start_of(self.storage, url, whole_bytes=whole_bytes, most_bytes=kind.most_bytes), None
+        if not start or not start.stat.size:
             raise BadRow("is not a file with content")
-        if stat.size > kind.most_bytes:
+        if start.stat.size > kind.most_bytes:
             raise BadRow(f"is larger than {kind.limit}")
-        cache_key = None if self._is_local or not stat.version else f"{redact_url(url)} {stat}"
-        if cache_key and (cached := storage.cache.get(cache_key)):
-            return NamedFile(cached)
-        is_mapped = self._is_local and kind.is_read_in_part and stat.size > _MAPPED_BYTES
-        content = storage.read(url, 0, _HEAD_BYTES if is_mapped or stat.size > _LARGE_BYTES else stat.size)
-        if not kind.may_start(content[:_HEAD_BYTES]):
+        if not kind.may_start(bytes(start.content[:HEAD_BYTES])):
             raise BadRow(f"is not {'an' if kind.noun[0] in 'aeiou' else 'a'} {kind.noun}")
-        if is_mapped:
-            return storage.call(url, _mapped)
-        if stat.size > _LARGE_BYTES:
-            content = storage.read(url, 0, stat.size)
-        if cache_key and len(content) == stat.size:
-            storage.cache.put(cache_key, content)
-        return NamedFile(content)
+        if start.stat.size > whole_bytes:
+            read = partial(self._read_large, stat=start.stat, entry=entry)
+            return LargeFile(start.stat.size, partial(self._or_bad_row, url, read))
+        content = memoryview(NamedFile(start.content))
+        return Fetched(content, entry and entry._replace(parts=[content, *entry.parts[1:]]))  # so that it is held once
+
+    def _read_large(self, url: str, *, stat: Stat, entry: Entry | None) -> Fetched:
+        if self._remote:
+            return Fetched(memoryview(NamedFile(self._remote.whole(url, stat))), entry)
+        if self.kind.is_read_in_part:
+            return Fetched(memoryview(self.storage.call(url, _mapped)))
+        return Fetched(memoryview(NamedFile(self.storage.read(url, 0, stat.size))))
 
 
 def _mapped(fs: Any, path: str) -> mmap.mmap:

@@ -65,6 +65,7 @@ class Field(Maker):
     usual_names: ClassVar[tuple[str, ...]] = ()  # see `own`
     labels_in: ClassVar[str] = ""  # the attribute that names a column of labels, whose classes `open` is given
     finds_columns: ClassVar[bool] = False  # whether `open` finds those not named, and `recipe` records them all
+    file_cells: ClassVar[Any] = ()  # the `FileCells` of an open field, whose paths are fetched ahead
     padding_value: ClassVar[Any] = 0  # of a field that makes one array. One with more overrides `padding`
 
     def open(self, table: SplitTable, training: Self | None) -> Self:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.cells.confinement import Confinement, listed_folders
+from headrace.cells.files import FileCells
 from headrace.cells.paths import FileKind, NamedFiles
 from headrace.fields.base import Field, derived, setting
 from headrace.samples.base import SplitTable
@@ -23,6 +24,10 @@ class FileField(Field):
     @derived
     def labels_are_classes(self) -> bool:
         return self.name != "label"
+
+    @property
+    def file_cells(self) -> list[FileCells]:  # type: ignore[override]
+        return [value for value in vars(self).values() if isinstance(value, FileCells)]
 
     def named_files(self, table: SplitTable, kind: FileKind) -> NamedFiles:
         """What fetches the files of a split's paths. Those in a snapshot still start at the user's own table."""

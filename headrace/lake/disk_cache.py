@@ -6,10 +6,13 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
+from io import FileIO
+from itertools import accumulate, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 from filelock import FileLock
@@ -32,6 +35,16 @@ def _renew_queue() -> None:
 
 
 os.register_at_fork(after_in_child=_renew_queue)
+
+
+class Entry(NamedTuple):
+    key: str
+    parts: Sequence[bytes | memoryview]  # of its content
+
+    @property
+    def size(self) -> int:
+        """Of its file."""
+        return sum(map(len, self.parts)) + _CHECKSUM_BYTES
 
 
 class DiskCache:
@@ -59,53 +72,72 @@ class DiskCache:
     def has(self, key: str) -> bool:
         return bool(self._limit_bytes) and os.access(self._path(key), os.F_OK)
 
-    def get(self, key: str) -> memoryview | None:
-        """Return an entry and mark it as used, or return None on a miss. A damaged entry is deleted."""
+    def get(self, key: str, *, with_arrow: bool = True) -> memoryview | None:
+        """Return an entry and mark it as used, or return None on a miss. A damaged entry is deleted.
+
+        Unlike Python, Arrow reuses the memory of large reads, but a daemon thread must stay out of it.
+        """
         if not self._limit_bytes:
             return None
         path = self._path(key)
         with suppress(OSError):
-            with pa.OSFile(os.fsencode(path)) as file:  # unlike Python, Arrow reuses the memory of large reads
-                entry = memoryview(file.read_buffer()).cast("B")
+            with pa.OSFile(os.fsencode(path)) if with_arrow else FileIO(path) as file:
+                entry = memoryview(file.read_buffer() if with_arrow else file.readall()).cast("B")
             with suppress(OSError):
                 os.utime(path, (time.time(),) * 2)
             content = entry[:-_CHECKSUM_BYTES]
-            if len(content) and entry[-_CHECKSUM_BYTES:] == _checksum(content):  # four zeros would pass as empty
+            if len(content) and entry[-_CHECKSUM_BYTES:] == _checksum([content]):  # four zeros would pass as empty
                 return content
             path.unlink()
         return None
 
     def put(self, key: str, content: bytes | memoryview) -> None:
-        """Store an entry, unless the key has one or there is no room. Only the claim of that room takes the lock."""
-        size = len(content) + _CHECKSUM_BYTES
-        if size > self._limit_bytes:
-            return
-        path = self._path(key)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
+        """Store an entry, unless the key has one or there is no room."""
+        self.put_all([Entry(key, [content])])
+
+    def put_all(self, entries: Sequence[Entry]) -> None:
+        """As `put` for each. Only the claim of their room takes the lock, and only once."""
+        by_path = {self._path(entry.key): entry for entry in entries if entry.size <= self._limit_bytes}
+        drafts: dict[Path, Path] = {}
         try:
             try:
-                if not self._claim(path, draft, size):
-                    return
-                with draft.open("r+b") as file:
-                    file.writelines([content, _checksum(content)])
-                os.utime(draft, (time.time(),) * 2)  # the file system's own clock lags by a tick
-                draft.replace(path)
+                if by_path:
+                    self._claim(by_path, drafts)
+                for path, draft in list(drafts.items()):
+                    with draft.open("r+b") as file:
+                        file.writelines([*by_path[path].parts, _checksum(by_path[path].parts)])
+                    os.utime(draft, (time.time(),) * 2)  # the file system's own clock lags by a tick
+                    draft.replace(path)
+                    del drafts[path]
             except BaseException:
-                draft.unlink(missing_ok=True)
+                for draft in drafts.values():
+                    draft.unlink(missing_ok=True)
                 raise
         except OSError as error:
             if not self._warned:
                 log.warning(f"Cannot write to cache.dir={self._parent} ({error}); going on without it.")
             self._warned = True
 
-    def _claim(self, path: Path, draft: Path, size: int) -> bool:
-        """Create an entry's draft at its full size, so that a recount sees that. Return whether it was created."""
+    def replace_end(self, entry: Entry) -> None:
+        """Write the last part of a stored entry anew, in place. Should that cross another write, the entry is lost."""
+        end = bytes(entry.parts[-1]) + _checksum(entry.parts)
+        with suppress(OSError), FileIO(self._path(entry.key), "r+") as file:
+            os.pwrite(file.fileno(), end, entry.size - len(end))
+
+    def remove(self, key: str) -> None:
+        """Its bytes stay in the tally until the next recount."""
+        with suppress(OSError):
+            self._path(key).unlink()
+
+    def _claim(self, entries: dict[Path, Entry], drafts: dict[Path, Path]) -> None:
+        """Add to `drafts` one for each new entry that has room. It has its full size, so that a recount sees that."""
+        suffix = f".{uuid.uuid4().hex}.draft"
         with self._locked():
-            if path.exists() or not self._reserve(size):
-                return False
-            with open(draft, "wb", buffering=0, opener=_open_private) as file:
-                file.truncate(size)
-        return True
+            new = {path: entry.size for path, entry in entries.items() if not os.access(path, os.F_OK)}
+            for path in islice(new, self._reserve(list(new.values())) if new else 0):
+                drafts[path] = path.with_suffix(suffix)
+                with FileIO(drafts[path], "w", opener=_open_private) as file:
+                    file.truncate(new[path])
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -142,11 +174,12 @@ class DiskCache:
             (self.folder / "used-bytes").unlink(missing_ok=True)  # the next writer counts again
         return sum(stat.st_size for _, stat in old)
 
-    def _reserve(self, size: int) -> bool:
-        """Add `size` to the shared tally of used bytes if it fits, and return whether it did. Needs the file lock.
+    def _reserve(self, sizes: Sequence[int]) -> int:
+        """Add to the shared tally of used bytes the first sizes that fit, and return how many. Needs the file lock.
 
         The tally grows before the write, so a killed writer leaves it too high until the next recount.
         """
+        size = sum(sizes)
         with open(self.folder / "used-bytes", "r+b", buffering=0, opener=_open_private) as tally:
             try:
                 used = int(tally.read(64))
@@ -154,9 +187,9 @@ class DiskCache:
                 used = self._make_room(size)
             if used + size > self._limit_bytes and time.time() > self._full_at + _RECOUNT_SECONDS:
                 used = self._make_room(size)
-            fits = used + size <= self._limit_bytes
-            os.pwrite(tally.fileno(), f"{used + size if fits else used:<20}".encode(), 0)
-        return fits
+            totals = [total for total in accumulate(sizes) if used + total <= self._limit_bytes]
+            os.pwrite(tally.fileno(), f"{used + max(totals, default=0):<20}".encode(), 0)
+        return len(totals)
 
     def _make_room(self, size: int) -> int:
         """Recount the files and return the bytes in use.
@@ -186,5 +219,8 @@ def _open_private(path: str, _: int) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
-def _checksum(content: bytes | memoryview) -> bytes:
-    return zlib_ng.crc32(content).to_bytes(_CHECKSUM_BYTES)
+def _checksum(parts: Sequence[bytes | memoryview]) -> bytes:
+    checksum = 0
+    for part in parts:
+        checksum = zlib_ng.crc32(part, checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES)

@@ -51,7 +51,7 @@ class Storage:
         self.assumes_no_log = config.assume_no_log
         self.cache = DiskCache(Path(cache.dir), cache.disk_bytes)
         self.options, self._retries = config.options, config.retries
-        self._s3_options = clients.s3_options(config)
+        self.s3_options = clients.s3_options(config)
         self._bundled_sample = f"{application.bundled('sample')}/"
         self._modes: dict[Path, int] = {}
 
@@ -72,7 +72,7 @@ class Storage:
         """Return the file system of a URL, and the path within it."""
         if scheme(url) == "file":
             return fsspec.filesystem("file"), url
-        return clients.connect(url, self._s3_options if scheme(url) == "s3" else self.options)
+        return clients.connect(url, self.s3_options if scheme(url) == "s3" else self.options)
 
     def call(
         self, url: str, action: Callable[[fsspec.AbstractFileSystem, str], Result], *, may_be_denied: bool = False

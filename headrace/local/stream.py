@@ -8,8 +8,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
-from itertools import islice
-from typing import Any, Literal
+from itertools import chain, cycle, islice, repeat, tee
+from typing import Any, Literal, NamedTuple
 
 import cv2
 
@@ -18,6 +18,7 @@ from headrace.batching import lane_advice, stalls, ticket_size
 from headrace.batching.bad_rows import BadRowRecord
 from headrace.batching.builder import BatchBuilder, BuiltBatch
 from headrace.batching.engine import Work
+from headrace.batching.files_ahead import FilesAhead, names_files
 from headrace.batching.split import Split
 from headrace.batching.stage_times import StageTimes
 from headrace.config.pipeline_settings import Loader
@@ -26,13 +27,28 @@ from headrace.local.launcher import World
 from headrace.local.row_cache import PrivateStore, StoreOptions
 from headrace.local.row_store import HostGone, RowStore
 from headrace.local.tokenisers import Tokenisers
-from headrace.local.workers import ProcessWorkers, ThreadWorkers
+from headrace.local.workers import ProcessWorkers, SeparateWorkers, ThreadWorkers
 from headrace.order.tickets import StepRange, Ticket
 from headrace.samples import stage_clock
 from headrace.samples.base import Batch, Cost, widened
 
 _TICKET = Cost(seconds=0.15, bytes=16 * 2**20)  # less than on Ray, since a ticket costs far less to hand over here
 _MOST_GIL_LOAD = 0.5  # threads are used only if together they would hold the GIL for less than this share of the time
+
+_Pool = ThreadWorkers | SeparateWorkers | Tokenisers
+
+
+class _Turn(NamedTuple):
+    """A ticket, with the worker that gets it and that worker's next ticket, if those are settled in advance."""
+
+    ticket: Ticket
+    worker: int = 0
+    following: Ticket | None = None
+
+
+def _dealt(tickets: Iterator[Ticket], workers: int) -> Iterator[_Turn]:
+    present, later = tee(tickets)
+    return map(_Turn, present, cycle(range(workers)), chain(islice(later, workers, None), repeat(None)))
 
 
 def _suits_threads(splits: Sequence[Split], workers: int) -> bool:
@@ -48,21 +64,23 @@ def _count_workers(loader: Loader, world: World) -> int:
     return max(1, (cores - ranks if cores > 4 else cores) // ranks)
 
 
-def _make_work(splits: Sequence[Split], store: RowStore | PrivateStore, world_size: int) -> Work:
+def _make_work(splits: Sequence[Split], store: RowStore | PrivateStore, world_size: int, *, looks_ahead: bool) -> Work:
     """Returns one worker's function, which builds a ticket and returns its batches and its seconds by stage."""
-    builder = BatchBuilder(splits, store.client())
+    ahead = FilesAhead(splits, store.client(), store.client()) if looks_ahead else None
+    builder = ahead or BatchBuilder(splits, store.client())
 
-    def build(ticket: Ticket, isolate_crashes: bool) -> tuple[list[BuiltBatch], dict[str, float]]:
+    def build(turn: _Turn, isolate_crashes: bool) -> tuple[list[BuiltBatch], dict[str, float]]:
+        if ahead and turn.following:
+            ahead.expect(turn.ticket, world_size)
+            ahead.expect(turn.following, world_size)
         with stage_clock.timing("augment"):
-            built = builder.build(ticket, world_size, isolate_crashes=isolate_crashes)
+            built = builder.build(turn.ticket, world_size, isolate_crashes=isolate_crashes)
         return built, stage_clock.collect()
 
     return build
 
 
-def _shut_down(
-    owner_pid: int, store: RowStore | PrivateStore, pools: Sequence[ThreadWorkers | Tokenisers], counts: dict[str, int]
-) -> None:
+def _shut_down(owner_pid: int, store: RowStore | PrivateStore, pools: Sequence[_Pool], counts: dict[str, int]) -> None:
     def close() -> None:
         counts.update(store.counts())
         for pool in pools:
@@ -100,8 +118,9 @@ class RankStream(Iterator[Batch]):
             lane_advice.advise(splits[0].batcher, trainer_nodes=world.nodes())
         self.workers = _count_workers(loader, world) if workers == "auto" else workers
         self.uses_threads = _suits_threads(splits, self.workers)
+        looks_ahead = names_files(splits)
         clients = self.workers * world.ranks_sharing_cores()
-        pools: list[ThreadWorkers | Tokenisers] = []
+        pools: list[_Pool] = []
         if splits[0].index.is_prepared and splits[0].index.is_tokenised:
             pools.append(tokenisers := Tokenisers(splits, store.storage, min(self.workers, store.storage.threads)))
             store = store._replace(read=tokenisers.read)
@@ -113,8 +132,9 @@ class RankStream(Iterator[Batch]):
         )
         if self.uses_threads:
             cv2.setNumThreads(0)  # each worker would otherwise split every resize among all the cores
-        make_work = partial(_make_work, splits, self._store, world.size)
-        self._pool = (ThreadWorkers if self.uses_threads else ProcessWorkers)(make_work, self.workers)
+        make_work = partial(_make_work, splits, self._store, world.size, looks_ahead=looks_ahead)
+        pool = ThreadWorkers if self.uses_threads else ProcessWorkers
+        self._pool = SeparateWorkers(pool, make_work, self.workers) if looks_ahead else pool(make_work, self.workers)
         pools.insert(0, self._pool)
         self._final_counts: dict[str, int] = {}
         self._shut_down = weakref.finalize(self, _shut_down, os.getpid(), self._store, pools, self._final_counts)
@@ -124,8 +144,9 @@ class RankStream(Iterator[Batch]):
 
         own = range(world.rank, world.rank + 1)
         tickets = step_range.tickets(ticket_steps=self.ticket_steps, world_size=world.size, ranks=own)
-        self._tickets = ticket_size.with_early_start(iter(tickets), splits[0], world_size=world.size)
-        self._under_way: deque[tuple[Ticket, Future[Any]]] = deque()
+        tickets = ticket_size.with_early_start(iter(tickets), splits[0], world_size=world.size)
+        self._turns = _dealt(tickets, self.workers) if looks_ahead else map(_Turn, tickets)
+        self._under_way: deque[tuple[_Turn, Future[Any]]] = deque()
         self._built: deque[BuiltBatch] = deque()
         self._seconds: Counter[str] = Counter()
         self._submit(self.workers * loader.prefetch_tickets)
@@ -151,15 +172,15 @@ class RankStream(Iterator[Batch]):
     def _name(self, ticket: Ticket) -> str:
         return f"{self._splits[ticket.split].name} step {ticket.step}"
 
-    def _start(self, ticket: Ticket) -> Future[Any]:
-        return self._pool.submit(ticket, self._name(ticket).capitalize())
+    def _start(self, turn: _Turn) -> Future[Any]:
+        return self._pool.submit(turn, self._name(turn.ticket).capitalize())
 
     def _submit(self, count: int) -> None:
-        self._under_way.extend((ticket, self._start(ticket)) for ticket in islice(self._tickets, count))
+        self._under_way.extend((turn, self._start(turn)) for turn in islice(self._turns, count))
 
     def _take_ticket(self) -> list[BuiltBatch]:
-        ticket, building = self._under_way.popleft()
-        began = time.monotonic()
+        turn, building = self._under_way.popleft()
+        ticket, began = turn.ticket, time.monotonic()
         while True:
             try:
                 built, seconds = stalls.wait_for(
@@ -176,7 +197,7 @@ class RankStream(Iterator[Batch]):
                     raise
                 error.__traceback__ = None  # a cycle, which would keep the workers of a dropped stream running
                 self._store.ensure_hosted()
-                building = self._start(ticket)
+                building = self._start(turn._replace(following=None))  # which may have been built by now
         self._submit(1)
         self._seconds.update(seconds, steps=ticket.steps)
         return built

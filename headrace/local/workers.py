@@ -82,6 +82,20 @@ class ProcessWorkers(ThreadWorkers):
             process.close()
 
 
+class SeparateWorkers:
+    """Gives each piece to the worker whose number is its `worker`, so that a worker can be told what it gets next."""
+
+    def __init__(self, kind: type[ThreadWorkers], make_work: Callable[[], Work], count: int) -> None:
+        self._workers = [kind(make_work, 1) for _ in range(count)]
+
+    def submit(self, piece: Any, name: str) -> Future[Any]:
+        return self._workers[piece.worker].submit(piece, name)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+
 class _Process:
     """One worker process, seen from its parent."""
 

@@ -299,6 +299,14 @@ class Samples(Maker):
     def __init__(self, context: Context) -> None:
         self.columns = context.settings.data.columns
 
+    def names_files(self, index: Index) -> bool:
+        """A guess at whether its fields' cells in a split are paths. It affects only speed."""
+        return any(cells.names_files(index) for field in self.fields.values() for cells in field.file_cells)
+
+    def named_paths(self, rows: Rows) -> list[Any]:
+        """The paths that `make` will fetch for these rows: the `FileCells.named_paths` of each column."""
+        return [cells.named_paths(rows) for field in self.fields.values() for cells in field.file_cells]
+
     @classmethod
     def columns_read(cls, named: Mapping[str, str]) -> dict[str, str | None]:
         """The column of each role that the task reads, given `data.columns`. None is a mistake of the user's."""

@@ -34,15 +34,20 @@ def dataset_of(items: list[Any], *, verbose: bool) -> "ray.data.Dataset":
 
 
 def map_on_pool(
-    dataset: "ray.data.Dataset", actor: type, *arguments: Any, placement: Placement, in_flight: int
+    dataset: "ray.data.Dataset", actor: type, *arguments: Any, placement: Placement, in_flight: int, at_once: int = 1
 ) -> "ray.data.Dataset":
-    """Lazily maps each block with a pool of `actor(*arguments)`. Each actor is sent `in_flight` blocks at a time."""
+    """Lazily maps each block with a pool of `actor(*arguments)`. Each actor is sent `in_flight` blocks at a time.
+
+    It is called with up to `at_once` of those, each on a thread.
+    """
+    threads: dict[str, Any] = {"max_concurrent_calls_per_actor": at_once, "enable_true_multi_threading": True}
+    options = threads if at_once > 1 else {}
     return dataset.map_batches(
         actor,
         fn_constructor_args=arguments,
         batch_size=None,
         batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(size=placement.actors, max_tasks_in_flight_per_actor=in_flight),
+        compute=ray.data.ActorPoolStrategy(size=placement.actors, max_tasks_in_flight_per_actor=in_flight, **options),
         num_cpus=placement.cpus_per_actor,
         label_selector=nodes.among(placement.nodes),
     )

@@ -35,7 +35,8 @@ def ticket_dataset(
     budget_bytes = 2 * spec.block_bytes * (in_flight * placement.actors + 2 * len(spec.ranks))
     limits = context.execution_options.resource_limits
     context.execution_options.resource_limits = limits.copy(object_store_memory=budget_bytes)
-    return map_on_pool(source, actor, spec, stores, monitor, placement=placement, in_flight=in_flight)
+    at_once = min(2, in_flight) if spec.names_files else 1
+    return map_on_pool(source, actor, spec, stores, monitor, placement=placement, in_flight=in_flight, at_once=at_once)
 
 
 class Stream:

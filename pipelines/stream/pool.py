@@ -1,8 +1,11 @@
 """The actors of the pool: a ticket comes in, a block goes out."""
 
 import gc
+import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ import ray
 
 from headrace.batching.builder import BatchBuilder, BuiltBatch
 from headrace.batching.collation import is_array
+from headrace.batching.files_ahead import FilesAhead
 from headrace.batching.padding import grown
 from headrace.batching.values import tensor_as_array
 from headrace.errors import HeadraceError
@@ -29,19 +33,42 @@ from pipelines.stream.spec import StreamSpec
 
 
 class _Actor:
-    """The common part of the pool's actors: a batch builder that fetches its rows from the row stores."""
+    """The common part of the pool's actors: a batch builder that fetches its rows from the row stores.
+
+    If cells are paths, Ray calls it with the next ticket while it builds one. That ticket's files are then fetched, and
+    it waits for its turn on the one thread that builds.
+    """
 
     def __init__(self, spec: StreamSpec, stores: Stores, monitor: Any) -> None:
         forward_logs(monitor)
         limit_library_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
         self._splits, self._monitor, self._world_size = ray.get(spec.splits), monitor, spec.world_size
-        client = ClusterClient(
-            self._splits, stores.by_node, stores.owners, splits_name=spec.splits.hex(), store_bytes=stores.limit_bytes
+        client = partial(
+            ClusterClient,
+            self._splits,
+            stores.by_node,
+            stores.owners,
+            splits_name=spec.splits.hex(),
+            store_bytes=stores.limit_bytes,
         )
-        self._builder = BatchBuilder(self._splits, client)
+        self._ahead = FilesAhead(self._splits, client(), client()) if spec.names_files else None
+        self._builder = self._ahead or BatchBuilder(self._splits, client())
+        self._building, self._arrival = ThreadPoolExecutor(1), threading.Lock()
         self._retries = Retries(monitor, in_flight=spec.prefetch_tickets)
         gc.freeze()  # or the collector walks all of Ray and pandas several times a ticket
         monitor.note_pool.remote(ready=True)
+
+    def __call__(self, block: pa.Table) -> Any:
+        ticket = _read_ticket(block)
+        if not self._ahead:
+            return self._answer(ticket)
+        with self._arrival:
+            self._ahead.expect(ticket, self._world_size)
+            answer = self._building.submit(self._answer, ticket)
+        return answer.result()
+
+    def _answer(self, ticket: Ticket) -> Any:
+        raise NotImplementedError
 
     def _build(self, ticket: Ticket) -> list[BuiltBatch]:
         name = f"{self._splits[ticket.split].name.capitalize()} step {ticket.step}"
@@ -68,8 +95,8 @@ class BuildTicket(_Actor):
     # block, and counts as the "transfer" stage.
     _returned_at: float | None = None
 
-    def __call__(self, block: pa.Table) -> pa.Table:
-        ticket, began = _read_ticket(block), time.process_time()
+    def _answer(self, ticket: Ticket) -> pa.Table:
+        began = time.process_time()
         result: list[BuiltBatch] | Exception
         try:
             with stage_clock.timing("augment"):
@@ -88,8 +115,7 @@ class BuildTicket(_Actor):
 class BuildSamples(_Actor):
     """The actor behind `pipe.dataset`: it returns a row for each sample, with a ticket's arrays padded to one shape."""
 
-    def __call__(self, block: pa.Table) -> Batch:
-        ticket = _read_ticket(block)
+    def _answer(self, ticket: Ticket) -> Batch:
         steps = self._build(ticket)
         MonitorClient(self._monitor).count_bad_rows([bad_row for step in steps for bad_row in step.bad_rows])
         split, samples = self._splits[ticket.split], {}

@@ -21,6 +21,7 @@ class StreamSpec:
     block_bytes: int  # the estimated size of a built ticket
     prefetch_tickets: int  # how many tickets each actor has in flight
     verbose: bool
+    names_files: bool = False  # whether cells are paths, whose files an actor fetches a ticket ahead
     streams: int = 1  # each serves consecutive ranks, as many as are on a trainer node
     stream: int | None = None  # the number of the one that this describes, if it is just one
     # Ray stores every ticket of a dataset before it runs the first, so a long stream is cut into segments.

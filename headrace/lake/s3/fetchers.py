@@ -33,6 +33,13 @@ def fetch(request: Request, start: int, end: int) -> tuple[Answer, memoryview]:
         return fetchers.connections.get(request, start, content), content
 
 
+@contextmanager
+def connections() -> Iterator[Connections]:
+    """This process's own connections, which stay open until they have all been idle for a while."""
+    with _shared.use() as fetchers:
+        yield fetchers.connections
+
+
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
     ours, theirs = map(not_inherited, socket.socketpair(type=socket.SOCK_SEQPACKET))
     for end in (ours, theirs):

@@ -9,7 +9,7 @@ from headrace.lake.file_stats import Stat
 from headrace.lake.s3 import fetchers, signing
 from headrace.lake.s3.transfer import Answer, Request
 
-_SIGNATURE_SECONDS = 5.0  # botocore renews credentials at least ten seconds before they expire
+SIGNATURE_SECONDS = 5.0  # botocore renews credentials at least ten seconds before they expire
 _MOST_SIGNATURES = 1024
 _OTHER_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 
@@ -48,7 +48,7 @@ def _signed(fs: Any, path: str) -> Request | None:
     if not signature or signature.signer is not fs or now > signature.stale_at:
         if len(_signatures) > _MOST_SIGNATURES:
             _signatures.clear()
-        signature = _signatures[fs, path] = _Signature(signing.sign(fs, path), fs, now + _SIGNATURE_SECONDS)
+        signature = _signatures[fs, path] = _Signature(signing.sign(fs, path), fs, now + SIGNATURE_SECONDS)
     return signature.request
 
 

@@ -54,18 +54,22 @@ class Connections:
     def __init__(self) -> None:
         self._idle: defaultdict[object, list[http.client.HTTPConnection]] = defaultdict(list)
 
+    def take(self, request: Request) -> http.client.HTTPConnection:
+        """An idle connection to the request's server, or one that has yet to connect."""
+        url = urlsplit(request.url)
+        with suppress(IndexError):
+            return self._idle[url.scheme, url.netloc, request.certificates].pop()
+        if url.scheme == "https":
+            return http.client.HTTPSConnection(url.netloc, context=_tls(request.certificates))
+        return http.client.HTTPConnection(url.netloc)
+
+    def give_back(self, request: Request, connection: http.client.HTTPConnection) -> None:
+        url = urlsplit(request.url)
+        self._idle[url.scheme, url.netloc, request.certificates].append(connection)
+
     def get(self, request: Request, start: int, into: memoryview) -> Answer:
         """Ask for as many bytes from `start` on as fill the buffer. Raises ConnectionError if no whole answer comes."""
-        url = urlsplit(request.url)
-        idle = self._idle[url.scheme, url.netloc, request.certificates]
-        try:
-            connection = idle.pop()
-        except IndexError:
-            connection = (
-                http.client.HTTPSConnection(url.netloc, context=_tls(request.certificates))
-                if url.scheme == "https"
-                else http.client.HTTPConnection(url.netloc)
-            )
+        connection = self.take(request)
         try:
             with _ask(connection, request, f"bytes={start}-{start + len(into) - 1}") as response:
                 answer = _receive(response, start, into)
@@ -73,7 +77,7 @@ class Connections:
             connection.close()
             raise ConnectionError(f"{type(error).__name__}: {error}") from None
         if answer.has_range:
-            idle.append(connection)
+            self.give_back(request, connection)
         else:
             connection.close()
         return answer
