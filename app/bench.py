@@ -54,7 +54,7 @@ def main(settings: Settings) -> None:
             except HeadraceError as error:
                 print(f"The model was not measured: {error}")
         if model_rate:
-            cores = stage_times.cores_for(model_rate / settings.loader.batch_size)
+            cores = stage_times.cores_for(model_rate / pipe.split.batcher.mean_batch_size)
             print(f"The model alone trains on {model_rate:,.0f} samples/s. About {cores:,} CPU core(s) would feed it.")
             if model_rate < data_rate:
                 verdict = model_verdict(settings, on_gpu=bool(ranks_of(settings).gpus))

@@ -25,7 +25,7 @@ def pace(progress: Progress) -> str:
 
 def verdict(progress: Progress, stage_times: StageTimes, settings: RunSettings, *, on_gpu: bool) -> str:
     """Says where the time of a run went, what set its pace, and what to change."""
-    steps = max(1, progress.samples // settings.loader.batch_size)
+    steps = max(1, progress.steps)
     model, waiting = (progress.seconds - progress.wait_seconds) / steps, progress.wait_seconds / steps
     starved = waiting > STARVED_SHARE * (model + waiting)
     conclusion = data_verdict(stage_times, settings) if starved else model_verdict(settings, on_gpu=on_gpu)

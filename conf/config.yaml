@@ -68,7 +68,7 @@ text:
   max_length: auto  # 128, and it stops if that would cut or drop over 1% of the rows
   mask_probability: 0.15
   chat_template: null  # of task=sft: a Jinja file or its text; null: the tokenizer's
-  bucket: false  # true: batch texts of like length
+  bucket: false  # true: sort by length, as buckets.by=text does
   # For token ids without a tokenizer:
   vocab_size: null
   pad_id: null
@@ -87,6 +87,13 @@ shuffle:
   lanes: 1  # equal parts of a batch, each with row groups of its own: one for each trainer node
   sequences: auto  # of task=clm, after the cut. auto: true, unless the run began without
 
+buckets:
+  by: null  # aspect, a field's name, or an SQL expression such as width / height
+  edges: []  # where to cut that; without, each value is a bucket, and a field's lengths sort each window
+  values: auto  # those values, in the order of their buckets. auto: all that the table has, ascending
+  batch_size: []  # for each bucket, in place of loader.batch_size
+  image_size: []  # for each bucket: a side, or [height, width]
+
 snapshot:
   enabled: false
   dir: snapshots
@@ -98,7 +105,7 @@ snapshot:
 
 loader:
   batch_size: 64
-  drop_last: auto  # true if the rows are shuffled
+  drop_last: auto  # true if the rows are shuffled, unless there are buckets
   fast_path: true
   decode: actors
   # From here to `ray`, settings change only speed.

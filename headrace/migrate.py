@@ -26,6 +26,7 @@ MOVED_TARGETS = {
 _BEFORE_THEY_EXISTED: Stored = {
     "batch_mix": None,
     "batch_steps": [],
+    "buckets.by": None,
     "collate": None,
     "data.classes": None,
     "data.columns.text_pair": None,

@@ -27,6 +27,7 @@ class Progress(NamedTuple):
     samples: int  # trained on by all ranks together
     seconds: float  # spent on those samples
     wait_seconds: float  # the part of that spent waiting for data
+    steps: int  # that held those samples
 
 
 class Validated(NamedTuple):

@@ -24,9 +24,9 @@ def check(settings: Settings, arrays: Collection[str], *, task: str, decode: str
     check_batch_size(batch_size)
 
 
-def check_batch_size(batch_size: int) -> None:
+def check_batch_size(batch_size: int, section: str = "loader") -> None:
     if batch_size % 2:
-        raise HeadraceError(f"batch_mix mixes pairs, so loader.batch_size={batch_size} must be even.")
+        raise HeadraceError(f"batch_mix mixes pairs, so {section}.batch_size={batch_size} must be even.")
 
 
 @dataclass(frozen=True)

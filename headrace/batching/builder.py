@@ -1,9 +1,9 @@
 """Builds a ticket's batches. The same code runs in the workers and, for `pipe.batch`, in the caller's process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +16,13 @@ from headrace.batching.row_samples import RowSamples
 from headrace.batching.sample_map import BadRowInCollate
 from headrace.batching.sequences import PackedSequences
 from headrace.batching.split import Split
+from headrace.batching.ticket_samples import SampleMaker
 from headrace.errors import HeadraceError
 from headrace.lake.cache_size import bytes_for_two_windows
 from headrace.lake.group_cache import GroupCache
 from headrace.lake.source import Source
 from headrace.order.access_order import AccessOrder, GroupKey
+from headrace.order.batcher import BucketSteps
 from headrace.order.tickets import Ticket
 from headrace.samples.base import Batch
 from headrace.samples.rows import WHOLE, Fetch, Needed, Part, Rows, gather
@@ -42,12 +44,33 @@ class BatchBuilder:
         self._splits, self._access_order = splits, AccessOrder([split.batcher for split in splits])
         self._lengths = [FetchedLengths(fetch, number, split) for number, split in enumerate(splits)]
         self._fetch = fetch
-        self._makers = [
-            (PackedSequences if split.order.sequence_length else RowSamples)(
-                split, split.order.reading_lengths(lengths), partial(gather, self._access_order, fetch, split=number)
-            )
-            for number, (split, lengths) in enumerate(zip(splits, self._lengths, strict=True))
-        ]
+        self._makers: dict[tuple[int, int | None], tuple[Split, SampleMaker]] = {}  # by split and bucket
+
+    def _maker(self, number: int, bucket: int | None) -> tuple[Split, SampleMaker]:
+        """The part of a split that has a bucket's steps, and what makes its samples."""
+
+        def gather_own(row_ids: np.ndarray, positions: np.ndarray, *, epoch: int, **options: Any) -> Rows:
+            positions = batcher.positions_of(bucket, epoch, positions)
+            return gather(access_order, fetch, row_ids, positions, split=number, epoch=epoch, **options)
+
+        access_order, fetch, batcher = self._access_order, self._fetch, self._splits[number].batcher
+        if (number, bucket) not in self._makers:
+            split = self._splits[number].of_bucket(bucket)
+            kind = PackedSequences if split.order.sequence_length else RowSamples
+            order = split.order.reading_lengths(self._lengths[number])
+            self._makers[number, bucket] = split, kind(split, order, gather_own)
+        return self._makers[number, bucket]
+
+    def _build(self, ticket: Ticket, own: BucketSteps, world_size: int, isolate_crashes: bool) -> Iterator[BuiltBatch]:
+        (split, maker), steps, rank = self._maker(ticket.split, own.bucket), len(own.places), ticket.rank
+        epoch, positions = own.batcher.positions(step=own.step, steps=steps, rank=rank, world_size=world_size)
+        make = partial(maker.make, epoch, isolate_crashes=isolate_crashes)
+        samples = make(positions, steps=steps, size=own.batcher.rank_batch_size(world_size))
+        if len(again := own.batcher.repeats(step=own.step + steps - 1, rank=rank, world_size=world_size)):
+            batches = finished_with_repeats(split, samples, make(again, steps=1, size=len(again)), len(positions))
+        else:
+            batches = finished(split, samples)
+        return map(BuiltBatch, batches, samples.bad_rows)
 
     def build(self, ticket: Ticket, world_size: int, *, isolate_crashes: bool = False) -> list[BuiltBatch]:
         """Builds a batch for each of the ticket's steps.
@@ -56,21 +79,14 @@ class BatchBuilder:
         first tried in a child process, and one that kills it is a bad row.
         """
         split = self._splits[ticket.split]
-        epoch, positions = split.batcher.positions(
-            step=ticket.step, steps=ticket.steps, rank=ticket.rank, world_size=world_size
-        )
-        size = split.batcher.rank_batch_size(world_size)
+        split.batcher.check_step(ticket.step, ticket.rank, world_size)
         if any(table.lengths for table in split.index.tables):
             self._lengths[ticket.split].visit = self._access_order.visit_at(split=ticket.split, step=ticket.step)
         try:
-            make = partial(self._makers[ticket.split].make, epoch, isolate_crashes=isolate_crashes)
-            samples = make(positions, steps=ticket.steps, size=size)
-            again = split.batcher.repeats(step=ticket.step + ticket.steps - 1, rank=ticket.rank, world_size=world_size)
-            if len(again):
-                batches = finished_with_repeats(split, samples, make(again, steps=1, size=len(again)), len(positions))
-            else:
-                batches = finished(split, samples)
-            return [BuiltBatch(*own) for own in zip(batches, samples.bad_rows, strict=True)]
+            built: dict[int, BuiltBatch] = {}
+            for own in split.batcher.by_bucket(ticket.step, ticket.steps):
+                built.update(zip(own.places, self._build(ticket, own, world_size, isolate_crashes), strict=True))
+            return [built[place] for place in range(ticket.steps)]
         except BadRowInCollate:
             if not split.sample_map or not split.sample_map.functions.collate or split.sample_map.tries_collate:
                 raise

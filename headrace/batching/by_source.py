@@ -27,7 +27,7 @@ class BySource(Samples):
 
     def __init__(self, tasks: Mapping[str, Samples]) -> None:
         (first_name, first), *_ = tasks.items()
-        self._tasks = list(tasks.values())
+        self._by_key, self._tasks = dict(tasks), list(tasks.values())
         for name in _OF_THE_FIRST:
             setattr(self, name, getattr(first, name))
         self.is_thread_safe = all(task.is_thread_safe for task in self._tasks)
@@ -48,6 +48,9 @@ class BySource(Samples):
                         f"data.sources.{name} gives {fact}={own}, but data.sources.{first_name} gives {value}. "
                         "Make them alike; for images, with a resize in `augment`."
                     )
+
+    def of_source(self, key: str) -> Samples:
+        return self._by_key[key]
 
     def recipe(self) -> dict[str, Any]:
         """The first source's, and the entries that only another has, such as the columns that it has found."""

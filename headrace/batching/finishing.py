@@ -37,12 +37,15 @@ def finished(split: Split, samples: TicketSamples) -> list[Batch]:
             batch = split.samples.collate(batch)
         if sources is not None:
             batch["source"] = sources[own]
+        if split.bucket is not None:
+            batch["bucket"] = np.full(len(keys[own]), split.bucket)
         if split.batch_steps:
             batch = widened(batch, () if split.sample_map else split.samples.narrow)
             batch = split.batch_steps(batch, keys[own], keeps_values=split.keeps_values)
             if not split.pads and (rows := rows_to_keep(batch, training=split.training)) is not None:
                 batch = with_rows(batch, rows)  # a step has cleared `valid`
-        if (split.keeps_values or split.batch_steps) and n + 1 < len(kept_by_step):  # they may reuse a buffer
+        is_last = n + 1 == len(kept_by_step) and split.bucket is None
+        if (split.keeps_values or split.batch_steps) and not is_last:  # they may reuse a buffer
             given = kept | made
             batch = updated(batch, {name: detached(own) for name, own in batch.items() if own is not given.get(name)})
         batches.append(batch)

@@ -1,7 +1,7 @@
 """The training rows or the validation rows of a pipeline, with all that decides their batches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from headrace.batching.sample_map import SAMPLES, SampleMap
 from headrace.lake.index import Index
 from headrace.order.base import Order
 from headrace.order.batcher import Batcher
-from headrace.order.draws import Keys
+from headrace.order.draws import Keys, derive
 from headrace.samples.base import Cost, Made, Samples
 from headrace.samples.kept_columns import KeptColumns
 from headrace.samples.prepare import prepared_rows
@@ -43,6 +43,22 @@ class Split:
     sample_map: SampleMap | None = None
     measured: Cost = _NOT_MEASURED  # of one finished sample, if the user's code decides that
     pads: bool = True  # whether every batch has the full size, or leaves out the rows that are not valid
+    bucket_tasks: tuple[Samples, ...] = ()  # in place of `samples`, if each bucket has an image size of its own
+    bucket: int | None = None  # see `of_bucket`
+
+    def of_bucket(self, bucket: int | None) -> "Split":
+        """The split that has only a bucket's steps."""
+        if bucket is None:
+            return self
+        task = self.bucket_tasks[bucket] if self.bucket_tasks else self.samples
+        return replace(
+            self,
+            bucket=bucket,
+            batcher=self.batcher.buckets[bucket],
+            samples=task,
+            sample_map=self.sample_map and replace(self.sample_map, task=task),
+            mix=self.mix and replace(self.mix, seed=int(derive(self.mix.seed, "bucket", bucket)[0]) >> 1),
+        )
 
     @property
     def order(self) -> Order:
@@ -70,7 +86,9 @@ class Split:
     @property
     def has_user_collate(self) -> bool:
         """Whether `collate` may draw from the global generators, which must then be seeded for it."""
-        return not self.samples.is_thread_safe or self.sample_map is not None
+        return (
+            not all(task.is_thread_safe for task in (self.samples, *self.bucket_tasks)) or self.sample_map is not None
+        )
 
     @property
     def keeps_values(self) -> bool:
@@ -104,7 +122,8 @@ class Split:
     @property
     def cost(self) -> Cost:
         """A guess at what one sample costs, with its kept columns and `batch_steps`."""
-        task, kept = self.samples.cost, self.kept.cost
+        task = max((own.cost for own in self.bucket_tasks), default=self.samples.cost)
+        kept = self.kept.cost
         stored_bytes = int(self.order.group_bytes.sum()) // self.order.num_rows if self.keep else 0
         seconds = task.seconds + kept.seconds + _BATCH_STEP_SECONDS * len(self.batch_steps) / self.batcher.batch_size
         if self.sample_map or self.workers_prepare:

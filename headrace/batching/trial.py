@@ -31,7 +31,7 @@ def cost_of_a_sample(split: Split, storage: Storage) -> Cost:
     table, rows = Source(split.index, storage).read_compact(group), min(_ROWS, int(split.order.table.rows[group]))
     share = Share.of(split.order.table, range(group, group + 1))
     first = Shuffled(share=share, seed=0, enabled=False, window_bytes=1, window_rows=None)
-    trial = replace(split, batcher=Batcher(first, rows, drop_last=True))
+    trial = replace(split.of_bucket(0 if split.batcher.buckets else None), batcher=Batcher(first, rows, drop_last=True))
     builder = BatchBuilder([trial], lambda wanted, *_: [(table, own) for own in wanted.values()])
 
     def measure() -> Cost:

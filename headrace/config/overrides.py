@@ -17,7 +17,7 @@ _TEXT_SETTINGS = re.compile(
     r"data\.(sources\.[^.]+\.)?(path|val_path|filter|val_filter|val_key|image_root|columns\..+)"
     r"|(cache|snapshot|run)\.dir|ray\.address"
     r"|describe\.picture|pack\.(source|out|images|masks|delimiter)|predict\.out"
-    r"|model\.init_from|text\.tokenizer|sampling\.weight"
+    r"|model\.init_from|text\.tokenizer|sampling\.weight|buckets\.by"
     r"|(storage\.options|logging\.wandb_args)\.(.+[._])?(key|secret|token|password)"
 )
 _TABLE_SETTINGS = re.compile(r"data\.(sources\.[^.]+\.)?(path|val_path)")  # these may also list paths

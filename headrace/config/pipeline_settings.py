@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from headrace.config.bucket_settings import Buckets
 from headrace.config.numbers import with_numbers
 from headrace.config.section import (
     Auto,
@@ -64,6 +65,9 @@ class SourceTable(Section):
         if isinstance(self.weight, dict):
             return dict(sorted(self.weight.items()))
         return {} if self.weight is None else {0: self.weight}
+
+    def weight_at(self, step: int, *, default: float = 0) -> float:
+        return next((weight for at, weight in reversed(self.schedule.items()) if at <= step), default)
 
 
 def _both(first: str | None, second: str | None) -> str | None:
@@ -321,6 +325,7 @@ class PipelineSettings(Section):
     text: Text
     sampling: Sampling
     shuffle: Shuffle
+    buckets: Buckets
     loader: Loader
     cache: Cache
     storage: Storage
@@ -343,10 +348,11 @@ class PipelineSettings(Section):
 
     @field_validator("loader")
     @classmethod
-    def _unshuffled_rows_are_all_kept(cls, loader: Loader, info: ValidationInfo) -> Loader:
-        """Without a shuffle, the same last rows would be dropped in every epoch."""
+    def _no_row_is_always_dropped(cls, loader: Loader, info: ValidationInfo) -> Loader:
+        """Without a shuffle, the same last rows would be dropped in every epoch. So would a small bucket."""
         is_in_order = "shuffle" in info.data and not info.data["shuffle"].enabled
-        return loader.with_chosen(drop_last=False) if is_in_order and loader.is_auto("drop_last") else loader
+        keeps_tail = is_in_order or ("buckets" in info.data and info.data["buckets"].by)
+        return loader.with_chosen(drop_last=False) if keeps_tail and loader.is_auto("drop_last") else loader
 
     def by_source(self) -> dict[str, Self]:
         """The settings of each of `data.sources`, as if it were the only table."""

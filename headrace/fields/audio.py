@@ -1,7 +1,9 @@
 """The field of a sound for each row."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +11,8 @@ import numpy as np
 from headrace.cells.files import FileCells
 from headrace.config.extras import require
 from headrace.errors import BadRow, HeadraceError
-from headrace.fields.base import derived, found
-from headrace.fields.clips import check_positive, check_seconds, clip_positions
+from headrace.fields.base import Measure, derived, found
+from headrace.fields.clips import TICKS, check_positive, check_seconds, clip_positions, ticks
 from headrace.fields.files import FileField
 from headrace.media.sounds import RATES, SOUND_FILES, Sound, open_sound
 from headrace.order.draws import Keys
@@ -21,6 +23,10 @@ from headrace.samples.stage_clock import timing
 
 _MOST_WHOLE_SECONDS, _MOST_CROPPED_SECONDS = 600, 6 * 3600  # a whole sound widens every row of its batch
 _USUAL_SECONDS = 10  # of a whole sound, for a guess at its cost
+
+
+def _ticks(sound: Sound) -> int:
+    return ticks(sound.seconds)
 
 
 @dataclass(frozen=True)
@@ -78,11 +84,18 @@ class Audio(FileField):
 
     def lengths(self, rows: Rows) -> np.ndarray:
         """What `NAME_lengths` will be, from the files' headers alone. It is 0 where a header is bad."""
-        lengths = np.zeros(len(rows), np.int64)
+        return self._of_headers(self._length, rows)
+
+    def measures(self) -> dict[str, Measure]:
+        """Its duration, in seconds."""
+        return {self.name: Measure(partial(self._of_headers, _ticks), TICKS, is_padded=True)}
+
+    def _of_headers(self, count: Callable[[Sound], int], rows: Rows) -> np.ndarray:
+        counts = np.zeros(len(rows), np.int64)
         for place, cell in enumerate(self.cells.one_by_one(rows)):
             with suppress(BadRow), open_sound(cell) as sound:
-                lengths[place] = self._length(sound)
-        return lengths
+                counts[place] = count(sound)
+        return counts
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         positions = clip_positions(keys, is_validation=self.is_validation)

@@ -1,12 +1,15 @@
 """What a field is, and how it declares the settings and columns that it takes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from headrace.samples.base import Maker, SplitTable
+from headrace.samples.rows import Rows
 
 # Decorates a method whose value follows from an open field's attributes, such as its `cost`. It may stand in for a
 # plain attribute of `Maker`, which the type checker would not allow a property.
@@ -23,6 +26,14 @@ class Setting(NamedTuple):
     matters_if: str = ""  # it is in the recipe only while the attribute of this name is truthy
     needs_validation: bool = False  # it has no effect without validation rows
     refusal: str = ""  # why it is an error, and not a warning, to set it for a `{task}` that has no use for it
+
+
+class Measure(NamedTuple):
+    """Something that a field can tell of rows without decoding them, by which they may be put in buckets."""
+
+    of_rows: Callable[[Rows], np.ndarray]  # whole numbers below 2**31, whatever sizes the settings ask for
+    per_unit: float = 1  # how many of those make 1 in `buckets.edges`
+    is_padded: bool = False  # whether a batch is padded to its largest. The field's `lengths` then say to what
 
 
 def setting(key: str, **options: Any) -> Any:
@@ -78,6 +89,10 @@ class Field(Maker):
     @derived
     def padding(self) -> Mapping[str, Any]:
         return {self.name: self.padding_value}
+
+    def measures(self) -> dict[str, Measure]:
+        """Its measures, by the names that `buckets.by` has for them. By default, any `lengths` go by its own."""
+        return {} if type(self).lengths is Maker.lengths else {self.name: Measure(self.lengths, is_padded=True)}
 
     def own(self, key: str) -> str:
         """The name of one of its further arrays or roles. Unless the field has a usual name, that goes in front."""

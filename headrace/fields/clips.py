@@ -10,6 +10,8 @@ from headrace.errors import BadRow, HeadraceError
 from headrace.fields.base import Field
 from headrace.order.draws import Keys, derive, uniform
 
+TICKS = 48_000  # in a second: a duration is measured in these
+
 
 def check_positive(field: Field, *, whole: Sequence[str], optional: Sequence[str]) -> None:
     """Raises unless these arguments are positive numbers: some whole ones, and some that may also be None."""
@@ -29,3 +31,7 @@ def check_seconds(noun: str, seconds: float, most: float) -> None:
 def clip_positions(keys: Keys, *, is_validation: bool) -> list[float]:
     """Where each row's clip lies among those that its file has room for, from 0 to below 1."""
     return (np.full(len(keys), 0.5) if is_validation else uniform(derive(keys, "clip"), 1)[:, 0]).tolist()
+
+
+def ticks(seconds: float) -> int:
+    return min(round(seconds * TICKS), 2**31 - 1)

@@ -13,9 +13,9 @@ from headrace.config.pipeline_settings import Snapshot
 from headrace.config.shipped import defaults
 from headrace.config.targets import as_plain, code_digests
 from headrace.errors import BadRow, HeadraceError
-from headrace.fields.base import derived, found, setting
+from headrace.fields.base import Measure, derived, found, setting
 from headrace.fields.files import FileField
-from headrace.images import device_decode, lists, static
+from headrace.images import aspects, device_decode, lists, static
 from headrace.images.annotations import Annotations
 from headrace.images.augment import Augmenter
 from headrace.images.cells import CellReader, image_files
@@ -29,6 +29,7 @@ from headrace.images.live import as_targets, expanded
 from headrace.images.normalize import Normalize, split_off_normalize
 from headrace.images.ops import Resize
 from headrace.images.probe import probed_size
+from headrace.images.refit import refitted
 from headrace.imports import application
 from headrace.kernel import jpeg, library
 from headrace.lake.index import Index
@@ -97,8 +98,9 @@ class Image(FileField):
         """As `open`. `annotations` reads from rows whatever is to follow the images, such as boxes or masks."""
         field = self.with_cells(table, training)
         key, listed = ("val_augment", training.validation_transforms) if training else ("augment", field.augment)
-        field = field.with_transforms(table, key, listed, annotations).with_validation(training)
-        if not training and not table.source:
+        field = field.with_transforms(table, key, listed, annotations)
+        field = field.at_size(table, key, table.image_size, annotations).with_validation(training)
+        if not (training or table.source or table.image_size):
             field.check_given_size([field.size])
             field._warn_of_size()
         return field
@@ -158,6 +160,18 @@ class Image(FileField):
         size = augmenter.known_size() or self._probe_size(table, augmenter, read)
         learned: dict[str, Any] = {"size": size, "normalize": normalize, "asks_for_floats": len(listed) < len(given)}
         return replace(self, augmenters=[augmenter], transforms=listed, **learned)
+
+    def at_size(self, table: SplitTable, key: str, size: tuple[int, int] | None, read: Reader | None = None) -> Self:
+        """For a bucket that has a size of its own: fits the transforms to that."""
+        if size is None:
+            return self
+        field = self.with_transforms(table, key, refitted(self.transforms, self.size, size), read)
+        if field.size != size:
+            raise HeadraceError(
+                f"buckets.image_size has {list(size)}, but {key} still gives {list(field.size)}. Give it a resize or a "
+                "crop of torchvision's or albumentations', whose size Headrace can change."
+            )
+        return replace(field, image_size=size, normalize=self.normalize, asks_for_floats=self.asks_for_floats)
 
     def with_validation(self, training: Self | None) -> Self:
         """The third step: settles what both splits share, which validation takes from training."""
@@ -289,6 +303,24 @@ class Image(FileField):
             return batch
         images, offsets = lists.joined(batch[self.name], self.size)
         return batch | {self.name: images, f"{self.name}_offsets": offsets}
+
+    def measures(self) -> dict[str, Measure]:
+        """`aspect` is an image's width over its height. So is its name, which on lists stands for their length."""
+        aspect = Measure(self._aspects, aspects.PARTS)
+        return {"aspect": aspect, self.name: Measure(self._counts) if self.has_lists else aspect}
+
+    def _counts(self, rows: Rows) -> np.ndarray:
+        return np.diff(lists.Lists.of(rows, self.column).offsets)
+
+    def _aspects(self, rows: Rows) -> np.ndarray:
+        if self.has_lists:
+            raise HeadraceError(
+                f"buckets.by=aspect needs one image a row. buckets.by={self.name} counts those of a list."
+            )
+        return aspects.in_parts(self.upright_sizes(rows))
+
+    def upright_sizes(self, rows: Rows) -> np.ndarray:
+        return aspects.upright_sizes(self.cells.one_by_one(rows), self.max_pixels, BitDepth(self.bits))
 
     def pictured(self, batch: Batch) -> np.ndarray:
         """A picture of each row of a batch, N×H×W×3."""

@@ -115,7 +115,10 @@ class FieldSamples(Samples):
         self.hint_bytes = max((field.hint_bytes for field in fields), default=0)
         if sum(bool(field.hint_bytes) for field in fields) > 1:
             self.hint_bytes = 0  # a row has room for one field's
-        self.is_bucketed = any(field.is_bucketed for field in fields)
+        by, edges = context.settings.buckets.by, context.settings.buckets.edges
+        padded = [name for name, field in self.fields.items() if name == by and _is_padded(field)]
+        sorted_by = [name for name, field in self.fields.items() if field.is_bucketed or (name in padded and not edges)]
+        self.is_bucketed, self._measured = bool(sorted_by), sorted_by or padded
         self.tokenises = self.tokenises and any(field.tokenises for field in fields)
         self.reads_stored_ids = all(field.reads_stored_ids for field in fields)
         self.is_thread_safe = self.is_thread_safe and all(field.is_thread_safe for field in fields)
@@ -166,7 +169,8 @@ class FieldSamples(Samples):
         return field.tokenise(rows)
 
     def lengths(self, rows: Rows) -> np.ndarray:
-        return reduce(np.add, (own.lengths(rows) for own in self.fields.values() if own.packs_rows or own.is_bucketed))
+        measured = [field for name, field in self.fields.items() if field.packs_rows or name in self._measured]
+        return reduce(np.add, (field.lengths(rows) for field in measured))
 
     def pack(self, rows: Rows, runs: Runs, arrays: Batch) -> dict[int, str]:
         (field,) = self.fields.values()
@@ -214,6 +218,10 @@ class FieldSamples(Samples):
             }
             return of_fields | stated
         return of_fields or stated
+
+
+def _is_padded(field: Field) -> bool:
+    return any(measure.is_padded for measure in field.measures().values())
 
 
 def _merged(by_field: dict[str, dict[str, Any]]) -> dict[str, Any]:

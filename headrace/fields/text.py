@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.lib.stride_tricks import sliding_window_view
 
 from headrace.errors import HeadraceError
-from headrace.fields.base import column_of, derived, found, setting
+from headrace.fields.base import Measure, column_of, derived, found, setting
 from headrace.fields.tokens import OUTSIDE, Tokens
 from headrace.kernel import columns as kernel
 from headrace.order.draws import Keys
@@ -92,13 +92,14 @@ class Text(Tokens):
     def encoder(self) -> Any:
         return shared_tokenizer(self.vocabulary, self.max_length)
 
-    def _token_lists(self, rows: Rows) -> dict[str, pa.Array]:
+    def _token_lists(self, rows: Rows, *, whole: bool = False) -> dict[str, pa.Array]:
         """The rows' ids under the name of `column`, null where a text is, and their types under that of `pair`."""
         columns = {name: rows.column(name) for name in (self.column, self.pair) if name}
         if not self.holds_text:
             return columns
         texts = [column.fill_null("").to_pylist() for column in columns.values()]
-        encodings = self.encoder.encode_batch_fast(list(zip(*texts, strict=True)) if self.pair else texts[0])
+        encoder = shared_tokenizer(self.vocabulary) if whole else self.encoder
+        encodings = encoder.encode_batch_fast(list(zip(*texts, strict=True)) if self.pair else texts[0])
         is_null = np.any([column.is_null().to_numpy(False) for column in columns.values()], axis=0)
         lists = {self.column: pa.array([e.ids for e in encodings], pa.large_list(pa.int32()), mask=is_null)}
         if self.pair:
@@ -107,6 +108,12 @@ class Text(Tokens):
 
     def lengths(self, rows: Rows) -> np.ndarray:
         return np.minimum(list_lengths(self._token_lists(rows)[self.column]), self.max_length)
+
+    def measures(self) -> dict[str, Measure]:
+        return {self.name: Measure(self._whole_lengths, is_padded=True)}
+
+    def _whole_lengths(self, rows: Rows) -> np.ndarray:
+        return list_lengths(self._token_lists(rows, whole=True)[self.column])
 
     def make(self, rows: Rows, keys: Keys) -> Made:
         """The arrays are as wide as the longest row, up to `max_length`."""

@@ -1,6 +1,7 @@
 """The field of a clip of a video for each row."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import chain
 from typing import Any, Self
@@ -10,8 +11,8 @@ import numpy as np
 from headrace.cells.files import FileCells
 from headrace.config.extras import require
 from headrace.errors import BadRow, HeadraceError
-from headrace.fields.base import Field, derived, found
-from headrace.fields.clips import check_positive, check_seconds, clip_positions
+from headrace.fields.base import Field, Measure, derived, found
+from headrace.fields.clips import TICKS, check_positive, check_seconds, clip_positions, ticks
 from headrace.fields.image import Image, Reader
 from headrace.images.augment import Augmenter
 from headrace.images.evaluation import Transforms
@@ -116,6 +117,25 @@ class Video(Image, _Clip):
         convert = Converter(first := next(decoded))
         pixels = map(convert, chain([first], decoded))
         return Frames(pixels, self.frames, (convert.height, convert.width), orientation_of(first))
+
+    def measures(self) -> dict[str, Measure]:
+        """Its name stands for its duration, in seconds."""
+        return super().measures() | {self.name: Measure(self._durations, TICKS)}
+
+    def _durations(self, rows: Rows) -> np.ndarray:
+        durations = np.zeros(len(rows), np.int64)
+        for place, cell in enumerate(self.videos.one_by_one(rows)):
+            with suppress(BadRow), open_movie(cell, self.max_pixels) as movie:
+                durations[place] = ticks(movie.seconds)
+        return durations
+
+    def upright_sizes(self, rows: Rows) -> np.ndarray:
+        """Only a frame tells how a video is turned, so each one's first is decoded."""
+        sizes = np.zeros((len(rows), 2), np.int64)
+        for place, cell in enumerate(self.videos.one_by_one(rows)):
+            with suppress(BadRow), open_movie(cell, self.max_pixels) as movie:
+                sizes[place] = self._frames(movie, 0.0).sizes[0]
+        return sizes
 
     def pictured(self, batch: Batch) -> np.ndarray:
         """A few frames of each clip, side by side."""

@@ -42,10 +42,16 @@ class Views(Image):
         else:
             field = replace(field, views=tuple(tuple(as_targets(own, "views")) for own in self.views))
             lists = [(f"views.{number}", own) for number, own in enumerate(field.views)]
-        each = tuple(field.with_transforms(table, *own).with_validation(training) for own in lists)
+        each = tuple(field.with_transforms(table, *own) for own in lists)
+        if table.image_size:  # which is the first view's, and the others keep their proportion to that
+            sizes = [np.rint(np.divide(view.size, each[0].size) * table.image_size).astype(int) for view in each]
+            triples = zip(each, lists, sizes, strict=True)
+            each = tuple(view.at_size(table, key, (int(size[0]), int(size[1]))) for view, (key, _), size in triples)
+        each = tuple(view.with_validation(training) for view in each)
         if len({view.normalize for view in each}) > 1:
             raise HeadraceError("The lists of views end with different Normalize steps. Give all the same one.")
-        field.check_given_size([view.size for view in each])
+        if not table.image_size:
+            field.check_given_size([view.size for view in each])
         stored_size = max(view.snapshot_size or 0 for view in each) or None
         return replace(each[0], each=each, augmenters=[view.augmenter for view in each], snapshot_size=stored_size)
 

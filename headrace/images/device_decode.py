@@ -30,6 +30,11 @@ def check(augmenter: Augmenter, setting: str) -> None:
         )
 
 
+def kept_size(views: np.ndarray) -> list[int] | None:
+    """The height and width that a batch's views come to, or None if it is all padding."""
+    return views[:, 8:10].max(axis=0).tolist() if views.any() else None
+
+
 def describe(
     augmenter: Augmenter, cells: Sequence[Cell], keys: Keys, annotations: Annotations | None
 ) -> tuple[Batch, dict[int, str]]:

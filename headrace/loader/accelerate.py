@@ -40,15 +40,17 @@ class AccelerateHost(ScriptHost):
         try:
             with closing(super().loop(loader, batches)) as own:
                 for batch in own:
-                    if must_be_full and len(batch["valid"]) < loader.batch_size:
+                    ((_, batcher, step, _),) = loader.pipe.split.batcher.by_bucket(loader.step - 1, 1)
+                    if must_be_full and len(batch["valid"]) < batcher.rank_batch_size(loader.sampler.num_replicas):
                         raise HeadraceError(
                             "A validation batch has lost rows, which are bad or which a step has cleared, and "
                             "Accelerate can gather only equal batches. Leave those rows out with a filter, or use "
                             "pipe.loader(pad=True), and gather `valid` too and count by it."
                         )
-                    progress.end_of_dataloader = not loader._step_in_epoch
-                    samples = loader.pipe.split.order.num_samples  # since the latest change of batch size
-                    progress.remainder = 0 if loader.drop_last else samples % loader.total_batch_size
+                    # Accelerate trims only a last batch, and in validation each bucket has one.
+                    ends_bucket = not split.training and not batcher.place_of(step + 1)[1]
+                    progress.end_of_dataloader = ends_bucket or not loader._step_in_epoch
+                    progress.remainder = 0 if batcher.drop_last else batcher.num_samples % batcher.batch_size
                     yield batch if self.device is None else send_to_device(batch, self.device)
                     self._check_skipping(loader)
         finally:

@@ -10,13 +10,13 @@ import torch
 from headrace import forks
 from headrace.background import in_background
 from headrace.batching.values import each_leaf, updated
-from headrace.images.device_decode import SOURCE, VIEW
+from headrace.images.device_decode import SOURCE, VIEW, kept_size
 from headrace.loader.images import decode_on_device
 from headrace.samples.base import Batch
 
 Tensors = dict[str, Any]  # a batch on the device; columns that are not numbers stay NumPy arrays
 _ALIGNMENT = 64  # bytes, as in Torch's own allocator
-_ADDED = ("row_id", "valid", "source")
+_ADDED = ("row_id", "valid", "source", "bucket")
 
 
 def without_blank_rows(batch: Batch) -> Batch:
@@ -77,7 +77,8 @@ def as_tensors(
             tensors[name] = each_leaf(partial(_on_device, device=device, converts_arrays=converts_arrays), value)
     if SOURCE in batch and image_size:
         del tensors[SOURCE], tensors[VIEW]
-        tensors["image"] = decode_on_device(batch[SOURCE], batch[VIEW], device, image_size)
+        size = kept_size(batch[VIEW]) if "bucket" in batch else None
+        tensors["image"] = decode_on_device(batch[SOURCE], batch[VIEW], device, size or image_size)
     return tensors
 
 

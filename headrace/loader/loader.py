@@ -24,6 +24,7 @@ from headrace.loader.stand_in import DataLoaderStandIn
 from headrace.loader.stock_trainer import refuse_stock_trainer
 from headrace.loader.updates import has_unlike_epochs
 from headrace.local import launcher
+from headrace.order.batcher import Batcher
 from headrace.order.evened import Evened
 
 log = logging.getLogger("headrace")
@@ -303,16 +304,20 @@ class Loader(DataLoaderStandIn):
     def _split(self, ranks: int) -> Split:
         """The pipeline's split, with its last step as `pad` and the host want it."""
         split, last_step = replace(self.pipe.split, pads=self._pad), self._host.last_step
-        if self._pad or ranks == 1 or not (last_step or _must_spread(split, ranks)):
-            return split
-        batcher = {field.name: getattr(split.batcher, field.name) for field in fields(split.batcher)}
-        return replace(split, batcher=Evened(**batcher, last_step=last_step or "spread"))
+
+        def evened(batcher: Batcher) -> Batcher:
+            if self._pad or ranks == 1 or not (last_step or _must_spread(batcher, ranks, training=split.training)):
+                return batcher
+            values = {field.name: getattr(batcher, field.name) for field in fields(batcher)}
+            return Evened(**values, last_step=last_step or "spread")
+
+        return replace(split, batcher=split.batcher.changed(evened))
 
 
-def _must_spread(split: Split, ranks: int) -> bool:
+def _must_spread(batcher: Batcher, ranks: int, *, training: bool) -> bool:
     """Whether the last step's rows would miss a rank. In training they must suffice for two each, for batch norm."""
-    left, size = split.order.num_samples % split.batcher.batch_size, split.batcher.rank_batch_size(ranks)
-    return not split.batcher.drop_last and (2 * ranks if split.training else 2) <= left <= (ranks - 1) * size
+    left, size = batcher.order.num_samples % batcher.batch_size, batcher.rank_batch_size(ranks)
+    return not batcher.drop_last and (2 * ranks if training else 2) <= left <= (ranks - 1) * size
 
 
 def _picked(names: tuple[str, ...], batch: Tensors) -> tuple[Any, ...]:

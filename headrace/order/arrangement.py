@@ -21,13 +21,14 @@ class Arrangement:
     batch_size: int
     weights: np.ndarray | None = None  # for each of its rows
     lanes: int = 1
+    draws: int | None = None  # in an epoch, under `weights`; by default, as many as it has rows
 
     def rows(self, count: CountLengths | None = None) -> list[Windowed]:
         """With `count`, the lanes get equal numbers of tokens, and otherwise of rows."""
         lanes = [self.shuffled] if self.lanes == 1 else self._lanes(count)
         if self.weights is None:
             return list(lanes)
-        num_rows = self.shuffled.num_samples
+        num_rows = self.draws or self.shuffled.num_samples
         draws = np.diff(np.arange(self.lanes + 1) * num_rows // self.lanes).tolist()
         weighted = [Weighted(lane, self.weights, own) for lane, own in zip(lanes, draws, strict=True)]
         if count:

@@ -2,7 +2,7 @@
 
 Orders nest. `Shuffled` reads a table, and each of the others wraps one order or several:
 
-    Bucketed( Lanes( Mixture( Packed( Weighted( Shuffled )), … ), … ))
+    Buckets( ByLength( Lanes( Mixture( Packed( Weighted( Shuffled )), … ), … )), … )
 
 Row ids and the numbers of row groups are those of the whole split at every level, so no wrapper translates them.
 """
@@ -75,6 +75,12 @@ class Progress(NamedTuple):
     def unbegun_epoch(self, *, is_under_way: bool = False) -> int:
         """The first epoch whose order is still open. One may be under way although `position` is 0."""
         return self.owed[-1].epoch + 1 if self.owed else self.epoch + (self.position > 0 or is_under_way)
+
+
+def with_idle_lanes_settled(lanes: Sequence[Progress]) -> list[Progress]:
+    """A lane of a bucket may have none of a source's rows. It then waits at the first epoch that none has begun."""
+    unbegun = max(lane.unbegun_epoch() for lane in lanes)
+    return [lane if lane.epoch_samples else lane._replace(epoch=unbegun, position=0, owed=()) for lane in lanes]
 
 
 class Mark(NamedTuple):
@@ -213,6 +219,11 @@ class Order(ABC):
     def lanes(self) -> Sequence["Order"]:
         """The order behind each equal part of a global batch."""
         return [self]
+
+    @property
+    def keeps_lanes_apart(self) -> bool:
+        """Whether every batch has each lane's samples in that lane's own part."""
+        return all(part.keeps_lanes_apart for part in self.parts)
 
     def groups_of(self, ranks: range, world_size: int) -> np.ndarray:
         """A mask of the row groups from which these ranks ever draw."""

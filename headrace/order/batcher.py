@@ -5,8 +5,10 @@ steps      |   0   |   1   |   2   |   3   |   4   |   5   | tail
 ranks      | 0 | 1 | 0 | 1 | ...
 """
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,15 @@ from headrace.order.base import Order
 
 def count_steps(samples: int, *, batch_size: int, drop_last: bool) -> int:
     return samples // batch_size if drop_last else -(-samples // batch_size)
+
+
+class BucketSteps(NamedTuple):
+    """Those of some steps that belong to one bucket. Its own batcher gives them one after another."""
+
+    bucket: int | None  # None if there are no buckets
+    batcher: "Batcher"
+    step: int  # the first, as that counts them
+    places: Sequence[int]  # among the steps that were asked for
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +43,11 @@ class Batcher:
     @cached_property
     def steps_per_epoch(self) -> int:
         return count_steps(self.order.num_samples, batch_size=self.batch_size, drop_last=self.drop_last)
+
+    @property
+    def num_samples(self) -> int:
+        """Of an epoch, with its tail."""
+        return self.order.num_samples
 
     @property
     def dropped_rows(self) -> int:
@@ -65,15 +81,18 @@ class Batcher:
         if not 0 <= rank < world_size:
             raise HeadraceError(f"There is no rank {rank} of {world_size}; ranks count from 0.")
 
+    def check_step(self, step: int, rank: int, world_size: int) -> None:
+        self.rank_batch_size(world_size)
+        if step < 0 or not 0 <= rank < world_size:
+            raise HeadraceError(f"There is no step {step} for rank {rank} of {world_size}; both count from 0.")
+
     def positions(self, *, step: int, steps: int, rank: int, world_size: int) -> tuple[int, np.ndarray]:
         """The epoch, and a rank's positions in it, for `steps` steps from `step` on.
 
         The steps must lie in one epoch. Positions past its last sample are left out, and the caller pads the batch.
         """
-        size = self.rank_batch_size(world_size)
-        if step < 0 or not 0 <= rank < world_size:
-            raise HeadraceError(f"There is no step {step} for rank {rank} of {world_size}; both count from 0.")
-        epoch, first = self.place_of(step)
+        self.check_step(step, rank, world_size)
+        size, (epoch, first) = self.rank_batch_size(world_size), self.place_of(step)
         offsets = np.arange(first, first + steps) * self.batch_size + rank * size
         positions = (offsets[:, None] + np.arange(size)).ravel()
         return epoch, positions[positions < self.order.num_samples]
@@ -81,3 +100,25 @@ class Batcher:
     def repeats(self, *, step: int, rank: int, world_size: int) -> np.ndarray:
         """The ascending positions of samples that follow a rank's own in this step, in place of padding."""
         return np.empty(0, np.int64)
+
+    # With buckets, each has a batcher of its own. Without, this one stands for them.
+
+    @property
+    def buckets(self) -> Sequence["Batcher"]:
+        return ()
+
+    @property
+    def mean_batch_size(self) -> int:
+        return self.batch_size
+
+    def by_bucket(self, step: int, steps: int) -> Iterator[BucketSteps]:
+        """Passes on `steps` steps from `step` on, which must lie in one epoch."""
+        yield BucketSteps(None, self, step, range(steps))
+
+    def positions_of(self, bucket: int | None, epoch: int, own: np.ndarray) -> np.ndarray:
+        """Where some positions of a bucket's order lie in `order`."""
+        return own
+
+    def changed(self, change: Callable[["Batcher"], "Batcher"]) -> "Batcher":
+        """Applies a change to the batcher of each bucket."""
+        return change(self)

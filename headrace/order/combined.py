@@ -153,6 +153,15 @@ class Chain(Combined):
         part = bisect_right(self._first_windows, window) - 1
         return self.orders[part].window_groups(epoch, window - self._first_windows[part])
 
+    def groups_between(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        spans = zip(self.orders, self._starts, self._starts[1:], strict=False)
+        each = [
+            order.groups_between(epoch, max(start, first) - first, min(stop, end) - first)
+            for order, first, end in spans
+            if max(start, first) < min(stop, end)
+        ]
+        return np.concatenate([self.groups[:0], *each])
+
     def next_use(self, group: int, epoch: int, position: int) -> tuple[int, int]:
         (part,) = self._parts_that_read(group)
         epoch, position = self.orders[part].next_use(group, epoch, max(0, position - self._starts[part]))

@@ -16,10 +16,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from headrace.order import windows
 from headrace.order.base import NEVER, Mark, Order
 from headrace.order.combined import Combined, Route, windows_of_steps
-from headrace.order.draws import derive
 from headrace.order.shuffled import Share, Shuffled
 
 # Given some row groups, yields each with the size of each of its rows, in any order.
@@ -36,10 +34,8 @@ def cut_into_lanes(whole: Shuffled, count: int, row_sizes: RowSizes | None = Non
     sizes = table.rows[groups].astype(np.float64)
     for group, of_rows in row_sizes(groups) if row_sizes else ():
         sizes[groups.searchsorted(group)] = of_rows.sum(dtype=np.float64)
-    if whole.enabled:
-        runs = windows.split_into_runs(table.strata[groups], count)
-        dealt = np.argsort(windows.deal(sizes, runs, count, derive(whole.seed, "lanes")), kind="stable")
-        groups, sizes = groups[dealt], sizes[dealt]
+    dealt = whole.dealt_to_lanes(count, sizes)
+    groups, sizes = groups[dealt], sizes[dealt]
     ends = np.cumsum(table.rows[groups])
     starts = ends - table.rows[groups]
     # Each cut is a row's number in the dealt table, and the part of that row which lies before the cut.
@@ -83,7 +79,7 @@ def _equal_cuts(
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Lanes(Combined):
-    """The numbers of samples in its `orders` may differ by one."""
+    """The numbers of samples in its `orders` may differ by one, or without `drop_last` by a few."""
 
     batch_size: int
     drop_last: bool
@@ -103,8 +99,8 @@ class Lanes(Combined):
     @cached_property
     def num_samples(self) -> int:
         """Without `drop_last`, each lane's part of the last batch is filled up by itself. See `is_filler`."""
-        samples = int(self._lane_samples.sum())
-        return samples if self.drop_last else -(-samples // self.batch_size) * self.batch_size
+        steps = -(-int(self._lane_samples.max()) // self._part)
+        return int(self._lane_samples.sum()) if self.drop_last else steps * self.batch_size
 
     def _in_lanes(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The lane of each position, and its position there."""

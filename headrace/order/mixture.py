@@ -34,8 +34,8 @@ class _Endless:
 
     def place(self, number: int) -> tuple[Order, int, int]:
         """The order, epoch and position of a sample."""
-        part = bisect_right(self._firsts, number) - 1
-        epochs, position = divmod(number - self._firsts[part], self.orders[part].num_samples)
+        part = min(bisect_right(self._firsts, number), len(self.orders)) - 1  # in a bucket, the last may be empty
+        epochs, position = divmod(number - self._firsts[part], max(1, self.orders[part].num_samples))
         return self.orders[part], self._first_epochs[part] + epochs, position
 
     def progress(self, number: int) -> Progress:

@@ -2,16 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 
 from headrace.order.base import Order, Picks, Pieces, ReadLengths, RowGroups
-from headrace.order.left_out import LeftOut
 from headrace.order.runs import TokenRuns
 
 
-def kept_lengths(table: RowGroups, left_out: LeftOut, group: int, lengths: np.ndarray) -> np.ndarray:
+class Omitted(Protocol):
+    """Some rows, such as a `LeftOut`."""
+
+    def has(self, row_ids: np.ndarray) -> np.ndarray: ...
+
+    def ids_of(self, numbers: np.ndarray, /) -> np.ndarray:
+        """The ids of rows, given their numbers among those that are not omitted."""
+
+
+def kept_lengths(table: RowGroups, left_out: Omitted, group: int, lengths: np.ndarray) -> np.ndarray:
     """Given the lengths of all of a row group's rows, returns those of the rows that are not left out."""
     return lengths[~left_out.has(table.starts[group] + np.arange(len(lengths)))]
 
@@ -20,7 +28,7 @@ def kept_lengths(table: RowGroups, left_out: LeftOut, group: int, lengths: np.nd
 class Renumbered(Order):
     order: Order  # whose row ids count only the rows that are kept. Its row groups have the same numbers
     all_rows: RowGroups
-    left_out: LeftOut
+    left_out: Omitted
 
     @property
     def parts(self) -> list[Order]:

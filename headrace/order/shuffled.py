@@ -192,16 +192,25 @@ class Shuffled(Windowed):
         """The size of the first epoch's largest window."""
         return int(np.bincount(self.layout(0).window_of, self.table.bytes[self.groups]).max())
 
-    @recent(4)
-    def layout(self, epoch: int) -> Layout:
+    def dealt_to_lanes(self, count: int, sizes: np.ndarray) -> np.ndarray:
+        """Its members, from those of the first of so many lanes to those of the last, given the size of each."""
+        if not self.enabled:
+            return np.arange(len(self.groups))
+        runs = windows.split_into_runs(self.table.strata[self.groups], count)
+        return np.argsort(windows.deal(sizes, runs, count, derive(self.seed, "lanes")), kind="stable")
+
+    def dealt_to_windows(self, epoch: int) -> np.ndarray:
+        """The window of each member."""
         if epoch and self.keeps_windows:
             order = self.permutation(derive(self.seed, "windows", epoch), self.num_windows)
-            window_of = np.argsort(order)[self.layout(0).window_of]
-        elif self.enabled:
-            key = derive(self.seed, "deal", epoch)
-            window_of = windows.deal(self._window_shares, self._runs, self.num_windows, key)
-        else:
-            window_of = windows.cut(self._window_shares, windows.count_windows(self._window_shares))
+            return np.argsort(order)[self.layout(0).window_of]
+        if self.enabled:
+            return windows.deal(self._window_shares, self._runs, self.num_windows, derive(self.seed, "deal", epoch))
+        return windows.cut(self._window_shares, windows.count_windows(self._window_shares))
+
+    @recent(4)
+    def layout(self, epoch: int) -> Layout:
+        window_of = self.dealt_to_windows(epoch)
         by_window = np.argsort(window_of, kind="stable")
         edges = np.searchsorted(window_of[by_window], np.arange(self.num_windows + 1))
         starts = np.concatenate([[0], np.cumsum(self.share.rows[by_window])])[edges]

@@ -19,6 +19,10 @@ from headrace.order.lanes import Lanes
 class UnevenLanes(Lanes):
     """A *turn* is a part from each lane that still has samples."""
 
+    @property
+    def keeps_lanes_apart(self) -> bool:
+        return False
+
     @cached_property
     def num_samples(self) -> int:
         return int(self._lane_samples.sum())

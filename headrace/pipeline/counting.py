@@ -9,6 +9,8 @@ import numpy as np
 
 from headrace.batching.engine import Engine
 from headrace.batching.lengths import prepared_lengths
+from headrace.config.pipeline_settings import PipelineSettings
+from headrace.engine import local_engine, make_engine
 from headrace.lake.index import Index
 from headrace.lake.row_lengths import LENGTHS, RowLengths
 from headrace.lake.source import Source
@@ -101,9 +103,16 @@ class LengthCounter:
         places = [(source.index, own) for source, own in map(self._tables.place_of, groups)]
         rows = sum(int(index.column("rows")[own]) for index, own in places)
         reads = list(dict.fromkeys(index for index, _ in places))
-        with bar(rows, unit="Counting tokens: row", quiet_seconds=_QUIET_SECONDS) as counted:
+        work = "Counting tokens" if reads[0].is_tokenised else "Measuring rows"
+        with bar(rows, unit=f"{work}: row", quiet_seconds=_QUIET_SECONDS) as counted:
             for group, lengths in self._engine().run_table_job(self._tables.count, groups, reads=reads):
                 counted.update(len(lengths))
                 kept, identity = self._entry(group)
                 kept.keep(identity, lengths)  # a cluster's node has kept it only for itself
                 yield group, lengths
+
+
+def length_counter(settings: PipelineSettings, storage: Storage, index: Index) -> LengthCounter:
+    """A private Ray has only this machine's cores too, and a loader needs none."""
+    engine = partial(make_engine if settings.ray.address else local_engine, settings, storage)
+    return LengthCounter(engine, index, storage)

@@ -22,7 +22,15 @@ from headrace.lake.storage import Storage
 from headrace.order import mixing
 from headrace.order.batcher import Batcher
 from headrace.order.group_counts import NO_COUNTS
-from headrace.pipeline import accounts, idle_settings, marked_sample, run_length, transform_costs, window_size
+from headrace.pipeline import (
+    accounts,
+    describe_buckets,
+    idle_settings,
+    marked_sample,
+    run_length,
+    transform_costs,
+    window_size,
+)
 from headrace.pipeline.indexing import as_prepared
 from headrace.pipeline.opened import build_samples
 from headrace.pipeline.orders import estimated_arrangement
@@ -69,8 +77,10 @@ def _report(settings: RunSettings) -> Iterator[str]:
                 yield from _run(settings, storage, tables)
             else:
                 yield from _task(settings, storage, tables)
-                if settings.plans:
-                    yield from _plan(_without_snapshot(settings, tables), settings)
+                if settings.plans or _sorts_rows(settings):
+                    pipe = _without_snapshot(settings, tables)
+                    yield from _steps(pipe) if _sorts_rows(settings) else ()
+                    yield from _plan(pipe, settings)
         except HeadraceError as error:
             problems = [str(error)]
     for problem in dict.fromkeys(problems):
@@ -94,7 +104,7 @@ def _one_table(settings: PipelineSettings, storage: Storage, tables: list[Indexe
         yield ""
     if classes:
         yield from [*_classes(tables, classes), ""]
-    if not task_class(settings).packs_rows and not of:
+    if not task_class(settings).packs_rows and not of and not _sorts_rows(settings):
         order, size = estimated_arrangement(settings, tables[0].index).shuffled, settings.loader.batch_size
         batcher = Batcher(order, size, settings.loader.drop_last)
         yield f"Epoch: {batcher.steps_per_epoch:,} steps of {size:,}, {batcher.dropped_rows:,} tail rows dropped"
@@ -122,6 +132,18 @@ def _without_snapshot(settings: RunSettings, tables: Tables) -> Pipeline:
     return build_pipeline(settings, epochs=settings.train.epochs, tables=replace(tables, indexed_tables=[]))
 
 
+def _sorts_rows(settings: PipelineSettings) -> bool:
+    return bool(settings.buckets.by or settings.text.bucket)
+
+
+def _steps(pipe: Pipeline) -> Iterator[str]:
+    batcher, width = pipe.split.batcher, pipe.split.order.sequence_length
+    length = f" sequences of {width:,} tokens" if width else " on average" if pipe.settings.buckets.batch_size else ""
+    dropped = "" if width or pipe.sources else f", {batcher.dropped_rows:,} tail rows dropped"
+    yield f"Epoch: {batcher.steps_per_epoch:,} steps of {batcher.mean_batch_size:,}{length}{dropped}"
+    yield from describe_buckets.lines(pipe.settings, pipe.storage, pipe.split)
+
+
 def _plan(pipe: Pipeline, settings: RunSettings) -> Iterator[str]:
     total = run_length.total_steps(pipe.timeline, settings.train)
     for phase in pipe.timeline.phases:
@@ -132,9 +154,8 @@ def _plan(pipe: Pipeline, settings: RunSettings) -> Iterator[str]:
 def _run(settings: RunSettings, storage: Storage, tables: Tables) -> Iterator[str]:
     """Raises what training would, and yields what its steps read."""
     pipe = _without_snapshot(settings, tables)
-    split, batcher, width = pipe.split, pipe.split.batcher, pipe.split.order.sequence_length
-    length = f" sequences of {width:,} tokens" if width else ""
-    yield f"Epoch: {batcher.steps_per_epoch:,} steps of {batcher.batch_size:,}{length}"
+    split = pipe.split
+    yield from _steps(pipe)
     if packing := accounts.of_packing(split):
         yield accounts.packing_line(packing)
     yield from _plan(pipe, settings)

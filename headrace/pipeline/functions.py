@@ -7,6 +7,7 @@ from headrace.errors import HeadraceError
 from headrace.samples.base import Samples
 from headrace.samples.functions import SampleFunctions
 from headrace.samples.kept_columns import KeptColumns
+from headrace.tables.bucket_keys import has_buckets
 
 
 def sample_map(settings: PipelineSettings, task: Samples, kept: KeptColumns, *, training: bool) -> SampleMap | None:
@@ -24,7 +25,8 @@ def sample_map(settings: PipelineSettings, task: Samples, kept: KeptColumns, *, 
         )
     if settings.loader.decode == "device" and task.normalizations():
         raise HeadraceError(f"{named} needs the pixels, which loader.decode=device makes later. Leave one out.")
-    return SampleMap(functions, task, kept, ("row_id", "valid", *(["source"] if settings.data.sources else [])))
+    added = {"row_id": True, "valid": True, "source": settings.data.sources, "bucket": has_buckets(settings)}
+    return SampleMap(functions, task, kept, tuple(name for name, is_added in added.items() if is_added))
 
 
 def _functions(settings: PipelineSettings, *, training: bool) -> SampleFunctions | None:

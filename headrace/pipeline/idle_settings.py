@@ -27,6 +27,10 @@ def check(settings: PipelineSettings, *, has_validation: bool) -> None:
     """
     task, name, loader = task_class(settings), f"task={settings.task.name}", settings.loader
     idle = dict.fromkeys(_unread_columns(settings, name), name)
+    if settings.buckets.batch_size and "loader.batch_size" in settings.plans:
+        raise HeadraceError("The plan of loader.batch_size cannot act, since buckets.batch_size takes its place.")
+    if settings.buckets.image_size and "image_size" in settings.plans:
+        raise HeadraceError("The plan of image_size cannot act, since buckets.image_size takes its place.")
     if settings.batch_mix.is_on:
         batch_mix.check(settings.batch_mix, task.padding, task=name, decode=loader.decode, batch_size=loader.batch_size)
     taken = {  # a field that was given a value of its own leaves the setting idle
@@ -78,6 +82,8 @@ def _switched_off(settings: PipelineSettings, task: str) -> Iterator[tuple[str, 
     """Yields each setting of the pipeline's own that cannot act, with the setting that keeps it from acting."""
     if not joins_documents(settings) or not settings.shuffle.enabled:
         yield "shuffle.sequences", task if settings.shuffle.enabled else "shuffle.enabled=false"
+    if settings.buckets.batch_size:
+        yield "loader.batch_size", "buckets.batch_size"
     if not settings.batch_mix.is_on:
         yield "batch_mix.probability", "batch_mix.mixup and batch_mix.cutmix at 0"
     if not settings.snapshot.enabled:

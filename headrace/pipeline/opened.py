@@ -1,5 +1,6 @@
 """Opens a pipeline's indexed tables for reading: finds any snapshot, builds the task, and chooses the window."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Generic
 
@@ -16,10 +17,12 @@ from headrace.lake.storage import Storage
 from headrace.order.batcher import Batcher
 from headrace.pipeline import idle_settings, window_size
 from headrace.pipeline.lengths import with_lengths
+from headrace.pipeline.row_buckets import bucket_numbers, row_keys, with_values
 from headrace.pipeline.table_orders import Table, TableOrders
 from headrace.samples.base import Context, OwnClasses, Samples
 from headrace.snapshot.build import snapshot_tables
 from headrace.snapshot.parts import SOURCE_ROW
+from headrace.tables.bucket_keys import has_buckets
 from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, each_source, source_of
 from headrace.tables.task_columns import stored_classes, task_class
@@ -35,16 +38,19 @@ class Opened(Generic[SomeSettings]):
 
     def __init__(self, settings: SomeSettings, storage: Storage, tables: Tables) -> None:
         library.say_if_missing()
-        if task_class(settings).packs_rows and (settings.data.keep or settings.text.bucket):
-            key = "data.keep" if settings.data.keep else "text.bucket"
-            raise HeadraceError(f"task={settings.task.name} packs rows together, so {key} cannot act. Leave it out.")
+        for key in ("data.keep", "text.bucket", "buckets.by"):
+            if task_class(settings).packs_rows and settings.value_of(key):
+                raise HeadraceError(
+                    f"task={settings.task.name} packs rows together, so {key} cannot act. Leave it out."
+                )
         idle_settings.check(settings, has_validation=len(tables.indexes) > 1)
         # A task looks at some rows as it opens. A snapshot is named by all of them.
         self._whole = tables if settings.snapshot.enabled else _readable(tables)
         self._whole = with_field_classes(settings, storage, self._whole)
         self.storage, self.tables, self.settings = storage, tables, settings
         self._splits: dict[object, list[TableOrders]] = {}
-        if settings.snapshot.enabled and settings.snapshot.is_auto("size") and "image_size" in settings.plans:
+        has_sizes = "image_size" in settings.plans or settings.buckets.image_size
+        if settings.snapshot.enabled and settings.snapshot.is_auto("size") and has_sizes:
             snapshot = settings.snapshot.with_chosen(size=self.snapshot_size_for(settings))
             self.settings = settings = settings.model_copy(update={"snapshot": snapshot})
         read = self._read(settings)
@@ -52,13 +58,23 @@ class Opened(Generic[SomeSettings]):
             own = own.model_copy(update={"shuffle": settings.shuffle})  # as far as earlier sources have enlarged it
             shuffle = window_size.shuffle_that_mixes(own, storage, read[key][0].indexed_tables[0])
             self.settings = settings = settings.model_copy(update={"shuffle": shuffle})
+        self._buckets: dict[tuple[str, int], np.ndarray] = {}  # of each row, by table and split
+        if has_buckets(settings):
+            keys = {
+                (key, split): row_keys(own, storage, index, task, source)
+                for key, own, split, index, task, source in self._each_split(settings, read)
+            }
+            self.settings = settings = with_values(settings, list(keys.values()))
+            self._buckets = {
+                name: bucket_numbers(settings, own, read[name[0]][0].indexes[0].root) for name, own in keys.items()
+            }
         self._roots = {key: own.indexes[0].root for key, (own, _) in read.items()}
         self._splits[_sizes(settings)] = self._as_splits(settings, read)
 
     def splits(self, now: PipelineSettings) -> list[TableOrders]:
         """The training tables, then any validation tables, with the tasks for the sizes in `now`."""
         if _sizes(now) not in self._splits:
-            settings = now.model_copy(update={"data": self.settings.data})
+            settings = now.changed({"data": self.settings.data, "buckets.values": self.settings.buckets.values})
             read = self._read(settings)
             if any(own.indexes[0].root != self._roots[key] for key, (own, _) in read.items()):
                 raise HeadraceError(
@@ -85,7 +101,8 @@ class Opened(Generic[SomeSettings]):
         plan = settings.plans.get("image_size") or {0: settings.image_size}
         largest = settings.at(max(plan, key=lambda step: np.max(plan[step])))
         own, tables = next(iter(each_source(largest, self._whole).values()))
-        return build_samples(own, self.storage, tables)[0].recipe().get("snapshot.size")
+        each = [build_samples(own, self.storage, tables, image_size=size) for size in (None, *own.buckets.image_sides)]
+        return max(filter(None, (samples[0].recipe().get("snapshot.size") for samples in each)), default=None)
 
     def _read(self, settings: PipelineSettings) -> Read:
         read: Read = {}
@@ -96,24 +113,51 @@ class Opened(Generic[SomeSettings]):
             read[key] = (source, tasks) if is_alike else _as_read(own, self.storage, source)
         return read
 
-    def _as_splits(self, settings: PipelineSettings, read: Read) -> list[TableOrders]:
-        training, validation = dict[str, Table](), dict[str, Table]()
+    def _each_split(
+        self, settings: PipelineSettings, read: Read
+    ) -> Iterator[tuple[str, PipelineSettings, int, Index, Samples, Index]]:
+        """Yields each table's key and settings, and of each split its number, the index to read, task and source."""
         for key, (own, source) in each_source(settings, self.tables).items():
             stored, tasks = read[key]
             indexes = stored.indexes if settings.snapshot.enabled else source.indexes
-            for split, index, task in zip((training, validation), indexes, tasks, strict=False):
+            for split, (index, task) in enumerate(zip(indexes, tasks, strict=False)):
                 if index.is_prepared:
                     classes = stored_classes(own, self.tables.classes, index)
                     index = replace(index, prepare=replace(index.prepare, classes=classes))
-                needs_lengths = task.packs_rows or (task.is_bucketed and split is training)
-                index = with_lengths(own, self.storage, index, task) if needs_lengths else index
-                split[key] = Table(own, index, task, is_outgoing=key not in (settings.data.sources or read))
-        return [TableOrders(self.storage, own, training=own is training) for own in (training, validation) if own]
+                yield key, own, split, index, task, source.indexes[split]
+
+    def _as_splits(self, settings: PipelineSettings, read: Read) -> list[TableOrders]:
+        splits, bucket_tasks = (dict[str, Table](), dict[str, Table]()), self._bucket_tasks(settings, read)
+        for key, own, split, index, task, _ in self._each_split(settings, read):
+            needs_lengths = task.packs_rows or (task.is_bucketed and not split)
+            splits[split][key] = Table(
+                own,
+                with_lengths(own, self.storage, index, task) if needs_lengths else index,
+                task,
+                is_outgoing=key not in (settings.data.sources or read),
+                buckets=self._buckets.get((key, split)),
+                bucket_tasks=[tasks[split] for tasks in bucket_tasks[key]],
+            )
+        return [TableOrders(self.storage, own, training=own is splits[0]) for own in splits if own]
+
+    def _bucket_tasks(self, settings: PipelineSettings, read: Read) -> dict[str, list[list[Samples]]]:
+        """By table, for each of `buckets.image_size`, the task of each split."""
+        tasks, sizes = {}, settings.buckets.image_sides
+        for key, (own, source) in each_source(settings, self._whole).items():
+            stored = (_for_snapshot(own), self.storage, read[key][0], source)
+            given = stored if settings.snapshot.enabled else (own, self.storage, source, None)
+            by_size = {size: build_samples(*given, image_size=size) for size in dict.fromkeys(sizes)}
+            if any(not samples[0].normalizations() for samples in by_size.values()):
+                raise HeadraceError(
+                    f"buckets.image_size cannot act, since task={own.task.name} decodes no images here."
+                )
+            tasks[key] = [by_size[size] for size in sizes]
+        return tasks
 
 
 def _sizes(settings: PipelineSettings) -> object:
     of_fields = (getattr(field, "max_length", None) for field in task_class(settings).fields.values())
-    return settings.image_size, settings.text.max_length, *of_fields
+    return settings.image_size, settings.text.max_length, *of_fields, *settings.buckets.image_sides
 
 
 def _readable(tables: Tables) -> Tables:
@@ -127,10 +171,13 @@ def _as_read(settings: PipelineSettings, storage: Storage, tables: Tables) -> tu
     if not settings.snapshot.enabled:
         return tables, samples
     stored = snapshot_tables(settings, storage, tables, samples)
-    data = settings.data.model_copy(update={"image_shape": None})  # a snapshot's images record their own
-    samples = build_samples(settings.model_copy(update={"data": data}), storage, stored, tables)
+    samples = build_samples(_for_snapshot(settings), storage, stored, tables)
     indexes = [_without_rows_of(*pair, storage) for pair in zip(tables.indexes, stored.indexes, strict=True)]
     return replace(stored, indexes=indexes), samples
+
+
+def _for_snapshot(settings: PipelineSettings) -> PipelineSettings:
+    return settings.changed({"data.image_shape": None})  # a snapshot's images record their own
 
 
 def _without_rows_of(source: Index, snapshot: Index, storage: Storage) -> Index:
@@ -142,8 +189,14 @@ def _without_rows_of(source: Index, snapshot: Index, storage: Storage) -> Index:
     return replace(snapshot, left_out=source.left_out.moved(former_ids))
 
 
-def check_steps(batcher: Batcher) -> None:
-    """Refuses an epoch without steps."""
+def check_steps(batcher: Batcher, *, is_rest: bool = False) -> None:
+    """Refuses an epoch without steps, and a bucket whose rows would never come."""
+    for number, own in enumerate(() if is_rest else batcher.buckets):
+        if own.num_samples and not own.steps_per_epoch:
+            raise HeadraceError(
+                f"Bucket {number} has {own.num_samples} row(s), which fill no batch of {own.batch_size}, so "
+                "loader.drop_last=true would drop them in every epoch. Leave that out, or use fewer buckets."
+            )
     if not batcher.steps_per_epoch:
         order = batcher.order
         size = f"{order.num_samples} rows"
@@ -156,7 +209,12 @@ def check_steps(batcher: Batcher) -> None:
 
 
 def build_samples(
-    settings: PipelineSettings, storage: Storage, tables: Tables, source: Tables | None = None
+    settings: PipelineSettings,
+    storage: Storage,
+    tables: Tables,
+    source: Tables | None = None,
+    *,
+    image_size: tuple[int, int] | None = None,
 ) -> list[Samples]:
     """Builds the task's data half for each split, training first. `source` is given if `tables` are its snapshot."""
     built, original = list[Samples](), source or tables
@@ -171,6 +229,7 @@ def build_samples(
             field_classes=of_fields,
             training=built[0] if built else None,
             source=source.indexes[number] if source else None,
+            image_size=image_size,
         )
         built.append(instantiate(settings.task.samples, "task.samples", context, factory=task_class(settings)))
     return built

@@ -11,7 +11,7 @@ from headrace.pipeline.resume import is_changeable
 from headrace.tables.indexed import Tables
 from headrace.tables.task_columns import task_class
 
-_OF_THE_ORDER = ("loader.batch_size", "loader.drop_last", "text.max_length")
+_OF_THE_ORDER = ("loader.batch_size", "loader.drop_last", "text.max_length", "buckets.batch_size")
 _DROPPED = {"0": 0}  # the weight that a recipe has for a source that the settings no longer name
 
 

@@ -27,7 +27,7 @@ class Phase:
     is_accepted: bool = False  # whether a resume made those changes, and not a plan
     # Its sizes, so that steps can be counted without building its order:
     epoch_steps: int = 0
-    batch_size: int = 0
+    batch_size: int = 0  # the mean, if buckets have their own
     sample_tokens: int = 0  # 0 unless rows are packed
     samples_before: int = 0
     tokens_before: int = 0

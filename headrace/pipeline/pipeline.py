@@ -79,9 +79,9 @@ class Pipeline:
     def num_samples(self) -> int:
         """The number of samples in an epoch: rows, or for a task that packs them, sequences."""
         if not (self.split.training and self.phase.is_rest):
-            return self.split.order.num_samples
+            return self.split.batcher.num_samples
         earlier = self.phase.samples_before - self.timeline.samples_before(self.first_step_of(self.phase.first_epoch))
-        return earlier + self.split.order.num_samples
+        return earlier + self.split.batcher.num_samples
 
     @property
     def sources(self) -> list[str]:
@@ -145,7 +145,7 @@ class Pipeline:
     def check_world_size(self, world_size: int) -> None:
         """Raises unless every batch from its phase on divides among so many ranks."""
         later = [phase.batch_size for phase in self.timeline.phases if phase.first_step >= self.end_of_phase]
-        for size in {self.split.batcher.batch_size, *filter(None, later)}:
+        for size in {self.split.batcher.batch_size, *filter(None, [] if self.settings.buckets.batch_size else later)}:
             replace(self.split.batcher, batch_size=size).rank_batch_size(world_size)
 
     def check_code(self) -> None:
@@ -198,6 +198,10 @@ class Pipeline:
 
         Starts a local Ray if none is running. `streaming_split(world_size)` gives each rank its own batches, in order.
         """
+        if self.settings.buckets.batch_size or self.settings.buckets.image_size:
+            raise HeadraceError(
+                "A dataset's rows have one shape and one batch size, unlike these buckets. Use pipe.feed."
+            )
         return self.feed(world_size, start_step, stop_step).samples()
 
     def loader(

@@ -15,7 +15,7 @@ from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable
 from headrace.lake.labels import Label
 from headrace.lake.storage import Storage
-from headrace.order.base import NEVER, Order, Progress
+from headrace.order.base import NEVER, Order, Progress, with_idle_lanes_settled
 from headrace.order.lanes import FEWEST_LANE_SAMPLES
 from headrace.pipeline.indexing import checked_splits
 from headrace.pipeline.phase import Phase
@@ -43,7 +43,9 @@ def next_phase(
     for key, index in tables.indexes[0].sources.items():
         read[source_of(key, rows.sources)].append(index)
     for (name, index), lanes in zip(rows.sources.items(), zip(*order.progress(step), strict=True), strict=True):
-        versions, places = _continued(dict(zip(lanes[0].first_epochs, read[name], strict=True)), list(lanes), index)
+        versions, places = _continued(
+            dict(zip(lanes[0].first_epochs, read[name], strict=True)), with_idle_lanes_settled(lanes), index
+        )
         indexes |= {name if first == max(versions) else f"{name}@{first}": own for first, own in versions.items()}
         starts[name] = [lane._replace(first_epochs=list(versions)) for lane in places]
     return Phase(Index.joined(indexes), step, epoch, starts)

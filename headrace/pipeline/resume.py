@@ -18,11 +18,12 @@ from headrace.tables.task_columns import joins_documents
 from headrace.urls import redact_settings
 
 # The other `auto` settings keep their usual value, or stop a run for which it is wrong.
-_CHOSEN = ("shuffle.window_bytes", "shuffle.window_rows", "loader.drop_last", "snapshot.size")
+_CHOSEN = ("shuffle.window_bytes", "shuffle.window_rows", "loader.drop_last", "snapshot.size", "buckets.values")
 # These may change in the middle of a run. A recipe has the first kind again for each further field: "augment of NAME".
 CHANGEABLE = (
     *("image_size", "augment", "val_augment", "views", "text.max_length", "text.mask_probability"),
     *("loader.batch_size", "loader.drop_last", "batch_mix", "batch_steps", "map", "val_map", "collate"),
+    *("buckets.batch_size", "buckets.image_size"),
 )
 _CHOOSES_ROWS = re.compile(r"data(\.sources\..+)?\.(filter|weight)")
 _VERSION = re.compile(r"data(\.sources\..+)?\.version")

@@ -1,6 +1,7 @@
 """Builds the splits of one phase from its opened tables: the rows, the order and the task of each."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from headrace.batching import trial
@@ -20,6 +21,7 @@ from headrace.pipeline.opened import Opened, check_steps
 from headrace.pipeline.orders import training_batcher, validation_batcher
 from headrace.pipeline.phase import Phase
 from headrace.pipeline.table_orders import TableOrders
+from headrace.samples.base import Samples
 from headrace.samples.kept_columns import KeptColumns
 from headrace.tables.indexed import Tables, join_sources
 from headrace.tables.task_columns import columns_read, kept_fields
@@ -36,7 +38,7 @@ def build_splits(settings: PipelineSettings, opened: Opened, phase: Phase) -> li
     # The rest of an epoch counts its positions from 0 again, and must not repeat what was drawn for those.
     seed = int(derive(settings.seed, "rest", step)[0]) >> 1 if phase.is_rest else settings.seed
     batcher = training_batcher(settings, training, phase, step)
-    check_steps(batcher)
+    check_steps(batcher, is_rest=phase.is_rest)
     splits = [_split(settings, training, batcher, step, seed, training=True)]
     for own in validation:
         splits.append(
@@ -51,7 +53,11 @@ def _split(
 ) -> Split:
     tables = each.tables
     (index,) = join_sources(settings, {key: Tables([own.index], [], []) for key, own in tables.items()}).indexes
-    samples = BySource({key: own.task for key, own in tables.items()}) if settings.data.sources else tables[""].task
+
+    def joined(tasks: Sequence[Samples]) -> Samples:
+        return BySource(dict(zip(tables, tasks, strict=True))) if settings.data.sources else tasks[0]
+
+    samples = joined([own.task for own in tables.values()])
     read = {name for own in settings.each_table() for name in [*own.data.columns.values(), *columns_read(own).values()]}
     if index.is_prepared:  # then a row store must leave every column as it is
         read.update(index.schema.names)
@@ -60,6 +66,7 @@ def _split(
         index=index,
         batcher=batcher,
         samples=samples,
+        bucket_tasks=tuple(map(joined, zip(*(own.bucket_tasks for own in tables.values()), strict=True))),
         kept=kept,
         sample_map=sample_map(settings, samples, kept, training=training),
         batch_steps=BatchSteps(settings.batch_steps),

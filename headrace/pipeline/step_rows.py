@@ -13,6 +13,7 @@ from headrace.lake.source import Source
 from headrace.lake.storage import Storage
 from headrace.order.access_order import GroupKey
 from headrace.order.base import Mark, Order
+from headrace.order.batcher import Batcher
 from headrace.samples.rows import WHOLE, Needed, Part
 
 _POSITIONS_AT_ONCE = 2**18
@@ -32,7 +33,10 @@ class StepRows:
         self._batcher, self._index, self._source = split.batcher, split.index, Source(split.index, storage)
         self._is_bucketed = split.training and split.samples.is_bucketed  # then a row moves within its window
         self._counted, lengths_of = FetchedLengths(self._fetch, 0, split), lru_cache(_KEPT_GROUPS)(self._lengths_of)
-        self._order = split.order.reading_lengths(lambda groups: np.concatenate([*map(lengths_of, groups.tolist())]))
+        self._orders = {
+            own.order: own.order.reading_lengths(lambda groups: np.concatenate([*map(lengths_of, groups.tolist())]))
+            for own in split.batcher.buckets or [split.batcher]
+        }
 
     def _fetch(self, wanted: Mapping[GroupKey, np.ndarray], visit: int, only: Needed = WHOLE) -> list[Part]:
         return [(self._source.read_compact(group), rows) for (_, group), rows in wanted.items()]
@@ -45,23 +49,33 @@ class StepRows:
 
     def rows(self, step: int) -> np.ndarray:
         """The row ids of a step, in the order of its global batch. A row that is packed is listed once."""
-        _, row_ids = _drawn(self._order, *self._batcher.positions(step=step, steps=1, rank=0, world_size=1))
-        return row_ids[np.sort(np.unique(row_ids, return_index=True)[1])] if self._order.sequence_length else row_ids
+        ((_, batcher, own_step, _),) = self._batcher.by_bucket(step, 1)
+        order = self._orders[batcher.order]
+        _, row_ids = _drawn(order, *batcher.positions(step=own_step, steps=1, rank=0, world_size=1))
+        return row_ids[np.sort(np.unique(row_ids, return_index=True)[1])] if order.sequence_length else row_ids
 
     def steps_of(self, row_id: int, steps: range) -> set[int]:
         """Those of some steps, all in one epoch, that draw a row or any of its tokens."""
-        order, size, (epoch, first) = self._order, self._batcher.batch_size, self._batcher.place_of(steps.start)
+        return {
+            steps[places[step - first]]
+            for _, batcher, first, places in self._batcher.by_bucket(steps.start, len(steps))
+            for step in self._steps_in(batcher, row_id, range(first, first + len(places)))
+        }
+
+    def _steps_in(self, batcher: Batcher, row_id: int, steps: range) -> set[int]:
+        order, size, (epoch, first) = self._orders[batcher.order], batcher.batch_size, batcher.place_of(steps.start)
         row = _Row(row_id, int(order.table.starts.searchsorted(row_id, "right")) - 1)
         part, in_epoch, found = size // len(order.lanes), range(first, first + len(steps)), set[int]()
         for number, lane in enumerate(order.lanes):
             if row.group not in lane.groups:
                 continue
             stretches: Iterable[range] = _windows_that_read(order, row.group, epoch, in_epoch, size)
-            if lane.progress(steps.start):
+            if lane.source_shares() and order.keeps_lanes_apart:
                 stretches = _turns_in_mixture(lane, row, epoch, in_epoch, part)
                 if self._is_bucketed:
                     stretches = {_window_of(order, epoch, step, size) for own in stretches for step in own}
-            positions = _search(order, row, epoch, stretches, size, number * part + np.arange(part))
+            slots = number * part + np.arange(part) if order.keeps_lanes_apart else np.arange(size)
+            positions = _search(order, row, epoch, stretches, size, slots)
             found.update(steps.start + position // size - first for position in positions)
         return {step for step in found if step in steps}
 

@@ -4,13 +4,12 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from headrace.config.pipeline_settings import PipelineSettings
-from headrace.engine import local_engine, make_engine
 from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.source import Source
@@ -18,6 +17,7 @@ from headrace.lake.storage import Storage
 from headrace.lake.weights import with_weights
 from headrace.order.arrangement import Arrangement
 from headrace.order.base import Order, RowGroups
+from headrace.order.bucket_rows import in_buckets
 from headrace.order.draws import derive
 from headrace.order.lanes import FEWEST_LANE_SAMPLES, EveryNth
 from headrace.order.left_out import LeftOut
@@ -27,7 +27,7 @@ from headrace.order.remainder import Remainder
 from headrace.order.renumbered import Renumbered, kept_lengths
 from headrace.order.repacked import Repacked
 from headrace.order.shuffled import Share, Shuffled
-from headrace.pipeline.counting import LengthCounter
+from headrace.pipeline.counting import LengthCounter, length_counter
 from headrace.samples.base import Samples
 from headrace.samples.rows import Rows
 from headrace.text import cut_rows
@@ -43,6 +43,8 @@ class Table:
     index: Index
     task: Samples
     is_outgoing: bool = False  # whether `data.refresh` has found a newer version of it
+    buckets: np.ndarray | None = None  # that of each row, if there are any
+    bucket_tasks: Sequence[Samples] = ()  # one for each bucket, if they have image sizes of their own
 
 
 def row_groups(indexes: Sequence[Index]) -> RowGroups:
@@ -55,16 +57,17 @@ def _seed(settings: PipelineSettings) -> int:
     return int(derive(settings.seed, data.setting("seed"))[0]) >> 1 if data.is_a_source else settings.seed
 
 
-def check_lanes(batch_size: int, lanes: int) -> None:
+def check_lanes(batch_size: int, lanes: int, setting: str = "loader.batch_size") -> None:
     if batch_size % lanes:
-        raise HeadraceError(f"loader.batch_size={batch_size} does not divide into shuffle.lanes={lanes}.")
+        raise HeadraceError(f"{setting}={batch_size} does not divide into shuffle.lanes={lanes}.")
 
 
 def arrangement(settings: PipelineSettings, index: Index, *, training: bool, share: Share | None = None) -> Arrangement:
     """How one table's rows are drawn. `share` says where they lie in a split that has other tables too."""
     shuffle, batch_size = settings.shuffle, settings.loader.batch_size
     share, lanes = share or Share.of(row_groups([index])), shuffle.lanes if training else 1
-    check_lanes(batch_size, lanes)
+    if not settings.buckets.batch_size:
+        check_lanes(batch_size, lanes)
     shuffled = Shuffled(
         share=share,
         seed=_seed(settings),
@@ -86,6 +89,7 @@ class TableOrders:
         edges = pairwise(accumulate((table.index.groups.num_rows for table in tables.values()), initial=0))
         self._numbers = {key: range(*own) for key, own in zip(tables, edges, strict=True)}  # of its row groups
         self.width = self._first.settings.text.max_length if self._first.task.packs_rows else 0
+        self.has_buckets = self._first.buckets is not None
         self._made: dict[tuple[str, int, int], Sequence[Order]] = {}
 
     def left_out(self, key: str) -> LeftOut:
@@ -93,7 +97,10 @@ class TableOrders:
         return self.tables[key].index.left_out.shifted(int(self._groups.starts[self._numbers[key].start]))
 
     def whole(self, keys: Sequence[str], step: int, width: int | None = None) -> dict[str, Sequence[Order]]:
-        """Each table's order in each lane, without the rows that are left out at a step."""
+        """Each table's order in each lane, without the rows that are left out at a step.
+
+        With buckets, it has the lanes of the first bucket, then those of the second, and so on.
+        """
         is_new, width = width is None, self.width if width is None else width
         names = {key: (key, len(self.tables[key].index.left_out.at(step)), width) for key in keys}
         if missing := [key for key in keys if names[key] not in self._made]:
@@ -126,10 +133,8 @@ class TableOrders:
 
     @cached_property
     def _counter(self) -> LengthCounter:
-        # A private Ray has only this machine's cores too, and a loader needs none.
-        settings = self._first.settings
-        engine = partial(make_engine if settings.ray.address else local_engine, settings, self._storage)
-        return LengthCounter(engine, Index.joined({key: own.index for key, own in self.tables.items()}), self._storage)
+        index = Index.joined({key: own.index for key, own in self.tables.items()})
+        return length_counter(self._first.settings, self._storage, index)
 
     def _make(self, keys: list[str], step: int, width: int, *, checks: bool) -> dict[str, Sequence[Order]]:
         left_out = {key: self.left_out(key).at(step) for key in keys}
@@ -146,8 +151,12 @@ class TableOrders:
             table, whole = self.tables[key], wholes[key]
             if width and checks and not table.is_outgoing:
                 _check_packing(self._storage, table, whole, training=self._training)
-            if rows.lanes == 1:
-                lanes: Sequence[Order] = [whole]
+            if table.buckets is not None:
+                gone = table.index.left_out.at(step)
+                buckets = table.buckets[~gone.has(np.arange(len(table.buckets)))] if gone else table.buckets
+                lanes: Sequence[Order] = in_buckets(rows, buckets, table.settings.buckets.count)
+            elif rows.lanes == 1:
+                lanes = [whole]
             elif table.settings.data.is_a_source and whole.num_samples < FEWEST_LANE_SAMPLES * rows.lanes:
                 lanes = [EveryNth([whole], lane=lane, count=rows.lanes) for lane in range(rows.lanes)]
             elif whole.num_samples < rows.lanes:
@@ -164,11 +173,12 @@ class TableOrders:
         table, numbers, groups = self.tables[key], self._numbers[key], self._groups
         index = table.index.narrowed(step)
         gone = index.vacuumed.intersection(index.column("file").tolist()) if index.vacuumed else set()
-        if gone and (self.width or index.weighting):
+        if gone and (self.width or index.weighting or table.buckets is not None):
+            needed = "lengths" if self.width else "weights" if index.weighting else "buckets"
             raise HeadraceError(
                 f"{index.files[min(gone)].path} is missing from {table.settings.data.setting('path')}. Its rows are "
                 f"left out, but the epoch under way began with them, and its order depends on their "
-                f"{'lengths' if self.width else 'weights'}. Restore the file until that epoch ends, or start a new run."
+                f"{needed}. Restore the file until that epoch ends, or start a new run."
             )
         if index is not table.index:
             groups = replace(groups, rows=groups.rows.copy())

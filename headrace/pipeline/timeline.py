@@ -117,7 +117,7 @@ class Timeline:
         """Fills in the sizes that phases lack if they were saved without. Those all have one batch size."""
         if phase.epoch_steps:
             return self
-        phases, size, tokens = [], batcher.batch_size, batcher.order.sequence_length
+        phases, size, tokens = [], batcher.mean_batch_size, batcher.order.sequence_length
         for own, following in pairwise([*self.phases, None]):
             assert own
             steps = batcher.steps_per_epoch if own is phase else own.epoch_steps

@@ -1,7 +1,7 @@
 """The interface that a task implements to turn rows into batches."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,6 +108,7 @@ class SplitTable:
     storage: Storage
     classes: list[Label]  # for each class number, its label as this split stores it; empty if no label is read
     source: Index | None = None  # if `index` is that of a snapshot, the index of the table that it was made from
+    image_size: tuple[int, int] | None = None  # of a bucket, if the field is opened for one that has its own
 
     def type_of(self, column: str) -> pa.DataType:
         return self.index.schema.field(column).type
@@ -158,7 +159,7 @@ class Context(SplitTable):
     @property
     def table(self) -> SplitTable:
         """The split without the settings."""
-        return SplitTable(index=self.index, storage=self.storage, classes=self.classes, source=self.source)
+        return SplitTable(**{own.name: getattr(self, own.name) for own in fields(SplitTable)})
 
 
 class Maker:
@@ -181,7 +182,7 @@ class Maker:
     labels_are_classes = True
     # True if `label` may hold a flag for each class, so that the task itself judges a −1 in it.
     labels_may_be_flags = False
-    # Whether batches should hold rows of like `lengths`.
+    # Whether each window is to be sorted, so that batches hold rows of like `lengths`.
     is_bucketed = False
     # Whether a sample is a sequence of tokens that `pack` takes from several rows, and if so, whether no row is cut.
     packs_rows = False
@@ -306,6 +307,10 @@ class Samples(Maker):
     def named_paths(self, rows: Rows) -> list[Any]:
         """The paths that `make` will fetch for these rows: the `FileCells.named_paths` of each column."""
         return [cells.named_paths(rows) for field in self.fields.values() for cells in field.file_cells]
+
+    def of_source(self, key: str) -> "Samples":
+        """The task that reads one of `data.sources`, if this one stands for those of several."""
+        return self
 
     @classmethod
     def columns_read(cls, named: Mapping[str, str]) -> dict[str, str | None]:

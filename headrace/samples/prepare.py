@@ -123,7 +123,7 @@ class Prepare:
                 if name in self.fixed:
                     raise _Misuse(
                         f"it makes or changes {name}, but {self.fixed[name]} acts on the stored column. Leave one "
-                        "out, or store the weights in the table and set sampling.weight"
+                        "out, or store that column in the table"
                     )
                 try:
                     made[name] = made_columns.storable(value, is_image=name in images)

@@ -18,6 +18,7 @@ from headrace.samples.child import ChildDied, result_in_child
 from headrace.samples.opened_files import OpenedFiles
 from headrace.samples.prepare import Prepare
 from headrace.samples.rows import Rows
+from headrace.tables.bucket_keys import bucket_columns
 from headrace.tables.task_columns import columns_read, selections, task_class
 from headrace.transforms.fingerprint import fingerprint
 
@@ -30,7 +31,7 @@ def as_stored(settings: PipelineSettings, selection: Selection) -> Selection:
         return selection
     return replace(
         selection,
-        required={selection.weight: "sampling.weight"} if selection.weight else {},
+        required=bucket_columns(settings) | ({selection.weight: "sampling.weight"} if selection.weight else {}),
         optional=(),
         if_present=(*selection.needed, *selection.if_present),  # among them the parts of structs
         for_prepare=True,
@@ -63,7 +64,7 @@ def build_prepare(settings: PipelineSettings, selection: Selection) -> Prepare:
         if_present=selection.if_present,
         images=frozenset(images),
         never_matched=selection.never_matched,
-        fixed={column: setting for column, setting in fixed.items() if column},
+        fixed=bucket_columns(settings) | {column: setting for column, setting in fixed.items() if column},
         passes_values=bool(has_map) and data.nulls == "objects" and not settings.snapshot.enabled,
         label=selection.label,
     )

@@ -16,6 +16,7 @@ from headrace.lake.selection import Selection
 from headrace.samples import classes as class_lists
 from headrace.samples.base import Samples
 from headrace.samples.rows import BAD
+from headrace.tables.bucket_keys import bucket_columns, has_buckets
 
 
 def task_class(settings: PipelineSettings) -> type[Samples]:
@@ -57,6 +58,7 @@ def _own_arrays(settings: PipelineSettings) -> frozenset[str]:
     names = set(task_class(settings).padding)
     if not _maps_samples(settings):  # these join the batch after the functions have run
         names |= {"row_id", "valid", *(["source"] if settings.data.is_a_source or settings.data.sources else [])}
+        names |= {"bucket"} if has_buckets(settings) else set()
     if settings.batch_mix.is_on:
         names |= {"mix_label", "mix_weight"}
     return frozenset(names)
@@ -83,6 +85,7 @@ def selections(settings: PipelineSettings) -> list[Selection]:
     added.check(task, settings)
     of_fields = added.column_settings(task, data)
     required = {column: of_fields.get(role) or data.setting(f"columns.{role}") for role, column in columns.items()}
+    required = bucket_columns(settings) | required
     if sampling.balance and not task.labels_are_classes:
         raise HeadraceError(f"task={settings.task.name} has no classes for sampling.balance. Use sampling.weight.")
     if sampling.balance and "label" not in task.roles:

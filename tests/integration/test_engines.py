@@ -60,6 +60,14 @@ def test_validation_passes_lie_between_the_epochs(table, engine):
 
 
 @on_both(pytest.mark.slow)
+def test_a_ticket_carries_the_batches_of_several_buckets(table, engine):
+    buckets = "buckets={by: id % 3, batch_size: [4, 8, 12], image_size: [8, [8, 16], 12]}"
+    pipe = photos(table, engine, *RECIPE, buckets, "loader.actors=2", "loader.ticket_steps=4", "shuffle.lanes=2")
+    step_range = pipe.step_range(start_step=3, validate=True)
+    assert_stream_is_the_reference(drain(open_feed(pipe, step_range, world_size=2)), pipe, step_range)
+
+
+@on_both(pytest.mark.slow)
 def test_a_feed_gives_every_rank_its_tickets_across_the_edges_of_phases(table, engine):
     typed = [engine, "loader.actors=1", "loader.ticket_steps=4", "train.epochs=2", "data.keep=[id]"]
     state = photos(table, *typed).pins() | {"step": 3}

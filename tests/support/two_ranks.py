@@ -103,6 +103,16 @@ def check_accelerate_is_refused_batches_that_it_could_not_gather(tables):
     assert [n for ids, valid in gathered for n in ids[valid].tolist()] == [n for n in range(21) if n % 4]
 
 
+def check_accelerate_gathers_each_row_of_every_bucket_once(tables):
+    paths = [f"data.{split}={tables}/classes/{split}.parquet" for split in ("path", "val_path")]
+    typed = ["task=raw", "data.keep=[label]", "buckets.by=label = 0", "buckets.batch_size=[8,4]"]
+    accelerator = new_accelerator()
+    loader = accelerator.prepare(headrace.load(*paths, *typed).validation.loader(workers=1))
+    assert sorted(n for batch in loader for n in accelerator.gather_for_metrics(batch["row_id"]).tolist()) == [
+        *range(21)
+    ]
+
+
 def check_lightning_and_the_trainer_go_on_without_deleted_rows(_):
     def on_rank_0(act):
         distributed.barrier()

@@ -18,7 +18,7 @@ from tests.support.loaders import arrays
 from tests.support.tables import assert_same, write
 
 FEATURES = {
-    "samples": ["rows", "buckets", "documents", "examples"],
+    "samples": ["rows", "sorted", "buckets", "documents", "examples"],
     "sources": [False, True],
     "weights": [False, True],
     "lanes": [1, 2, 4],
@@ -30,7 +30,8 @@ FEATURES = {
 }
 TASKS = {
     "rows": ["task=text"],
-    "buckets": ["task=text", "text.bucket=true"],
+    "sorted": ["task=text", "text.bucket=true"],
+    "buckets": ["task=text", "buckets.by=text", "buckets.edges=[8]"],
     "documents": ["task=clm"],
     "examples": ["task=sft"],
 }
@@ -170,7 +171,8 @@ def test_features_keep_the_promises_together(case, jobs_here, monkeypatch):
         read = [{group for index, group in reads if index is pipe.split.index} for pipe in pipes]
         for node, groups in enumerate(read):
             assert groups and groups <= set(np.flatnonzero(pipe.split.order.groups_of(range(node, node + 1), 2)))
-        assert len(read[0] & read[1]) <= len(sources)  # the row group in which the lanes meet
+        # The row group in which the lanes meet. Each bucket's meet somewhere near it.
+        assert len(read[0] & read[1]) <= len(sources) * (4 if case["samples"] == "buckets" else 1)
 
 
 def mixed(task, tables, *overrides, weights=(1, 1), **more):

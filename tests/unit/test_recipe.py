@@ -58,6 +58,11 @@ CHANGES = {
         fields.label._target_=headrace.fields.Label""",
     ),
     "texts": (["task=text", *IDS], "text.max_length=3; text.bucket=true; text.vocab_size=60; text.pad_id=1"),
+    "buckets": (
+        ["image_size=8", "buckets.by=other"],
+        """buckets.by=label; buckets.values=[1,0]; buckets.edges=[0]; buckets.batch_size=[2,4];
+        buckets.image_size=[8,4]""",
+    ),
     "masked": (
         ["task=mlm", *IDS, "text.mask_id=1"],
         "text.mask_id=2; text.mask_probability=0.9; text.special_ids=[5,6,7]",

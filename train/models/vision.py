@@ -121,7 +121,7 @@ def timm_model(name: str, config: Model, facts: Mapping[str, Any], **args: Any) 
     defaults = timm.models.get_pretrained_cfg(name) if ":" not in name else None
     if defaults and defaults.fixed_input_size and list(defaults.input_size[1:]) != size:
         args["img_size"] = size[0] if size[0] == size[1] else tuple(size)
-    if defaults and defaults.fixed_input_size and size != image_sides(facts):
+    if defaults and defaults.fixed_input_size and (size != image_sides(facts) or facts.get("has_several_sizes")):
         resampling: dict[str, Any] = {"dynamic_img_size": True}
         with suppress(TypeError):  # the architecture has no such argument
             return timm.create_model(name, **args | resampling | config.args)

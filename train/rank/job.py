@@ -40,6 +40,12 @@ class Job:
     other_work: OtherWork | None = None
 
     @property
+    def batch_size(self) -> int:
+        """Of its steps. It is their mean if buckets have sizes of their own."""
+        is_mean = self.settings.buckets.batch_size
+        return self.sizes.at(self.step_range.start_step) if is_mean else self.settings.loader.batch_size
+
+    @property
     def first_step(self) -> int | None:
         """The training step at which the ranks begin to read the feed, or None if a validation pass comes first."""
         return None if self.step_range.validates_first else self.step_range.start_step

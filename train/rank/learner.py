@@ -145,12 +145,14 @@ class Learner:
         with autocast(self.device, self._config.precision):
             total, terms = self.objective.loss(self._training_model, batch)
         counts = [(batch[name] * batch["valid"]).sum() for name in self.objective.counters]
-        sums = torch.stack([value.detach().float() for value in (total, terms, *counts)])
+        sums = torch.stack([value.detach().float() for value in (total, terms, batch["valid"].sum(), *counts)])
         if self._world_size > 1:  # ranks may hold different numbers of terms, and DDP averages over ranks
             distributed.all_reduce(sums)
-        self._counts += sums[2:].long()
+        self._counts += sums[3:].long()
         global_terms = sums[1].clamp(min=1)
         weight = self.objective.step_weight(sums[1], self._batch_size)
+        if weight is None and "bucket" in batch:  # whose batches differ in size
+            weight = sums[2] / self.updater.sizes.at(self.step)
         self.updater.learn(total * self._world_size / global_terms, self.step, weight)
         self.step += 1
         return sums[0] / global_terms

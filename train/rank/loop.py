@@ -116,8 +116,8 @@ def _fit(
             checkpoint_due = ends_phase or learner.step % config.checkpoint_every == 0
             if checkpoint_due or ended > reported_at + _PROGRESS_SECONDS:
                 latest = _read_losses(pending, recorder)[-1]
-                samples = (step - step_range.start_step) * job.settings.loader.batch_size
-                progress = Progress(learner.step, latest.loss, samples, seconds, wait_seconds)
+                timed = step - step_range.start_step
+                progress = Progress(learner.step, latest.loss, timed * job.batch_size, seconds, wait_seconds, timed)
                 if recorder:
                     recorder.progress(progress)
                 on_event(progress)

@@ -61,7 +61,7 @@ class Prediction:
                 now = time.perf_counter()
                 if is_first and (now > reported_at + _PROGRESS_SECONDS or step == steps[-1]):
                     samples, reported_at = (step + 1 - steps.start) * settings.loader.batch_size, now
-                    on_event(Progress(step + 1, math.nan, samples, now - began, 0))
+                    on_event(Progress(step + 1, math.nan, samples, now - began, 0, step + 1 - steps.start))
         except StopRequested:
             on_event(Stopped(step - step % self.file_steps))
             return

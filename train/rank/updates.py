@@ -53,9 +53,9 @@ class Updater:
         sizes: StepSizes | None = None,
     ) -> None:
         """`model` must be on its device already. `total_steps` is the length of the run, which the schedule spans."""
-        self._config, self._total_steps, self._sizes = config, total_steps, sizes or StepSizes()
-        self._update_size = self._sizes.at(0) * config.accumulate
-        self._total_updates = -(-self._sizes.total(total_steps) // self._update_size)
+        self._config, self._total_steps, self.sizes = config, total_steps, sizes or StepSizes()
+        self._update_size = self.sizes.at(0) * config.accumulate
+        self._total_updates = -(-self.sizes.total(total_steps) // self._update_size)
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         device = next(model.parameters()).device
         self._optimizer = instantiate(optimizer, "optimizer", self._groups(model))
@@ -98,7 +98,7 @@ class Updater:
 
     def _scheduled(self, update: int) -> int:
         """The place of an update in the schedule. It is the update's own number, unless the size of a step changed."""
-        return self._sizes.total(update * self._config.accumulate) // self._update_size
+        return self.sizes.total(update * self._config.accumulate) // self._update_size
 
     def learn(self, loss: torch.Tensor, step: int, weight: torch.Tensor | None = None) -> None:
         """Backpropagates a step's loss, and updates the weights if the step is the last of its accumulation group.
@@ -114,7 +114,7 @@ class Updater:
         weight = weight if accumulate > 1 else None
         # The sizes of the group's steps so far, as multiples of its first.
         first = step - step_in_group
-        *earlier, size = (self._sizes.at(own) / self._sizes.at(first) for own in range(first, step + 1))
+        *earlier, size = (self.sizes.at(own) / self.sizes.at(first) for own in range(first, step + 1))
         if {*earlier, size} != {1}:
             if weight is None:  # then the earlier steps may have left no weight
                 weight, self._group_weight = loss.new_ones(()), loss.new_tensor(sum(earlier) / group_steps)

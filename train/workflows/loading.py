@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from headrace.config.bucket_settings import Buckets
 from headrace.config.pipeline_settings import BatchMix, Data, Task, Text
 from headrace.config.section import Target
 from headrace.config.shipped import built_in_task, defaults
@@ -43,7 +44,7 @@ _OTHER_ROLES = {role: role for role in ("mask", "audio", "video")}  # which only
 EACH_ROW_ONCE: dict[str, Any] = {
     **dict.fromkeys(("data.refresh", "loader.drop_last", "shuffle.enabled", "sampling.balance"), False),
     **{"shuffle.lanes": 1, "sampling.weight": None, "batch_mix": BatchMix(), "train.ema_decay": None},
-    "plans": {},
+    **{"buckets": Buckets(), "plans": {}},
 }
 
 

@@ -64,4 +64,4 @@ def samples_per_second(settings: RunSettings, pipe: Pipeline) -> float:
         rate = ray.get(call)
     if isinstance(rate, HeadraceError):
         raise rate
-    return rate * settings.loader.batch_size
+    return rate * len(batch["valid"]) * ranks.world_size

@@ -54,6 +54,8 @@ def objective_facts(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]:
             if isinstance(value, int | float | str) and value == redacted[name]
         },
     }
+    if settings.buckets.image_size:
+        facts["has_several_sizes"] = True
     if settings.prepare:
         facts["prepare"] = settings.prepare["_target_"]
     if "label" in columns:

@@ -1,6 +1,7 @@
 """What the model needs in each phase of a run, whose batches may have another size than those before."""
 
 from collections.abc import Mapping
+from math import gcd
 from typing import TYPE_CHECKING, Any, cast
 
 from headrace.config.training_settings import RunSettings
@@ -66,7 +67,8 @@ def _trial(pipe: Pipeline, step: int, start: Mapping[str, Any], so_far: Mapping[
 
     from headrace.loader.device import to_device
 
-    size, objective = pipe.split.batcher.batch_size, objective_in(pipe, start, so_far)
+    size = gcd(pipe.split.batcher.batch_size, *pipe.settings.buckets.batch_size)
+    objective = objective_in(pipe, start, so_far)
     samples = next(count for count in range(min(2, size), size + 1) if not size % count)  # batch norm needs two
     if pipe.lacking:  # the code of a past phase, on which the model has trained
         return None

@@ -45,7 +45,8 @@ class ModelInputs:
     def __call__(self, batch: Tensors) -> tuple[Tensors, int]:
         """Returns the inputs and their number of real rows. If that is 0, they hold only stand-ins."""
         inputs, rows = updated(batch, {}), int(batch["valid"].sum())
-        for name in self._split.sample_map.added if self._split.sample_map else ("row_id", "valid", "source"):
+        added = ["row_id", "valid", "source", *(["bucket"] if self._split.batcher.buckets else [])]
+        for name in self._split.sample_map.added if self._split.sample_map else added:
             inputs.pop(name, None)
         for old, new in _RENAMED.items():
             if old in inputs and new not in inputs and (new in self._asked_for or old not in self._asked_for):

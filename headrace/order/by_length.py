@@ -12,17 +12,18 @@ from headrace.order.memo import recent
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Bucketed(Order):
+class ByLength(Order):
     """Sorts the rows in each window of any order by length, cuts them into batches, and shuffles those.
 
     A row only trades places with others of its own lane, source and epoch. So every batch keeps each source's share,
-    and takes the same rank of length from each. Rows that share a batch with another window, or that fall in the
-    epoch's tail, stay as they were drawn.
+    and takes the same rank of length from each. Rows that share a batch with another window stay as they were
+    drawn. So do those of the epoch's tail, unless it `sorts_tail`.
     """
 
     order: Order
     batch_size: int
     seed: int | None  # None leaves the batches from shortest to longest
+    sorts_tail: bool = False  # then the short last batch takes its window's longest rows
     read_lengths: ReadLengths | None = None
 
     @property
@@ -45,15 +46,22 @@ class Bucketed(Order):
 
     def _lengths(self, row_ids: np.ndarray) -> np.ndarray:
         assert self.read_lengths
+        if not len(row_ids):
+            return row_ids
         groups, of_row = np.unique(self.table.starts.searchsorted(row_ids, "right") - 1, return_inverse=True)
         shifts = self.table.starts[groups] - (np.cumsum(self.table.rows[groups]) - self.table.rows[groups])
         return self.read_lengths(groups)[row_ids - shifts[of_row]]
 
+    @property
+    def _full_steps(self) -> int:
+        return min(lane.num_samples for lane in self.lanes) // self._part
+
     def _sorted_steps(self, epoch: int, window: int) -> range:
-        """The steps of an epoch that lie wholly in a window, and have no filler."""
-        positions = self.window_range(epoch, window)
-        full_steps = min(lane.num_samples for lane in self.lanes) // self._part
-        return range(-(-positions.start // self.batch_size), min(positions.stop // self.batch_size, full_steps))
+        """The steps of an epoch that lie wholly in a window, and have no filler unless they are its tail."""
+        positions, size = self.window_range(epoch, window), self.batch_size
+        has_tail = self.sorts_tail and self.keeps_lanes_apart and positions.stop == self.num_samples
+        stop = -(-positions.stop // size) if has_tail else min(positions.stop // size, self._full_steps)
+        return range(-(-positions.start // size), stop)
 
     @recent(lambda self: 2 * len(self.lanes))
     def _sorted(self, epoch: int, window: int, lane: int) -> Picks:
@@ -63,14 +71,17 @@ class Bucketed(Order):
         """A lane's rows for those steps, and their positions in `order`, with a row of the arrays for each step."""
         steps = self._sorted_steps(epoch, window)
         positions = np.array(steps)[:, None] * self.batch_size + lane * self._part + np.arange(self._part)
-        row_ids, keys = self.order.picks(epoch, positions.ravel())
-        passes = self.order.passes(epoch, positions.ravel())
-        passes = np.zeros(positions.size, np.int8) if passes is None else passes
+        wanted = np.minimum(positions.ravel(), self.num_samples - 1)
+        (row_ids, keys), passes = self.order.picks(epoch, wanted), self.order.passes(epoch, wanted)
+        real = min(len(wanted), self.lanes[lane].num_samples - steps.start * self._part)  # any fillers come last
+        passes = np.zeros(real, np.int8) if passes is None else passes[:real]
         ranks = np.arange(len(steps))  # of each step, from the shortest batch to the longest
         if self.seed is not None:
-            ranks = permutation(derive(self.seed, "buckets", epoch, window), len(steps))
-        chosen = np.empty(positions.shape, np.int64)
-        chosen.flat[np.lexsort((np.repeat(ranks, self._part), passes))] = np.lexsort((self._lengths(row_ids), passes))
+            count = min(steps.stop, self._full_steps) - steps.start
+            ranks[:count] = permutation(derive(self.seed, "buckets", epoch, window), count)
+        chosen = np.arange(len(wanted)).reshape(positions.shape)
+        by_length = np.lexsort((self._lengths(row_ids[:real]), passes))
+        chosen.flat[np.lexsort((np.repeat(ranks, self._part)[:real], passes))] = by_length
         return Picks(row_ids[chosen], keys[chosen]), positions.ravel()[chosen]
 
     def marks(self, epoch: int, position: int, later: np.ndarray) -> list[list[Mark]]:
