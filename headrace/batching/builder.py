@@ -99,14 +99,13 @@ class BatchBuilder:
                 "cache.memory_bytes, or allow the process more."
             ) from None
 
-    def stored_rows(self, ticket: Ticket, world_size: int) -> Rows | None:
-        """The rows that a ticket's samples are made of, if each is one row. None if it has only padding."""
-        split, lengths = self._splits[ticket.split], self._lengths[ticket.split]
-        epoch, at = split.batcher.positions(
-            step=ticket.step, steps=ticket.steps, rank=ticket.rank, world_size=world_size
-        )
-        lengths.visit = self._access_order.visit_at(split=ticket.split, step=ticket.step)
-        return self._makers[ticket.split].stored_rows(epoch, at) if len(at) else None
+    def stored_rows(self, ticket: Ticket, world_size: int) -> Iterator[Rows]:
+        """Yields the rows that a ticket's samples are made of, if each is one row, in the order in which it builds."""
+        self._lengths[ticket.split].visit = self._access_order.visit_at(split=ticket.split, step=ticket.step)
+        for bucket, batcher, step, places in self._splits[ticket.split].batcher.by_bucket(ticket.step, ticket.steps):
+            epoch, at = batcher.positions(step=step, steps=len(places), rank=ticket.rank, world_size=world_size)
+            if len(at):
+                yield self._maker(ticket.split, bucket)[1].stored_rows(epoch, at)
 
 
 def builder_on_demand(split: Split, source: Source, cache_bytes: int | Literal["auto"]) -> BatchBuilder:

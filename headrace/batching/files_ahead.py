@@ -40,8 +40,9 @@ class FilesAhead(BatchBuilder):
         wait(earlier)
         split = self._splits[ticket.split]
         with suppress(Exception), forks.working():  # building the ticket meets the same error, in its turn
-            if not split.index.is_prepared and (rows := self._scout.stored_rows(ticket, world_size)):
-                self._downloads.expect(ticket, split.samples.named_paths(rows))
+            if not split.index.is_prepared:
+                each = self._scout.stored_rows(ticket, world_size)
+                self._downloads.expect(ticket, [paths for rows in each for paths in split.samples.named_paths(rows)])
 
     def build(self, ticket: Ticket, world_size: int, *, isolate_crashes: bool = False) -> list[BuiltBatch]:
         self.expect(ticket, world_size)

@@ -10,9 +10,12 @@ import pytest
 from PIL import Image
 
 from headrace import fields, load
+from headrace.batching.builder import builder_on_demand
 from headrace.cells import remote
 from headrace.errors import HeadraceError
 from headrace.lake.s3 import bucket_signing
+from headrace.lake.source import Source
+from headrace.order.tickets import Ticket
 from tests.integration.test_engines import engine, on_both  # noqa: F401
 from tests.support.loaders import assert_are_steps, drain
 from tests.support.media import in_order, moving, reasons, sound, video, wave
@@ -96,6 +99,14 @@ def test_the_next_tickets_files_are_requested_while_one_waits(lake, engine):  # 
     lake.s3.fault = hold_the_first
     assert len(list(pipe.feed().batches())) == 4
     assert lake.requested() == Counter(NAMES)
+
+
+def test_the_files_of_every_bucket_in_a_ticket_are_known_ahead(lake):
+    pipe = lake.open("buckets.by=label", "buckets.batch_size=[4,8]", "buckets.image_size=[8,12]")
+    builder, ticket = builder_on_demand(pipe.split, Source(pipe.split.index, pipe.storage), "auto"), Ticket(0, 1, 4, 1)
+    named = [pipe.split.samples.named_paths(rows) for rows in builder.stored_rows(ticket, 2)]
+    expected = [NAMES[row] for batch, _ in builder.build(ticket, 2) for row in batch["row_id"]]
+    assert sorted(path for ((_, paths),) in named for path in paths) == sorted(expected)
 
 
 def test_a_run_asks_once_for_each_file_and_a_later_one_gets_only_what_has_changed(lake):
