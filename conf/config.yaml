@@ -10,10 +10,10 @@ defaults:
   - data: null  # `sample` when no data.path is given
   - experiment: null
 
-# Settings that decide the batches. A resume must keep them.
+# Settings that decide the batches. A resume must keep them, or accept the change: see docs/steering.md.
 seed: 0
 image_size: 224  # or [height, width]
-val_augment: null  # null: shorter side to the training size, centre crop
+val_augment: null  # null: follows augment; usually the shorter side to the training size, and a centre crop
 views: 2  # of task=contrastive: how many of `augment`, or a list of transforms for each
 fields: {}  # further fields, by name: {image: {_target_: headrace.fields.Image}}
 # Your own functions, each a dotted name or a `_target_` with arguments:
@@ -49,8 +49,8 @@ data:
   lists: objects  # or padded, offsets
   fill_value: 0
   list_length: null  # N keeps a list's first N items, and -N its last N
-  image_root: null  # null: the table's folder
-  confine_paths: true  # an image's path must lie under that root
+  image_root: null  # where the paths of images, sounds and videos start; null: the table's folder
+  confine_paths: true  # such a path must lie under that root
   image_bits: auto  # that 16-bit images use. auto: 16, and it stops if they seem to use fewer
   image_shape: null  # [height, width, channels] of flat raw arrays
   box_format: auto  # coco, voc, yolo, or another of docs/vision.md. auto: as the fields' names say, or else coco
@@ -97,14 +97,14 @@ buckets:
 snapshot:
   enabled: false
   dir: snapshots
-  size: auto  # 256, or what image_size needs
+  size: auto  # 256, or what the transforms need
   steps: []
   format: jpeg
   quality: 90
   spread: false
 
 loader:
-  batch_size: 64
+  batch_size: 64  # for all ranks together; or a plan, such as {0: 256, 1000: 1024}
   drop_last: auto  # true if the rows are shuffled, unless there are buckets
   fast_path: true
   decode: actors
@@ -148,7 +148,7 @@ model:
   name: ${task.model}
   _target_: null  # your own module, in place of a name
   args: {}
-  text: transformer  # the text half of task=image_text
+  text: transformer  # the text half of task=image_text and task=clip
   pretrained: false
   init_from: null
   freeze: []
