@@ -11,12 +11,12 @@ from headrace.imports import application
 
 COMMANDS = {
     "train": "train a model, or resume its run",
-    "describe": "show a table, how well it mixes, any batch as a picture, and its bad rows",
+    "describe": "show a table, how well it mixes, its bad rows, and any step of it or of a run",
     "evaluate": "score a saved model",
     "predict": "run a saved model over a table, and write parquet",
     "bench": "time the pipeline and the model apart, and say which sets the pace",
     "snapshot": "resize or tokenise a table once, for faster epochs",
-    "pack": "turn image folders, COCO, VOC, YOLO, masks, CSV or JSON Lines into parquet",
+    "pack": "turn media folders, WebDataset, COCO, VOC, YOLO, CSV or JSON Lines into parquet",
     "tune": "search over any settings",
     "cache": "list and prune the disk caches and the snapshots",
     "cluster": "start a Ray cluster of several nodes on this machine",

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from headrace.cells.files import FileCells
-from headrace.config.extras import require
+from headrace.config.extras import optional
 from headrace.errors import BadRow, HeadraceError
 from headrace.fields.base import Measure, derived, found
 from headrace.fields.clips import TICKS, check_positive, check_seconds, clip_positions, ticks
@@ -48,7 +48,7 @@ class Audio(FileField):
 
     def open(self, table: SplitTable, training: Self | None) -> Self:
         for package in ("soundfile", "soxr"):
-            require(package, f"The field {self.name}")
+            optional(package, f"The field {self.name}")
         check_positive(self, whole=["rate"], optional=["seconds", "max_seconds"])
         if self.rate not in RATES:
             raise HeadraceError(f"task.samples.rate={self.rate} must be from {RATES[0]:,} to {RATES[-1]:,} a second.")

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from headrace.cells.files import FileCells
-from headrace.config.extras import require
+from headrace.config.extras import optional
 from headrace.errors import BadRow, HeadraceError
 from headrace.fields.base import Field, Measure, derived, found
 from headrace.fields.clips import TICKS, check_positive, check_seconds, clip_positions, ticks
@@ -64,7 +64,7 @@ class Video(Image, _Clip):
     hint_bytes = 0
 
     def with_cells(self, table: SplitTable, training: Self | None) -> Self:
-        require("av", f"The field {self.name}")
+        optional("av", f"The field {self.name}")
         check_positive(self, whole=["frames", "stride"], optional=["max_seconds"])
         if self.decode == "device":
             raise HeadraceError("loader.decode=device decodes images, and no video. Set loader.decode=actors.")

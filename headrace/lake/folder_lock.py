@@ -76,7 +76,9 @@ def _on_disk(storage: Storage, folder: str, subject: str, when_busy: Callable[[]
 
 
 class _Lease(AbstractContextManager[Check]):
-    def __init__(self, storage: Storage, folder: str, subject: str, when_busy: Callable[[], None]) -> None:
+    def __init__(
+        self, storage: Storage, folder: str, subject: str, when_busy: Callable[[], None] = lambda: None
+    ) -> None:
         self._storage, self._folder, self._subject, self._when_busy = storage, f"{folder}/{_NAME}", subject, when_busy
         self._id, self._is_lost, self._is_over = uuid.uuid4().hex, False, threading.Event()
 
@@ -116,7 +118,7 @@ class _Lease(AbstractContextManager[Check]):
             earlier = self._numbers()
             number = max(earlier, default=-1) + 1
             if not earlier or self._has_ended(number - 1):
-                self._storage.call(f"{self._folder}/{number}", self._create)
+                self._create(number)
                 if self._is_ours(number):  # also after a retry of a write that had succeeded
                     for each in earlier:
                         self._storage.remove(f"{self._folder}/{each}")
@@ -140,8 +142,11 @@ class _Lease(AbstractContextManager[Check]):
                 has_said = True
         return True
 
-    def _create(self, fs: Any, path: str) -> None:
+    def _create(self, number: int) -> None:
         """Write a lease unless it exists."""
+        self._storage.call(f"{self._folder}/{number}", self._write_if_absent)
+
+    def _write_if_absent(self, fs: Any, path: str) -> None:
         if scheme(self._folder) not in OBJECT_STORES:
             fs.makedirs(path.rpartition("/")[0], exist_ok=True)
         try:

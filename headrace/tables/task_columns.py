@@ -82,6 +82,8 @@ def selections(settings: PipelineSettings) -> list[Selection]:
     assert data.path
     if taken := [name for name in data.keep if name in _own_arrays(settings)]:
         raise HeadraceError(f"data.keep names {taken[0]}, but a batch has a {taken[0]} of its own. Leave it out.")
+    if "bucket" in task.padding and has_buckets(settings):
+        raise HeadraceError("A field makes an array named bucket, but with buckets.by a batch has its own. Rename it.")
     added.check(task, settings)
     of_fields = added.column_settings(task, data)
     required = {column: of_fields.get(role) or data.setting(f"columns.{role}") for role, column in columns.items()}

@@ -22,6 +22,8 @@ from pipelines.cluster.nodes import Node, alive, pinned
 # if the driver has imported it.
 _LIBRARIES = ("albumentations", "numpy", "opencv-python-headless", "pillow", "pyarrow", "simplejpeg")
 _TRAINING_LIBRARIES = ("tokenizers", "torch", "torchvision", "timm", "transformers")
+# The pool needs these for some tasks. They are compared if the driver has imported them, on the nodes that have them.
+_OPTIONAL_LIBRARIES = ("av", "soundfile", "soxr", "timm", "tokenizers", "torchvision")
 _ANSWER_SECONDS = 180
 
 
@@ -31,6 +33,7 @@ class Requirements:
 
     storage: Storage
     code: Mapping[str, str | None]  # see `code_versions`
+    optional: Mapping[str, str | None] = field(default_factory=dict)  # the versions of libraries that it may lack
     readable: Mapping[str, tuple[str, Stat | None]] = field(default_factory=dict)  # a URL, and its size and time
     writable: Mapping[str, str] = field(default_factory=dict)  # the URL of a file that the driver wrote
 
@@ -57,7 +60,9 @@ def pool_requirements(storage: Storage, indexes: Sequence[Index], user_modules: 
         )
         for source, table in (index.sources or {"": index}).items()
     }
-    return Requirements(storage=storage, code=code_versions(user_modules, training=False), readable=readable)
+    code = code_versions(user_modules, training=False)
+    optional = {name: _version(name) for name in _OPTIONAL_LIBRARIES if name in sys.modules}
+    return Requirements(storage=storage, code=code, optional=optional, readable=readable)
 
 
 def _version(library: str) -> str | None:
@@ -86,7 +91,8 @@ def _hash_files(files: Iterable[Path]) -> str:
 
 def _problem(requirements: Requirements) -> str | None:
     """Runs on the node being checked. Returns its first problem, worded to follow the node's name, or None."""
-    for name, expected in requirements.code.items():
+    installed = {name: version for name, version in requirements.optional.items() if _version(name)}
+    for name, expected in (installed | dict(requirements.code)).items():
         actual = _digest(name.removeprefix("module ")) if name.startswith("module ") else _version(name)
         if actual != expected:
             on_node, on_driver = actual or "missing", expected or "missing"

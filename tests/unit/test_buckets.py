@@ -291,6 +291,7 @@ def test_describe_shows_the_buckets_and_the_padding_that_batches_have(edges, job
         ("buckets.image_size=[8,8,8,8]", "decodes no images"),
         ("loader.drop_last=true; loader.batch_size=128", "Bucket 3 has .* would drop them in every epoch"),
         ("data.keep=[bucket]", "a batch has a bucket of its own"),
+        ("fields.bucket={_target_: headrace.fields.Numbers, column: size}", "makes an array named bucket"),
     ],
 )
 def test_a_mistake_is_named(typed, message):
