@@ -26,7 +26,7 @@ class FileField(Field):
         return self.name != "label"
 
     @property
-    def file_cells(self) -> list[FileCells]:  # type: ignore[override]
+    def file_cells(self) -> list[FileCells]:
         return [value for value in vars(self).values() if isinstance(value, FileCells)]
 
     def named_files(self, table: SplitTable, kind: FileKind) -> NamedFiles:

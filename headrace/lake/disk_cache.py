@@ -23,6 +23,8 @@ log = logging.getLogger("headrace")
 _CACHE_FILE = re.compile(r"([0-9a-f]{64})\.(entry|(\w+\.)?draft)")
 _CHECKSUM_BYTES = 4
 _RECOUNT_SECONDS = 60
+_RECOUNT_SECONDS_AN_ENTRY = 0.004  # so that recounting a full cache of many files takes under 1% of the time
+_TALLY_BYTES = 64
 _LOCK_SECONDS = 30
 
 _queue = threading.Lock()  # see `DiskCache._locked`
@@ -58,7 +60,6 @@ class DiskCache:
     def __init__(self, parent: Path, limit_bytes: int) -> None:
         self._parent, self._limit_bytes = parent, limit_bytes
         self._job_began = time.time()
-        self._full_at = 0.0
         self._warned = False
 
     @property
@@ -81,8 +82,7 @@ class DiskCache:
             return None
         path = self._path(key)
         with suppress(OSError):
-            with pa.OSFile(os.fsencode(path)) if with_arrow else FileIO(path) as file:
-                entry = memoryview(file.read_buffer() if with_arrow else file.readall()).cast("B")
+            entry = memoryview(_read_with_arrow(path) if with_arrow else _read(path)).cast("B")
             with suppress(OSError):
                 os.utime(path, (time.time(),) * 2)
             content = entry[:-_CHECKSUM_BYTES]
@@ -177,22 +177,31 @@ class DiskCache:
     def _reserve(self, sizes: Sequence[int]) -> int:
         """Add to the shared tally of used bytes the first sizes that fit, and return how many. Needs the file lock.
 
-        The tally grows before the write, so a killed writer leaves it too high until the next recount.
+        The tally grows before the write, so a killed writer leaves it too high until the next recount. After it
+        stands a note from the last job that found no room: when that job began, and when a recount is next due. It has
+        deleted all that a job which began no later could, so one process's recount serves for all of those.
         """
         size = sum(sizes)
         with open(self.folder / "used-bytes", "r+b", buffering=0, opener=_open_private) as tally:
+            record = tally.read(2 * _TALLY_BYTES)
             try:
-                used = int(tally.read(64))
+                used = int(record[:_TALLY_BYTES])
+                began, due_at = map(float, record[_TALLY_BYTES:].split() or (0, 0))
+                is_due = used + size > self._limit_bytes and (began < self._job_began or time.time() > due_at)
             except ValueError:
-                used = self._make_room(size)
-            if used + size > self._limit_bytes and time.time() > self._full_at + _RECOUNT_SECONDS:
-                used = self._make_room(size)
+                used, began, due_at, is_due = 0, 0, 0, True
+            if is_due:
+                used, count = self._make_room(size)
+                if used + size > self._limit_bytes:
+                    began = self._job_began
+                    due_at = time.time() + max(_RECOUNT_SECONDS, count * _RECOUNT_SECONDS_AN_ENTRY)
             totals = [total for total in accumulate(sizes) if used + total <= self._limit_bytes]
-            os.pwrite(tally.fileno(), f"{used + max(totals, default=0):<20}".encode(), 0)
+            fields = used + max(totals, default=0), f"{began!r} {due_at!r}"
+            os.pwrite(tally.fileno(), "".join(f"{field:<{_TALLY_BYTES}}" for field in fields).encode(), 0)
         return len(totals)
 
-    def _make_room(self, size: int) -> int:
-        """Recount the files and return the bytes in use.
+    def _make_room(self, size: int) -> tuple[int, int]:
+        """Recount the files and return the bytes in use, and how many files it has looked at.
 
         If `size` does not fit, first delete old entries until it does with a tenth of the limit to spare, or none is
         left.
@@ -200,15 +209,31 @@ class DiskCache:
         entries = self.entries()
         used = sum(stat.st_size for _, stat in entries)
         if used + size <= self._limit_bytes:
-            return used
+            return used, len(entries)
         for path, stat in sorted(entries, key=lambda entry: entry[1].st_mtime):
             if stat.st_mtime >= self._job_began or used + size <= 0.9 * self._limit_bytes:
                 break
             path.unlink(missing_ok=True)
             used -= stat.st_size
-        if used + size > self._limit_bytes:
-            self._full_at = time.time()
-        return used
+        return used, len(entries)
+
+
+def _read_with_arrow(path: Path) -> pa.Buffer:
+    with pa.OSFile(os.fsencode(path)) as file:
+        return file.read_buffer()
+
+
+def _read(path: Path) -> bytes:
+    """With as few system calls as will do, since threads hand over the GIL at each."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        size = os.fstat(descriptor).st_size
+        content = os.read(descriptor, size)
+        while len(content) < size and (more := os.read(descriptor, size - len(content))):  # one read gives under 2 GiB
+            content += more
+        return content
+    finally:
+        os.close(descriptor)
 
 
 def _open_private(path: str, _: int) -> int:

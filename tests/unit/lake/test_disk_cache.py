@@ -1,10 +1,11 @@
+import copy
 import os
 import signal
 import uuid
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
-from headrace.lake.disk_cache import DiskCache
+from headrace.lake.disk_cache import DiskCache, Entry
 
 
 def used(cache):
@@ -108,3 +109,15 @@ def test_a_writer_that_is_killed_with_the_lock_holds_up_nobody(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
     os.waitpid(child, 0)
     assert fill(cache, "a", 20) == list(range(10))
+
+
+def test_a_full_cache_is_recounted_once_for_all_workers_and_again_for_a_later_job(tmp_path, monkeypatch):
+    cache, recounts, entries = DiskCache(tmp_path, 350), [], DiskCache.entries
+    cache.put_all([Entry("0", [bytes(96)])])
+    monkeypatch.setattr(DiskCache, "entries", lambda self: recounts.append(self) or entries(self))
+    for worker in range(4):
+        copy.copy(cache).put_all([Entry(f"{worker} {number}", [bytes(90), bytes(6)]) for number in range(3)])
+    assert len(recounts) == 1
+    assert [cache.has(key) for key in ("0", "0 0", "0 1", "0 2", "1 0")] == [True, True, True, False, False]
+    (later := DiskCache(tmp_path, 350)).put("new", bytes(96))
+    assert later.get("new") == later.get("new", with_arrow=False) == bytes(96)
