@@ -48,7 +48,9 @@ def locked(storage: Storage, folder: str, subject: str, *, wait: bool = False) -
             raise HeadraceError(f"{subject} is in use by another run. Wait for it, or give another.")
         log.info(f"Waiting for another job to finish with {subject}")
 
-    return (_on_disk if scheme(folder) == "file" else _Lease)(storage, folder, subject, when_busy)
+    if scheme(folder) == "file":
+        return _on_disk(storage, folder, subject, when_busy)
+    return _Lease(storage, f"{folder}/{_NAME}", subject, when_busy)
 
 
 @contextmanager
@@ -79,7 +81,7 @@ class _Lease(AbstractContextManager[Check]):
     def __init__(
         self, storage: Storage, folder: str, subject: str, when_busy: Callable[[], None] = lambda: None
     ) -> None:
-        self._storage, self._folder, self._subject, self._when_busy = storage, f"{folder}/{_NAME}", subject, when_busy
+        self._storage, self._folder, self._subject, self._when_busy = storage, folder, subject, when_busy
         self._id, self._is_lost, self._is_over = uuid.uuid4().hex, False, threading.Event()
 
     def __enter__(self) -> Check:
