@@ -17,6 +17,7 @@ from headrace.lake.s3 import bucket_signing
 from headrace.lake.source import Source
 from headrace.order.tickets import Ticket
 from tests.integration.test_engines import engine, on_both  # noqa: F401
+from tests.integration.test_s3_ranges import certificate, under_tls  # noqa: F401
 from tests.support.loaders import assert_are_steps, drain
 from tests.support.media import in_order, moving, reasons, sound, video, wave
 from tests.support.processes import wait_until
@@ -244,6 +245,14 @@ def test_a_failed_request_is_made_again(lake, fault):
     pipe = lake.open()
     lake.s3.fail_reads(fault)
     assert_same(epoch(pipe), epoch(photos(lake.table, lake.local)))
+
+
+def test_under_tls_a_file_takes_one_request_to_a_server_that_is_trusted(lake, under_tls, certificate):  # noqa: F811
+    pipe = lake.open(*under_tls.overrides, f"+storage.options.client_kwargs.verify={certificate[0]}")
+    assert_same(epoch(pipe), epoch(photos(lake.table, lake.local)))
+    assert len(under_tls.requests) == ROWS
+    with pytest.raises(HeadraceError, match="certificate verify failed"):
+        lake.open(*under_tls.overrides, "storage.retries=0").batch(0)
 
 
 def test_storage_that_needs_its_own_client_is_cached_and_checked_as_well(lake, monkeypatch):
