@@ -35,7 +35,7 @@ class _BadRun(NamedTuple):
 
 class RowSamples(SampleMaker):
     _last_bad_run: _BadRun | None = None
-    _first_good: Batch | None = None
+    _first_good: tuple[int | None, Batch] | None = None  # with its epoch, if it is a bucket's
 
     def make(self, epoch: int, positions: np.ndarray, *, steps: int, size: int, isolate_crashes: bool) -> TicketSamples:
         split, samples_at = self._split, partial(self._samples_at, epoch, isolate_crashes=isolate_crashes)
@@ -65,11 +65,18 @@ class RowSamples(SampleMaker):
         return TicketSamples(arrays, keys, kept, bad_rows_by_step, stand_in)
 
     def _stand_in(self, epoch: int, position: np.ndarray, isolate_crashes: bool) -> Batch:
-        """The split's first good row, as a batch of one. It is the same on every rank, whatever the step."""
-        if self._first_good is not None:
-            return self._first_good
-        split = self._split
-        for row_id in split.first_row_ids(split.max_bad_rows + 2):
+        """The split's first good row, as a batch of one. It is the same on every rank, whatever the step.
+
+        A bucket's samples may have a shape of their own, so for those it is the bucket's last good row of the epoch.
+        """
+        split, own_epoch = self._split, None if self._split.bucket is None else epoch
+        if self._first_good and self._first_good[0] == own_epoch:
+            return self._first_good[1]
+        row_ids = split.first_row_ids(count := split.max_bad_rows + 2)
+        if split.bucket is not None:
+            last = self._order.num_samples - 1 - np.arange(min(count, self._order.num_samples))
+            row_ids = self._order.picks(epoch, last).row_ids.tolist() + row_ids
+        for row_id in row_ids:
             try:
                 pick = Picks(np.array([row_id]), derive("probe"))
                 rows, _, arrays, bad = self._make(epoch, position, pick, isolate_crashes)
@@ -78,8 +85,9 @@ class RowSamples(SampleMaker):
             if not bad:
                 kept = {} if split.sample_map else split.kept.batches(rows, size=1, steps=1)[0]
                 mixed = {"mix_label": arrays["label"]} if split.mix and "label" in arrays else {}
-                self._first_good = copy.deepcopy(kept | arrays | mixed)  # out of the memory that workers use again
-                return self._first_good
+                sample = copy.deepcopy(kept | arrays | mixed)  # out of the memory that workers use again
+                self._first_good = own_epoch, sample
+                return sample
         file, row = split.index.locate(row_id)
         raise HeadraceError(f"Bad row {row} of {file}: {bad[0]}. So is every row before it; see data.max_bad_rows.")
 
@@ -104,7 +112,8 @@ class RowSamples(SampleMaker):
                 substitutes[place], keys[place] = good.rows, good.keys[0]
                 overwrite_row(arrays, place, good.arrays, split.padding)
             else:
-                may_substitute = False  # training ends at a row that is past the cap, so later ones need none
+                # Training ends at a row that is past the cap, so later ones need none.
+                may_substitute &= split.bucket is not None and len(own) == 1
                 blank_row(arrays, place, split.samples.padding)
         return _Samples(rows.replaced(substitutes), keys, arrays, {}), bad_rows
 
@@ -130,7 +139,7 @@ class RowSamples(SampleMaker):
         """Makes the next good row of the window, to replace the bad row at `position`, which is `bad_rows[0]`.
 
         If the next `max_bad_rows` rows are bad too, it appends them to `bad_rows` and returns None. They then break the
-        cap when the batch is consumed.
+        cap when the batch is consumed. It returns None too if a bucket has no good row there, as a rare one may not.
         """
         if (run := self._last_bad_run) and run.epoch == epoch and position in run.positions:
             return run.substitute
@@ -140,6 +149,8 @@ class RowSamples(SampleMaker):
             self._last_bad_run = _BadRun(epoch, range(position, end), candidate)
             return candidate
         if len(skipped) < self._split.max_bad_rows:
+            if self._split.bucket is not None:
+                return None
             first = bad_rows[0]
             raise HeadraceError(
                 f"Bad row {first.row} of {first.file}: {first.reason}. Its whole window is bad, so "

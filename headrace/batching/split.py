@@ -61,6 +61,17 @@ class Split:
         )
 
     @property
+    def usual_task(self) -> Samples:
+        """The task whose image size a model records. It is one that batches have: if need be, the squarest bucket's."""
+        sizes = [
+            np.resize(task.facts().get("image_size", 1), 2).tolist() for task in (self.samples, *self.bucket_tasks)
+        ]
+        if not self.bucket_tasks or sizes[0] in sizes[1:]:
+            return self.samples
+        ranks = [(min(size) / max(size), min(size)) for size in sizes[1:]]
+        return self.bucket_tasks[ranks.index(max(ranks))]
+
+    @property
     def order(self) -> Order:
         return self.batcher.order
 

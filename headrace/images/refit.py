@@ -4,9 +4,11 @@ from typing import Any
 
 import cv2
 import numpy as np
+from PIL.Image import Resampling
 
 from headrace.config.section import Target
-from headrace.config.targets import INSTANCE
+from headrace.config.targets import INSTANCE, instance, live_target
+from headrace.errors import HeadraceError
 from headrace.images.evaluation import Transforms
 from headrace.images.libraries import origin
 
@@ -14,23 +16,41 @@ Size = tuple[int, int]  # height, width
 
 _USUAL_RATIO = (3 / 4, 4 / 3)  # of a random resized crop, in both libraries
 _TAKE_A_SIZE = ("Resize", "Letterbox", "Cover", "PadIfNeeded")  # as every crop does
+_COVERS_FILTERS = (cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_AREA)
 
 
 def refitted(transforms: Transforms, before: Size, after: Size) -> Transforms:
     """Given transforms that give the size `before`, scales every size in them so that they give `after`."""
-    return tuple(target if INSTANCE in target else _refitted(target, before, after) for target in transforms)
+    return tuple(_refitted(target, before, after) for target in transforms)
 
 
-def _refitted(target: Target, before: Size, after: Size) -> Target:
+def _refitted(target: Target, before: Size, after: Size, *, is_inner: bool = False) -> Target:
     name, scale = str(target.get("_target_")).rpartition(".")[2], np.divide(after, before)
 
     def scaled(size: Any, factors: Any = scale) -> list[int]:
         return np.maximum(1, np.rint(np.multiply(size, factors))).astype(int).tolist()
 
+    if INSTANCE in target:  # a library's object is built anew, but only if it has a size to change
+        named = _named(instance(target))
+        return changed if named and (changed := _refitted(named, before, after, is_inner=is_inner)) != named else target
+    if name == "ScaleJitter":  # which takes the width first
+        return {**target, "target_size": scaled(target["target_size"], scale[::-1])}
+    if name in ("RandomShortestSize", "RandomResize"):
+        sizes = [key for key in ("min_size", "max_size") if target.get(key)]
+        return target | {key: scaled(target[key], max(after) / max(before)) for key in sizes}
     if isinstance(inner := target.get("transforms"), list | tuple):
-        return {**target, "transforms": list(refitted(tuple(inner), before, after))}
+        return {**target, "transforms": [_refitted(own, before, after, is_inner=True) for own in inner]}
     if side := _shorter_side(target, name):
-        return {"_target_": "headrace.Cover", "size": scaled(after, side / min(before)), **_filter(target)}
+        frame = scaled(after, side / min(before))
+        can_cover = not is_inner and target.get("interpolation", cv2.INTER_LINEAR) in _COVERS_FILTERS
+        if name == "SmallestMaxSize" and not can_cover:
+            return {**target, "max_size": None, "max_size_hw": frame}
+        if is_inner:  # no library can call a `Cover`
+            raise HeadraceError(
+                f"buckets.image_size cannot fit Resize({side}) to each bucket, since it is inside another transform. "
+                "Take it out of that, or give it a height and a width."
+            )
+        return {"_target_": "headrace.Cover", "size": frame, **_filter(target)}
     if origin.role(target) == "fit" and isinstance(target.get("max_size"), int):
         return {**target, "max_size": None, "max_size_hw": scaled(target["max_size"])}
     if origin.role(target) != "crop" and name not in _TAKE_A_SIZE:
@@ -44,6 +64,16 @@ def _refitted(target: Target, before: Size, after: Size) -> Target:
     if name == "RandomResizedCrop":
         changed["ratio"] = (np.array(target.get("ratio", _USUAL_RATIO)) * scale[1] / scale[0]).tolist()
     return changed
+
+
+def _named(transform: Any) -> Target | None:
+    """A target that builds a library's object, with one for each transform inside it."""
+    if not origin.library_of(transform):
+        return None
+    named = origin.as_named(transform, list)
+    if named and isinstance(inner := named.get("transforms"), list | tuple):
+        return {**named, "transforms": [own if isinstance(own, dict) else live_target(own) for own in inner]}
+    return named
 
 
 def _shorter_side(target: Target, name: str) -> int | None:
@@ -60,7 +90,9 @@ def _shorter_side(target: Target, name: str) -> int | None:
 def _filter(target: Target) -> dict[str, Any]:
     """The arguments with which `Cover` resizes as a library's transform does."""
     if origin.torchvision_name(target):
-        return {"antialias": True} | {key: target[key] for key in ("interpolation", "antialias") if key in target}
+        own = {"antialias": True} | {key: target[key] for key in ("interpolation", "antialias") if key in target}
+        is_lanczos = own.get("interpolation") in ("lanczos", "LANCZOS", Resampling.LANCZOS)
+        return own | {"interpolation": "bicubic"} if is_lanczos else own
     given = target.get("interpolation")
     return {
         "interpolation": "bicubic" if given == cv2.INTER_CUBIC else "bilinear",

@@ -36,6 +36,7 @@ _SLICE_ROWS = 1024
 def with_lengths(settings: PipelineSettings, storage: Storage, index: Index, task: Samples) -> Index:
     """The index from which a reader gives each row's length too, and if the task `tokenises`, its ids."""
     own = task.recipe() | ({"buckets.by": settings.buckets.by} if settings.buckets.by else {})
+    own |= _measured_files(settings, index, task)
     if task.tokenises:
         own.pop("text.max_length", None)
     inputs = _inputs(settings, index, own)
@@ -46,8 +47,17 @@ def with_lengths(settings: PipelineSettings, storage: Storage, index: Index, tas
 def with_measures(settings: PipelineSettings, index: Index, task: Samples, measure: Measure) -> Index:
     """The index whose lengths are the measure of `buckets.by`. No setting that a run may change alters those."""
     own = {key: value for key, value in task.recipe().items() if not is_changeable(key)}
-    inputs = _inputs(settings, index, own | {"the measure": settings.buckets.by})
+    inputs = _inputs(
+        settings, index, own | {"the measure": settings.buckets.by} | _measured_files(settings, index, task)
+    )
     return replace(index, lengths=RowLengths(_counter(measure.of_rows, index), inputs.key, inputs.cache))
+
+
+def _measured_files(settings: PipelineSettings, index: Index, task: Samples) -> dict[str, str]:
+    """The state of the measured files that cells name, which can change though the table does not."""
+    field = next((own for own in task.fields.values() if settings.buckets.by in own.measures()), None)
+    each = (cells.file_versions(index.readable()) for cells in (field.file_cells if field else ()))
+    return {f"files {number}": versions.digest for number, versions in enumerate(each) if versions}
 
 
 def _inputs(settings: PipelineSettings, index: Index, own: dict[str, Any]) -> PrepareInputs:

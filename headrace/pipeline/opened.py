@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
+from hashlib import sha256
 from typing import Any, Generic
 
 import numpy as np
@@ -17,12 +19,12 @@ from headrace.lake.storage import Storage
 from headrace.order.batcher import Batcher
 from headrace.pipeline import idle_settings, window_size
 from headrace.pipeline.lengths import with_lengths
-from headrace.pipeline.row_buckets import bucket_numbers, row_keys, with_values
+from headrace.pipeline.row_buckets import RowKeys, bucket_numbers, row_keys, with_values
 from headrace.pipeline.table_orders import Table, TableOrders
 from headrace.samples.base import Context, OwnClasses, Samples
 from headrace.snapshot.build import snapshot_tables
 from headrace.snapshot.parts import SOURCE_ROW
-from headrace.tables.bucket_keys import has_buckets
+from headrace.tables.bucket_keys import bucket_measure, has_buckets
 from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, each_source, source_of
 from headrace.tables.task_columns import stored_classes, task_class
@@ -60,10 +62,7 @@ class Opened(Generic[SomeSettings]):
             self.settings = settings = settings.model_copy(update={"shuffle": shuffle})
         self._buckets: dict[tuple[str, int], np.ndarray] = {}  # of each row, by table and split
         if has_buckets(settings):
-            keys = {
-                (key, split): row_keys(own, storage, index, task, source)
-                for key, own, split, index, task, source in self._each_split(settings, read)
-            }
+            keys = self._row_keys(settings, read)
             self.settings = settings = with_values(settings, list(keys.values()))
             self._buckets = {
                 name: bucket_numbers(settings, own, read[name[0]][0].indexes[0].root) for name, own in keys.items()
@@ -113,10 +112,29 @@ class Opened(Generic[SomeSettings]):
             read[key] = (source, tasks) if is_alike else _as_read(own, self.storage, source)
         return read
 
+    def _row_keys(self, settings: PipelineSettings, read: Read) -> dict[tuple[str, int], RowKeys]:
+        """By table and split. They come from the user's own rows, since a snapshot has resized or cut those."""
+        plain = settings.changed({"snapshot.enabled": False})
+        unstored = self._read(plain) if settings.snapshot.enabled else read
+        keys = {}
+        for key, own, split, index, task in self._each_split(plain, unstored):
+            found = row_keys(own, self.storage, index, task)
+            if settings.snapshot.enabled:
+                found = found._replace(of_rows=found.of_rows[_former_ids(read[key][0].indexes[split], self.storage)])
+            keys[key, split] = found
+        return keys
+
+    @cached_property
+    def bucket_digests(self) -> dict[str, str]:
+        """By table, a hash of its training rows' buckets, if a field measures those, as it may of files outside it."""
+        tables = each_source(self.settings, self.tables) if self._buckets and bucket_measure(self.settings) else {}
+        keys = [key for key, (_, own) in tables.items() if not own.indexes[0].vacuumed]
+        return {key: sha256(self._buckets[key, 0].data).hexdigest()[:16] for key in keys}
+
     def _each_split(
         self, settings: PipelineSettings, read: Read
-    ) -> Iterator[tuple[str, PipelineSettings, int, Index, Samples, Index]]:
-        """Yields each table's key and settings, and of each split its number, the index to read, task and source."""
+    ) -> Iterator[tuple[str, PipelineSettings, int, Index, Samples]]:
+        """Yields each table's key and settings, and of each split its number, the index to read and the task."""
         for key, (own, source) in each_source(settings, self.tables).items():
             stored, tasks = read[key]
             indexes = stored.indexes if settings.snapshot.enabled else source.indexes
@@ -124,11 +142,11 @@ class Opened(Generic[SomeSettings]):
                 if index.is_prepared:
                     classes = stored_classes(own, self.tables.classes, index)
                     index = replace(index, prepare=replace(index.prepare, classes=classes))
-                yield key, own, split, index, task, source.indexes[split]
+                yield key, own, split, index, task
 
     def _as_splits(self, settings: PipelineSettings, read: Read) -> list[TableOrders]:
         splits, bucket_tasks = (dict[str, Table](), dict[str, Table]()), self._bucket_tasks(settings, read)
-        for key, own, split, index, task, _ in self._each_split(settings, read):
+        for key, own, split, index, task in self._each_split(settings, read):
             needs_lengths = task.packs_rows or (task.is_bucketed and not split)
             splits[split][key] = Table(
                 own,
@@ -184,9 +202,13 @@ def _without_rows_of(source: Index, snapshot: Index, storage: Storage) -> Index:
     """The snapshot, leaving out what its source does. It may hold the rows in another order."""
     if not source.left_out:
         return snapshot
+    return replace(snapshot, left_out=source.left_out.moved(_former_ids(snapshot, storage)))
+
+
+def _former_ids(snapshot: Index, storage: Storage) -> np.ndarray:
+    """The id that each row of a snapshot has in its source."""
     reader = Source(replace(snapshot, schema=pa.schema({SOURCE_ROW: pa.int64()})), storage)
-    former_ids = np.concatenate([reader.read(group)[SOURCE_ROW].to_numpy() for group in range(len(snapshot.groups))])
-    return replace(snapshot, left_out=source.left_out.moved(former_ids))
+    return np.concatenate([reader.read(group)[SOURCE_ROW].to_numpy() for group in range(len(snapshot.groups))])
 
 
 def check_steps(batcher: Batcher, *, is_rest: bool = False) -> None:

@@ -118,7 +118,8 @@ def restored(pipe: Pipeline, state: Mapping[str, Any], *, accept_changes: bool) 
     pinned = saved.tables(saved.phase_at(wish.step))
     has_same_rows = pinned.fingerprints() == pipe.tables.fingerprints()
     has_same_choices = table_recipe(pipe.settings).items() <= table_recipe(settings).items()  # for each `auto`
-    if has_same_rows and has_same_choices and not (changes or is_steered or pipe.refreshes):
+    has_same_buckets = saved.phase_at(wish.step).buckets == pipe.phase.buckets or not pipe.split.training
+    if has_same_rows and has_same_choices and has_same_buckets and not (changes or is_steered or pipe.refreshes):
         is_logged = any(table.table_version is not None for table in pinned.indexes[0].tables)
         step = wish.step if pipe.split.training else None
         checked = still_valid(pinned, settings, pipe.storage, step=step) if is_logged else pinned

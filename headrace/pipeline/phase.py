@@ -25,6 +25,7 @@ class Phase:
     recipe: Mapping[str, Any] = field(default_factory=dict)  # the entries that are not as the run began
     changes: tuple[str, ...] = ()  # what is new at its first step, in words
     is_accepted: bool = False  # whether a resume made those changes, and not a plan
+    buckets: Mapping[str, str] = field(default_factory=dict)  # see `Opened.bucket_digests`
     # Its sizes, so that steps can be counted without building its order:
     epoch_steps: int = 0
     batch_size: int = 0  # the mean, if buckets have their own

@@ -115,4 +115,5 @@ def _measured(opened: Opened, settings: PipelineSettings, phase: Phase) -> Phase
     for own in (batcher.buckets or [batcher]) if now.batch_mix.is_on else ():
         batch_mix.check_batch_size(own.batch_size, "buckets" if now.buckets.batch_size else "loader")
     size, tokens = batcher.mean_batch_size, batcher.order.sequence_length
+    phase = replace(phase, buckets=opened.bucket_digests)
     return replace(phase, epoch_steps=batcher.steps_per_epoch, batch_size=size, sample_tokens=tokens)

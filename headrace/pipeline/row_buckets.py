@@ -1,6 +1,7 @@
 """Finds the bucket of each row of a table: by what a field measures of it, or by an SQL expression."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,12 +29,12 @@ class RowKeys(NamedTuple):
     of_rows: np.ndarray  # an offset in those for each row
 
 
-def row_keys(settings: PipelineSettings, storage: Storage, index: Index, task: Samples, source: Index) -> RowKeys:
-    """`index` is what is read, and `source` the user's own table. A row of a vacuumed file gets any value."""
+def row_keys(settings: PipelineSettings, storage: Storage, index: Index, task: Samples) -> RowKeys:
+    """`index` is the user's own table, and not a snapshot. A row of a vacuumed file gets any value."""
     config, offsets = settings.buckets, dict[Any, int]()
     of_rows = np.zeros(index.num_rows, np.uint16)
     groups = np.flatnonzero(~np.isin(index.column("file"), list(index.vacuumed)))
-    for group, values in _values(settings, storage, index, task, source, groups):
+    for group, values in _values(settings, storage, index, task, groups):
         own = [offsets.setdefault(value, len(offsets)) for value in values.dictionary.to_pylist()[: _MOST_BUCKETS + 1]]
         if len(offsets) > _MOST_BUCKETS:
             raise HeadraceError(
@@ -46,7 +47,7 @@ def row_keys(settings: PipelineSettings, storage: Storage, index: Index, task: S
 
 
 def _values(
-    settings: PipelineSettings, storage: Storage, index: Index, task: Samples, source: Index, groups: np.ndarray
+    settings: PipelineSettings, storage: Storage, index: Index, task: Samples, groups: np.ndarray
 ) -> Iterator[tuple[int, pa.DictionaryArray]]:
     edges: Sequence[Any] = settings.buckets.edges
     if measure := bucket_measure(settings, task.fields):
@@ -54,26 +55,24 @@ def _values(
             raise HeadraceError(f"buckets.edges={list(edges)} must be numbers for buckets.by={settings.buckets.by}.")
         cuts = np.rint(np.multiply(edges, measure.per_unit))
         for group, own in length_counter(settings, storage, with_measures(settings, index, task, measure))(groups):
-            yield group, _encoded(pa.array(cuts.searchsorted(own, "right") if edges else own / measure.per_unit))
+            is_bad = None if edges or measure.per_unit == 1 else own == 0  # only a count may well be 0
+            values = cuts.searchsorted(own, "right") if edges else own / measure.per_unit
+            yield group, _encoded(pa.array(values, mask=is_bad))
         return
     expression, stored = bucket_expression(settings), index.as_stored
     assert expression
-    for name in expression.columns if not source.is_prepared else ():
-        if stored.schema.field(name).type != source.schema.field(name).type:
-            raise HeadraceError(
-                f"{expression.label} reads {name}, which the snapshot stores in another form. Name the field to bucket "
-                "by its length, or set snapshot.enabled=false."
-            )
     reader = Source(stored.only(expression.columns), storage)
 
     def read(group: int) -> tuple[int, pa.DictionaryArray]:
-        values = _plain(expression.values(reader.read(group)))
+        values = _plain(given := expression.values(reader.read(group)))
         if edges and values.null_count:
             file, row = index.locate(index.first_row_id(group) + values.is_null().index(True).as_py())
             raise HeadraceError(
                 f"{expression.label} is null for row {row} of {file}, which so has no bucket. Leave such rows out with "
                 "data.filter, or give them a value with COALESCE."
             )
+        if edges and (pa.types.is_date(given.type) or pa.types.is_timestamp(given.type)):
+            return group, _encoded(_cut_times(given, edges, expression.label))
         return group, _encoded(_cut(values, edges, expression.label) if edges else values)
 
     for start in range(0, len(groups), at_once := 16 * storage.threads):
@@ -83,6 +82,8 @@ def _values(
 def _plain(values: pa.Array) -> pa.Array:
     """The values as a recipe can hold them: numbers, booleans or text, and null for NaN."""
     kind = values.type
+    if pa.types.is_duration(kind):
+        return pa.array(values.to_numpy(False) / np.timedelta64(1, "s"), from_pandas=True)
     if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         is_short = pa.types.is_float32(kind)  # its 0.1 is to equal the 0.1 that was typed
         values = (values.cast(pa.string()) if is_short else values).cast(pa.float64())
@@ -106,6 +107,23 @@ def _cut(values: pa.Array, edges: Sequence[Any], label: str) -> pa.Array:
     return pa.array(np.searchsorted(np.array(edges, object if is_text else None), values.to_numpy(False), "right"))
 
 
+def _cut_times(values: pa.Array, edges: Sequence[Any], label: str) -> pa.Array:
+    """As `_cut`, for dates and timestamps. An edge without an offset is in the column's own zone."""
+    zone, cuts = getattr(values.type, "tz", None), []
+    for edge in edges:
+        try:
+            time = pa.scalar(datetime.fromisoformat(edge))
+            cuts.append((pc.assume_timezone(time, zone) if zone and not time.type.tz else time).value)
+        except (TypeError, ValueError):
+            raise HeadraceError(
+                f"{label} gives times, but buckets.edges has {edge!r}. Write it as '2024-01-31' or '2024-01-31T12:00'."
+            ) from None
+    if cuts != sorted(set(cuts)):
+        raise HeadraceError(f"buckets.edges={list(edges)} must ascend.")
+    times = values.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
+    return pa.array(np.searchsorted(cuts, times.to_numpy(), "right"))
+
+
 def _encoded(values: pa.Array) -> pa.DictionaryArray:
     return values.dictionary_encode(null_encoding="encode")
 
@@ -115,6 +133,8 @@ def with_values(settings: PipelineSettings, each: Sequence[RowKeys]) -> Any:
     config = settings.buckets
     if not config.edges and config.values is None:
         found = {value for keys in each for value in keys.values}
+        if bucket_measure(settings):  # whose null is a bad row, which needs no bucket of its own
+            found = found - {None} or found
         values = sorted(found, key=lambda value: (value is None, isinstance(value, str), value))
         config = config.with_chosen(values=tuple(values))
     for name in ("batch_size", "image_size"):
@@ -130,9 +150,12 @@ def bucket_numbers(settings: PipelineSettings, keys: RowKeys, root: str) -> np.n
     """The bucket of each row, under settings that have been through `with_values`."""
     config = settings.buckets
     numbers = {value: n for n, value in enumerate(config.values or range(config.count))}
+    if bucket_measure(settings):
+        numbers.setdefault(None, 0)
     if new := [value for value in keys.values if value not in numbers]:
         raise HeadraceError(
             f"buckets.by={config.by} is {new[0]!r} in {root}, which is not among buckets.values="
-            f"{list(numbers)[:12]}. A run keeps its buckets, so list them all from its start, or give buckets.edges."
+            f"{list(config.values or ())[:12]}. A run keeps its buckets, so list them all from its start, "
+            "or give buckets.edges."
         )
     return np.array([numbers[value] for value in keys.values], np.min_scalar_type(config.count))[keys.of_rows]

@@ -42,7 +42,8 @@ def write(
         number = recipes.setdefault(json.dumps(phase.recipe), len(recipes))
         # As text, a phase's starts cost nothing to load or copy unless they are needed.
         own = {"rows": offsets(phase.rows), "starts": json.dumps(dict(phase.starts)), "changes": list(phase.changes)}
-        return vars(phase) | own | {"recipe": number}
+        others = {name: value for name, value in vars(phase).items() if name != "buckets" or value}
+        return others | own | {"recipe": number}
 
     history = {"phases": list(map(plain, phases)), "validation": offsets(*validation) if validation else None}
     return {

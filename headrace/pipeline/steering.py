@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from headrace.config.pipeline_settings import PipelineSettings
+from headrace.errors import HeadraceError
 from headrace.lake.index import Index
 from headrace.lake.storage import Storage
 from headrace.pipeline import past_settings, resume
 from headrace.pipeline.narrowing import with_new_selections
 from headrace.pipeline.opened import Opened
 from headrace.pipeline.orders import training_batcher
+from headrace.pipeline.phase import Phase
 from headrace.pipeline.phases import following, with_future
 from headrace.pipeline.recipe import fingerprints, whole_recipe
 from headrace.pipeline.timeline import Timeline
@@ -103,6 +105,7 @@ def steered(
         task_recipe = opened.task_recipe(settings) | _wanted_snapshot_size(opened, given, settings)
     task_recipe = with_snapshot_size(task_recipe, given, settings)
     lines = [*wish.changes(settings, task_recipe).values(), *_rows_left_out(settings, tables, step)]
+    lines += _moved_rows(wish, timeline, opened)
     now = wish.recipe(settings, task_recipe, before)
     if not lines:
         if not timeline.is_steered:
@@ -161,6 +164,24 @@ def _rows_left_out(settings: PipelineSettings, tables: Tables, step: int) -> Ite
             yield f"{deleted:,} rows that {path} has since deleted or changed are left out"
         if count > deleted:
             yield f"{count - deleted:,} rows of {path} are left out by the filter"
+
+
+def _moved_rows(wish: Resume, timeline: Timeline, opened: Opened[Any]) -> list[str]:
+    """Says if rows now lie in other buckets. Then which of them an epoch under way has given can no longer be told."""
+
+    def differs(phase: Phase) -> bool:
+        return any(phase.buckets.get(key, own) != own for key, own in opened.bucket_digests.items())
+
+    if not differs(timeline.phase_at(step := wish.step)):
+        return []
+    line = f"files that cells name have changed, and buckets.by={opened.settings.buckets.by} puts them in other buckets"
+    is_under_way = step and (opened.settings.data.sources or step != timeline.first_step_of(timeline.epoch_of(step)))
+    if is_under_way and not wish.accept_changes and differs(wish.saved.phase_at(step)):
+        raise HeadraceError(
+            f"Since step {step:,} was saved, {line}. The rest of this epoch would repeat some rows and miss others. "
+            f"Restore the files, or allow that with {wish.refusal.accepting or 'accept_changes=True'}."
+        )
+    return [line]
 
 
 def _with_tables(timeline: Timeline, saved: Tables, now: Tables) -> tuple[Timeline, Index]:

@@ -8,10 +8,13 @@ import pytest
 import torch
 
 from headrace.config.compose import load_settings
+from headrace.lake.storage import Storage
 from headrace.pipeline.describe import describe
+from headrace.pipeline.pipeline import build_pipeline
 from tests.support.media import sound, wave
 from tests.support.runs import same_weights, train_here, weights
 from tests.support.tables import REAL_FILES, ROOT, encode, needs_real_files, pixels, write
+from train.workflows.loading import open_for_table
 
 EXAMPLES = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/buckets.md").read_text(), re.DOTALL))
 pytestmark = pytest.mark.slow
@@ -70,6 +73,15 @@ def test_a_transformer_trains_on_every_size_and_resumes_to_the_same_weights():
     train_here("paused", *typed, "train.epochs=2", "train.accumulate=2", "train.max_steps=3")
     train_here("paused", *typed, "train.epochs=2", "train.accumulate=2")
     assert same_weights(Path("whole"), Path("paused")) and whole["val_rows"] + whole["rows"]["in_each_epoch"] == 24
+
+
+@pytest.mark.parametrize("more", [[], ["val_augment=[{_target_: torchvision.transforms.v2.Resize, size: [224, 224]}]"]])
+def test_a_saved_model_takes_images_at_a_size_on_which_it_trained(more):
+    typed = [captions(), "buckets={by: aspect, edges: [0.8, 1.2], image_size: [[32, 16], 24, [16, 32]]}", *more]
+    train_here("run", *typed, "data.val_fraction=0.25", "train.max_steps=1")
+    settings = load_settings([captions(), "model.init_from=run/model.pt"])
+    settings, _ = open_for_table(settings, Storage(settings.storage, settings.cache))
+    assert build_pipeline(settings, epochs=1).batch(0)["image"].shape[1:] == (24, 24, 3)
 
 
 def test_accumulated_steps_count_by_their_rows():

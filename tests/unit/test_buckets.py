@@ -1,11 +1,13 @@
 """Each global batch comes from one bucket, and every row comes once, with whatever else is set."""
 
+import datetime
 import io
 import json
 import random
 from collections import Counter
 from pathlib import Path
 
+import albumentations
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -20,6 +22,7 @@ from headrace.order.access_order import AccessOrder
 from headrace.pipeline.describe import describe
 from tests.support.media import moving, sound, video, wave
 from tests.support.tables import encode, pixels, write
+from tests.support.texts import WORDS, save_tokenizer
 
 EDGES = [3, 6, 9.5]
 
@@ -327,3 +330,90 @@ def test_sounds_and_videos_are_bucketed_by_their_seconds(jobs_here):
         assert sorted(found) == list(enumerate(expected))
     pipe = headrace.load("data.path=m", "buckets.by=audio", "loader.batch_size=2", fields=chosen)
     assert sorted(pipe.batch(step)["audio"].shape[1] for step in (0, 1)) == [7998, 18_000]
+
+
+def buckets_of(pipe):
+    """The bucket of each row that has an `id`, by that."""
+    batches = (ids_of(pipe, step) for step in steps_of_epoch(pipe, 0))
+    return [bucket for _, bucket in sorted((n, bucket) for bucket, ids in batches for n in ids)]
+
+
+@pytest.mark.parametrize(
+    ("by", "edge"),
+    [("time", "2021-01-01T00:00"), ("day", "2021-01-01 00:00:00"), ("zoned", "2021-01-01T01:00+01:00"), ("span", 10)],
+)
+def test_times_are_cut_as_times_and_not_as_text(by, edge):
+    times = [datetime.datetime(2021, 1, 1) + datetime.timedelta(hours=n) for n in (-1, 0, 1)]
+    columns = {"time": times, "day": [own.date() for own in times], "span": np.array([9, 10, 100], "m8[s]")}
+    numbers(rows=3, zoned=[own.replace(tzinfo=datetime.UTC) for own in times], **columns)
+    assert buckets_of(load(f"buckets.by={by}", f"buckets.edges=[{edge!r}]")) == [0, 1, 1]
+
+
+def test_a_snapshot_leaves_every_row_in_its_bucket(jobs_here):
+    images = [encode(pixels(0, *sides)) for sides in [(90, 160), (60, 80), (99, 100), (100, 99)]]
+    words = [" ".join([WORDS[5]] * count) for count in (25, 12, 3, 30)]
+    write(Path("t/0.parquet").absolute(), {"id": range(4), "image": images, "text": words, "label": [0, 1] * 2})
+    save_tokenizer(Path("words").absolute())
+    typed = ["snapshot.enabled=true", "snapshot.spread=true"]
+    aspects = ["buckets.by=aspect", f"buckets.edges=[1,{4 / 3},{16 / 9}]", "image_size=8", "snapshot.size=25"]
+    assert buckets_of(load(*typed, "task=classify", *aspects)) == [3, 2, 1, 0]
+    lengths = ["buckets.by=text", "buckets.edges=[10,20]", "text.tokenizer=words", "text.max_length=8"]
+    assert buckets_of(load(*typed, "task=text", *lengths)) == [2, 1, 0, 2]
+
+
+def test_a_changed_file_is_measured_again_and_stops_a_resume_within_an_epoch(jobs_here):
+    write(
+        Path("t/0.parquet").absolute(), {"id": range(4), "image": [f"{n}.png" for n in range(4)], "label": [0, 1] * 2}
+    )
+    for n in range(4):
+        Path(f"t/{n}.png").write_bytes(encode(pixels(n, 20, 10), "PNG"))
+    typed = ["task=classify", "buckets.by=aspect", "buckets.edges=[1]", "image_size=8", "loader.batch_size=2"]
+    state = json.loads(json.dumps(load(*typed).pins()))
+    Path("t/0.png").write_bytes(encode(pixels(0, 30, 10), "PNG"))
+    assert not load(*typed).restored(state | {"step": 1}).timeline.is_steered
+    Path("t/1.png").write_bytes(encode(pixels(1, 10, 30), "PNG"))
+    pipe = load(*typed)
+    assert buckets_of(pipe) == [0, 1, 0, 0]
+    with pytest.raises(HeadraceError, match="puts them in other buckets"):
+        pipe.restored(state | {"step": 1})
+    accepted = pipe.restored(state | {"step": 1}, accept_changes=True).pins()
+    for own in (state | {"step": 2}, accepted | {"step": 1}):
+        resumed = pipe.restored(own)
+        assert sorted(n for step in steps_of_epoch(resumed, 1) for n in ids_of(resumed, step)[1]) == [*range(4)]
+
+
+def test_a_row_of_the_same_bucket_stands_in_for_padding():
+    numbers(rows=7, size=np.array([1, 4, 7, 1, 4, 7, 7]))
+    pipe = load("data.keep=[size]", "loader.batch_size=4", map=lambda row: {"ones": np.ones(row["size"])})
+    for batch in (pipe.batch(step, rank, 2) for step in range(6) for rank in range(2)):
+        assert batch["ones"].shape == (2, [1, 4, 7][batch["bucket"][0]])
+
+
+@pytest.mark.parametrize(("edges", "expected"), [([0.5], [1, 1]), ([], [0, 0])])
+def test_a_bad_row_needs_no_bucket_that_has_a_good_one(edges, expected, jobs_here):
+    images = [encode(pixels(0)), b"no image", encode(pixels(1))]
+    write(Path("t/0.parquet").absolute(), {"id": range(3), "image": images, "label": [0, 1, 1]})
+    pipe = load("task=classify", "buckets.by=aspect", f"buckets.edges={edges}", "data.max_bad_rows=2", "image_size=8")
+    found = {n: bucket for bucket, ids in (ids_of(pipe, step) for step in steps_of_epoch(pipe, 0)) for n in ids}
+    assert found == dict(zip((0, 2), expected, strict=True)) and len(pipe.bad_row_log.bad_rows) == 1
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [
+        [albumentations.LongestMaxSize(8), albumentations.PadIfNeeded(8, 8)],
+        [v2.ScaleJitter((8, 8), (1, 1)), v2.RandomCrop(8, pad_if_needed=True)],
+        [v2.Resize(8, Image.LANCZOS), v2.CenterCrop(8)],
+        [v2.RandomChoice([v2.Resize((8, 8)), v2.Resize((9, 9))]), v2.CenterCrop(8)],
+        [
+            albumentations.OneOf([albumentations.SmallestMaxSize(8, interpolation=4)], 1),
+            albumentations.CenterCrop(8, 8),
+        ],
+        [v2.RandomShortestSize([4], 8), v2.RandomCrop(8, pad_if_needed=True)],
+    ],
+)
+def test_transform_objects_fill_each_buckets_frame(augment, jobs_here):
+    pipe = headrace.load(*photos(sides=((20, 40), (40, 20)), rows=4), "loader.batch_size=2", augment=augment)
+    for batch in map(pipe.batch, range(2)):
+        discs = batch["image"][..., 0] > 127
+        assert np.abs(np.r_[discs.any(1).sum(1), discs.any(2).sum(1)] - 0.4 * 24).max() < 1.5

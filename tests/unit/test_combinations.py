@@ -166,13 +166,24 @@ def test_features_keep_the_promises_together(case, jobs_here, monkeypatch):
         for node, pipe in enumerate(pipes):
             for step in range(pipe.steps_per_epoch + 4):
                 before = len(reads)
-                if not pipe.batch(step, node, 2)["valid"].all() and case["functions"] == "map":
-                    reads[before:] = [read for read in reads[before:] if read[1] or not node]  # the stand-in's group
+                if not (batch := pipe.batch(step, node, 2))["valid"].all() and case["functions"] == "map":
+                    group = group_of_stand_in(pipe, step, batch)
+                    is_own = pipe.split.order.groups_of(range(node, node + 1), 2)[group] if group else not node
+                    reads[before:] = [read for read in reads[before:] if read[1] != group or is_own]
         read = [{group for index, group in reads if index is pipe.split.index} for pipe in pipes]
         for node, groups in enumerate(read):
             assert groups and groups <= set(np.flatnonzero(pipe.split.order.groups_of(range(node, node + 1), 2)))
         # The row group in which the lanes meet. Each bucket's meet somewhere near it.
         assert len(read[0] & read[1]) <= len(sources) * (4 if case["samples"] == "buckets" else 1)
+
+
+def group_of_stand_in(pipe, step, batch):
+    """That of the table's first row, or with buckets, of the last row of the batch's bucket."""
+    if "bucket" not in batch:
+        return 0
+    order = pipe.split.batcher.buckets[batch["bucket"][0]].order
+    (row_id,) = order.picks(pipe.epoch_of(step), np.array([order.num_samples - 1])).row_ids
+    return int(order.table.starts.searchsorted(row_id, "right")) - 1
 
 
 def mixed(task, tables, *overrides, weights=(1, 1), **more):

@@ -40,7 +40,7 @@ def objective_facts(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]:
     """Returns `Objective.facts`. With them, `model.pt` alone is enough to read another table and to label it alike."""
     if settings.task.objective is None:
         raise HeadraceError(f"task={settings.task.name} has no model. Use `headrace bench`, or set task.objective.")
-    samples, columns = pipe.split.samples, columns_read(settings.each_table()[0])
+    samples, columns = pipe.split.usual_task, columns_read(settings.each_table()[0])
     given = arguments(settings.task.objective)
     redacted = redact_settings(given)  # an argument that holds a secret is left out
     facts = {"task": settings.task.name, "classes": pipe.classes, "counters": list(samples.counters), **samples.facts()}
@@ -56,6 +56,9 @@ def objective_facts(settings: RunSettings, pipe: Pipeline) -> dict[str, Any]:
     }
     if settings.buckets.image_size:
         facts["has_several_sizes"] = True
+        if pipe.validation and samples is not pipe.split.samples:  # only that split fits `val_augment` to the bucket
+            own = pipe.validation.split.bucket_tasks[pipe.split.bucket_tasks.index(samples)].facts()
+            facts |= {name: own[name] for name in own.keys() & {"validation_transforms"}}
     if settings.prepare:
         facts["prepare"] = settings.prepare["_target_"]
     if "label" in columns:

@@ -28,7 +28,7 @@ def sizes_so_far(pipe: Pipeline, start: Mapping[str, Any], state: Mapping[str, A
     """The `built_sizes` of the model in the checkpoint `state`, or of the one that a new run starts with."""
     if state.get("built_for") is not None:
         return state["built_for"]
-    facts = pipe.at_step(max(0, state.get("step", 0) - 1)).split.samples.facts()
+    facts = pipe.at_step(max(0, state.get("step", 0) - 1)).split.usual_task.facts()
     return sizes.built_sizes(facts) | start.get("built_for", {})
 
 
@@ -47,7 +47,7 @@ def check_model_takes_sizes(pipe: Pipeline, steps: range, start: Mapping[str, An
     tried = [dict(so_far)]
     for step in changes:
         own = pipe.at_step(step)
-        if (wanted := sizes.built_sizes(own.split.samples.facts())) in tried:
+        if (wanted := sizes.built_sizes(own.split.usual_task.facts())) in tried:
             continue
         tried.append(wanted)
         # A model may fail here for other reasons, as one does that runs only on a GPU.
