@@ -55,6 +55,8 @@ def _no_such_setting(key: str) -> str:
     if section.startswith("data.sources."):
         return f"There is no setting {key}. {suggest(last, list(SourceTable.model_fields))}"
     same_last_part = [name for name in known if name.rpartition(".")[2] == _ELSEWHERE_CALLED.get(last, last)]
+    if not section.startswith("bucket"):  # whose sizes only stand in for the usual ones
+        same_last_part = [name for name in same_last_part if not name.startswith("buckets.")] or same_last_part
     siblings = [name for name in known if name.startswith(f"{section}.")]
     if same_last_part:
         return f"There is no setting {key}. Did you mean {' or '.join(same_last_part)}?"

@@ -157,7 +157,7 @@ def test_remote_sources_are_indexed_on_threads_and_keep_their_order(texts, tmp_p
             "+data.sources.b.path=s3://lake/day=1/*.parquet",
             "data.sources.b.version=3",
         ],
-        ["data.sources.a.weight={0:1,5:2}", "data.sources.a.weight={9:0}", "data.sources.b.weight=1e-3"],
+        ["data.sources.a.weight={0:1,5:2}", "data.sources.a.weight={0:3,9:0}", "data.sources.b.weight=1e-3"],
         ["data.sources.a.filter=x = 'y'", "data.sources.a.val_path=null", "data.sources.b.columns.text=007"],
         [
             "data.sources.a.path=${data.sources.b.path}/é",
@@ -179,4 +179,4 @@ def test_overrides_of_a_source_mean_what_they_do_to_hydra(more, monkeypatch):
 def test_hydra_is_spared_the_overrides_of_single_sources(texts, monkeypatch):
     composed = calls_of(monkeypatch, compose, "compose")
     assert len(compose.load_settings(texts[2:]).data.sources) == SOURCES
-    assert [overrides for _, overrides in composed] == [["loader.batch_size=8"]]
+    assert [overrides for _, overrides in composed] == [["++loader.batch_size=8"]]
