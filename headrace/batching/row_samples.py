@@ -74,8 +74,8 @@ class RowSamples(SampleMaker):
             return self._first_good[1]
         row_ids = split.first_row_ids(count := split.max_bad_rows + 2)
         if split.bucket is not None:
-            last = self._order.num_samples - 1 - np.arange(min(count, self._order.num_samples))
-            row_ids = self._order.picks(epoch, last).row_ids.tolist() + row_ids
+            last = np.arange(max(0, self._order.num_samples - count), self._order.num_samples)
+            row_ids = self._order.picks(epoch, last).row_ids[::-1].tolist() + row_ids
         for row_id in row_ids:
             try:
                 pick = Picks(np.array([row_id]), derive("probe"))
