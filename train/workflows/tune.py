@@ -36,7 +36,16 @@ from train.workflows.objective import build_objective
 
 log = logging.getLogger("headrace")
 
-_NAMED_IF_SET = ("data.val_key", "data.classes", "fields", *FUNCTIONS, "max_tokens", "validate_every", "chat_template")
+_NAMED_IF_SET = (
+    "buckets.by",
+    "data.val_key",
+    "data.classes",
+    "fields",
+    *FUNCTIONS,
+    "max_tokens",
+    "validate_every",
+    "chat_template",
+)
 _MOST_VALIDATIONS = 2**40  # a trial ends by its own settings, never by a limit of Tune's
 
 Compose = Callable[[dict[str, Any]], RunSettings]  # makes a trial's settings from its searched values
