@@ -7,7 +7,7 @@ from pydantic import validate_call
 
 from headrace.images import ops
 from headrace.images.libraries.base import Fill, colour
-from headrace.images.libraries.torchvision import Filter, Size, resize_filter
+from headrace.images.libraries.torchvision import Filter, LanczosFilter, Size, resize_filter
 
 
 class OwnTransform:
@@ -42,5 +42,5 @@ class Cover(OwnTransform):
     """Resizes an image to just cover `size`, a side or a height and a width. A crop must follow."""
 
     @validate_call
-    def __init__(self, size: Size, interpolation: Filter = "bilinear", antialias: bool = False) -> None:
+    def __init__(self, size: Size, interpolation: Filter | LanczosFilter = "bilinear", antialias: bool = False) -> None:
         super().__init__(ops.ResizeToFrame(size, resize_filter(interpolation, antialias), covers=True))

@@ -4,7 +4,6 @@ from typing import Any
 
 import cv2
 import numpy as np
-from PIL.Image import Resampling
 
 from headrace.config.section import Target
 from headrace.config.targets import INSTANCE, instance, live_target
@@ -90,9 +89,7 @@ def _shorter_side(target: Target, name: str) -> int | None:
 def _filter(target: Target) -> dict[str, Any]:
     """The arguments with which `Cover` resizes as a library's transform does."""
     if origin.torchvision_name(target):
-        own = {"antialias": True} | {key: target[key] for key in ("interpolation", "antialias") if key in target}
-        is_lanczos = own.get("interpolation") in ("lanczos", "LANCZOS", Resampling.LANCZOS)
-        return own | {"interpolation": "bicubic"} if is_lanczos else own
+        return {"antialias": True} | {key: target[key] for key in ("interpolation", "antialias") if key in target}
     given = target.get("interpolation")
     return {
         "interpolation": "bicubic" if given == cv2.INTER_CUBIC else "bilinear",

@@ -143,7 +143,7 @@ def test_s3fs_reads_what_is_in_another_region_or_shorter_than_was_asked(s3, url,
 def test_options_and_renewed_credentials_reach_the_request(s3, url, monkeypatch):
     seen, storage = [], storage_of(s3, "+storage.options.requester_pays=true")
     s3.fault = lambda request: seen.append(request.headers)
-    monkeypatch.setattr(ranges, "_SIGNATURE_SECONDS", 0)
+    monkeypatch.setattr(ranges, "SIGNATURE_SECONDS", 0)
     storage.read_range(url, 0, 10)
     credentials = storage.filesystem(url)[0].s3._request_signer._credentials
     monkeypatch.setattr(credentials, "access_key", "renewed")
@@ -156,7 +156,7 @@ def test_options_and_renewed_credentials_reach_the_request(s3, url, monkeypatch)
 
 def test_a_new_client_does_not_use_the_signature_of_the_one_before(s3, url, monkeypatch):
     storage, signers, sign = storage_of(s3), [], ranges.signing.sign
-    monkeypatch.setattr(ranges, "_SIGNATURE_SECONDS", 1000)
+    monkeypatch.setattr(ranges, "SIGNATURE_SECONDS", 1000)
     monkeypatch.setattr(ranges.signing, "sign", lambda fs, path: signers.append(fs) or sign(fs, path))
     for _ in range(2):
         assert storage.read_range(url, 0, 10)[0] == storage.read_range(url, 0, 10)[0] == CONTENT[:10]

@@ -234,6 +234,14 @@ def test_the_loader_gives_floats_of_each_size_on_two_ranks(more, jobs_here):
         assert images[0].shape[2:] == images[1].shape[2:] == [(48, 24), (32, 32), (24, 48)][first["bucket"][0]]
 
 
+def test_a_lanczos_resize_gives_pillows_pixels_in_a_bucket(jobs_here):
+    write(Path("p/0.parquet").absolute(), {"image": [content := encode(pixels(0, 60, 100), "PNG")], "label": [0]})
+    typed = ["data.path=p", "buckets.by=aspect", "buckets.image_size=[[12,16]]", "loader.batch_size=1"]
+    pipe = headrace.load(*typed, augment=[v2.Resize(8, Image.LANCZOS), v2.CenterCrop(8)])
+    expected = Image.open(io.BytesIO(content)).resize((20, 12), Image.LANCZOS).crop((2, 0, 18, 12))
+    assert np.array_equal(pipe.batch(0)["image"][0], expected)
+
+
 def texts():
     lengths = np.random.default_rng(0).integers(1, 30, 90)
     write(Path("w/0.parquet").absolute(), {"text": [[5] * n for n in lengths], "label": lengths % 2}, 10)

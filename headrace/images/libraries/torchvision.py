@@ -44,6 +44,7 @@ def _twice(value: Any) -> Any:
 
 Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_twice)]
 Filter = Annotated[Literal["nearest", "nearest-exact", "bilinear", "bicubic"], BeforeValidator(filter_name)]
+LanczosFilter = Annotated[Literal["lanczos"], BeforeValidator(filter_name)]
 WarpFilter = Annotated[Literal["nearest", "bilinear", "bicubic"], BeforeValidator(filter_name)]
 Border = Literal["constant", "edge", "reflect", "symmetric"]
 Factor = Annotated[float, Field(ge=0, le=30)]  # one more than this still fits the 16 bits of `pixels.recolour`
@@ -54,7 +55,11 @@ Bins = Annotated[int, Field(ge=2)]
 
 def resize_filter(name: str, antialias: bool | None = True) -> int:
     is_smooth = name in ("bilinear", "bicubic")
-    return ANTIALIASED + Resampling[name.upper()] if antialias and is_smooth else PLAIN_FILTERS[name]
+    return (
+        ANTIALIASED + Resampling[name.upper()]
+        if (antialias and is_smooth) or name == "lanczos"
+        else PLAIN_FILTERS[name]
+    )
 
 
 def _sometimes(adjustment: adjust.Adjustment, amount: float, p: float) -> list[ops.Op]:
