@@ -59,7 +59,7 @@ def check_unchanged(
         loss = loss or _lost_rows(index, listing)
     _check_needed_files(index, selection, listing, began_on)
     if loss:
-        log.warning(f"{selection.quoted_path} {loss}. The rows that were indexed are read, so batches stay the same.")
+        log.warning(f"{selection.quoted_path} {loss}. They are read as indexed, but for any that a resume left out.")
     if column := _missed_default(storage, index, listing):
         raise HeadraceError(
             f"Cannot resume with {selection.quoted_path}: the run reads column {column} as null where the table's "
