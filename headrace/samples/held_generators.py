@@ -7,7 +7,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from hashlib import blake2b
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -139,7 +139,7 @@ def _parts(value: Any, homes: set[str]) -> Iterator[tuple[Any, Any]]:
             yield from ((key if type(key) in (str, int) else n, own) for n, (key, own) in enumerate(dict.items(value)))
         elif issubclass(kind, list | tuple) and len(value) <= _MOST_ITEMS:
             yield from enumerate(value)
-        if kind.__dictoffset__:
+        with suppress(AttributeError):  # it has only slots, or is a TypeVar of Python 3.12, which hides its variables
             yield from object.__getattribute__(value, "__dict__").items()
         yield "class", kind
 
