@@ -13,7 +13,6 @@ from headrace.pipeline import past_settings, resume
 from headrace.pipeline.narrowing import with_new_selections
 from headrace.pipeline.opened import Opened
 from headrace.pipeline.orders import training_batcher
-from headrace.pipeline.phase import Phase
 from headrace.pipeline.phases import following, with_future
 from headrace.pipeline.recipe import fingerprints, whole_recipe
 from headrace.pipeline.timeline import Timeline
@@ -105,7 +104,7 @@ def steered(
         task_recipe = opened.task_recipe(settings) | _wanted_snapshot_size(opened, given, settings)
     task_recipe = with_snapshot_size(task_recipe, given, settings)
     lines = [*wish.changes(settings, task_recipe).values(), *_rows_left_out(settings, tables, step)]
-    lines += _moved_rows(wish, timeline, opened)
+    lines += _moved_rows(timeline, opened, step)
     now = wish.recipe(settings, task_recipe, before)
     if not lines:
         if not timeline.is_steered:
@@ -166,20 +165,16 @@ def _rows_left_out(settings: PipelineSettings, tables: Tables, step: int) -> Ite
             yield f"{count - deleted:,} rows of {path} are left out by the filter"
 
 
-def _moved_rows(wish: Resume, timeline: Timeline, opened: Opened[Any]) -> list[str]:
-    """Says if rows now lie in other buckets. Then which of them an epoch under way has given can no longer be told."""
-
-    def differs(phase: Phase) -> bool:
-        return any(phase.buckets.get(key, own) != own for key, own in opened.bucket_digests.items())
-
-    if not differs(timeline.phase_at(step := wish.step)):
+def _moved_rows(timeline: Timeline, opened: Opened[Any], step: int) -> list[str]:
+    """Says if rows now lie in other buckets. Raises within an epoch, since it cannot be told which it has given."""
+    saved = timeline.phase_at(step).buckets
+    if all(saved.get(key, own) == own for key, own in opened.bucket_digests.items()):
         return []
     line = f"files that cells name have changed, and buckets.by={opened.settings.buckets.by} puts them in other buckets"
-    is_under_way = step and (opened.settings.data.sources or step != timeline.first_step_of(timeline.epoch_of(step)))
-    if is_under_way and not wish.accept_changes and differs(wish.saved.phase_at(step)):
+    if step and (opened.settings.data.sources or step != timeline.first_step_of(timeline.epoch_of(step))):
         raise HeadraceError(
             f"Since step {step:,} was saved, {line}. The rest of this epoch would repeat some rows and miss others. "
-            f"Restore the files, or allow that with {wish.refusal.accepting or 'accept_changes=True'}."
+            "Restore the files, or begin a new run from the saved weights."
         )
     return [line]
 

@@ -382,10 +382,10 @@ def test_a_changed_file_is_measured_again_and_stops_a_resume_within_an_epoch(job
     Path("t/1.png").write_bytes(encode(pixels(1, 10, 30), "PNG"))
     pipe = load(*typed)
     assert buckets_of(pipe) == [0, 1, 0, 0]
-    with pytest.raises(HeadraceError, match="puts them in other buckets"):
-        pipe.restored(state | {"step": 1})
-    accepted = pipe.restored(state | {"step": 1}, accept_changes=True).pins()
-    for own in (state | {"step": 2}, accepted | {"step": 1}):
+    for accept_changes in (False, True):
+        with pytest.raises(HeadraceError, match="puts them in other buckets"):
+            pipe.restored(state | {"step": 1}, accept_changes=accept_changes)
+    for own in (state | {"step": 2}, pipe.restored(state | {"step": 2}).pins() | {"step": 3}):
         resumed = pipe.restored(own)
         assert sorted(n for step in steps_of_epoch(resumed, 1) for n in ids_of(resumed, step)[1]) == [*range(4)]
 
