@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import simplejpeg
 
 from headrace.errors import HeadraceError
 from headrace.images.annotations import Annotations
@@ -35,6 +36,15 @@ def kept_size(views: np.ndarray) -> list[int] | None:
     return views[:, 8:10].max(axis=0).tolist() if views.any() else None
 
 
+def _has_usual_colours(jpeg: memoryview) -> bool:
+    """nvJPEG takes a JPEG that is stored as RGB for one of YCbCr, and does not know every subsampling."""
+    try:
+        _, _, colours, subsampling = simplejpeg.decode_jpeg_header(jpeg)
+    except ValueError:
+        return False
+    return colours == "Gray" or (colours == "YCbCr" and subsampling in ("444", "422", "420"))
+
+
 def describe(
     augmenter: Augmenter, cells: Sequence[Cell], keys: Keys, annotations: Annotations | None
 ) -> tuple[Batch, dict[int, str]]:
@@ -48,7 +58,7 @@ def describe(
             assert isinstance(flip, Flip)
             view_table[places, _HORIZONTAL_FLIP if flip.horizontal else _VERTICAL_FLIP] ^= flip.chosen(flip_keys)
         for number, (image, place) in enumerate(zip(images, places.tolist(), strict=True)):
-            if data := image.plain_jpeg:
+            if (data := image.plain_jpeg) and _has_usual_colours(data):
                 sources[place] = data.tobytes()
             else:
                 sources[place] = np.empty((*views.window[number, 2:], 3), np.uint8)

@@ -242,11 +242,14 @@ def test_the_next_batch_is_fetched_ahead_and_errors_wait_their_turn(device):
 @pytest.mark.parametrize("augment", ["imagenet", "none"])
 def test_decoding_on_the_device_gives_nearly_the_actors_pixels(tmp_path, device, augment):
     images = [encode(pixels(n, 50 + 20 * n, 90), "PNG" if n == 3 else "JPEG") for n in range(6)]
+    images[4] = encode(pixels(4, 130, 90), keep_rgb=True)
     path = write(tmp_path / "t.parquet", {"image": [*images, images[0][:700]], "label": [0] * 7})
     typed = [f"augment={augment}", "image_size=40", "loader.drop_last=false", "data.max_bad_rows=1"]
     expected, pipe = photos(path, *typed).batch(0), photos(path, *typed, "loader.decode=device")
     batch = to_device(joined(pipe.batch(0, rank, 2) for rank in range(2)), torch.device(device), 40)
     assert batch["row_id"].tolist() == expected["row_id"].tolist()
+    sources = dict(zip(*map(pipe.batch(0).get, ("row_id", "image_source")), strict=True))
+    assert [type(sources[row]) for row in (2, 3, 4)] == [bytes, np.ndarray, np.ndarray]  # nvJPEG misreads the last
     assert max(map(difference, batch["image"].cpu().numpy()[:7], expected["image"])) < 4
     with pytest.raises(HeadraceError, match=r"loader\.decode=device takes crops"):
         photos(path, "augment=cifar", "loader.decode=device")
