@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -109,12 +109,12 @@ class Learner:
                     model.to(memory_format=torch.contiguous_format)
                     model.register_forward_pre_hook(_with_contiguous_inputs)
 
-    def state(self) -> dict[str, Any]:
+    def state(self, weights_of: Callable[[torch.nn.Module], Any] = weights_on_cpu) -> dict[str, Any]:
         """Returns the content of a checkpoint, which `restore` takes back."""
         return {
             "step": self.step,
-            "model": weights_on_cpu(self.model),
-            **({"average": weights_on_cpu(self.final_model)} if self._config.ema_decay else {}),
+            "model": weights_of(self.model),
+            **({"average": weights_of(self.final_model)} if self._config.ema_decay else {}),
             "validated": self.validated and self.validated._asdict(),
             "best": self.best,
             "counts": dict(zip(self.objective.counters, self._counts.tolist(), strict=True)),

@@ -123,8 +123,10 @@ def _fit(
                 on_event(progress)
                 reported_at = time.perf_counter()
                 seconds += reported_at - ended  # reading the loss waits for a GPU to catch up
-            if recorder and checkpoint_due:
-                recorder.save()  # also before a validation, which may fail; a resume then begins with it
+            if recorder and ends_phase and step_range.validates_after(learner.step):
+                recorder.save()  # since the validation may fail; a resume then begins with it
+            elif recorder and checkpoint_due:
+                recorder.start_saving()
             if recorder and ends_phase:
                 recorder.inspect(batch)
     next(batches, None)  # lets the stream finish and free its actors

@@ -5,6 +5,7 @@ import logging
 import tempfile
 import warnings
 from contextlib import ExitStack, redirect_stdout
+from functools import partial
 from hashlib import sha256
 from io import StringIO
 from pathlib import Path
@@ -19,6 +20,7 @@ from headrace.images.contact_sheet import contact_sheet
 from headrace.loader.device import Tensors
 from headrace.urls import scheme
 from train.events import Progress, Validated
+from train.rank.checkpoint_writer import CheckpointWriter
 from train.rank.job import Job
 from train.rank.learner import Learner, weights_on_cpu
 from train.rank.losses import StepLoss
@@ -32,6 +34,10 @@ _SHOWN_SAMPLES = 16
 _HISTOGRAM_VALUES = 100_000  # a larger parameter is subsampled
 
 
+def _weights_on_device(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
+
+
 class Recorder:
     """Writes a run's checkpoints, and the dashboards that `logging` enables. `cleanup` closes those.
 
@@ -41,7 +47,8 @@ class Recorder:
     def __init__(self, job: Job, learner: Learner, cleanup: ExitStack) -> None:
         config, run = job.settings.logging, job.run
         self._run, self._learner, self._sizes = run, learner, job.sizes
-        self._kept_checkpoints = job.settings.train.keep_checkpoints
+        write = partial(Checkpoints(run.storage, run.url).save, keep=job.settings.train.keep_checkpoints)
+        self._write_checkpoint, self._checkpoint_writer = write, CheckpointWriter(write, learner.device)
         self._is_remote = scheme(run.url) != "file"
         self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._is_remote else run.url)
         self._needs_graph = learner.step == 0
@@ -49,6 +56,7 @@ class Recorder:
         self._writer = self._wandb = None
         self._metrics_file = MetricsFile(run, learner.step, self._folder)
         cleanup.callback(self._flush)
+        cleanup.callback(self._checkpoint_writer.wait)
         if config.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -77,6 +85,7 @@ class Recorder:
 
     def progress(self, event: Progress) -> None:
         """Logs the speeds since the previous event. It follows the `losses` up to its step."""
+        self._checkpoint_writer.check()
         self._metrics_file.add_progress(event)
         self._plot(event.step, speeds(self._previous_progress, event))
         self._previous_progress = event
@@ -84,6 +93,7 @@ class Recorder:
     def save(self, validated: Validated | None = None, *, is_best: bool = False) -> None:
         """Saves a checkpoint, and logs the validation that it follows, if any. If that `is_best`, it saves best.pt."""
         run, learner = self._run, self._learner
+        self._checkpoint_writer.wait()
         if is_best:
             best = {
                 "model": weights_on_cpu(learner.final_model),
@@ -92,12 +102,20 @@ class Recorder:
             }
             save_tensors(run.storage, f"{run.url}/best.pt", best)
         self._flush()  # first, so that a kill cannot leave a checkpoint whose steps have no lines
-        Checkpoints(run.storage, run.url).save(learner.state(), keep=self._kept_checkpoints)
+        self._write_checkpoint(learner.state())
         if validated:
             scalars = {f"validation/{name}": value for name, value in validated.metrics.items()}
             self._metrics_file.add(validated.step, scalars)
             self._plot(validated.step, scalars)
             self._flush()
+
+    def start_saving(self) -> None:
+        """Saves a checkpoint while training goes on. On the CPU that would gain nothing, so there it is `save`."""
+        if self._learner.device.type == "cpu":
+            self.save()
+        else:
+            self._flush()
+            self._checkpoint_writer.start(self._learner.state(_weights_on_device))
 
     def _plot(self, step: int, scalars: dict[str, float]) -> None:
         if self._writer:
