@@ -240,7 +240,8 @@ def check_lightning(tables, kind, rank=0, ranks=1):
 
 def fabric_script(kind, training, validation, ranks, folder, resume=None):
     """It counts its own epochs, and saves after each step. Returns an entry for each step, and for each metric."""
-    fabric, log = lightning.Fabric(accelerator="cpu", devices=ranks, strategy="ddp" if ranks > 1 else "auto"), []
+    strategy, log = "ddp" if ranks > 1 else "auto", []
+    fabric = lightning.Fabric(accelerator=QUIET["accelerator"], devices=ranks, strategy=strategy)
     fabric.launch()
     model, optimizer = fabric.setup(model := Model(kind), torch.optim.SGD(model.parameters(), 0.5, momentum=0.9))
     state = {"model": model, "optimizer": optimizer, "epoch": 0, "step": 0}

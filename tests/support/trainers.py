@@ -284,7 +284,7 @@ def outcome(trainer, resume=None):
     logged = {name: [entry.get(name, 0) for entry in steps] for name in names}
     metrics, predicted = trainer.evaluate(), trainer.predict(trainer.eval_dataset)
     return logged | {
-        "weights": torch.cat([parameter.detach().flatten() for parameter in trainer.model.parameters()]).numpy(),
+        "weights": torch.cat([parameter.detach().flatten() for parameter in trainer.model.parameters()]).cpu().numpy(),
         "tokens": trainer.state.num_input_tokens_seen,
         "gathered": getattr(trainer, "gathered", []),
         "eval_loss": metrics["eval_loss"],
