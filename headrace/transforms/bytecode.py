@@ -6,6 +6,7 @@ Source text would not do: an interpreter keeps none, and a file may have been ed
 import dis
 import inspect
 import re
+import sys
 from bisect import bisect_left
 from collections import Counter
 from functools import lru_cache
@@ -55,20 +56,38 @@ def instructions(code: CodeType) -> list[Instruction]:
     bytecode: Any = dis.Bytecode(code)
     kept = [own for own in bytecode if own.opname not in _IGNORED]
     offsets, listed = [own.offset for own in kept], []
-    for own in kept:
-        start, argument = (own.positions.lineno or 0, own.positions.col_offset or 0), own.argval
+    for number, own in enumerate(kept):
+        start, argument = _start(own), own.argval
         if own.opcode in dis.hasconst:
             argument = code.co_consts[own.arg]
         elif own.opcode in dis.hasjrel:
             argument = bisect_left(offsets, argument)
         if names := re.findall("(?:LOAD|STORE)_FAST", own.opname):  # Python 3.13 joins two of these into one
             variables = argument if isinstance(argument, tuple) else [argument]
-            listed += [Instruction(*pair, start) for pair in zip(names, variables, strict=False)]
+            later = (start[0], sys.maxsize) if names == ["STORE_FAST", "LOAD_FAST"] else start  # after a semicolon
+            starts = start, (names[1:] == ["LOAD_FAST"] and _start_of_path(kept[number + 1 :])) or later
+            listed += [Instruction(*each) for each in zip(names, variables, starts, strict=False)]
         else:
             name = _SYNONYMS.get(own.opname) or _SYNONYMS.get(own.opname + own.argrepr, own.opname)
             listed.append(Instruction(name, argument, start))
     ranges = [[bisect_left(offsets, offset) for offset in entry[:3]] for entry in bytecode.exception_entries]
     return [*listed, Instruction("TRY", ranges)]
+
+
+def _start(instruction: Any) -> tuple[int, int]:
+    return instruction.positions.lineno or 0, instruction.positions.col_offset or 0
+
+
+def _start_of_path(following: list[Any]) -> tuple[int, int] | None:
+    """The second of two joined loads has no position. If an attribute or item of it is used, that starts there too."""
+    above = 0  # values on the stack
+    for own in following:
+        name = _SYNONYMS.get(own.opname + own.argrepr, own.opname)
+        if (above, name) in ((0, "LOAD_ATTR"), (0, "STORE_ATTR"), (1, "BINARY_SUBSCR"), (1, "STORE_SUBSCR")):
+            return _start(own)
+        if (above := above + dis.stack_effect(own.opcode, own.arg, jump=False)) <= 0:
+            break
+    return None
 
 
 @lru_cache(maxsize=1024)

@@ -85,6 +85,7 @@ DEPEND_ON_THE_VALUE = [
     # What it writes, but computes from the old value or writes only in part.
     callable_class("self.table = torch.ones(VALUE)", "self.table = self.table.to(x.device)"),
     callable_class("self.table = np.ones(VALUE)", "moved = torch.as_tensor(self.table); self.table = moved"),
+    callable_class("self.table = np.ones(VALUE)", "\n  moved = torch.as_tensor(self.table)\n  self.table = moved"),
     callable_class("self.a, self.b = 0, VALUE", "self.a, self.b = float(self.a), float(self.b)"),
     callable_class("self.table = [0, VALUE]", "table = self.table; table[0] = 0; return table[x]"),
     callable_class("self.options = {'by': VALUE}", "self.options.update(h=x); return dict(**self.options)"),
