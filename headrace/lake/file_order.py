@@ -1,5 +1,6 @@
 """Orders a table's files as a person would read them, for a pipeline that does not shuffle."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,6 +16,11 @@ def sort_keys(paths: Sequence[str]) -> list[str]:
     return _with_padded_numbers(_with_ranked_partitions(paths))
 
 
+def _as_number(text: str) -> float:
+    """NaN comes last. Compared as it is, it would leave the order to the sorting algorithm."""
+    return math.inf if math.isnan(number := float(text)) else number
+
+
 def _with_ranked_partitions(paths: Sequence[str]) -> list[str]:
     """Replace the values of each numeric partition key by their ranks, since they may be negative or fractions."""
     values = defaultdict(set)
@@ -23,7 +29,7 @@ def _with_ranked_partitions(paths: Sequence[str]) -> list[str]:
     ranked: dict[str, str] = {}
     for key, own in values.items():
         with suppress(ValueError):
-            ascending = sorted(sorted(own), key=float)
+            ascending = sorted(sorted(own), key=_as_number)
             ranked |= {f"{key}={value}/": f"{key}={rank}/" for rank, value in enumerate(ascending)}
     return [_PARTITION.sub(lambda match: ranked.get(match[0], match[0]), path) for path in paths]
 
