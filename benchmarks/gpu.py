@@ -16,7 +16,8 @@ from benchmarks.loaders import tuned
 from benchmarks.tables import prepare
 from benchmarks.workloads import CORES, WORKLOADS, default_case
 from headrace.config.compose import load_settings
-from headrace.loader.device import as_tensors, converted
+from headrace.loader.ahead import converted
+from headrace.loader.device import as_tensors
 from headrace.pipeline.pipeline import build_pipeline
 from train.events import Progress
 from train.rank.learner import build_learner

@@ -1,8 +1,10 @@
 """Runs blocking calls, such as waits on Ray, on threads that the caller and Ctrl-C need not wait for."""
 
+import atexit
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import (
     FIRST_COMPLETED,
@@ -19,6 +21,7 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 _CLEAN_UP_SECONDS = 5.0
+_AWAITED = "headrace-awaited"  # the name of a thread
 
 _pool_closed: ContextVar[Future[None] | None] = ContextVar("pool_closed", default=None)  # of this thread's `Pool`
 
@@ -33,6 +36,28 @@ os.register_at_fork(after_in_child=_leave_pool)
 
 def in_background(function: Callable[..., Any], *args: Any) -> Future[Any]:
     """Starts `function(*args)` on a daemon thread. An executor would not do, since its threads are joined at exit."""
+    future, thread = _on_daemon(function, *args)
+    thread.start()
+    return future
+
+
+def awaited_at_exit(function: Callable[..., Any], *args: Any) -> Future[Any]:
+    """As `in_background`, but Python's exit waits a few seconds for it. A daemon inside Torch would abort that."""
+    future, thread = _on_daemon(function, *args)
+    thread.name = _AWAITED
+    thread.start()
+    return future
+
+
+@atexit.register
+def _await_threads() -> None:
+    deadline = time.monotonic() + _CLEAN_UP_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == _AWAITED and thread.is_alive():
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def _on_daemon(function: Callable[..., Any], *args: Any) -> tuple[Future[Any], threading.Thread]:
     future: Future[Any] = Future()
 
     def run() -> None:
@@ -41,8 +66,7 @@ def in_background(function: Callable[..., Any], *args: Any) -> Future[Any]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    return future, threading.Thread(target=run, daemon=True)
 
 
 class Pool(ThreadPoolExecutor):

@@ -45,14 +45,19 @@ def updated(mapping: Mapping[Any, Any], values: Mapping[Any, Any]) -> Any:
     return new
 
 
-def each_leaf(change: Callable[[Any], Any], value: Any) -> Any:
-    """A copy of nested mappings, lists and tuples, in which every other value has passed through `change`."""
+def each_leaf(change: Callable[[Any], Any], value: Any, whole: type | tuple[type, ...] = ()) -> Any:
+    """A copy of nested mappings, lists and tuples, in which every other value has passed through `change`.
+
+    An instance of `whole` is not taken apart.
+    """
+    if isinstance(value, whole):
+        return change(value)
     if isinstance(value, Mapping):
-        return updated(value, {name: each_leaf(change, own) for name, own in value.items()})
+        return updated(value, {name: each_leaf(change, own, whole) for name, own in value.items()})
     if type(value) in (list, tuple):
-        return type(value)(each_leaf(change, item) for item in value)
+        return type(value)(each_leaf(change, item, whole) for item in value)
     if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(each_leaf(change, item) for item in value)
+        return value._make(each_leaf(change, item, whole) for item in value)
     return change(value)
 
 

@@ -1,14 +1,12 @@
-"""Copies batches to the device, and can fetch the next one while the model works on the current one."""
+"""Turns a batch into tensors on a device."""
 
-from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
-from headrace import forks
-from headrace.background import in_background
 from headrace.batching.values import each_leaf, updated
 from headrace.images.device_decode import SOURCE, VIEW, kept_size
 from headrace.loader.images import decode_on_device
@@ -55,9 +53,12 @@ def _to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
 def _on_device(value: Any, device: torch.device, *, converts_arrays: bool) -> Any:
     if isinstance(value, np.ndarray):
         return _to_tensor(value, device) if converts_arrays and value.dtype.kind in "buifc" else value
-    if torch.is_tensor(value) and device.type != "cpu":
-        return (value.pin_memory() if device.type == "cuda" and value.is_cpu else value).to(device, non_blocking=True)
-    return value
+    if not (torch.is_tensor(value) or isinstance(value, PackedSequence)) or device.type == "cpu":
+        return value
+    if torch.is_tensor(value) and value.is_cpu and device.type == "cuda":
+        is_expanded = value.layout == torch.strided and not value.is_nested and 0 in value.stride()
+        value = (value.contiguous() if is_expanded else value).pin_memory()
+    return value.to(device, non_blocking=True)
 
 
 def as_tensors(
@@ -74,7 +75,8 @@ def as_tensors(
         if isinstance(value, np.ndarray):
             tensors[name] = _on_device(value, device, converts_arrays=converts_arrays)
         elif converts_arrays or device.type != "cpu":
-            tensors[name] = each_leaf(partial(_on_device, device=device, converts_arrays=converts_arrays), value)
+            move = partial(_on_device, device=device, converts_arrays=converts_arrays)
+            tensors[name] = each_leaf(move, value, whole=PackedSequence)  # whose `batch_sizes` must stay on the CPU
     if SOURCE in batch and image_size:
         del tensors[SOURCE], tensors[VIEW]
         size = kept_size(batch[VIEW]) if "bucket" in batch else None
@@ -85,38 +87,3 @@ def as_tensors(
 def to_device(batch: Batch, device: torch.device, image_size: int | list[int] | None = None) -> Tensors:
     """As `as_tensors`, for Headrace's own training loop, whose models get no blank rows."""
     return as_tensors(without_blank_rows(batch), device, image_size)
-
-
-def converted(
-    batches: Iterable[Batch], convert: Callable[[Batch], Tensors], device: torch.device, *, ahead: bool
-) -> Iterator[Tensors]:
-    """Yields what `convert` makes of each batch.
-
-    With `ahead`, a thread fetches, pins and copies the next batch on a side stream, while the caller uses the current
-    one. That pays only on a GPU.
-    """
-    if not ahead:
-        yield from map(convert, batches)
-        return
-    source, device_module = iter(batches), torch.get_device_module(device)
-    side_stream = device_module.Stream(device) if device.type == "cuda" else device_module.Stream()
-
-    def fetch() -> Tensors | None:
-        if device.type == "cuda" and device.index is not None:
-            torch.cuda.set_device(device)  # a new thread would pin memory through a context on GPU 0
-        batch = next(source, None)
-        with forks.working(), device_module.stream(side_stream):
-            return None if batch is None else convert(batch)
-
-    upcoming = in_background(fetch)
-    while (tensors := upcoming.result()) is not None:
-        main_stream = device_module.current_stream(device)
-        main_stream.wait_stream(side_stream)
-        each_leaf(partial(_record, main_stream), tensors)
-        upcoming = in_background(fetch)
-        yield tensors
-
-
-def _record(stream: Any, value: Any) -> None:
-    if torch.is_tensor(value) and value.is_cuda:
-        value.record_stream(stream)  # or the side stream might reuse its memory while the model reads it

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from headrace.errors import HeadraceError, first_line
+from headrace.images.resize import ANTIALIASED, ANTIALIASED_CUBIC
 from headrace.kernel import library, pixels
 from headrace.loader.gpus import is_out_of_memory
 from headrace.samples import buffers
@@ -96,10 +97,14 @@ def decode_on_device(
     for place, image in zip(encoded, decoded, strict=True):
         y, x, crop_height, crop_width, resized_height, resized_width, top, left = views[place, :8].tolist()
         crop = image[None, :, y : y + crop_height, x : x + crop_width].float()
-        antialias = crop_height >= 2 * resized_height and crop_width >= 2 * resized_width
-        resized = functional.interpolate(crop, (resized_height, resized_width), mode="bilinear", antialias=antialias)
+        asked = views[place, 12:].sum()  # which is 0 if there is no such column
+        antialias = asked >= ANTIALIASED or (crop_height >= 2 * resized_height and crop_width >= 2 * resized_width)
+        mode = "bicubic" if asked == ANTIALIASED_CUBIC else "bilinear"
+        resized = functional.interpolate(crop, (resized_height, resized_width), mode=mode, antialias=bool(antialias))
+        if mode == "bicubic":
+            resized.clamp_(0, 255)
         out[place] = resized[0, :, top : top + height, left : left + width].permute(1, 2, 0).round()
-    for place, (source, flips) in enumerate(zip(sources, views[:, 10:], strict=True)):
+    for place, (source, flips) in enumerate(zip(sources, views[:, 10:12], strict=True)):
         if isinstance(source, np.ndarray):  # the device cannot decode this image, so it came as pixels
             out[place] = torch.tensor(source, device=device)
         if flips.any():

@@ -13,7 +13,8 @@ import torch
 from headrace.batching.sample_map import are_pixels
 from headrace.batching.stage_times import STARVED_SHARE, data_verdict
 from headrace.errors import HeadraceError
-from headrace.loader.device import Tensors, as_tensors, converted
+from headrace.loader.ahead import converted
+from headrace.loader.device import Tensors, as_tensors
 from headrace.loader.images import Normalizer
 from headrace.loader.normalizing import Floats, with_floats
 from headrace.loader.packed import missing_boundaries

@@ -13,10 +13,12 @@ import pytest
 import torch
 from accelerate import Accelerator
 from PIL import ExifTags, Image
+from torch.nn.utils.rnn import pack_sequence
 
 import headrace
 from headrace.batching.values import each_leaf
 from tests.support import frameworks, trainers
+from tests.support.jpegs import without_segments
 from tests.support.media import moving, sound, video, wave
 from tests.support.scenes import patches, plain, scene
 from tests.support.tables import encode, pixels, write
@@ -94,18 +96,47 @@ def test_a_state_does_not_count_the_batch_that_is_copied_ahead(table):
 
 
 def test_loops_that_are_left_early_leave_no_memory_or_threads_behind(table):
-    loader = headrace.load(f"data.path={table}", "image_size=64", "loader.batch_size=8").loader("cuda", workers=2)
+    loader = headrace.load(f"data.path={table}", "image_size=224", "loader.batch_size=8").loader("cuda", workers=2)
 
     def held_after(loops):
         for _ in range(loops):
             next(iter(loader))
         time.sleep(1)
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_allocated(), threading.active_count()
+        return torch.cuda.memory_reserved(), threading.active_count()
 
-    before, after = held_after(2), held_after(20)
-    assert after[0] <= before[0] and after[1] <= before[1]
+    torch.cuda.empty_cache()
+    before, after = held_after(3), held_after(20)
+    assert after[0] <= before[0] + 2**26 and after[1] <= before[1]
+
+
+def test_a_loop_that_never_waits_for_its_gpu_does_not_fill_it_with_batches(table):
+    loader = headrace.load(f"data.path={table}", "image_size=512", "loader.batch_size=4").loader("cuda", workers=2)
+    busy = torch.ones(12_000, 12_000, device="cuda")
+    out = busy @ busy
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for batch in loader:
+        torch.mm(busy, busy, out=out)
+        size = batch["image"].nbytes
+    assert torch.cuda.memory_reserved() - before < 15 * size  # of the epoch's 30
+
+
+def unusual(samples):
+    eye = torch.eye(len(samples))
+    packed = pack_sequence([torch.ones(1 + n, 2) for n in range(len(samples))], enforce_sorted=False)
+    sparse = [eye.to_sparse(), eye.to_sparse_csr(), eye.to_sparse_csc()]
+    return {"sparse": sparse, "packed": packed, "expanded": eye[0].bfloat16().expand(2, -1)}
+
+
+def test_sparse_packed_and_expanded_tensors_reach_the_gpu():
+    pipe = headrace.load(
+        f"data.path={write(Path('t.parquet'), {'id': range(4)})}", "loader.batch_size=4", collate=unusual
+    )
+    (batch,) = pipe.loader("cuda", workers=1)
+    assert all(own.is_cuda and torch.equal(own.to_dense().cpu(), torch.eye(4)) for own in batch["sparse"])
+    assert torch.nn.LSTM(2, 3).cuda()(batch["packed"])[0].data.shape == (10, 3)
+    assert batch["expanded"].tolist() == [[1, 0, 0, 0]] * 2
 
 
 @pytest.mark.parametrize("decode", ["actors", "device"])
@@ -147,6 +178,10 @@ SAVED_AS = {
     "progressive": lambda image: encode(image, progressive=True),
     "grey": lambda image: encode(image.convert("L")),
     "grey and progressive": lambda image: encode(image.convert("L"), progressive=True),
+    "grey and subsampled": lambda image: encode(image.convert("L"), subsampling=2),
+    "16-bit tables": lambda image: encode(image, qtables=[[300] * 64] * 2),
+    "no Huffman tables": lambda image: without_segments(encode(image), 0xC4),
+    "no quantisation tables": lambda image: without_segments(encode(image), 0xDB),
     "CMYK": lambda image: encode(image.convert("CMYK")),
     "RGB": lambda image: encode(image, keep_rgb=True),
     "restart markers": lambda image: encode(image, restart_marker_blocks=3),

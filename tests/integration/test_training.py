@@ -1,5 +1,7 @@
 """The trainer's options. Each must survive a resume."""
 
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -9,7 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from headrace.config.compose import load_settings
 from headrace.errors import HeadraceError
-from headrace.loader.device import converted, to_device
+from headrace.loader.ahead import converted
+from headrace.loader.device import to_device
 from tests.support.runs import launch_here, same_weights, train_here, weights
 from tests.support.tables import difference, encode, joined, photos, pixels, write
 from tests.support.texts import sentences
@@ -238,18 +241,21 @@ def test_the_next_batch_is_fetched_ahead_and_errors_wait_their_turn(device):
         next(stream)
 
 
+def test_a_script_that_ends_while_a_batch_is_being_copied_waits_for_that():
+    """A daemon thread that returns from Torch during Python's exit aborts the process."""
+    script = "import time; from headrace.background import awaited_at_exit as run; run(lambda: print(time.sleep(0.3)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "None\n"
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("augment", ["imagenet", "none"])
 def test_decoding_on_the_device_gives_nearly_the_actors_pixels(tmp_path, device, augment):
     images = [encode(pixels(n, 50 + 20 * n, 90), "PNG" if n == 3 else "JPEG") for n in range(6)]
-    images[4] = encode(pixels(4, 130, 90), keep_rgb=True)
     path = write(tmp_path / "t.parquet", {"image": [*images, images[0][:700]], "label": [0] * 7})
     typed = [f"augment={augment}", "image_size=40", "loader.drop_last=false", "data.max_bad_rows=1"]
     expected, pipe = photos(path, *typed).batch(0), photos(path, *typed, "loader.decode=device")
     batch = to_device(joined(pipe.batch(0, rank, 2) for rank in range(2)), torch.device(device), 40)
     assert batch["row_id"].tolist() == expected["row_id"].tolist()
-    sources = dict(zip(*map(pipe.batch(0).get, ("row_id", "image_source")), strict=True))
-    assert [type(sources[row]) for row in (2, 3, 4)] == [bytes, np.ndarray, np.ndarray]  # nvJPEG misreads the last
     assert max(map(difference, batch["image"].cpu().numpy()[:7], expected["image"])) < 4
     with pytest.raises(HeadraceError, match=r"loader\.decode=device takes crops"):
         photos(path, "augment=cifar", "loader.decode=device")

@@ -127,3 +127,12 @@ KINDS = {
     "a PNG": (encode(pixels(0), "PNG"), False),
     "empty": (b"", False),
 }
+
+
+def without_segments(jpeg, marker):
+    """Leaves out all of one kind before the first scan."""
+    kept, offset = jpeg[:2], 2
+    while jpeg[offset + 1] != 0xDA:
+        end = offset + 2 + int.from_bytes(jpeg[offset + 2 : offset + 4])
+        kept, offset = kept + (b"" if jpeg[offset + 1] == marker else jpeg[offset:end]), end
+    return kept + jpeg[offset:]

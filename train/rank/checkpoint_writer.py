@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from headrace import forks
-from headrace.background import in_background
+from headrace.background import awaited_at_exit
 from headrace.batching.values import each_leaf
 from headrace.local import machine
 
@@ -39,7 +39,7 @@ class CheckpointWriter:
         copies = {key: own.detach().to("cpu", non_blocking=True, copy=True) for key, own in tensors.items()}
         copied = torch.get_device_module(self._device).Event()
         copied.record()
-        self._writing = in_background(self._write_when, copied, copy.deepcopy(state, copies))
+        self._writing = awaited_at_exit(self._write_when, copied, copy.deepcopy(state, copies))
 
     def _write_when(self, copied: Any, state: dict[str, Any]) -> None:
         with forks.working():

@@ -8,7 +8,8 @@ from itertools import islice
 
 import torch
 
-from headrace.loader.device import Tensors, converted, to_device
+from headrace.loader.ahead import converted
+from headrace.loader.device import Tensors, to_device
 from headrace.order.tickets import TRAINING
 from headrace.samples.base import Batch
 from train.events import OnEvent, Progress, Stopped, StopRequested
