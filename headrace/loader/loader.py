@@ -283,6 +283,8 @@ class Loader(DataLoaderStandIn):
         return found if self._rank is None else launcher.World(self._rank, found.size)
 
     def _running_from(self, step: int) -> Running:
+        if self._running and self._running.goes_on_with(self.pipe, step):
+            return self._running
         if self.pipe.at_step(step) is not self.pipe:
             self._move_to(step)
         if not (self._running and self._running.is_ours() and self._running.step == step):

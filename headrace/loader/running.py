@@ -30,6 +30,7 @@ class Running:
 
     def __init__(self, stream: RankStream, step: int, pipe: Any, device: torch.device, *, normalize: bool) -> None:
         self.stream, self.step, self._settings, self._pid = stream, step, pipe.settings, os.getpid()
+        self._pipe, self._end_of_phase = pipe, pipe.end_of_phase
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         split, image_size = pipe.split, pipe.split.samples.facts().get("image_size")
@@ -57,6 +58,10 @@ class Running:
     def is_ours(self) -> bool:
         """False in a forked child, which has none of its threads or workers, and once Python's exit has ended those."""
         return self._pid == self._current_pid() and not self._is_finalizing()
+
+    def goes_on_with(self, pipe: Any, step: int) -> bool:
+        """Whether its next batch is surely this one. It is asked at every step, so it looks up no phase."""
+        return pipe is self._pipe and self.step == step < self._end_of_phase and self.is_ours()
 
     def take(self) -> Tensors:
         began = time.perf_counter()
