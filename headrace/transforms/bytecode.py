@@ -19,6 +19,7 @@ MUTATORS = ("__setitem__", "add", "append", "appendleft", "clear", "extend", "po
 
 # These depend on the layout of the source, or on where a module was imported.
 _IGNORED = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
+_OF_LOCALS = re.compile("(?:LOAD|STORE)_FAST")
 _SYNONYMS = {
     "LOAD_METHOD": "LOAD_ATTR",
     "LOAD_NAME": "LOAD_GLOBAL",
@@ -62,11 +63,8 @@ def instructions(code: CodeType) -> list[Instruction]:
             argument = code.co_consts[own.arg]
         elif own.opcode in dis.hasjrel:
             argument = bisect_left(offsets, argument)
-        if names := re.findall("(?:LOAD|STORE)_FAST", own.opname):  # Python 3.13 joins two of these into one
-            variables = argument if isinstance(argument, tuple) else [argument]
-            later = (start[0], sys.maxsize) if names == ["STORE_FAST", "LOAD_FAST"] else start  # after a semicolon
-            starts = start, (names[1:] == ["LOAD_FAST"] and _start_of_path(kept[number + 1 :])) or later
-            listed += [Instruction(*each) for each in zip(names, variables, starts, strict=False)]
+        if _OF_LOCALS.search(own.opname):
+            listed += _split(own, kept[number + 1 :])
         else:
             name = _SYNONYMS.get(own.opname) or _SYNONYMS.get(own.opname + own.argrepr, own.opname)
             listed.append(Instruction(name, argument, start))
@@ -76,6 +74,17 @@ def instructions(code: CodeType) -> list[Instruction]:
 
 def _start(instruction: Any) -> tuple[int, int]:
     return instruction.positions.lineno or 0, instruction.positions.col_offset or 0
+
+
+def _split(instruction: Any, following: list[Any]) -> list[Instruction]:
+    """The plain loads and stores of local variables that an instruction stands for. Python 3.13 joins two into one."""
+    names, start = _OF_LOCALS.findall(instruction.opname), _start(instruction)
+    if len(names) == 1:
+        return [Instruction(names[0], instruction.argval, start)]
+    second_start = (start[0], sys.maxsize) if names == ["STORE_FAST", "LOAD_FAST"] else start  # after a semicolon
+    if names[1] == "LOAD_FAST":
+        second_start = _start_of_path(following) or second_start
+    return list(map(Instruction, names, instruction.argval, (start, second_start)))
 
 
 def _start_of_path(following: list[Any]) -> tuple[int, int] | None:
