@@ -22,6 +22,15 @@ class CheckpointWriter:
         self._write, self._device = write, device
         self._writing: Future[None] | None = None
 
+    def write(self, state: dict[str, Any]) -> None:
+        """Has written the state when it returns."""
+        self.wait()
+        if self._device.type == "cpu":
+            self._write(state)
+        else:
+            self.start(state)
+            self.wait()
+
     def start(self, state: dict[str, Any]) -> None:
         """Writes the state as it is now. Training may change its tensors as soon as this returns.
 

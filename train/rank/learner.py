@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -61,8 +61,9 @@ def _with_contiguous_inputs(model: torch.nn.Module, inputs: tuple[Any, ...]) -> 
     return tuple(value.contiguous() if torch.is_tensor(value) else value for value in inputs)
 
 
-def weights_on_cpu(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+def weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """In Torch's default memory order, on the model's device."""
+    return {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
 
 
 class Learner:
@@ -109,8 +110,8 @@ class Learner:
                     model.to(memory_format=torch.contiguous_format)
                     model.register_forward_pre_hook(_with_contiguous_inputs)
 
-    def state(self, weights_of: Callable[[torch.nn.Module], Any] = weights_on_cpu) -> dict[str, Any]:
-        """Returns the content of a checkpoint, which `restore` takes back."""
+    def state(self) -> dict[str, Any]:
+        """Returns the content of a checkpoint, which `restore` takes back. The next step changes its tensors."""
         return {
             "step": self.step,
             "model": weights_of(self.model),

@@ -22,7 +22,7 @@ from headrace.urls import scheme
 from train.events import Progress, Validated
 from train.rank.checkpoint_writer import CheckpointWriter
 from train.rank.job import Job
-from train.rank.learner import Learner, weights_on_cpu
+from train.rank.learner import Learner, weights_of
 from train.rank.losses import StepLoss
 from train.state.checkpoints import Checkpoints, save_tensors
 from train.state.metrics_file import NAME, MetricsFile, speeds
@@ -32,10 +32,6 @@ log = logging.getLogger("headrace")
 
 _SHOWN_SAMPLES = 16
 _HISTOGRAM_VALUES = 100_000  # a larger parameter is subsampled
-
-
-def _weights_on_device(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
 
 
 class Recorder:
@@ -48,7 +44,7 @@ class Recorder:
         config, run = job.settings.logging, job.run
         self._run, self._learner, self._sizes = run, learner, job.sizes
         write = partial(Checkpoints(run.storage, run.url).save, keep=job.settings.train.keep_checkpoints)
-        self._write_checkpoint, self._checkpoint_writer = write, CheckpointWriter(write, learner.device)
+        self._checkpoint_writer = CheckpointWriter(write, learner.device)
         self._is_remote = scheme(run.url) != "file"
         self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if self._is_remote else run.url)
         self._needs_graph = learner.step == 0
@@ -96,13 +92,13 @@ class Recorder:
         self._checkpoint_writer.wait()
         if is_best:
             best = {
-                "model": weights_on_cpu(learner.final_model),
+                "model": {name: tensor.cpu() for name, tensor in weights_of(learner.final_model).items()},
                 "step": learner.step,
                 **learner.objective.description(),
             }
             save_tensors(run.storage, f"{run.url}/best.pt", best)
         self._flush()  # first, so that a kill cannot leave a checkpoint whose steps have no lines
-        self._write_checkpoint(learner.state())
+        self._checkpoint_writer.write(learner.state())
         if validated:
             scalars = {f"validation/{name}": value for name, value in validated.metrics.items()}
             self._metrics_file.add(validated.step, scalars)
@@ -115,7 +111,7 @@ class Recorder:
             self.save()
         else:
             self._flush()
-            self._checkpoint_writer.start(self._learner.state(_weights_on_device))
+            self._checkpoint_writer.start(self._learner.state())
 
     def _plot(self, step: int, scalars: dict[str, float]) -> None:
         if self._writer:
