@@ -1,5 +1,6 @@
 """Turns a batch into tensors on a device."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,6 @@ Tensors = dict[str, Any]  # a batch on the device; columns that are not numbers 
 _ALIGNMENT = 64  # bytes, as in Torch's own allocator
 _CPU = torch.device("cpu")  # far quicker to compare with than a device's `type`
 _NUMBERS = "buifc"  # NumPy's kinds of them
-_ADDED = ("row_id", "valid", "source", "bucket")
 
 
 def without_blank_rows(batch: Batch) -> Batch:
@@ -64,16 +64,20 @@ def _on_device(value: Any, device: torch.device, *, converts_arrays: bool) -> An
 
 
 def as_tensors(
-    batch: Batch, device: torch.device, image_size: int | list[int] | None = None, *, keeps_values: bool = False
+    batch: Batch,
+    device: torch.device,
+    image_size: int | list[int] | None = None,
+    *,
+    only: Collection[str] | None = None,
 ) -> Tensors:
     """Turns a batch's numeric arrays into tensors, and moves all tensors to the device, however deeply they are nested.
 
-    With `keeps_values`, only the arrays that Headrace has added become tensors. With `loader.decode=device` the images
-    arrive encoded, and are decoded here into an `image` of `image_size`.
+    With `only`, just the arrays of those names become tensors. With `loader.decode=device` the images arrive encoded,
+    and are decoded here into an `image` of `image_size`.
     """
     tensors = updated(batch, {})
     for name, value in batch.items():
-        converts_arrays = not keeps_values or name in _ADDED
+        converts_arrays = only is None or name in only
         if isinstance(value, np.ndarray):
             if converts_arrays and value.dtype.kind in _NUMBERS:  # as `_on_device` would, with one call fewer
                 tensors[name] = _to_tensor(value, device)

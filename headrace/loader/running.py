@@ -36,9 +36,10 @@ class Running:
         split, image_size = pipe.split, pipe.split.samples.facts().get("image_size")
         wanted = split.samples.normalizations() if normalize and not split.keeps_values else {}
         normalizers = {name: Normalizer(own.mean, own.std) for name, own in wanted.items()}
+        only = split.sample_map.added if split.keeps_values else None
 
         def convert(batch: Batch, floats: Floats | None = None) -> Tensors:
-            tensors = as_tensors(batch, device, image_size, keeps_values=split.keeps_values)
+            tensors = as_tensors(batch, device, image_size, only=only)
             for name, normalizer in normalizers.items():
                 if floats and name in floats:
                     tensors[name] = torch.from_numpy(floats[name])

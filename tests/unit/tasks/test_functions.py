@@ -157,6 +157,12 @@ def test_a_collates_values_arrive_as_it_made_them(table):
         assert_alike([ours["tensor"], ours["labels"]], [theirs["tensor"], theirs["labels"]])
 
 
+def test_a_collates_own_source_and_bucket_stay_arrays(table):
+    pipe = in_order(table, "data.keep=[id]", collate=lambda samples: {"source": np.ones(2), "bucket": np.ones(2)})
+    kinds = {name: type(value) for name, value in next(iter(pipe.loader(workers=1))).items()}
+    assert kinds == {"source": np.ndarray, "bucket": np.ndarray, "row_id": torch.Tensor, "valid": torch.Tensor}
+
+
 def noisy(sample, rng):
     return {
         "id": sample["id"],
