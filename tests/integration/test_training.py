@@ -243,8 +243,18 @@ def test_the_next_batch_is_fetched_ahead_and_errors_wait_their_turn(device):
 
 def test_a_script_that_ends_while_a_batch_is_being_copied_waits_for_that():
     """A daemon thread that returns from Torch during Python's exit aborts the process."""
-    script = "import time; from headrace.background import awaited_at_exit as run; run(lambda: print(time.sleep(0.3)))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "None\n"
+    script = """
+import time, torch
+from headrace.loader.ahead import converted
+
+def convert(number):
+    time.sleep(number)
+    print(number)
+    return {}
+
+next(converted([0, 1], convert, torch.device("cpu"), ahead=True))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["0", "1"]
 
 
 @pytest.mark.parametrize("device", DEVICES)
