@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.config.pipeline_settings import Data, PipelineSettings
 from headrace.config.section import Target
-from headrace.config.targets import instantiate
+from headrace.config.targets import instantiate, resolve
 from headrace.errors import HeadraceError
 from headrace.fields import values
 from headrace.fields.base import Field
@@ -65,6 +65,10 @@ def check(task: type[Samples], settings: PipelineSettings) -> None:
                 "batch_mix mixes an `image` and its `label` or `mask`, and nothing else, but with `fields` a sample "
                 f"has {', '.join(task.padding)}. Name the fields so, with column=, or leave batch_mix out."
             )
+
+
+def task_class(settings: PipelineSettings) -> type[Samples]:
+    return with_fields(resolve(settings.task.samples, "task.samples"), built(settings.fields))
 
 
 def with_fields(task: type[Samples], added: Mapping[str, Field]) -> type[Samples]:

@@ -82,9 +82,9 @@ class Batcher:
             raise HeadraceError(f"There is no rank {rank} of {world_size}; ranks count from 0.")
 
     def check_step(self, step: int, rank: int, world_size: int) -> None:
-        self.rank_batch_size(world_size)
-        if step < 0 or not 0 <= rank < world_size:
-            raise HeadraceError(f"There is no step {step} for rank {rank} of {world_size}; both count from 0.")
+        self.check_rank(rank, world_size)
+        if step < 0:
+            raise HeadraceError(f"There is no step {step}; steps count from 0.")
 
     def positions(self, *, step: int, steps: int, rank: int, world_size: int) -> tuple[int, np.ndarray]:
         """The epoch, and a rank's positions in it, for `steps` steps from `step` on.

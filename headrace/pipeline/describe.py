@@ -11,6 +11,7 @@ from headrace.config.pipeline_settings import PipelineSettings, Snapshot
 from headrace.config.shipped import defaults
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError, human_bytes, printable
+from headrace.fields.added import task_class
 from headrace.lake.column_mapping import DROPPED
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table
@@ -39,7 +40,6 @@ from headrace.samples import classes as class_lists
 from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, check_splits, kept_apart, tables_of
 from headrace.tables.prepared import stored_selections
-from headrace.tables.task_columns import task_class
 from headrace.urls import redact_url
 
 _LISTED_PARTITION_VALUES = 12

@@ -11,8 +11,9 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.section import Section
 from headrace.config.shipped import defaults
 from headrace.errors import HeadraceError, suggest
+from headrace.fields.added import task_class
 from headrace.imports import application
-from headrace.tables.task_columns import columns_read, joins_documents, task_class
+from headrace.tables.task_columns import columns_read, joins_documents
 
 log = logging.getLogger("headrace")
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from headrace.config.pipeline_settings import PipelineSettings, SomeSettings
 from headrace.config.targets import instantiate
 from headrace.errors import HeadraceError
+from headrace.fields.added import task_class
 from headrace.kernel import library
 from headrace.lake.index import Index
 from headrace.lake.source import Source
@@ -27,7 +28,7 @@ from headrace.snapshot.parts import SOURCE_ROW
 from headrace.tables.bucket_keys import bucket_measure, has_buckets
 from headrace.tables.field_classes import with_field_classes
 from headrace.tables.indexed import Tables, each_source, source_of
-from headrace.tables.task_columns import stored_classes, task_class
+from headrace.tables.task_columns import stored_classes
 
 Read = dict[str, tuple[Tables, list[Samples]]]  # by key: a table's splits as they are read, with the task of each
 

@@ -7,9 +7,9 @@ from typing import Any
 from headrace.config.pipeline_settings import BatchMix, SomeSettings, SourceTable
 from headrace.config.plans import with_plans
 from headrace.config.targets import INSTANCE, held, instance, walk
+from headrace.fields.added import task_class
 from headrace.pipeline.resume import is_changeable
 from headrace.tables.indexed import Tables
-from headrace.tables.task_columns import task_class
 
 _OF_THE_ORDER = ("loader.batch_size", "loader.drop_last", "text.max_length", "buckets.batch_size")
 _DROPPED = {"0": 0}  # the weight that a recipe has for a source that the settings no longer name

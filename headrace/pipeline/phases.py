@@ -73,7 +73,7 @@ def with_future(timeline: Timeline, opened: Opened, settings: PipelineSettings, 
     """Adds any `new` phase, and then all that follow by themselves: at planned steps, and after an epoch's rest."""
     phases = [*timeline.phases, *([_measured(opened, settings, new)] if new else [])]
     # The sources' weights decide how many steps each bucket has, so with buckets a new weight begins a phase.
-    weights = {name: own.schedule for name, own in settings.data.sources.items() if has_buckets(settings)}
+    weights = {name: own.schedule for name, own in settings.data.sources.items()} if has_buckets(settings) else {}
     planned = sorted({step for plan in (*settings.plans.values(), *weights.values()) for step in plan}, reverse=True)
     while True:
         last = phases[-1]

@@ -10,7 +10,8 @@ from typing import Any
 from headrace.config.pipeline_settings import PLANNABLE, PipelineSettings, SourceTable
 from headrace.config.section import Section
 from headrace.config.targets import recipe_entries
-from headrace.tables.task_columns import columns_read, joins_documents, roles_found, selections, task_class
+from headrace.fields.added import task_class
+from headrace.tables.task_columns import columns_read, joins_documents, roles_found, selections
 from headrace.urls import redact_settings
 
 _OF_EACH_TABLE = {*SourceTable.model_fields, "val_fraction"}

@@ -17,6 +17,7 @@ from headrace.batching.engine import Engine
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.engine import local_engine, make_engine
 from headrace.errors import HeadraceError, first_line, suggest
+from headrace.fields.added import task_class
 from headrace.lake import marks
 from headrace.lake.index import Index
 from headrace.lake.indexing import IndexedTable, index_table, with_labels
@@ -30,7 +31,6 @@ from headrace.progress_bar import bar
 from headrace.samples import made_columns
 from headrace.samples.prepare import Prepare
 from headrace.tables.prepared import build_prepare, witnessed
-from headrace.tables.task_columns import task_class
 
 _VERSION = 1  # of what is cached; part of its key
 _SAMPLED_ROWS, _SAMPLED_BYTES, _FEWEST_GROUPS, _MOST_GROUPS = 1024, 2**29, 4, 32

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from headrace.config.pipeline_settings import PipelineSettings, Shuffle
 from headrace.errors import HeadraceError, human_bytes
 from headrace.fields import Numbers
+from headrace.fields.added import task_class
 from headrace.lake.indexing import IndexedTable
 from headrace.lake.storage import Storage
 from headrace.lake.value_counts import MOST_VALUES, count_values
@@ -16,7 +17,7 @@ from headrace.order import mixing, windows
 from headrace.order.arrangement import Arrangement
 from headrace.order.group_counts import NO_COUNTS, GroupCounts
 from headrace.pipeline.orders import estimated_arrangement
-from headrace.tables.task_columns import columns_read, task_class
+from headrace.tables.task_columns import columns_read
 
 log = logging.getLogger("headrace")
 

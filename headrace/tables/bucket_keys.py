@@ -3,22 +3,17 @@
 from collections.abc import Mapping
 
 from headrace.config.pipeline_settings import PipelineSettings
-from headrace.config.targets import resolve
 from headrace.errors import HeadraceError
-from headrace.fields import added
+from headrace.fields.added import task_class
 from headrace.fields.base import Field, Measure
 from headrace.lake.sql import Expression
-
-
-def _fields(settings: PipelineSettings) -> Mapping[str, Field]:
-    return added.with_fields(resolve(settings.task.samples, "task.samples"), added.built(settings.fields)).fields
 
 
 def bucket_measure(settings: PipelineSettings, fields: Mapping[str, Field] | None = None) -> Measure | None:
     """That of the first field which has one of that name. Only the measures of open `fields` can be taken."""
     if not (name := settings.buckets.by):
         return None
-    each = (field.measures() for field in (fields or _fields(settings)).values())
+    each = (field.measures() for field in (fields or task_class(settings).fields).values())
     return next((measures[name] for measures in each if name in measures), None)
 
 

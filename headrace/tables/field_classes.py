@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.errors import HeadraceError, reworded
 from headrace.fields import Field, FieldSamples
+from headrace.fields.added import task_class
 from headrace.fields.base import CLASSES
 from headrace.lake.footers import Footers
 from headrace.lake.index import Index
@@ -24,7 +25,6 @@ from headrace.lake.threads import in_parallel, joined_in_parallel
 from headrace.samples import classes as class_lists
 from headrace.samples.classes import LabelColumn
 from headrace.tables.indexed import Tables, each_source
-from headrace.tables.task_columns import task_class
 
 _VERSION = 1  # of what is cached; part of its key
 

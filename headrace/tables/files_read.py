@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from headrace.config.pipeline_settings import PipelineSettings
 from headrace.fields import ImageWithMask
+from headrace.fields.added import task_class
 from headrace.fields.files import FileField
 from headrace.lake.index import Index
 from headrace.lake.privacy import files_behind
 from headrace.lake.storage import Storage
 from headrace.tables.indexed import source_of
-from headrace.tables.task_columns import task_class
 
 
 def files_read(storage: Storage, settings: PipelineSettings, indexes: Sequence[Index]) -> Iterator[str]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from headrace.config.pipeline_settings import Data, PipelineSettings, SomeSettings
 from headrace.errors import HeadraceError
 from headrace.fields import added
+from headrace.fields.added import task_class
 from headrace.lake.changes import check_unchanged
 from headrace.lake.filters import Filter
 from headrace.lake.index import Index
@@ -24,7 +25,7 @@ from headrace.lake.threads import in_parallel
 from headrace.samples import classes as class_lists
 from headrace.tables.held_out import refuse_mixed_splits, without_validation_rows
 from headrace.tables.prepared import prepared_as_saved, stored_selections, witnessed
-from headrace.tables.task_columns import kept_fields, selections, task_class
+from headrace.tables.task_columns import kept_fields, selections
 from headrace.urls import scheme
 
 Splits = list[IndexedTable]  # of one table: training, then validation if there is any

@@ -9,6 +9,7 @@ from headrace.config.pipeline_settings import PipelineSettings
 from headrace.config.targets import build_transform
 from headrace.errors import HeadraceError
 from headrace.fields import Image, ImageWithMask
+from headrace.fields.added import task_class
 from headrace.lake.index import Index
 from headrace.lake.selection import Selection
 from headrace.lake.source import Source
@@ -19,7 +20,7 @@ from headrace.samples.opened_files import OpenedFiles
 from headrace.samples.prepare import Prepare
 from headrace.samples.rows import Rows
 from headrace.tables.bucket_keys import bucket_columns
-from headrace.tables.task_columns import columns_read, selections, task_class
+from headrace.tables.task_columns import columns_read, selections
 from headrace.transforms.fingerprint import fingerprint
 
 _WITNESS_ROWS = 32

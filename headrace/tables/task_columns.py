@@ -5,22 +5,17 @@ from dataclasses import replace
 import pyarrow as pa
 
 from headrace.config.pipeline_settings import PipelineSettings
-from headrace.config.targets import resolve
 from headrace.errors import HeadraceError
 from headrace.fields import added
+from headrace.fields.added import task_class
 from headrace.lake.filters import Filter
 from headrace.lake.index import Index
 from headrace.lake.labels import Label
 from headrace.lake.schema import EVERY_COLUMN, expand_patterns
 from headrace.lake.selection import Selection
 from headrace.samples import classes as class_lists
-from headrace.samples.base import Samples
 from headrace.samples.rows import BAD
 from headrace.tables.bucket_keys import bucket_columns, has_buckets
-
-
-def task_class(settings: PipelineSettings) -> type[Samples]:
-    return added.with_fields(resolve(settings.task.samples, "task.samples"), added.built(settings.fields))
 
 
 def joins_documents(settings: PipelineSettings) -> bool:

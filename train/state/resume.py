@@ -6,13 +6,13 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.config.training_settings import RunSettings, Train
+from headrace.fields.added import task_class
 from headrace.lake.index import Index
 from headrace.order.tickets import StepRange
 from headrace.pipeline import run_length
 from headrace.pipeline.pipeline import Pipeline
 from headrace.pipeline.timeline import Timeline
 from headrace.tables.indexed import index_splits, tables_of
-from headrace.tables.task_columns import task_class
 from train.state.run_dir import RunDir
 
 

@@ -20,6 +20,7 @@ from headrace.config.targets import arguments, resolve, walk
 from headrace.config.training_settings import Model, RunSettings
 from headrace.errors import HeadraceError
 from headrace.fields import Field, Image
+from headrace.fields.added import task_class
 from headrace.fields.tokens import Tokens
 from headrace.images.evaluation import stretch
 from headrace.images.fast_path import fast_ops
@@ -28,7 +29,6 @@ from headrace.lake.indexing import index_table
 from headrace.lake.schema import find_field
 from headrace.lake.selection import Selection
 from headrace.lake.storage import Storage
-from headrace.tables.task_columns import task_class
 from train.objectives.base import Objective
 from train.objectives.custom import Custom
 from train.rank.weights import trained_model

@@ -10,6 +10,7 @@ from headrace.config.command_settings import Predict, Settings
 from headrace.config.shipped import defaults
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError
+from headrace.fields.added import task_class
 from headrace.lake.changes import check_unchanged
 from headrace.lake.indexing import index_table
 from headrace.lake.privacy import keep_private
@@ -22,7 +23,7 @@ from headrace.pipeline.survey import surveyed
 from headrace.tables.files_read import files_read
 from headrace.tables.indexed import Tables
 from headrace.tables.prepared import as_stored, prepared_as_saved
-from headrace.tables.task_columns import columns_read, selections, task_class
+from headrace.tables.task_columns import columns_read, selections
 from train.events import OnEvent
 from train.objectives.base import Objective
 from train.rank.job import Job

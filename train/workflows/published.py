@@ -7,7 +7,7 @@ from typing import Any
 from headrace.config.extras import optional
 from headrace.config.training_settings import RunSettings
 from headrace.errors import HeadraceError, first_line
-from headrace.tables.task_columns import task_class
+from headrace.fields.added import task_class
 from headrace.text.vocabulary import load_tokenizer
 from train.models.text import SMALL_TRANSFORMER
 from train.state.tokenizers import check_published_tokenizer
