@@ -23,7 +23,7 @@ def batches(case, rank):
     groups = list(map(Source(pipe.split.index, pipe.storage).read, range(len(pipe.split.order.group_bytes))))
     if size := pipe.split.samples.hint_bytes:
         groups = [with_hints(table, pa.py_buffer(mmap.mmap(-1, size * len(table)))) for table in groups]  # shared
-    builder = BatchBuilder([pipe.split], lambda wanted, visit: [(groups[key[1]], rows) for key, rows in wanted.items()])
+    builder = BatchBuilder([pipe.split], lambda wanted, *_: [(groups[key[1]], rows) for key, rows in wanted.items()])
     steps = ticket_size.steps(pipe.split, pipe.settings.loader, world_size=1, actors=case.workers, room=2**60)
 
     def work(number):
