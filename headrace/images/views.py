@@ -12,6 +12,7 @@ from headrace.images.annotations import Annotations
 from headrace.images.cells import EmbeddedCells
 from headrace.images.codecs.decode import Box, Cell, StoredImage, cut, shrunk
 from headrace.images.codecs.depth import BitDepth
+from headrace.images.codecs.jpeg import decodes_without_warning
 from headrace.images.geometry import whole
 from headrace.images.ops import Crop, Flip, Op, Resize, mirror
 from headrace.images.resize import kernel_filters, resize
@@ -68,6 +69,15 @@ class StoredImages(Sequence[StoredImage]):
     def __getitem__(self, number: Any) -> Any:
         place = self.places.item(number)
         return self._opened.get(place) or self._open(self._cells[place])
+
+    def whole_jpegs(self) -> np.ndarray:
+        """A mask of the JPEGs whose data can be followed to their last pixel, with no damage that must be patched."""
+        if not self.files:
+            files = (image.upright_jpeg for image in self)
+            return np.array([bool(data and decodes_without_warning(data)) for data in files])
+        last_pixels = np.array([[0, 0, 1, 1, 1, 1, 1, 0, 0, 0, jpeg.BILINEAR]] * len(self))
+        last_pixels[:, :2] = self.sizes - 1
+        return jpeg.render(self.files, last_pixels, np.empty((len(self), 1, 1, 3), np.uint8))
 
     def crop(self, number: int, box: Box, shrink: int, out: np.ndarray | None = None) -> np.ndarray:
         """As `StoredImage.crop`, for one of the images: in the kernel if that takes it, and otherwise in the codecs."""

@@ -8,6 +8,8 @@ import torch
 from torch.nn import functional
 
 from headrace.errors import HeadraceError, first_line
+from headrace.images.codecs.decode import Box
+from headrace.images.device_decode import View
 from headrace.images.resize import ANTIALIASED, ANTIALIASED_CUBIC
 from headrace.kernel import library, pixels
 from headrace.loader.gpus import is_out_of_memory
@@ -94,19 +96,29 @@ def decode_on_device(
         raise HeadraceError(
             f"loader.decode=device failed on a JPEG ({first_line(error)}). Set loader.decode=actors."
         ) from None
-    for place, image in zip(encoded, decoded, strict=True):
-        y, x, crop_height, crop_width, resized_height, resized_width, top, left = views[place, :8].tolist()
-        crop = image[None, :, y : y + crop_height, x : x + crop_width].float()
-        asked = views[place, 12:].sum()  # which is 0 if there is no such column
-        antialias = asked >= ANTIALIASED or (crop_height >= 2 * resized_height and crop_width >= 2 * resized_width)
-        mode = "bicubic" if asked == ANTIALIASED_CUBIC else "bilinear"
-        resized = functional.interpolate(crop, (resized_height, resized_width), mode=mode, antialias=bool(antialias))
-        if mode == "bicubic":
-            resized.clamp_(0, 255)
-        out[place] = resized[0, :, top : top + height, left : left + width].permute(1, 2, 0).round()
-    for place, (source, flips) in enumerate(zip(sources, views[:, 10:12], strict=True)):
-        if isinstance(source, np.ndarray):  # the device cannot decode this image, so it came as pixels
+    images = dict(zip(encoded, decoded, strict=True))
+    for place, (source, view) in enumerate(zip(sources, map(View.of, views.tolist()), strict=True)):
+        if place in images:
+            out[place] = _cropped_and_resized(images[place], view)
+        elif isinstance(source, np.ndarray):  # the device cannot decode this image, so it came as pixels
             out[place] = torch.tensor(source, device=device)
-        if flips.any():
-            out[place] = out[place].flip(np.flatnonzero(flips).tolist())
+        if view.flipped_axes:
+            out[place] = out[place].flip(view.flipped_axes)
     return out
+
+
+def _cropped_and_resized(image: torch.Tensor, view: View) -> torch.Tensor:
+    """The view of a 3×H×W image as H×W×3 whole floats, before its flips."""
+    crop = _cut(image, view.region).float()
+    # From there on, the CPU decodes a JPEG at a smaller scale, which smooths it too.
+    is_halved = all(side >= 2 * resized for side, resized in zip(view.region[2:], view.resized, strict=True))
+    mode, antialias = "bicubic" if view.filter == ANTIALIASED_CUBIC else "bilinear", view.filter >= ANTIALIASED
+    resized = functional.interpolate(crop[None], view.resized, mode=mode, antialias=antialias or is_halved)[0]
+    if mode == "bicubic":
+        resized.clamp_(0, 255)
+    return _cut(resized, view.window).permute(1, 2, 0).round()
+
+
+def _cut(image: torch.Tensor, box: Box) -> torch.Tensor:
+    top, left, height, width = box
+    return image[:, top : top + height, left : left + width]

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pack_sequence
 import headrace
 from headrace.batching.values import each_leaf
 from tests.support import frameworks, trainers
-from tests.support.jpegs import without_segments
+from tests.support.jpegs import with_short_scan, with_stray_marker, without_segments
 from tests.support.media import moving, sound, video, wave
 from tests.support.scenes import patches, plain, scene
 from tests.support.tables import encode, pixels, write
@@ -191,6 +191,8 @@ SAVED_AS = {
     "PNG": lambda image: encode(image, "PNG"),
     "one pixel": lambda image: encode(image.resize((1, 1))),
     "cut short": lambda image: encode(image)[:1500],
+    "short scan": lambda image: with_short_scan(encode(image)),
+    "stray marker": lambda image: with_stray_marker(encode(image)),
     "no image": lambda image: b"\xff\xd8 no image",
 }
 

@@ -136,3 +136,14 @@ def without_segments(jpeg, marker):
         end = offset + 2 + int.from_bytes(jpeg[offset + 2 : offset + 4])
         kept, offset = kept + (b"" if jpeg[offset + 1] == marker else jpeg[offset:end]), end
     return kept + jpeg[offset:]
+
+
+def with_short_scan(data):
+    """The first two thirds of a JPEG, closed with an end marker."""
+    return data[: len(data) * 2 // 3] + b"\xff\xd9"
+
+
+def with_stray_marker(data):
+    """A restart marker two thirds of the way through."""
+    place = len(data) * 2 // 3
+    return data[:place] + b"\xff\xd3" + data[place:]

@@ -81,7 +81,7 @@ class StoredImage:
 
     is_turned = False  # whether its EXIF orientation swaps the stored height and width
     is_sound = False  # whether a crop has found no damage in all of a PNG or WebP, so that others may stop early
-    plain_jpeg: memoryview | None = None  # its bytes, if they are a whole, upright JPEG that any decoder reads
+    upright_jpeg: memoryview | None = None  # its bytes, if they are a grey or colour JPEG that needs no turning
     _pixels: np.ndarray | None = None  # of an image that needs no decoder
     _jpeg_header: jpeg.Header | None = None
     _croppable: png_crops.Png | webp.Still | None = None
@@ -95,7 +95,7 @@ class StoredImage:
             self._pixels = arrays.as_rgb(cell, max_pixels, self._depth)
         elif fast and (header := jpeg.read_header(cell)):
             self._jpeg_header, self._orientation = header, pillow.orientation(header.exif) if header.exif else 1
-            size, self.plain_jpeg = (header.height, header.width), cell if self._orientation == 1 else None
+            size, self.upright_jpeg = (header.height, header.width), cell if self._orientation == 1 else None
         elif fast and (plain := png_crops.plain(cell) or webp.plain(cell)):
             self._croppable, size = plain, (plain.height, plain.width)
         elif (ppm := _PPM.match(cell)) and len(cell) - ppm.end() == 3 * int(ppm[1]) * int(ppm[2]):

@@ -1,5 +1,7 @@
 """What `loader.decode=device` leaves to the device, and how that resizes. tests/gpu has nvJPEG's own pixels."""
 
+import albumentations
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,8 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import headrace
-from tests.support.jpegs import without_segments
+from headrace.kernel import library
+from tests.support.jpegs import with_short_scan, with_stray_marker, without_segments
 from tests.support.tables import encode, pixels, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")
@@ -24,6 +27,26 @@ def test_the_workers_decode_the_jpegs_that_nvjpeg_misreads(tmp_path):
     assert list(map(type, sources)) == [bytes] * 5 + [np.ndarray] * 4
 
 
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_the_workers_decode_damaged_jpegs_in_every_epoch(tmp_path, monkeypatch, has_kernel):
+    if not has_kernel:
+        monkeypatch.setattr(library, "find", lambda: None)
+    noise = np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)  # large enough for entry points
+    whole = [encode(noise), encode(noise, progressive=True), encode(noise, restart_marker_rows=1)]
+    damaged = [damage(data) for data in whole for damage in (with_short_scan, with_stray_marker)]
+    path = write(tmp_path / "t.parquet", {"image": whole + damaged, "label": [0] * 9})
+    typed = [f"data.path={path}", "loader.batch_size=9", "data.max_bad_rows=6"]
+    on_device, on_workers = (headrace.load(*typed, f"loader.decode={where}") for where in ("device", "actors"))
+    first = on_device.batch(0)
+    assert [isinstance(own, bytes) for own in first["image_source"]] == (first["row_id"] < 3).tolist()
+    loader = on_device.loader(normalize=False, workers=1)
+    for epoch in range(3):
+        (batch,), expected = loader, on_workers.batch(epoch)
+        assert batch["valid"].tolist() == expected["valid"].tolist()
+        patched = expected["valid"] & (expected["row_id"] >= 3)
+        assert patched.any() and np.array_equal(batch["image"].numpy()[patched], expected["image"][patched])
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("interpolation", [v2.InterpolationMode.BILINEAR, v2.InterpolationMode.BICUBIC])
 def test_a_resize_of_torchvisions_keeps_its_filter(tmp_path, device, interpolation):
@@ -36,3 +59,16 @@ def test_a_resize_of_torchvisions_keeps_its_filter(tmp_path, device, interpolati
         return next(iter(pipe.loader(device, normalize=False, workers=1)))["image"].float()
 
     assert torch.dist(images("device"), images("actors"), 1) / (4 * 32 * 32 * 3) < 1
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [
+        v2.Resize((32, 32), v2.InterpolationMode.NEAREST),
+        albumentations.Resize(32, 32, interpolation=cv2.INTER_CUBIC),
+        albumentations.RandomResizedCrop((32, 32), interpolation=cv2.INTER_LANCZOS4),
+    ],
+)
+def test_a_filter_that_the_device_lacks_is_refused(table, resize):
+    with pytest.raises(headrace.HeadraceError, match=r"augment asks for another\. Change its interpolation"):
+        headrace.load(f"data.path={table}", "loader.decode=device", augment=[resize])
