@@ -78,3 +78,10 @@ def test_loaders_are_measured_in_processes_of_their_own(tmp_path):
     results = list(speed.compare(case, ["tuned", "stock"], 1, tmp_path, None))
     assert [result.get("failure") for result in results] == [None, None]
     assert all(result["samples_per_second"] > 0 for result in results)
+
+
+@pytest.mark.slow
+def test_the_bare_processes_still_fit_the_batch_builder(tmp_path):
+    workload = WORKLOADS["thumbnails"]
+    table = write_table(tmp_path / "t", workload, {"image": [encode(np.zeros((32, 32, 3), np.uint8))]}, workload.rows)
+    assert speed.measure("bare", default_case("thumbnails", table, 0.1), tmp_path)["samples_per_second"] > 0
