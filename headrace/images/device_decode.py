@@ -12,17 +12,17 @@ from headrace.images.augment import Augmenter
 from headrace.images.codecs import jpeg
 from headrace.images.codecs.decode import Box, Cell
 from headrace.images.ops import Flip, Resize
-from headrace.images.resize import ANTIALIASED_CUBIC, ANTIALIASED_LINEAR
+from headrace.images.resize import ANTIALIASED, ANTIALIASED_CUBIC, ANTIALIASED_LINEAR
 from headrace.images.views import leading
 from headrace.order.draws import Keys
 from headrace.samples.base import Batch
 
-# `image_source` holds JPEG bytes, or the finished view of an image that the device cannot decode.
-# `image_view` has a row of numbers for each `View`. It has the filter's column only if that may not be bilinear.
+# `image_source` holds JPEG bytes, or the finished view of an image that the device cannot decode or resize.
+# `image_view` has a row of numbers for each `View`. It has the filter's column only if that may be antialiased.
 SOURCE, VIEW = "image_source", "image_view"
 _REGION, _RESIZED, _WINDOW = slice(0, 4), slice(4, 6), slice(6, 10)
 _VERTICAL_FLIP, _HORIZONTAL_FLIP, _FILTER = 10, 11, 12
-_DEVICE_FILTERS = {cv2.INTER_LINEAR, ANTIALIASED_LINEAR, ANTIALIASED_CUBIC}
+_DEVICE_FILTERS = (cv2.INTER_LINEAR, ANTIALIASED_LINEAR, ANTIALIASED_CUBIC)
 
 
 class View(NamedTuple):
@@ -49,11 +49,6 @@ def check(augmenter: Augmenter, setting: str) -> None:
             f"loader.decode=device takes crops and one resize to a fixed size, then flips, all on the fast path; "
             f"{setting} asks for more. Shorten it, or set loader.decode=actors."
         )
-    if _filters(augmenter) - _DEVICE_FILTERS:
-        raise HeadraceError(
-            f"loader.decode=device resizes with a bilinear filter, or with torchvision's or timm's bicubic one; "
-            f"{setting} asks for another. Change its interpolation, or set loader.decode=actors."
-        )
 
 
 def kept_size(views: np.ndarray) -> list[int] | None:
@@ -61,15 +56,15 @@ def kept_size(views: np.ndarray) -> list[int] | None:
     return views[:, _WINDOW][:, 2:].max(axis=0).tolist() if views.any() else None
 
 
-def _filters(augmenter: Augmenter) -> set[int]:
-    return {own for op in augmenter.ops if isinstance(op, Resize) for own in np.ravel(op.interpolation).tolist()}
+def _asks_for_antialiasing(augmenter: Augmenter) -> bool:
+    return any(isinstance(op, Resize) and np.max(op.interpolation) >= ANTIALIASED for op in augmenter.ops)
 
 
 def describe(
     augmenter: Augmenter, cells: Sequence[Cell], keys: Keys, annotations: Annotations | None
 ) -> tuple[Batch, dict[int, str]]:
     """Returns `image_source` and `image_view`, and why each bad row is bad, by place."""
-    columns = _FILTER + bool(_filters(augmenter) - {cv2.INTER_LINEAR})
+    columns = _FILTER + _asks_for_antialiasing(augmenter)
     sources, view_table = np.full(len(cells), None), np.zeros((len(cells), columns), np.int64)
     if images := augmenter.open(cells):
         views, places = augmenter.draw(images, keys, annotations), images.places
@@ -79,9 +74,10 @@ def describe(
         for flip, flip_keys in views.rest:
             assert isinstance(flip, Flip)
             view_table[places, _HORIZONTAL_FLIP if flip.horizontal else _VERTICAL_FLIP] ^= flip.chosen(flip_keys)
-        is_whole = images.whole_jpegs()  # each decoder patches damage in its own way
+        # A damaged JPEG stays here too, since each decoder patches it in its own way.
+        suits_device = np.isin(views.interpolation, _DEVICE_FILTERS) & images.whole_jpegs()
         for number, (image, place) in enumerate(zip(images, places.tolist(), strict=True)):
-            if (data := image.upright_jpeg) and jpeg.is_ordinary(data) and is_whole[number]:
+            if suits_device[number] and (data := image.upright_jpeg) and jpeg.is_ordinary(data):
                 sources[place] = data.tobytes()
             else:
                 sources[place] = np.empty((*views.window[number, 2:], 3), np.uint8)

@@ -100,7 +100,7 @@ def decode_on_device(
     for place, (source, view) in enumerate(zip(sources, map(View.of, views.tolist()), strict=True)):
         if place in images:
             out[place] = _cropped_and_resized(images[place], view)
-        elif isinstance(source, np.ndarray):  # the device cannot decode this image, so it came as pixels
+        elif isinstance(source, np.ndarray):  # a worker has made this view
             out[place] = torch.tensor(source, device=device)
         if view.flipped_axes:
             out[place] = out[place].flip(view.flipped_axes)
@@ -110,7 +110,7 @@ def decode_on_device(
 def _cropped_and_resized(image: torch.Tensor, view: View) -> torch.Tensor:
     """The view of a 3×H×W image as H×W×3 whole floats, before its flips."""
     crop = _cut(image, view.region).float()
-    # From there on, the CPU decodes a JPEG at a smaller scale, which smooths it too.
+    # The CPU decodes a JPEG that shrinks this much at a smaller scale, which smooths it too.
     is_halved = all(side >= 2 * resized for side, resized in zip(view.region[2:], view.resized, strict=True))
     mode, antialias = "bicubic" if view.filter == ANTIALIASED_CUBIC else "bilinear", view.filter >= ANTIALIASED
     resized = functional.interpolate(crop[None], view.resized, mode=mode, antialias=antialias or is_halved)[0]

@@ -69,6 +69,10 @@ def test_a_resize_of_torchvisions_keeps_its_filter(tmp_path, device, interpolati
         albumentations.RandomResizedCrop((32, 32), interpolation=cv2.INTER_LANCZOS4),
     ],
 )
-def test_a_filter_that_the_device_lacks_is_refused(table, resize):
-    with pytest.raises(headrace.HeadraceError, match=r"augment asks for another\. Change its interpolation"):
-        headrace.load(f"data.path={table}", "loader.decode=device", augment=[resize])
+def test_the_workers_resize_with_a_filter_that_the_device_lacks(table, resize):
+    def images(decode):
+        steps = [resize, albumentations.HorizontalFlip()]
+        pipe = headrace.load(f"data.path={table}", "loader.batch_size=8", f"loader.decode={decode}", augment=steps)
+        return next(iter(pipe.loader(normalize=False, workers=1)))["image"]
+
+    assert torch.equal(images("device"), images("actors"))
